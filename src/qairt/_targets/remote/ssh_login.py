@@ -143,7 +143,7 @@ class Login:
                 self._port,
                 self._user,
                 password,
-                key_filename=key_files or None,  # type: ignore[arg-type]
+                key_filename=key_files or None,
                 sock=route,
                 allow_agent=search,
                 look_for_keys=search and not key_files,
