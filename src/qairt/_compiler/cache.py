@@ -30,6 +30,7 @@ DEFAULT_LIMIT_GB = 20.0
 _INDEX = "entry"
 _FULL_DISK_BYTES = 1 << 20
 _PACKAGE = Path(__file__).parents[1]
+_SOURCES = (".py", ".csv")
 _NO_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 _unswept_bytes: dict[Path, int] = {}
@@ -251,13 +252,10 @@ def _stand_in_for(entries: Path) -> Path:
 
 @functools.cache
 def _software() -> str:
-    """Our version and rewriting code, and the versions of the ONNX packages, unimported."""
+    """Our version and code, and the versions of the ONNX packages, unimported."""
     parts = [__version__.encode()]
-    for layer in ("_compiler", "_formats", "_worker"):
-        for folder, _, names in sorted(os.walk(_PACKAGE / layer)):
-            parts += [
-                Path(folder, name).read_bytes() for name in sorted(names) if name[-3:] == ".py"
-            ]
+    for folder, _, names in sorted(os.walk(_PACKAGE)):
+        parts += [Path(folder, n).read_bytes() for n in sorted(names) if n.endswith(_SOURCES)]
     specs = (importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
     for site in sorted({Path(spec.origin).parents[1] for spec in specs if spec and spec.origin}):
         parts += sorted(name.encode() for name in os.listdir(site) if _is_onnx_package(name))  # noqa: PTH208
