@@ -24,6 +24,7 @@ from qairt._compiler.repairs.operators.layout import LAYOUT
 from qairt._compiler.repairs.operators.linear import LINEAR
 from qairt._compiler.repairs.operators.normalization import NORMALIZATION
 from qairt._compiler.repairs.operators.pooling import POOLING
+from qairt._compiler.repairs.operators.quantized import QUANTIZED
 from qairt._compiler.repairs.operators.recurrent import RECURRENT
 from qairt._compiler.repairs.operators.reductions import REDUCTIONS
 from qairt._compiler.repairs.operators.resize import RESIZE
@@ -50,6 +51,7 @@ _DECOMPOSITIONS = (
     ELEMENTWISE,
     INDEXING,
     LAYOUT,
+    QUANTIZED,
 )
 # These come last: they hide the patterns, and change the types, that the others look at.
 _FITTINGS = (INTEGERS, NARROW_TYPES, RANK)
