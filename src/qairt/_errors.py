@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 _PACKAGE_FOLDER = str(Path(__file__).parent)
 
@@ -36,6 +37,16 @@ class WorkerLostError(ExecutionError):
     """The worker crashed, hung or became unreachable. The next call starts another."""
 
 
+class AccuracyError(QairtError):
+    """A result is wrong, or lies beyond a limit and cannot be verified.
+
+    `result` holds the outputs all the same. Of several inferences, `index` is the one that failed.
+    """
+
+    result: Any = None
+    index: int | None = None
+
+
 class DeviceError(QairtError):
     """A device cannot be reached or prepared."""
 
@@ -45,7 +56,7 @@ class QairtWarning(UserWarning):
 
 
 class AccuracyWarning(QairtWarning):
-    """A result is further from the CPU's than its precision explains."""
+    """Quantization has lost a part of the model's accuracy."""
 
 
 def warn(message: str, category: type[Warning] = QairtWarning) -> None:

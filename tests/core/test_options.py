@@ -211,7 +211,7 @@ def test_asynchronous_reads_ahead_within_its_queue(model, backend, depth):
 def test_perf_profile_sets_the_cpus_threads(model, x, monkeypatch, profile, threads, spinning):
     monkeypatch.setattr("qairt._worker.ort_engine.usable_cores", lambda: 8)
     model(x, perf_profile=profile)
-    (session,) = model._runner._planner._sessions.values()
+    (session,) = model._runner.executor.loader.pool.sessions.values()
     settings = session.engine.session.get_session_options()
     assert settings.intra_op_num_threads == threads
     assert settings.get_session_config_entry("session.intra_op.allow_spinning") == spinning
@@ -317,7 +317,7 @@ def test_graph_and_device_configs_apply_when_a_model_is_compiled_on_demand(model
         [HtpDeviceConfig(soc_model=43)],
     )
     result = model(x, backend="HTP", graph_custom_configs=graphs, device_custom_configs=devices)
-    (route,) = model._runner._planner._routes.values()
+    (route,) = model._runner.executor._dispatchers.values()
     assert (result.run.chipset, route.only_plan.graph.settings["vtcm_mb"]) == ("SM8550", 2)
 
 
@@ -393,7 +393,7 @@ def test_timeout_stops_an_inference_and_the_next_call_works(backend, model, x):
 
 
 def test_verification_runs_once_for_each_compilation_or_always(cache_dir, x, monkeypatch):
-    from qairt._execution import verification
+    from qairt._runtime import verification
 
     calls, verify = [], verification.verify
     monkeypatch.setattr(verification, "verify", lambda *a: calls.append(None) or verify(*a))

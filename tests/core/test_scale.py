@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import qairt
 from qairt._cli.main import main
-from qairt._execution import executor_target, tuning
+from qairt._runtime import executor_target, tuning
 from tests.support.graphs import parse
 from tests.support.processes import ROOT
 
@@ -35,14 +35,16 @@ def test_streams_keep_the_order(negate, backend):
     assert numbers_in(negate.map(numbered(200), backend=backend, streams=3)) == list(range(200))
     listed = negate(list(numbered(20)), backend=backend, streams=3)
     assert [round(-y[0, 0]) for y in listed["y"]] == list(range(20))
-    workers = {s._worker for s in negate._runner._planner._sessions.values() if s.isolated}
+    workers = {
+        s._worker for s in negate._runner.executor.loader.pool.sessions.values() if s.isolated
+    }
     assert len(workers) >= 3 if backend == "HTP" else not workers
 
 
 def test_each_emulator_gets_cores_of_its_own(negate):
     cores = sorted(os.sched_getaffinity(0))
     list(negate.map(numbered(4), backend="HTP", streams=2))
-    sessions = negate._runner._planner._sessions.values()
+    sessions = negate._runner.executor.loader.pool.sessions.values()
     given = [sorted(os.sched_getaffinity(s._worker._channel._process.pid)) for s in sessions]
     assert given == ([cores, cores[::2], cores[1::2]] if len(cores) > 1 else [cores] * 2)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qairt._execution.defects import FP16, INTEGERS, defect_of
+from qairt._accuracy.defects import FP16, INTEGERS, defect_of
 from qairt._formats.accuracy import measure
 from tests.support.graphs import normal
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._execution.verification import verify
+from qairt._accuracy.verification import verify
 from tests.numerics import cases
 from tests.numerics.cases import X, case
 from tests.numerics.stock import BOXES_AND_SCORES, stock_quantized

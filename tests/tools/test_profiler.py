@@ -7,7 +7,7 @@ import pytest
 
 import qairt
 from qairt._cli.main import main
-from qairt._execution.record import ProfilingData
+from qairt._runtime.record import ProfilingData
 from qairt._worker.profile import ProfileEvent
 from qairt.api.common.backends.common import tuner
 from qairt.api.common.backends.htp.config import HtpDeviceConfig

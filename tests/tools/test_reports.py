@@ -5,8 +5,8 @@ import json
 import pytest
 
 from qairt._errors import ArgumentError, UnsupportedError
-from qairt._execution.record import GraphProfile, ProfilingData
 from qairt._formats.source_map import Node, NodeOrigin, SourceMap
+from qairt._runtime.record import GraphProfile, ProfilingData
 from qairt._worker.profile import ProfileEvent
 from qairt.api.common.backends.common import tuner
 from qairt.api.profiler.profiler import Profiler

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from qairt._accuracy.defects import PROBABILITIES
+from qairt._accuracy.replay import operator_behind, origin_of
 from qairt._analysis.check_report import Risk
 from qairt._compiler.boundary import quantization_at
 from qairt._compiler.conversion import load_graph
@@ -14,8 +16,6 @@ from qairt._compiler.repairs.numeric.expressions import op_of, operands, scalar_
 from qairt._compiler.repairs.numeric.masks import MASK_SIZE, applies_mask, masked_among
 from qairt._compiler.repairs.numeric.measuring import peak_of, peaks_on, tensors_on
 from qairt._compiler.source import Source
-from qairt._execution.defects import PROBABILITIES
-from qairt._execution.replay import operator_behind, origin_of
 from qairt._formats.accuracy import FEWEST_LEVELS, FP16_MAX, LARGEST_DIVISOR
 from qairt._formats.source_map import SourceMap
 from qairt._formats.tensors import Array

@@ -6,6 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from qairt._accuracy.defects import PROBABILITIES
+from qairt._accuracy.replay import operator_behind, origin_of, remove_rounding, replay
+from qairt._accuracy.tolerances import BEHIND_CPU_DB, FAR_WORSE_DB, FP16, INTEGERS
 from qairt._analysis.compare_report import (
     HTP,
     QUANTIZED,
@@ -17,16 +20,11 @@ from qairt._analysis.compare_tally import Tally, is_lost
 from qairt._compiler.graphs import name_of
 from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.repairs.numeric.expressions import op_of, operands
-from qairt._execution.defects import FP16, INTEGERS, PROBABILITIES
-from qairt._execution.replay import origin_of, remove_rounding, replay
 from qairt._formats.source_map import Node, SourceMap
 from qairt._formats.tensors import Array
 
 Values: TypeAlias = Mapping[str, Array]
 
-# The NPU and the CPU round alike, so twice the error is not rounding.
-_WORSE_THAN_CPU_DB = 6.0
-_PROBABILITY_ERROR = 0.005
 _MAIN_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOST_OPERATORS_NAMED = 3
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear")
@@ -34,12 +32,12 @@ _ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 class _Limits(NamedTuple):
     integer_db: float
+    float_db: float
     slice_margin_db: float
 
 
-# One layer in 8 bits adds noise at 25 to 45 dB. An output has that of all layers, unevenly spread.
-_FOR_LAYERS = _Limits(integer_db=15.0, slice_margin_db=0.0)
-_FOR_OUTPUTS = _Limits(integer_db=INTEGERS.quiet_db, slice_margin_db=20.0)
+_FOR_LAYERS = _Limits(INTEGERS.layer_db, FP16.layer_db, slice_margin_db=0.0)
+_FOR_OUTPUTS = _Limits(INTEGERS.quiet_db, FP16.quiet_db, slice_margin_db=FAR_WORSE_DB)
 
 
 class Observation(NamedTuple):
@@ -98,9 +96,14 @@ class Comparer:
                 drift = {stage: self._drift[stage, name] for stage in found if self._state}
                 error = max(difference.largest_error for difference in found.values())
                 # A probability near zero is judged on its scale of 0 to 1, not by its own size.
-                is_close = error <= _PROBABILITY_ERROR and _is_probability(self._values[name])
+                is_close = error < self._probability_error(self._values[name])
                 wrong_in = None if is_close else self._wrong_in(found, _FOR_OUTPUTS)
                 yield OutputComparison(name, found, drift, wrong_in)
+
+    def _probability_error(self, value: ir.Value) -> float:
+        operator = operator_behind(value)
+        is_coarse = self._integers and operator == "Sigmoid"
+        return (INTEGERS if is_coarse else FP16).sigmoid_error * (operator in PROBABILITIES)
 
     def layers(self) -> Iterator[LayerComparison]:
         for tensor, nodes in _grouped(self._nodes, self._tensors):
@@ -126,7 +129,7 @@ class Comparer:
             for name in self._output_names
             if name in self._tensors
             and (ratios := sorted(self._tallies[k, HTP, name].sqnr_db for k in ("output", "total")))
-            and ratios[0] < min(FP16.quiet_db, ratios[1] - _WORSE_THAN_CPU_DB)
+            and ratios[0] < min(FP16.quiet_db, ratios[1] - BEHIND_CPU_DB)
         ]
 
     def _differences(self, kind: str, tensor: str) -> dict[str, Difference]:
@@ -134,18 +137,12 @@ class Comparer:
         return {s: self._tallies[kind, s, tensor].difference(joined) for s in self.stages}
 
     def _wrong_in(self, found: Mapping[str, Difference], limits: _Limits) -> str | None:
-        least_db = limits.integer_db if self._integers else FP16.quiet_db
+        least_db = limits.integer_db if self._integers else limits.float_db
         if QUANTIZED in found:
             if is_lost(found[QUANTIZED], least_db, limits.slice_margin_db):
                 return QUANTIZED
-            least_db = min(FP16.quiet_db, found[QUANTIZED].sqnr_db - _WORSE_THAN_CPU_DB)
+            least_db = min(FP16.quiet_db, found[QUANTIZED].sqnr_db - BEHIND_CPU_DB)
         return HTP if is_lost(found[HTP], least_db, limits.slice_margin_db) else None
-
-
-def _is_probability(value: ir.Value) -> bool:
-    while op_of(value := origin_of(value)) in ("ReduceMax", "ReduceMean"):
-        value = operands(value)[0]
-    return op_of(value) in PROBABILITIES
 
 
 def _main_node(nodes: list[Node]) -> Node:

@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
+from qairt._accuracy.tolerances import LOST_DB, LOST_SHARE
 from qairt._analysis.compare_report import Difference
 from qairt._formats.accuracy import AxisSlices, Slice, signal_and_error, slices
 from qairt._formats.tensors import Array
 
-_LOST_DB = 6.0
 # Nearly every network has channels so faint that rounding erases them, and they do not matter.
-_FAINT = 0.1
-_LOST_SHARE = 0.1
+_FAINT_SLICE = 0.1
 
 
 class Tally:
@@ -50,9 +49,9 @@ class Tally:
         """The worst slice that matters. In a `joined` tensor, faint parts are data of their own."""
         found = []
         for along in self._slices:
-            matters = along.signal >= _FAINT * along.signal.mean()
-            lost = (along.signal > 0) & (along.sqnr_db < _LOST_DB)
-            if joined and lost.mean() >= _LOST_SHARE:
+            matters = along.signal >= _FAINT_SLICE * along.signal.mean()
+            lost = (along.signal > 0) & (along.sqnr_db < LOST_DB)
+            if joined and lost.mean() >= LOST_SHARE:
                 matters |= lost
             ratios = np.where(matters & (along.signal > 0), along.sqnr_db, np.inf)
             if ratios.min() < np.inf:
@@ -66,7 +65,7 @@ class Tally:
 def is_lost(difference: Difference, least_db: float, slice_margin_db: float) -> bool:
     """A slice counts only if it is also `slice_margin_db` worse than the whole."""
     whole_db, _, worst = difference
-    least_slice_db = min(_LOST_DB, whole_db - slice_margin_db)
+    least_slice_db = min(LOST_DB, whole_db - slice_margin_db)
     return whole_db < least_db or (worst is not None and worst.sqnr_db < least_slice_db)
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from qairt._errors import UnsupportedError
-from qairt._execution.record import GraphProfile, Latency, ProfilingData
 from qairt._formats.node_tracing import ADAPTERS, Graph, Partition
 from qairt._formats.source_map import Node, NodeOrigin, SourceMap
+from qairt._runtime.record import GraphProfile, Latency, ProfilingData
 from qairt._worker.profile import CYCLES, ProfileEvent
 
 _NODE_EVENT = "node"

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from qairt._analysis.profile import GraphSummary, NodeCost
-from qairt._execution.record import Latency, ProfilingData
 from qairt._formats.profile_log import log_of, message
+from qairt._runtime.record import Latency, ProfilingData
 from qairt._worker.profile import MICROSECONDS
 
 EMULATED_NOTE = (

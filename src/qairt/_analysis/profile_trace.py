@@ -10,7 +10,7 @@ from typing import Any
 
 from qairt._analysis.profile import GraphSummary
 from qairt._analysis.profile_text import EMULATED_NOTE, steady_seconds, title_of
-from qairt._execution.record import ProfilingData
+from qairt._runtime.record import ProfilingData
 from qairt._worker.profile import MICROSECONDS
 
 _Event = dict[str, Any]

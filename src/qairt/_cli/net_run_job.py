@@ -16,9 +16,6 @@ import qairt
 from qairt._cli import net_run_flags
 from qairt._cli.net_run_flags import items, names_by_graph
 from qairt._errors import ArgumentError, listed, warn
-from qairt._execution.adapters import native_input_names
-from qairt._execution.options import RunOptions
-from qairt._execution.record import ProfilingData, RunRecord
 from qairt._formats.atomic import write_atomically
 from qairt._formats.input_list import Batch, read_input_list
 from qairt._formats.profile_log import ProfileLog
@@ -26,6 +23,9 @@ from qairt._formats.result_tree import ResultTree, file_names, writing_to
 from qairt._formats.tensors import Array, TensorSpec, format_shape
 from qairt._formats.text import read_lines
 from qairt._progress import tracked
+from qairt._runtime.codec import native_input_names
+from qairt._runtime.options import RunOptions
+from qairt._runtime.record import ProfilingData, RunRecord
 from qairt._version import __version__
 from qairt.api._runnable import Runnable
 from qairt.api.profiler.report import OpTraceReport, ProfilingReport
@@ -198,7 +198,7 @@ def _for_model(fields: dict[str, Any], model: Runnable, graphs: Sequence[str]) -
 def _loaded_inputs(job: _Job, flags: argparse.Namespace) -> Sequence[TensorSpec]:
     limit = flags.retrieve_context_timeout and flags.retrieve_context_timeout / 1e6
     options = replace(job.options, timeout=limit)
-    return job.model._runner._route(job.graph, options, None).form.tensors
+    return job.model._runner.load(job.graph, options, None).form.tensors
 
 
 def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
@@ -211,14 +211,14 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
     outcomes = job.model._runner.stream(feed, job.options, graph_name=job.graph, on_profile=report)
     for index, outcome in enumerate(tracked(outcomes, job.graph, schedule.count)):
         if outcome.data is not None:
-            for outputs in feed.by_line(index, outcome.data):
+            for outputs in feed.by_line(index, dict(outcome)):
                 if schedule.keeps(results.count):
                     results.write(outputs)
-        job.inferences, job.record = index + 1, outcome.record
-        if log is not None and (profile := outcome.profile):
+        job.inferences, job.record = index + 1, outcome.run
+        if log is not None and (profile := outcome.profiling_data):
             if index == 0:
                 log.add("APP_CONTEXT_CREATE", profile.load_seconds, profile.load_events)
-            log.add("BACKEND_EXECUTE", outcome.record.latency.first, profile.graphs[0].first_events)
+            log.add("BACKEND_EXECUTE", outcome.run.latency.first, profile.graphs[0].first_events)
     if job.record is not None:
         place = " ".join(filter(None, [job.record.backend, job.record.chipset]))
         print(

@@ -65,8 +65,8 @@ def command(
     """
     from qairt._cli import loading
     from qairt._cli import output as printing
-    from qairt._execution.record import Latency
-    from qairt._execution.routes import common_spec
+    from qairt._runtime.dispatch import common_spec
+    from qairt._runtime.record import Latency
 
     with printing.working(f"Reading {model_path.name}"):
         conversion = loading.conversion_fields(dimensions, shapes, constants, batch)

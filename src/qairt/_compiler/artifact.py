@@ -8,7 +8,9 @@ from typing import Any, Literal
 from qairt._compiler.cache import Entry
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import WEIGHTS_FILE, Source
+from qairt._formats.findings import Verification
 from qairt._formats.manifest import Manifest
+from qairt._formats.range_proof import RangeProof
 from qairt._worker.profile import ProfileEvent
 
 Kind = Literal["binary", "dlc", "onnx"]
@@ -27,6 +29,8 @@ class Artifact:
     """What `sources` were compiled with."""
     unchecked: str | None = None
     """The file that it comes from, if that had no checksum."""
+    folder: Path | None = None
+    """Where it was loaded from."""
 
     @classmethod
     def from_entry(cls, name: str, entry: Entry) -> "Artifact":
@@ -41,6 +45,20 @@ class Artifact:
         """The files that must lie beside `path`."""
         files = (self.entry.folder / name for name in self.entry.facts.get("files", [WEIGHTS_FILE]))
         return tuple(file for file in files if file.exists())
+
+    def note_verified(self, graph: str, verdict: Verification) -> None:
+        """Remember that a graph has given a right result, for the manifest that `save` writes."""
+        if self.find_verified(graph) is None:
+            self.entry.set_note(f"verified {graph}", verdict)
+
+    def find_verified(self, graph: str) -> Verification | None:
+        stored = self.entry.note(f"verified {graph}")
+        return stored and Verification(*stored)
+
+    def range_proof(self, graph: str) -> RangeProof | None:
+        """For a graph that was compiled with watches."""
+        stored = self.entry.facts.get("range_proofs", {}).get(graph)
+        return stored and RangeProof.from_json(stored)
 
     @property
     def compile_events(self) -> list[ProfileEvent]:

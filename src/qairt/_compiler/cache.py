@@ -14,14 +14,15 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from qairt._errors import ArgumentError, CompileError, ExecutionError, QairtError, warn
-from qairt._formats.atomic import write_atomically
+from qairt._formats.atomic import replacing, write_atomically
 from qairt._formats.digests import cache_folder, digest_of, stamp_of
 from qairt._version import __version__
 from qairt._worker.scratch import scratch_parent
@@ -37,11 +38,33 @@ _unswept_bytes: dict[Path, int] = {}
 
 
 class Entry:
-    """`facts` are what the builder returned. The files stay for as long as this object does."""
+    """A folder in the cache, with the `facts` that its builder returned.
 
-    def __init__(self, folder: Path, facts: dict[str, Any], pin: BinaryIO) -> None:
-        self.folder, self.facts = folder, facts
-        weakref.finalize(self, pin.close)
+    Its files are held open, and written again if the cache is cleared while this object lives.
+    """
+
+    def __init__(self, folder: Path, facts: dict[str, Any], files: dict[str, BinaryIO]) -> None:
+        self.key, self.facts, self._folder, self._files = folder.name, facts, folder, files
+        self._restoring = threading.Lock()
+        weakref.finalize(self, _close_all, files)
+
+    @property
+    def folder(self) -> Path:
+        with self._restoring:
+            # The index comes last, since it declares the entry whole.
+            for name in reversed(self._files):
+                if not (self._folder / name).exists():
+                    self._restore(name)
+        return self._folder
+
+    def _restore(self, name: str) -> None:
+        deleted = self._files[name]
+        with replacing(self._folder / name) as file:
+            deleted.seek(0)
+            shutil.copyfileobj(deleted, file)
+        deleted.close()
+        self._files[name] = (self._folder / name).open("rb")
+        _lock(self._files[name], exclusive=False)
 
     def note(self, subject: str) -> Any:
         """What was last stored about a subject, or None."""
@@ -56,7 +79,12 @@ class Entry:
             write_atomically(self._note_path(subject), _sealed(value))
 
     def _note_path(self, subject: str) -> Path:
-        return self.folder / f"{digest_of(subject.encode())[:16]}.note"
+        return self._folder / f"{digest_of(subject.encode())[:16]}.note"
+
+
+def _close_all(files: Mapping[str, BinaryIO]) -> None:
+    for file in files.values():
+        file.close()
 
 
 def key_of(*parts: object) -> str:
@@ -148,8 +176,9 @@ def _opened(folder: Path) -> Entry | None:
                 return None
         with contextlib.suppress(OSError):
             os.utime(folder)
+        files = {name: stack.enter_context((folder / name).open("rb")) for name in index["files"]}
         stack.pop_all()
-        return Entry(folder, index["facts"], pin)
+        return Entry(folder, index["facts"], {_INDEX: pin, **files})
     return None
 
 

@@ -38,7 +38,7 @@ def compile_sources(
     def build(folder: Path) -> dict[str, Any]:
         scratch = folder / "scratch"
         graphs: list[GraphManifest] = []
-        dlcs = []
+        dlcs, proofs = [], {}
         for index, model in enumerate(models):
             if isinstance(model, Artifact):
                 graphs += model.manifest.graphs
@@ -52,6 +52,7 @@ def compile_sources(
             if lowered.graph.cpu_nodes:
                 return _mixed(lowered.path, lowered.graph, folder, manifest, len(models))
             graphs.append(lowered.graph)
+            proofs[model.name] = lowered.range_proof
             dlcs.append(Dlc(str(lowered.path), model.name))
         binary = toolchain.finalize(dlcs, ", ".join(names), folder / FILE_NAMES["binary"])
         shutil.rmtree(scratch, ignore_errors=True)
@@ -64,7 +65,7 @@ def compile_sources(
             chip=settings.chip_as_built(options, binary["arch"]),
             sdk_version=binary["sdk_version"],
         )
-        return facts_of("binary", finished, events=binary.get("events", ()))
+        return facts_of("binary", finished, events=binary.get("events", ()), range_proofs=proofs)
 
     manifest = Manifest(
         options.backend,
@@ -107,7 +108,8 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
         return facts_of("dlc", manifest)
 
     entry = cached(key_of("lower", _identity(source), options), build)
-    return replace(Artifact.from_entry(source.name, entry), sources={source.name: source})
+    artifact = Artifact.from_entry(source.name, entry)
+    return replace(artifact, sources={source.name: source}, options=options)
 
 
 def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[str]) -> Artifact:
@@ -147,7 +149,7 @@ def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[s
 def _identity(model: Source | Artifact) -> object:
     if isinstance(model, Source):
         return (model.name, model.key, model.samples_key)
-    return (model.entry.folder.name, _graph_names(model))
+    return (model.entry.key, _graph_names(model))
 
 
 def _graph_names(model: Source | Artifact) -> list[str]:

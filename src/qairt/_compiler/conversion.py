@@ -4,12 +4,13 @@ The modules that rewrite graphs are imported only after a miss: they take over a
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qairt._compiler.cache import cached, key_of
+from qairt._compiler.origin import add_step
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._compiler.source import GRAPH_FILE, WEIGHTS_FILE, Source, arrays_key
 from qairt._errors import ArgumentError, warn
@@ -41,9 +42,10 @@ class OnnxFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.origin = path.absolute(), repr(str(path))
-        if path.stat().st_size > _MOST_PROTO_BYTES:
+        self.size = path.stat().st_size
+        if self.size > _MOST_PROTO_BYTES:
             raise ArgumentError(
-                f"{self.origin} has {path.stat().st_size} bytes, and an ONNX file holds at most "
+                f"{self.origin} has {self.size} bytes, and an ONNX file holds at most "
                 "2 GB. Export the model with its weights as external data."
             )
         self._digest = file_digest(path)
@@ -81,7 +83,9 @@ def convert_file(file: OnnxFile, options: ConvertOptions) -> Source:
             "`qairt.load`, or convert the model that it was made from."
         )
     name = file.path.stem
-    return _converted(name, file.content_key, lambda: file.proto, file.path, file.origin, options)
+    return _converted(
+        name, file.content_key, file.size, lambda: file.proto, file.path, file.origin, options
+    )
 
 
 def convert_proto(proto: "onnx.ModelProto", options: ConvertOptions) -> Source:
@@ -97,12 +101,20 @@ def convert_proto(proto: "onnx.ModelProto", options: ConvertOptions) -> Source:
             "`onnx.save(..., save_as_external_data=True)` and pass the path."
         ) from error
     origin, name = "the model", proto.graph.name or "model"
-    return _converted(name, (digest_of(data),), lambda: parse(data, origin), None, origin, options)
+    content_key = (digest_of(data),)
+    return _converted(
+        name, content_key, len(data), lambda: parse(data, origin), None, origin, options
+    )
+
+
+def conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
+    return key_of("convert", content_key, options, arrays_key(options.constants))
 
 
 def _converted(
     name: str,
     content_key: tuple[str, ...],
+    size: int,
     read: "Callable[[], onnx.ModelProto]",
     path: Path | None,
     origin: str,
@@ -117,10 +129,11 @@ def _converted(
         inputs = [name_of(v) for v in model.graph.inputs if v.name not in options.constants]
         source_map = SourceMap.of_source(skeleton_of(model.graph), inputs)
         convert_graph(model, options, origin)
-        return _stored(model, folder, followed(source_map, model), {})
+        facts = _stored(model, folder, followed(source_map, model), {})
+        files = {"sha256": content_key, "bytes": size, "steps": ()}
+        return facts | {"origin": add_step(files, options)}
 
-    key = key_of("convert", content_key, options, arrays_key(options.constants))
-    return Source(name, cached(key, build))
+    return Source(name, cached(conversion_key(content_key, options), build))
 
 
 def load_graph(source: Source) -> "ir.Model":
@@ -146,10 +159,12 @@ def derive(
     source: Source,
     key_parts: object,
     rewrite: "Callable[[ir.Model, PassContext], Rewritten | None]",
+    conversion: ConvertOptions | None = None,
 ) -> Source:
     """`source` after a rewrite. `key_parts` must hold, in its `repr`, all that decides the result.
 
-    A float model that comes out quantized is remembered as its `float_source`.
+    A float model that comes out quantized is remembered as its `float_source`. `conversion` is
+    what the rewrite does, if it changes the inputs.
     """
 
     def build(folder: Path) -> dict[str, Any]:
@@ -161,7 +176,9 @@ def derive(
             model, notes = result.model, model.metadata_props
             model.metadata_props.update(notes)
         report = source.report if result.report is None else result.report
-        return _stored(model, folder, followed(source.source_map, model, context), report)
+        facts = _stored(model, folder, followed(source.source_map, model, context), report)
+        origin = add_step(source.origin, conversion) if conversion else source.origin
+        return facts | {"origin": origin}
 
     derived = replace(source, entry=cached(key_of("derive", source.key, key_parts), build))
     if derived.quantized and not source.quantized:
@@ -181,20 +198,26 @@ def specialize(
 
         convert_graph(model, options, repr(source.name))
 
-    special = derive(source, (options, arrays_key(constants)), rewrite)
-    inputs = special.spec.inputs
-    samples = [
-        {tensor.name: sample[tensor.name] for tensor in inputs}
-        for sample in source.samples()
-        if all(tensor.accepts(sample[tensor.name].shape) for tensor in inputs)
-    ]
-    if source.samples() and not samples:
+    special = derive(source, (options, arrays_key(constants)), rewrite, options)
+
+    def select_fitting(given: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
+        return [
+            {tensor.name: sample[tensor.name] for tensor in special.spec.inputs}
+            for sample in given
+            if all(tensor.accepts(sample[tensor.name].shape) for tensor in special.spec.inputs)
+        ]
+
+    samples = select_fitting(source.sample_data)
+    if source.sample_data and not samples:
         warn(
             f"None of the samples of {source.name!r} has the shapes {dict(shapes)}, so no ranges "
             "are measured for them. Add a sample of these shapes to `samples`."
         )
     original = source.float_source and specialize(source.float_source, shapes, constants)
-    return replace(special, sample_data=tuple(samples), float_source=original)
+    calibration = select_fitting(source.calibration_samples)
+    return replace(
+        special.with_samples(samples), float_source=original, calibration_samples=calibration
+    )
 
 
 def _stored(

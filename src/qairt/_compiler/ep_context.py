@@ -27,7 +27,8 @@ _GRAPH_KEY = "open-qairt.graph_sha256"
 _MOST_BYTES = (1 << 31) - (64 << 20)
 
 
-def serialized(artifact: Artifact) -> bytes:
+def serialized(artifact: Artifact) -> tuple[bytes, str]:
+    """The model, and the digest that its manifest holds."""
     manifest = artifact.manifest
     if len(manifest.graphs) > 1 or manifest.backend != "HTP":
         raise UnsupportedError(
@@ -48,7 +49,7 @@ def serialized(artifact: Artifact) -> bytes:
     kept = {entry.key: entry.value for entry in proto.metadata_props}
     kept[_GRAPH_KEY] = _graph_digest(proto)
     helper.set_model_props(proto, kept | {MANIFEST_KEY: replace(manifest, sha256=digest).to_text()})
-    return bytes(proto.SerializeToString())
+    return bytes(proto.SerializeToString()), digest
 
 
 def _graph_digest(proto: onnx.ModelProto) -> str:

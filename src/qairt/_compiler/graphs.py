@@ -1,7 +1,8 @@
 """Small operations on an ONNX graph that passes share."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from qairt._errors import ArgumentError, UnsupportedError
 from qairt._formats.source_map import Node
 from qairt._formats.tensors import Array, Dimension, Quantization, TensorSpec
 from qairt._worker.scratch import scratch_folder
+
+CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 INLINE_BYTES = 4096
@@ -160,10 +163,9 @@ def save_model(model: ir.Model, path: Path, weights_file: str = WEIGHTS_FILE) ->
     ir.save(model, path, external_data=weights_file, size_threshold_bytes=INLINE_BYTES)
 
 
-def run_on_cpu(
-    model: ir.Model, samples: Iterable[Mapping[str, Array]], tensors: Sequence[str] = ()
-) -> Iterator[dict[str, Array]]:
-    """Evaluate the graph as written, yielding its outputs and the named intermediate tensors."""
+@contextlib.contextmanager
+def open_on_cpu(model: ir.Model, tensors: Sequence[str] = ()) -> Iterator[CpuSession]:
+    """Evaluates the graph as written, giving its outputs and the named intermediate tensors."""
     import onnxruntime
 
     values = ir.convenience.create_value_mapping(model.graph)
@@ -183,6 +185,16 @@ def run_on_cpu(
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
         wanted = [tensor.name for tensor in session.get_inputs()]
-        for sample in samples:
+
+        def run(sample: Mapping[str, Array]) -> dict[str, Array]:
             results = session.run(names, {name: sample[name] for name in wanted})
-            yield dict(zip(names, results, strict=True))
+            return dict(zip(names, results, strict=True))
+
+        yield run
+
+
+def run_on_cpu(
+    model: ir.Model, samples: Iterable[Mapping[str, Array]], tensors: Sequence[str] = ()
+) -> Iterator[dict[str, Array]]:
+    with open_on_cpu(model, tensors) as run:
+        yield from map(run, samples)

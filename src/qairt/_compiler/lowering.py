@@ -24,9 +24,11 @@ from qairt._compiler.repairs.registry import repair
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._compiler.toolchain import Toolchain, require_compilable
+from qairt._compiler.watches import add_watches
 from qairt._errors import CompileError
 from qairt._formats.findings import AppliedRepair, InputLimit, Rejection, placement_error
 from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
+from qairt._formats.range_proof import RangeProof
 from qairt._formats.source_map import SourceMap, TensorOrigin
 from qairt._worker.scratch import scratch_folder
 
@@ -56,6 +58,7 @@ class Lowered(NamedTuple):
 
     path: Path
     graph: GraphManifest
+    range_proof: RangeProof | None = None
 
 
 @dataclass
@@ -91,6 +94,8 @@ def assess(source: Source, options: CompileOptions) -> Assessment:
 
 
 def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
+    if options.watch and (watched := _lower_with_watches(source, options, folder / "watched")):
+        return watched
     graph, rejected = _lowered(_repaired(source, options), options, folder, mixed=False)
     if not rejected:
         parts = list(folder.glob("*.dlc"))
@@ -114,6 +119,24 @@ def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
         # The provider writes nothing when it takes no node at all.
         save_model(draft.model, path)
     return Lowered(path, replace(graph, cpu_nodes=tuple(dict.fromkeys(r.node for r in rejected))))
+
+
+def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -> Lowered | None:
+    """None unless all of it, watches included, goes to the NPU. Each call is then verified."""
+    draft = _repaired(source, options)
+    if draft.context.rejected or not len(draft.model.graph):
+        return None
+    proof, bindings = add_watches(draft.model)
+    draft.exposed += bindings
+    folder.mkdir()
+    graph, rejected = _lowered(draft, options, folder, mixed=False)
+    parts = list(folder.glob("*.dlc"))
+    return Lowered(parts[0], graph, proof) if len(parts) == 1 and not rejected else None
+
+
+def load_repaired_graph(source: Source, options: CompileOptions) -> ir.Model:
+    """The graph as the NPU gets it, with the source's inputs and outputs."""
+    return _repaired(source, replace(options, debug=False, set_output_tensors=())).model
 
 
 def _repaired(source: Source, options: CompileOptions) -> _Draft:

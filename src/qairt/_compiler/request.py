@@ -46,3 +46,5 @@ class CompileOptions:
     engine: EngineOptions = field(default_factory=EngineOptions)
     sdk_root: Path | None = None
     backend_binary: Path | None = None
+    watch: bool = False
+    """Whether float graphs get an output from which a guard can tell that nothing overflowed."""

@@ -25,10 +25,14 @@ class Source:
     float_source: "Source | None" = None
     """The model that this one was quantized from."""
     sample_data: Sequence[Mapping[str, Array]] = field(default=(), repr=False)
+    learnt: Sequence[Mapping[str, Array]] = field(default=(), repr=False)
+    """Inputs that it once got wrong, and gets right with them as samples."""
+    calibration_samples: Sequence[Mapping[str, Array]] = field(default=(), repr=False)
+    """The first few that it was quantized on."""
 
     @property
     def key(self) -> str:
-        return self.entry.folder.name
+        return self.entry.key
 
     @property
     def path(self) -> Path:
@@ -67,16 +71,25 @@ class Source:
         """What the rewrite that made this model had to say."""
         return dict(self.entry.facts["report"])
 
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        """How to make it, or the float model behind it, again. See `origin.py`."""
+        found: dict[str, Any] | None = self.entry.facts["origin"]
+        return found
+
     def samples(self) -> Sequence[Mapping[str, Array]]:
         """Typical inputs, from which repairs measure ranges."""
-        return self.sample_data
+        return (*self.sample_data, *self.learnt)
 
     @functools.cached_property
     def samples_key(self) -> tuple[object, ...]:
-        return tuple(map(arrays_key, self.sample_data))
+        return tuple(map(arrays_key, self.samples()))
 
     def with_samples(self, samples: Sequence[Mapping[str, Array]]) -> "Source":
-        return replace(self, sample_data=tuple(samples))
+        return replace(self, sample_data=tuple(samples), learnt=())
+
+    def having_learnt(self, samples: Sequence[Mapping[str, Array]]) -> "Source":
+        return replace(self, learnt=tuple(samples))
 
 
 def arrays_key(arrays: Mapping[str, Array]) -> tuple[object, ...]:

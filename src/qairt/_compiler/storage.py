@@ -14,6 +14,7 @@ from qairt._compiler.artifact import FILE_NAMES, Artifact, Kind, facts_of
 from qairt._compiler.built import bare_graph
 from qairt._compiler.cache import Entry, cached, key_of
 from qairt._compiler.conversion import OnnxFile, load_graph
+from qairt._compiler.finding import remember_sources
 from qairt._compiler.source import Source
 from qairt._compiler.toolchain import describe
 from qairt._errors import ArgumentError, ExecutionError
@@ -32,19 +33,23 @@ def manifest_path(path: Path) -> Path:
 
 
 def save_with_manifest(artifact: Artifact, path: Path) -> None:
-    text = replace(artifact.manifest, sha256=file_digest(artifact.path)).to_text()
+    digest = file_digest(artifact.path)
+    text = replace(artifact.manifest, sha256=digest).to_text()
     # Both are written in full before either takes its place.
     with replacing(manifest_path(path)) as description:
         description.write(text.encode())
         description.flush()
         with replacing(path) as file:
             copy_into(file, artifact.path)
+    remember_sources(artifact, digest)
 
 
 def save_ep_context(artifact: Artifact, path: Path) -> None:
     from qairt._compiler.ep_context import serialized
 
-    write_atomically(path, serialized(artifact))
+    data, digest = serialized(artifact)
+    write_atomically(path, data)
+    remember_sources(artifact, digest)
 
 
 def save_onnx(source: Source, path: Path) -> None:
@@ -112,7 +117,7 @@ def load_ep_context(file: OnnxFile) -> Artifact:
 
 
 def _loaded(path: Path, entry: Entry) -> Artifact:
-    artifact = Artifact.from_entry(path.stem, entry)
+    artifact = replace(Artifact.from_entry(path.stem, entry), folder=path.absolute().parent)
     return artifact if artifact.manifest.sha256 else replace(artifact, unchecked=repr(str(path)))
 
 

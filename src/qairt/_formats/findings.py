@@ -1,7 +1,7 @@
-"""What compilation has to say about a model's nodes."""
+"""What compilation has to say about a model's nodes, and verification about its results."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from qairt._errors import CompileError, listed
 
@@ -31,6 +31,16 @@ class InputLimit(NamedTuple):
     low: float
     high: float
     reason: str
+
+
+class Verification(NamedTuple):
+    """Whether a result was compared with its reference, and what came of it."""
+
+    status: Literal["passed", "failed", "skipped"]
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.reason}" if self.reason else self.status
 
 
 def grouped(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str], list[str]]:

@@ -12,14 +12,15 @@ import numpy as np
 from qairt._chips import Chip, chip_with_soc_model, find_chip
 from qairt._errors import ArgumentError, UnsupportedError
 from qairt._formats.digests import digest_of
-from qairt._formats.findings import AppliedRepair, InputLimit
+from qairt._formats.findings import AppliedRepair, InputLimit, Verification
 from qairt._formats.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
 from qairt._formats.tensors import GraphSpec, Quantization, TensorSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_BYTES = 256 << 20
 BACKEND_IDS = {"CPU": 3, "GPU": 4, "HTP": 6, "AIC": 8, "HTP_MCP": 11, "LPAI": 12}
 _FORMAT = "open-qairt manifest"
+_NOT_RECORDED = Verification("skipped", "no verification is recorded")
 
 
 class Binding(NamedTuple):
@@ -33,6 +34,8 @@ class Binding(NamedTuple):
     """source value = native value * scale, for a tensor that a repair has rescaled."""
     debug_only: bool = False
     constant: tuple[float, ...] | None = None
+    safe_range: tuple[float, float] | None = None
+    """Of a float input. Beyond it fp16 overflows, so a result stands only if it is verified."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class GraphManifest:
     cpu_nodes: tuple[str, ...] = ()
     repairs: tuple[AppliedRepair, ...] = ()
     stored_map: Mapping[str, Any] | None = None
+    origin: Mapping[str, Any] | None = None
+    """The digests and conversions by which its source is found."""
+    verified: Verification = _NOT_RECORDED
+    """What was known of it when it was saved."""
 
     @classmethod
     def as_is(cls, graph: GraphSpec, **fields: Any) -> "GraphManifest":
@@ -127,6 +134,8 @@ class Manifest:
                 )
             if fields.pop("manifest_sha256") != _digest(fields):
                 raise ValueError("its contents do not match its own checksum")
+            if fields["format_version"] == 1:
+                _upgrade_from_1(fields)
             manifest = cls.from_json(fields)
             for graph in manifest.graphs:
                 _check_bindings(graph)
@@ -137,6 +146,13 @@ class Manifest:
                 "save the model again; without it, a binary loads under its own tensor names."
             ) from None
         return manifest
+
+
+def _upgrade_from_1(fields: Mapping[str, Any]) -> None:
+    for graph in fields["graphs"]:
+        graph |= {"origin": None, "verified": _NOT_RECORDED._asdict()}
+        for binding in (*graph["inputs"], *graph["outputs"]):
+            binding["safe_range"] = None
 
 
 def chip_from(soc_model: int | None, arch: int | None, name: str | None = None) -> Chip | None:
@@ -222,11 +238,12 @@ def _binding_to_json(binding: Binding) -> dict[str, Any]:
         "source": tensor_to_json(binding.source),
         "limit": limit and [_number(limit.low), _number(limit.high), limit.reason],
         "constant": None if constant is None else list(map(_number, constant)),
+        "safe_range": binding.safe_range and list(map(_number, binding.safe_range)),
     }
 
 
 def _binding_from_json(fields: Mapping[str, Any]) -> Binding:
-    limit, constant = fields["limit"], fields["constant"]
+    limit, constant, safe = fields["limit"], fields["constant"], fields["safe_range"]
     return Binding(
         _tensor_from_json(fields["source"]),
         fields["native"],
@@ -234,6 +251,7 @@ def _binding_from_json(fields: Mapping[str, Any]) -> Binding:
         fields["scale"],
         fields["debug_only"],
         None if constant is None else tuple(map(_from_number, constant)),
+        safe and (_from_number(safe[0]), _from_number(safe[1])),
     )
 
 
@@ -246,6 +264,8 @@ def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
         "settings": dict(graph.settings),
         "cpu_nodes": graph.cpu_nodes,
         "repairs": graph.repairs,
+        "origin": graph.origin,
+        "verified": graph.verified._asdict(),
         "source_map": graph.stored_map,
     }
 
@@ -260,6 +280,8 @@ def _graph_from_json(fields: Mapping[str, Any]) -> GraphManifest:
         tuple(fields["cpu_nodes"]),
         tuple(AppliedRepair(*repair) for repair in fields["repairs"]),
         fields["source_map"],
+        fields["origin"],
+        Verification(**fields["verified"]),
     )
 
 

@@ -66,19 +66,21 @@ class Schedule(NamedTuple):
     def keeps(self, index: int) -> bool:
         return self.keep is None or index < self.keep
 
-    def cycled(self, items: Callable[[], Iterable[_Item]]) -> Iterator[_Item]:
-        """`items` starts the data afresh. The clock starts with the first item."""
+    def cycled(
+        self, items: Callable[[], Iterable[_Item]], clock: Callable[[], float] = time.perf_counter
+    ) -> Iterator[_Item]:
+        """`items` starts the data afresh. The time counts from the first item."""
         if not self.repeats:
             yield from items()
             return
-        end = time.perf_counter() + (math.inf if self.seconds is None else self.seconds)
+        end = clock() + (math.inf if self.seconds is None else self.seconds)
         done, done_before = 0, -1
         while done > done_before:
             done_before = done
             for item in items():
                 yield item
                 done += 1
-                if done == self.count or time.perf_counter() >= end:
+                if done == self.count or clock() >= end:
                     return
 
 
@@ -137,6 +139,8 @@ class Target(ABC):
 
     label: str | None = None
     """Names a device in results and errors; None for this machine. Never holds a password."""
+    is_device = False
+    """Whether it stands for hardware, even if it turns out to have only the emulator."""
 
     @abstractmethod
     def facts(self, backend: str) -> TargetFacts: ...

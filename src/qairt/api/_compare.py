@@ -14,8 +14,8 @@ from qairt._compiler.conversion import derive, load_graph
 from qairt._compiler.quantization.recipe import Sample
 from qairt._compiler.source import Source
 from qairt._errors import ArgumentError, listed
-from qairt._execution.inputs import detached
 from qairt._formats.tensors import Array, GraphSpec
+from qairt._runtime.inputs import detached
 from qairt.api._convert import convert
 from qairt.api._load import load
 from qairt.api._runnable import Runnable
@@ -170,7 +170,15 @@ def _source_of(model: Any) -> Source:
 
 
 def _program_of(compiled: Any) -> Source | Artifact:
-    return (compiled if isinstance(compiled, Runnable) else load(compiled))._runner.model
+    program = (compiled if isinstance(compiled, Runnable) else load(compiled))._runner.model
+    if isinstance(program, Source):
+        return program
+    # A wrong result is what a comparison is there to show, so no limit may stop it.
+    graphs = (
+        replace(graph, inputs=tuple(b._replace(safe_range=None) for b in graph.inputs))
+        for graph in program.manifest.graphs
+    )
+    return replace(program, manifest=replace(program.manifest, graphs=tuple(graphs)))
 
 
 def _exposes_layers(program: Source | Artifact) -> bool:

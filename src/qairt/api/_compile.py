@@ -13,7 +13,7 @@ from qairt._compiler.request import CompileOptions
 from qairt._compiler.settings import ignored
 from qairt._compiler.source import Source
 from qairt._errors import ArgumentError, suggest, warn
-from qairt._execution.record import GraphProfile, ProfilingData
+from qairt._runtime.record import GraphProfile, ProfilingData
 from qairt.api._options import compile_options
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.compiler.config import CompileConfig

@@ -10,7 +10,7 @@ from typing import Any
 from qairt._chips import Chip, resolve_chip
 from qairt._compiler.request import CompileOptions
 from qairt._errors import ArgumentError, UnsupportedError, listed, warn
-from qairt._execution.options import RunOptions
+from qairt._runtime.options import RunOptions
 from qairt._targets.interface import Schedule
 from qairt._worker.options import EngineOptions, GraphOptions, OpPackage
 from qairt.api._fields import log_level_number

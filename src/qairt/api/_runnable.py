@@ -5,13 +5,13 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, S
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
+from qairt._calls.runner import Runner
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
 from qairt._errors import ArgumentError, QairtError, listed
-from qairt._execution.options import RunOptions
-from qairt._execution.routes import make_room
-from qairt._execution.runner import Outcome, Runner
 from qairt._formats.tensors import GraphSpec, TensorSpec
+from qairt._runtime.dispatch import make_room
+from qairt._runtime.options import RunOptions
 from qairt._targets.interface import Target
 from qairt.api.configs.common import ExecutionInputData, ExecutionResult
 from qairt.api.profiler._active import ACTIVE
@@ -44,12 +44,6 @@ def target_of(device: "Device | None") -> Target | None:
             f"device is a {type(device).__name__}. Expected qairt.Device(type=..., identifier=...)."
         )
     return _device_target.target_of(device)
-
-
-def _result(outcome: Outcome) -> ExecutionResult:
-    result = ExecutionResult(outcome.data, outcome.profile)
-    result._run = outcome.record
-    return result
 
 
 class Runnable:
@@ -138,12 +132,15 @@ class Runnable:
         config: "ExecutionConfig | None" = None,
         **fields: Any,
     ) -> ExecutionResult:
-        """Run the model. `fields` are those of `ExecutionConfig`, and win over `config`."""
+        """Run the model. `fields` are those of `ExecutionConfig`, and win over `config`.
+
+        Raises `AccuracyError` in place of returning a wrong result.
+        """
         target = self._initialized.target if device is None else target_of(device)
-        outcome = self._runner.run(inputs, self._options(config, fields), target, graph_names)
-        if outcome.profile is not None and (recording := ACTIVE.get()):
-            recording.add(outcome.profile)
-        return _result(outcome)
+        result = self._runner.run(inputs, self._options(config, fields), target, graph_names)
+        if result.profiling_data is not None and (recording := ACTIVE.get()):
+            recording.add(result.profiling_data)
+        return result
 
     def map(
         self,
@@ -181,7 +178,7 @@ class Runnable:
             if not targets:
                 raise ArgumentError("devices is empty. Name at least one, or leave it out.")
         elif executor is not None:
-            from qairt._execution.executor_target import ExecutorTarget
+            from qairt._runtime.executor_target import ExecutorTarget
 
             targets = [cluster := ExecutorTarget(executor)]
             # Twice as many, so that a worker's next task is already waiting.
@@ -192,7 +189,7 @@ class Runnable:
                 "spread. Use one device and no executor."
             )
         recording = ACTIVE.get()
-        outcomes = self._runner.stream(
+        results = self._runner.stream(
             iterable, options, targets, graph_names, state, recording and recording.add
         )
         if progress:
@@ -201,8 +198,8 @@ class Runnable:
             total = options.schedule.count or (
                 len(iterable) if isinstance(iterable, list | tuple) else None
             )
-            outcomes = tracked(outcomes, self.name, total)
-        return (_result(outcome) for outcome in outcomes if outcome.data is not None)
+            results = tracked(results, self.name, total)
+        return (result for result in results if result.data is not None)
 
     def _options(self, config: "ExecutionConfig | None", fields: Mapping[str, Any]) -> RunOptions:
         recording = ACTIVE.get()

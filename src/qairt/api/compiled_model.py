@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from qairt._calls.shipping import prepare_for_saving
 from qairt._compiler import storage
 from qairt._compiler.artifact import Artifact
 from qairt._errors import UnsupportedError, listed
@@ -46,18 +47,21 @@ class CompiledModel(Runnable):
         """The rewrites that were made for the NPU, each with `repair`, `node` and `description`."""
         return [repair for graph in self._artifact.manifest.graphs for repair in graph.repairs]
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write a `.bin`, with its manifest beside it, or an EPContext `.onnx`. Gives the path."""
+    def save(self, path: str | os.PathLike[str], *, verify: bool = True) -> Path:
+        """Write a `.bin`, with its manifest beside it, or an EPContext `.onnx`. Gives the path.
+
+        A model with samples or calibration data is first verified on them, unless `verify` is
+        False. If it gets one wrong, `AccuracyError` is raised and nothing is written.
+        """
         artifact = self._artifact
         advice = "For a .dlc, save the model before it is compiled."
         file = destination(path, self.name, (".bin", ".onnx"), advice)
-        if file.suffix.lower() == ".onnx":
-            storage.save_ep_context(artifact, file)
-        elif artifact.kind == "binary":
-            storage.save_with_manifest(artifact, file)
-        else:
+        is_onnx = file.suffix.lower() == ".onnx"
+        if not is_onnx and artifact.kind != "binary":
             raise UnsupportedError(
                 f"{self.name!r} has nodes on the CPU ({listed(self.cpu_nodes)}), which a context "
                 "binary cannot hold. Save it as .onnx."
             )
+        write = storage.save_ep_context if is_onnx else storage.save_with_manifest
+        write(prepare_for_saving(artifact, verify), file)
         return file

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qairt._calls.shipping import prepare_for_saving
 from qairt._chips import resolve_chip
 from qairt._compiler import storage
 from qairt._compiler.compilation import lower_source
@@ -50,7 +51,7 @@ class Model(Runnable):
         if file.suffix.lower() == ".dlc":
             if isinstance(model, Source):
                 model = lower_source(model, CompileOptions(resolve_chip()))
-            storage.save_with_manifest(model, file)
+            storage.save_with_manifest(prepare_for_saving(model, verify=True), file)
         elif isinstance(model, Source):
             storage.save_onnx(model, file)
         else:

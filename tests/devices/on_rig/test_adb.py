@@ -124,7 +124,7 @@ def test_a_device_on_an_older_sdk_runs_what_that_sdk_compiles(
     with pytest.raises(qairt.QairtError, match=f"has {older.sdk_version}, which cannot load"):
         compile_for_device(model)(x, device=rig.with_python)
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("qairt._execution.preparation.require_compatible", lambda *_: None)
+        unchecked.setattr("qairt._runtime.preparation.require_compatible", lambda *_: None)
         with pytest.raises(qairt.QairtError, match="Error 5000 means"):
             compile_for_device(model)(x, device=rig.with_python)
 

@@ -14,6 +14,8 @@ _targets: dict[tuple[object, ...], "RemoteTarget"] = {}
 
 
 class RemoteTarget(Target):
+    is_device = True
+
     def __init__(self, device: RemoteDevice) -> None:
         self.device = device
         self.label = device.label

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, model_validator
 
-from qairt._execution.record import ProfilingData
+from qairt._runtime.record import ProfilingData
 from qairt.api._base import AISWBaseModel, ConfigEnum, uppercase
 
 __all__ = ["OpPackageIdentifier", "ProfilingData", "ProfilingLevel", "ProfilingOption"]

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -15,6 +16,7 @@ from qairt._compiler.source import Source, arrays_key
 from qairt._errors import AccuracyWarning, ArgumentError, listed, warn
 from qairt._formats.digests import file_digest
 from qairt._formats.encodings import read_encodings
+from qairt._runtime.inputs import detached
 from qairt.api._base import AISWBaseModel, lowercase
 from qairt.api.converter._dataset import read_samples, rereadable
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
     from qairt._compiler.passes.pipeline import PassContext
 
+# On which a binary is verified when it is saved.
+_KEPT_SAMPLES = 3
 # Qualcomm's tools call the method of least squared error "sqnr" too.
 _OTHER_METHOD_NAMES = {"minmax": "min-max", "min_max": "min-max", "sqnr": "mse"}
 
@@ -121,8 +125,11 @@ def quantized(
         data_key = [arrays_key(sample.inputs) for sample in samples()]
         file_key = None if encodings is None else file_digest(Path(encodings))
         result = derive(source, ("quantize", recipe, data_key, file_key), rewrite)
+        # With `state`, only the first sample has every input.
+        first = [detached(sample.inputs) for sample in itertools.islice(samples(), _KEPT_SAMPLES)]
     _warn_about(result.report)
-    return result
+    whole = [sample for sample in first if len(sample) == len(source.spec.inputs)]
+    return replace(result, calibration_samples=whole)
 
 
 def _require_data(source: Source, config: CalibrationConfig, has_encodings: bool) -> None:

@@ -14,10 +14,10 @@ import numpy as np
 from qairt._compiler.quantization.recipe import Sample
 from qairt._compiler.source import Source
 from qairt._errors import ArgumentError, listed
-from qairt._execution.feedback import Feedback
-from qairt._execution.inputs import InputForm, detached
 from qairt._formats.input_files import IMAGE_SUFFIXES, read_input_file
 from qairt._formats.tensors import Array, GraphSpec, TensorSpec
+from qairt._runtime.feedback import Feedback
+from qairt._runtime.inputs import InputForm, detached
 from qairt._worker.scratch import scratch_folder
 
 _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".raw", ".bin"}

@@ -63,7 +63,9 @@ class ExecutionConfig(BackendConfig):
     soc_details: SocSpec = None
     """The chip to emulate."""
     allow_cpu_fallback: bool = False
-    verify: Annotated[Literal["first", "always", "off"], BeforeValidator(lowercase)] = "first"
+    verify: Annotated[Literal["auto", "first", "always", "off"], BeforeValidator(lowercase)] = (
+        "auto"
+    )
     provider: str | None = None
     provider_options: Any = None
     streams: Annotated[int, Field(ge=0, le=1024)] | None = None

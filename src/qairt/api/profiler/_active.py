@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from qairt._execution.record import ProfilingData
+from qairt._runtime.record import ProfilingData
 
 
 class Recording(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qairt._accuracy.defects import KEEPS_ELEMENTS, KEEPS_SCALE
 from qairt._compiler.graphs import (
     constant_of,
     fixed_shape_of,
@@ -17,7 +18,6 @@ from qairt._compiler.graphs import (
 from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.repairs.numeric.editing import Writer, replace
 from qairt._compiler.repairs.numeric.expressions import op_of, operands
-from qairt._execution.defects import KEEPS_ELEMENTS, KEEPS_SCALE
 from qairt._formats.tensors import Array
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from qairt._errors import ArgumentError, UnsupportedError, listed, suggest
-from qairt._execution.inputs import multiplied
-from qairt._execution.options import RunOptions
 from qairt._formats.fixed_point import dequantize, quantize
 from qairt._formats.manifest import Binding, GraphManifest
 from qairt._formats.tensors import Array, TensorSpec
+from qairt._runtime.inputs import multiplied
+from qairt._runtime.options import RunOptions
 
 _Convert = Callable[[Array], Array]
 
@@ -46,8 +46,8 @@ def selected_outputs(graph: GraphManifest, options: RunOptions) -> list[Binding]
     ]
 
 
-class Adapter:
-    """For one graph and one set of options; the checks are decided once, here."""
+class Codec:
+    """The conversions for one graph and one set of options, which are decided once, here."""
 
     def __init__(self, graph: GraphManifest, options: RunOptions) -> None:
         self._multiplier = multiplier = options.engine.batch_multiplier
@@ -79,12 +79,12 @@ class Adapter:
                 taken.add(index)
             self._outputs.append((binding.source.name, index, convert))
 
-    def to_engine(self, inputs: Mapping[str, Array]) -> list[Array]:
+    def encode(self, inputs: Mapping[str, Array]) -> list[Array]:
         return [
             convert(inputs[name]) if convert else inputs[name] for name, convert in self._inputs
         ]
 
-    def from_engine(self, outputs: Sequence[Array]) -> dict[str, Array]:
+    def decode(self, outputs: Sequence[Array]) -> dict[str, Array]:
         return {
             name: convert(outputs[index]) if convert else outputs[index]
             for name, index, convert in self._outputs

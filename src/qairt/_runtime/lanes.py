@@ -1,5 +1,6 @@
 """Runs a stream of inputs on several sessions at once, and gives the results in order."""
 
+import functools
 import itertools
 import queue
 import threading
@@ -9,8 +10,8 @@ from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 from qairt._errors import DeviceError, WorkerLostError, warn
-from qairt._execution.plan import Plan
 from qairt._formats.tensors import Array
+from qairt._runtime.loaded import LoadedGraph
 from qairt._targets.interface import Inference, Schedule
 from qairt._targets.spread import in_order
 
@@ -23,27 +24,27 @@ _BATCHED_GROUP = 32
 
 
 class Step(NamedTuple):
-    """One inference. `inputs` are None where no verification can need them."""
+    """One inference, as the engine gave it."""
 
-    plan: Plan
-    inputs: Inputs | None
+    graph: LoadedGraph
+    inputs: Inputs
     inference: Inference
 
 
 class Lane(NamedTuple):
     """A place for one inference at a time."""
 
-    plan_for: Callable[[Inputs], Plan]
+    pick: Callable[[Inputs], LoadedGraph]
     stream: int = 0
     streams: int = 1
     label: str | None = None
 
     def run(self, group: Sequence[Inputs], timeout: float | None) -> Iterator[Step]:
-        for plan, same in itertools.groupby(group, self.plan_for):
-            items, session = list(same), plan.lanes(self.streams)[self.stream]
-            tensors = map(plan.adapter.to_engine, items)
-            inferences = session.run_all(plan.native_name, lambda t=tensors: t, Schedule(), timeout)  # type: ignore[misc]
-            yield from map(Step, itertools.repeat(plan), items, inferences)
+        for graph, same in itertools.groupby(group, self.pick):
+            items, session = list(same), graph.lanes(self.streams)[self.stream]
+            tensors = functools.partial(map, graph.encode, items)
+            inferences = session.run_all(graph.native_name, tensors, Schedule(), timeout)
+            yield from map(Step, itertools.repeat(graph), items, inferences)
 
 
 class _Pool:
@@ -78,7 +79,7 @@ class _Pool:
             self._free.put(lane)
             each = (perf_counter() - start) / (len(steps) - done_before)
             fitting = min(int(_GROUP_SECONDS / max(each, 1e-6)), _MOST_IN_GROUP)
-            self.group_size = _BATCHED_GROUP if steps[0].plan.session.batched else max(fitting, 1)
+            self.group_size = _BATCHED_GROUP if steps[0].graph.session.batched else max(fitting, 1)
             return steps, None
         self._free.put(None)
         reasons = "".join(f"\n  {lane.label}: {error}" for lane, error in self.losses)

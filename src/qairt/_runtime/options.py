@@ -33,11 +33,11 @@ class RunOptions:
     native_inputs: tuple[str, ...] | bool = False
     native_outputs: bool = False
 
-    verify: Literal["first", "always", "off"] = "first"
+    verify: Literal["auto", "first", "always", "off"] = "auto"
     profiling_level: str | None = None
     """The user's level; `engine` has the backend's."""
 
-    # The rest does not change what is loaded, and so stays out of `key`.
+    # The rest stays out of `key`, but for whether the schedule repeats.
     schedule: Schedule = field(default=Schedule(), repr=False)
     timeout: float | None = field(default=None, repr=False)
     queue_depth: int | None = field(default=None, repr=False)
@@ -50,6 +50,16 @@ class RunOptions:
         """Whether one input means one inference, with nothing to measure."""
         return self.schedule == Schedule() and self.profiling_level is None
 
+    @property
+    def compiles_for_htp(self) -> bool:
+        return self.backend == "HTP" and self.engine.provider is None
+
+    @property
+    def may_watch(self) -> bool:
+        """Whether a device may run the graph with watches. A measurement runs it as it is."""
+        measures = self.schedule.repeats or self.profiling_level is not None
+        return self.verify == "auto" and not (measures or self.debug)
+
     @functools.cached_property
     def key(self) -> str:
-        return repr(self)
+        return repr((self, self.schedule.repeats))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qairt._accuracy.tolerances import FAR_WORSE_DB, FP16, LOST_DB, LOST_SHARE, Tolerance
 from qairt._formats.accuracy import signal_and_error, slices, sqnr_db
 from qairt._formats.tensors import Array
 
@@ -16,31 +17,10 @@ KEEPS_ELEMENTS = frozenset(
 # After these a probability is still one.
 KEEPS_SCALE = KEEPS_ELEMENTS | {"Gather", "Slice", "Split", "ReduceMax", "ReduceMean", "TopK"}
 
-# A slice is lost when its error is half its signal, and far worse than the tensor's as a whole.
-_LOST_DB, _FAR_WORSE_DB = 6.0, 20.0
-# Networks have the odd weak channel. A tenth of an axis is a part of the answer.
-_LOST_SHARE = 0.1
-_FAINT = 1e-3
+# An error this far under the peak is no loss, whatever the slice held.
+_NEGLIGIBLE = 1e-3
 # Stands for minus infinity in a masked tensor, on either side.
 _MASKED_IN_FLOAT32, _MASKED_IN_FP16 = -1e30, -1e4
-
-
-class Tolerance(NamedTuple):
-    """What a precision explains. Between `quiet_db` and `failing_db`, the layers decide."""
-
-    precision: str
-    quiet_db: float
-    failing_db: float
-    largest_error: float
-    """As a share of the reference's peak."""
-    sigmoid_error: float
-    """On the scale of 0 to 1: a faint probability has few correct digits, and needs none."""
-    near_tie: float
-    """How close two numbers are, as a share of their range, when either may win."""
-
-
-FP16 = Tolerance("fp16", 30.0, 20.0, 0.05, 0.01, 0.01)
-INTEGERS = Tolerance("quantization", 12.0, 6.0, np.inf, 0.1, 0.15)
 
 
 class Defect(NamedTuple):
@@ -55,16 +35,16 @@ def _without_masked(expected: Array, actual: Array) -> tuple[Array, Array]:
 
 
 def _lost_slices(signal: Array, error: Array, whole_db: float) -> str | None:
-    faint = _FAINT * min(1.0, np.abs(signal).max())
+    faint = _NEGLIGIBLE * min(1.0, np.abs(signal).max())
     for along in slices(signal, error):
         count = signal.shape[along.axis]
-        lost = along.sqnr_db < min(_LOST_DB, whole_db - _FAR_WORSE_DB)
+        lost = along.sqnr_db < min(LOST_DB, whole_db - FAR_WORSE_DB)
         lost &= along.noise > faint**2 * signal.size / count
-        if lost.mean() < _LOST_SHARE:
+        if lost.mean() < LOST_SHARE:
             continue
         # A channel that is nearly always zero, as after a Relu, has little to lose.
         lost &= np.moveaxis(signal != 0, along.axis, 0).reshape(count, -1).mean(1) > 0.5
-        if lost.mean() >= _LOST_SHARE:
+        if lost.mean() >= LOST_SHARE:
             return (
                 f"{lost.sum()} of the {count} slices along axis {along.axis} are lost, from index "
                 f"{lost.argmax()} on, although the whole has {whole_db:.0f} dB"

@@ -1,6 +1,7 @@
 """Follows a doubtful output back through the layers, to the node where it first goes wrong."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,21 +9,24 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
+from qairt._accuracy.defects import PROBABILITIES, Defect, defect_of
+from qairt._accuracy.replay import operator_behind, replay
+from qairt._accuracy.tolerances import FEW_ELEMENTS, INTEGERS, Tolerance
 from qairt._compiler.graphs import constant_of, name_of
 from qairt._compiler.repairs.numeric.expressions import op_of, operands
 from qairt._compiler.repairs.numeric.masks import MASK_SIZE
 from qairt._compiler.repairs.numeric.measuring import peak_of
-from qairt._execution.defects import INTEGERS, PROBABILITIES, Defect, Tolerance, defect_of
-from qairt._execution.replay import operator_behind, replay
-from qairt._formats.accuracy import FP16_MAX, LARGEST_DIVISOR
+from qairt._formats.accuracy import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._formats.tensors import Array
 
 _CHOICES = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
 _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _STEPS = frozenset({"Floor", "Ceil", "Round", "Sign", "Cast"})
+# Operators that add up many terms, with the number of factors in each.
+_SUMS = {"MatMul": 2, "Gemm": 2, "Conv": 2, "ReduceSum": 1}
 # A float32 result this far under its inputs is the rounding error of a true zero.
 _ZERO = 1e-5
-_SMALLEST_NORMAL = 2.0**-14
+_LARGEST_EXACT_ANGLE = 16.0
 _OTHER_UNITS = "A model's inputs and outputs must fit in fp16: give them other units."
 
 
@@ -136,10 +140,25 @@ class Layers:
         if self._tolerance.precision == INTEGERS.precision and op_of(value) in PROBABILITIES:
             # Ordinary noise in the scores moves a probability a long way.
             return not self._defect(value, self._replayed) and actual.min() < actual.max()
+        if expected.size < FEW_ELEMENTS and (term := self._measure_term(value)):
+            # One sum in a hundred is a hundredth of the usual size, and still has the usual error.
+            return bool(np.abs(actual - expected).max() <= self._tolerance.near_tie * term)
         size = self._largest_input(value)
         is_zero = expected.dtype.kind == "f" and peak_of(expected) <= _ZERO * size
         cancels = op_of(value) in ("Add", "Sub", "ReduceSum", "ReduceMean")
         return is_zero and cancels and peak_of(actual) <= self._tolerance.near_tie * size / 4
+
+    def _measure_term(self, value: ir.Value) -> float:
+        """The size of the terms, if `value` is a sum of many."""
+        given = operands(value)
+        if op_of(value) == "Add":
+            return max(map(self._measure_term, given))
+        arrays = [self._reference(operand) for operand in given[: _SUMS.get(op_of(value), 0)]]
+        if not arrays or not all(a is not None and a.dtype.kind == "f" and a.size for a in arrays):
+            return 0.0
+        return math.prod(
+            float(np.sqrt(np.mean(np.square(a, dtype=float)))) for a in arrays if a is not None
+        )
 
     def _largest_input(self, value: ir.Value) -> float:
         arrays = (self._reference(operand) for operand in operands(value))
@@ -171,9 +190,14 @@ class Layers:
         divisor = self._reference(inputs[-1]) if op_of(value) in ("Div", "Reciprocal") else None
         if divisor is not None and peak_of(divisor) > LARGEST_DIVISOR:
             return f"It divides by {peak_of(divisor):.6g}, too much for the NPU's fp16. {rescale}"
-        if 0 < peak < _SMALLEST_NORMAL:
+        if 0 < peak < FP16_SMALLEST_NORMAL:
             rescale = _OTHER_UNITS if value.is_graph_output() else rescale
             return f"It stays under {peak:.3g}, where fp16 runs out of digits. {rescale}"
+        if op_of(value) in ("Sin", "Cos") and size > _LARGEST_EXACT_ANGLE:
+            return (
+                f"Its angles reach {size:.4g}, which fp16 rounds by up to {size / 2048:.2g}. "
+                "Compute this part on the host, and give its result to the model as an input."
+            )
         return "`qairt.compare` shows the error layer by layer."
 
     def is_doubtful(self, tensor: str) -> bool:

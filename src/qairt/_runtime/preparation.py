@@ -16,10 +16,10 @@ from qairt._compiler.source import Source
 from qairt._compiler.toolchain import require_compilable
 from qairt._compiler.webgpu import safe_options
 from qairt._errors import ArgumentError, UnsupportedError, listed, suggest
-from qairt._execution.compatibility import require_compatible, require_unchanged
-from qairt._execution.options import RunOptions
 from qairt._formats.findings import InputLimit
 from qairt._formats.manifest import GraphManifest
+from qairt._runtime.compatibility import require_compatible, require_unchanged
+from qairt._runtime.options import RunOptions
 from qairt._targets.gpu import gpu_route
 from qairt._targets.interface import Program, Target, TargetFacts
 from qairt._worker.options import EngineOptions, GraphOptions
@@ -81,7 +81,7 @@ def prepare(model: Source | Artifact, graph: str, options: RunOptions, target: T
             return _on_provider(model, backend, options, facts)
         if backend == "GPU" and gpu_route(facts.chip, target.label is None) == "webgpu":
             return _on_webgpu(model, options, facts)
-    return _on_qnn(model, graph, backend, options, facts, target.label)
+    return _on_qnn(model, graph, backend, options, facts, target)
 
 
 def _require_options_fit(backend: str, options: RunOptions) -> None:
@@ -189,7 +189,7 @@ def _on_qnn(
     backend: str,
     options: RunOptions,
     facts: TargetFacts,
-    place: str | None,
+    target: Target,
 ) -> Prepared:
     unapplied: dict[str, str] = {}
     is_compiled = isinstance(model, Artifact) and model.kind != "dlc"
@@ -198,21 +198,23 @@ def _on_qnn(
     )
     if backend == "HTP":
         chip.require_htp()
+    watch = backend == "HTP" and options.may_watch and (target.is_device or not facts.emulated)
     if isinstance(model, Artifact) and is_compiled:
-        artifact = model
-        require_unchanged(artifact, _graph_named(artifact, name), options)
+        require_unchanged(model, _graph_named(model, name), options)
+        artifact = _with_watches(model) if watch else model
     elif backend in ("CPU", "GPU"):
         # These backends prepare a graph where it runs.
         artifact = _as_dlc(model, _compile_options(options, backend, chip, [name]))
     else:
         names = [name] if isinstance(model, Source) else [g.name for g in model.manifest.graphs]
         asked = _compile_options(options, backend, chip, names)
-        artifact = compile_sources([model], asked)
+        is_float = isinstance(model, Source) and not model.quantized
+        artifact = compile_sources([model], replace(asked, watch=watch and is_float))
         unapplied |= ignored(asked, artifact.manifest)
     if artifact.manifest.weight_sharing and facts.emulated:
         artifact = _without_shared_weights(artifact, unapplied)
     if artifact.kind != "dlc":
-        require_compatible(artifact, chip, facts, place, options.strict)
+        require_compatible(artifact, chip, facts, target.label, options.strict)
 
     natives = {graph.name: graph.native.name for graph in artifact.manifest.graphs}
     enabled = tuple(natives[graph] for graph in options.engine.enable_graphs)
@@ -225,6 +227,16 @@ def _on_qnn(
     return Prepared(
         artifact, _graph_named(artifact, name), program, engine, facts.emulated, unapplied
     )
+
+
+def _with_watches(artifact: Artifact) -> Artifact:
+    """The same compilation with the output that a guard reads, where there can be one."""
+    options, manifest = artifact.options, artifact.manifest
+    has_sources = options is not None and len(artifact.sources) == len(manifest.graphs)
+    if not (options and has_sources) or manifest.quantized or artifact.kind != "binary":
+        return artifact
+    options = replace(options, watch=True, backend_binary=None)
+    return compile_sources(list(artifact.sources.values()), options, manifest.chosen_by_shape)
 
 
 def _graph_named(artifact: Artifact, name: str) -> GraphManifest:

@@ -7,20 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from qairt._formats.findings import Verification
 from qairt._formats.source_map import SourceMap
 from qairt._worker.profile import ProfileEvent
 
 _MOST_SAMPLES = 4096
-
-
-class Verification(NamedTuple):
-    """Whether the result was compared with the CPU's, and what came of it."""
-
-    status: Literal["passed", "failed", "skipped"]
-    reason: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.status}: {self.reason}" if self.reason else self.status
 
 
 class Latency:

@@ -10,8 +10,8 @@ import platform
 from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 
-from qairt._execution.lanes import Inputs, Step
-from qairt._execution.plan import Plan
+from qairt._runtime.lanes import Inputs, Step
+from qairt._runtime.loaded import LoadedGraph
 from qairt._worker.ort_engine import usable_cores
 
 _LEAST_TRIAL_SECONDS = 0.15
@@ -23,40 +23,40 @@ _MOST_WORKERS = 8
 RunWith = Callable[[int, Iterator[Inputs]], Iterator[Step]]
 
 
-def candidates(plan: Plan) -> list[int]:
+def candidates(graph: LoadedGraph) -> list[int]:
     """Numbers of streams worth a trial. A real accelerator is one resource, and gets one."""
-    prepared, cores = plan.prepared, usable_cores()
+    prepared, cores = graph.prepared, usable_cores()
     engine = prepared.engine
-    if plan.target.label or engine.perf_profile or engine.profiling_level or engine.provider:
+    if graph.target.label or engine.perf_profile or engine.profiling_level or engine.provider:
         return [1]
     if prepared.program.kind != "onnx":
-        cores = min(cores, _MOST_WORKERS) if prepared.emulated and plan.session.isolated else 1
+        cores = min(cores, _MOST_WORKERS) if prepared.emulated and graph.session.isolated else 1
     return sorted({1, cores, *(2**power for power in range(cores.bit_length()))})
 
 
-def run_tuned(plan: Plan, inputs: Iterator[Inputs], run_with: RunWith) -> Iterator[Step]:
-    choices, entry = candidates(plan), plan.prepared.artifact.entry
-    subject = f"streams {plan.graph.name} {platform.node()} {choices} {plan.prepared.engine}"
-    best = 1 if len(choices) == 1 else plan.streams or entry.note(subject)
+def run_tuned(graph: LoadedGraph, inputs: Iterator[Inputs], run_with: RunWith) -> Iterator[Step]:
+    choices, entry = candidates(graph), graph.prepared.artifact.entry
+    subject = f"streams {graph.manifest.name} {platform.node()} {choices} {graph.prepared.engine}"
+    best = 1 if len(choices) == 1 else graph.streams or entry.note(subject)
     if best is None:
-        seconds = max(_LEAST_TRIAL_SECONDS, 2 * plan.session.report.seconds)
+        seconds = max(_LEAST_TRIAL_SECONDS, 2 * graph.session.report.seconds)
         best, best_rate = 1, 0.0
         for streams in choices:
-            rate = yield from _trial(plan, streams, inputs, seconds, run_with)
+            rate = yield from _trial(graph, streams, inputs, seconds, run_with)
             if rate is None:
                 return
             if rate < best_rate * _WORTHWHILE:
-                plan.drop_lanes(streams)
+                graph.drop_lanes(streams)
                 break
-            plan.drop_lanes(best)
+            graph.drop_lanes(best)
             best, best_rate = streams, rate
         entry.set_note(subject, best)
-    plan.streams = best
+    graph.streams = best
     yield from run_with(best, inputs)
 
 
 def _trial(
-    plan: Plan, streams: int, inputs: Iterator[Inputs], seconds: float, run_with: RunWith
+    graph: LoadedGraph, streams: int, inputs: Iterator[Inputs], seconds: float, run_with: RunWith
 ) -> Generator[Step, None, float | None]:
     """Inferences per second, or None if the inputs ended first."""
     # The first inference of each stream loads and warms up.

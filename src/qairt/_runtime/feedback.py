@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from qairt._errors import ArgumentError, suggest
-from qairt._execution.inputs import InputForm, Replay
 from qairt._formats.tensors import Array
+from qairt._runtime.inputs import InputForm, Replay
 
 
 class Feedback:

@@ -8,8 +8,8 @@ import re
 from qairt._chips import Chip
 from qairt._compiler.artifact import Artifact
 from qairt._errors import ArgumentError, UnsupportedError, suggest
-from qairt._execution.options import RunOptions
 from qairt._formats.manifest import GraphManifest
+from qairt._runtime.options import RunOptions
 from qairt._targets.interface import TargetFacts
 
 _FIELDS = {

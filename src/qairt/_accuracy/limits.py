@@ -1,0 +1,76 @@
+"""Tells whether inputs keep to the ranges that a graph was calibrated or probed for."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from qairt._accuracy.tolerances import BADLY_CLIPPED_DB, CLIPPED_DB, CLIPPED_SHARE
+from qairt._formats.accuracy import sqnr_db
+from qairt._formats.manifest import GraphManifest
+from qairt._formats.tensors import Array
+
+# From here down, a number beside zeros stands for minus infinity.
+_MASK = -500.0
+
+
+class _Limit(NamedTuple):
+    name: str
+    low: float
+    high: float
+    is_calibrated: bool
+
+
+class Limits:
+    """Beyond these, a result stands only if it is verified."""
+
+    def __init__(self, graph: GraphManifest, calibrated: bool) -> None:
+        """`calibrated` tells whether the ranges of quantized inputs count."""
+        self._limits = []
+        encodings = {tensor.name: tensor.quantization for tensor in graph.native.inputs}
+        for binding in graph.inputs:
+            tensor = binding.source
+            encoding = tensor.quantization or encodings.get(binding.native or "")
+            if binding.native is None or tensor.dtype.kind != "f":
+                continue
+            if binding.safe_range is not None:
+                self._limits.append(_Limit(tensor.name, *binding.safe_range, False))
+            elif encoding is not None and calibrated:
+                stored = np.iinfo(encoding.dtype)
+                low, high = (
+                    (n + encoding.offset) * encoding.scale for n in (stored.min, stored.max)
+                )
+                self._limits.append(_Limit(tensor.name, low, high, True))
+
+    def __bool__(self) -> bool:
+        return bool(self._limits)
+
+    def find_breach(self, inputs: Mapping[str, Array]) -> str | None:
+        """What is out of range, and what to do about it."""
+        for name, low, high, is_calibrated in self._limits:
+            array = inputs[name]
+            least, most = (array.min(), array.max()) if array.size else (low, high)
+            if not (least < low or most > high):
+                continue
+            given = f"Input {name!r} spans {least:.4g} to {most:.4g}"
+            if not is_calibrated:
+                return (
+                    f"{given}, beyond its limits of {low:.4g} to {high:.4g}, past which this "
+                    "binary overflows fp16. Compile the model again with `samples` of this size, "
+                    "or keep its ONNX file beside the binary, so that the result can be verified."
+                )
+            if _is_badly_clipped(array, low, high):
+                return (
+                    f"{given}, but was calibrated for {low:.4g} to {high:.4g}, and the rest is cut "
+                    "off. Preprocess it as the calibration data was, or calibrate on data like it."
+                )
+        return None
+
+
+def _is_badly_clipped(array: Array, low: float, high: float) -> bool:
+    if np.all((array == 0) | (array <= _MASK)):
+        return False
+    clipped = np.clip(array, low, high)
+    left_db = sqnr_db(array, clipped)
+    is_widespread = np.mean(clipped != array) > CLIPPED_SHARE
+    return left_db < (CLIPPED_DB if is_widespread else BADLY_CLIPPED_DB)

@@ -1,0 +1,68 @@
+"""Runs the source behind a loaded graph, on the CPU or again on the accelerator."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from qairt._compiler.source import Source
+from qairt._formats.tensors import Array
+from qairt._runtime.loaded import LoadedGraph
+from qairt._runtime.options import RunOptions
+from qairt._runtime.sessions import SessionPool
+from qairt._targets.local import LOCAL
+from qairt._worker.options import EngineOptions
+
+
+class Runs:
+    """The runs that verification needs. What nearly every call needs stays loaded."""
+
+    def __init__(self, graph: LoadedGraph) -> None:
+        asked, program = graph.options.engine, graph.prepared.program
+        engine = EngineOptions(
+            library=asked.library,
+            op_packages=asked.op_packages,
+            provider=asked.provider,
+            provider_options=asked.provider_options,
+        )
+        compiled_with = graph.prepared.artifact.options
+        self._accelerator = RunOptions(
+            program.backend,
+            program.chip,
+            engine,
+            compiled_with and replace(compiled_with, engine=engine, backend_binary=None),
+            allow_cpu_fallback=True,
+            debug=True,
+            verify="off",
+            timeout=graph.options.timeout,
+        )
+        packages = tuple(package for package in asked.op_packages if package.target == "CPU")
+        self._cpu = RunOptions(
+            "CPU", engine=EngineOptions(op_packages=packages, exact_quantization=True)
+        )
+        self._target, self._pool = graph.target, SessionPool()
+        self._on_cpu: dict[str, LoadedGraph] = {}
+
+    def load_on_cpu(self, source: Source) -> LoadedGraph:
+        if source.key not in self._on_cpu:
+            self._on_cpu[source.key] = LoadedGraph(
+                source, source.name, self._cpu, LOCAL, self._pool
+            )
+        return self._on_cpu[source.key]
+
+    def run_on_cpu(self, source: Source, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return _run(self.load_on_cpu(source), inputs)
+
+    def run_layers(
+        self, source: Source, inputs: Mapping[str, Array], on_cpu: bool
+    ) -> dict[str, Array]:
+        """Every layer's output."""
+        options = replace(self._cpu, debug=True) if on_cpu else self._accelerator
+        pool = SessionPool()
+        try:
+            target = LOCAL if on_cpu else self._target
+            return _run(LoadedGraph(source, source.name, options, target, pool), inputs)
+        finally:
+            pool.close()
+
+
+def _run(graph: LoadedGraph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    return graph.decode(graph.run(inputs, graph.options.timeout).outputs or ())

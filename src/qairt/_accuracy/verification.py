@@ -1,0 +1,266 @@
+"""Compares an accelerator's result with the CPU's.
+
+A good result costs one run of the float model on the CPU. Only a doubtful one is run again with
+every layer exposed, to find the node at fault, or to learn that there is none.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from qairt._accuracy import tolerances
+from qairt._accuracy.defects import KEEPS_SCALE, PROBABILITIES, Defect, defect_of
+from qairt._accuracy.reference import Runs
+from qairt._accuracy.tolerances import FP16, INTEGERS, Tolerance
+from qairt._compiler.conversion import derive, load_graph, specialize
+from qairt._compiler.source import Source
+from qairt._errors import QairtError, UnsupportedError
+from qairt._formats.accuracy import signal_and_error, sqnr_db
+from qairt._formats.findings import Verification
+from qairt._formats.tensors import Array, TensorSpec
+
+if TYPE_CHECKING:
+    from qairt._accuracy.diagnosis import Layers
+    from qairt._accuracy.replay import Part
+
+Values = Mapping[str, Array]
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+class _Doubt(NamedTuple):
+    output: str
+    defect: Defect
+    tolerance: Tolerance
+    part: "Part | None" = None
+
+
+class Verifier:
+    """Verifies results against one source. `tensors` are the boundary of the graph that gave them.
+
+    A quantized graph may have only its float model as `source`.
+    """
+
+    def __init__(
+        self, source: Source, runs: Runs, tensors: Sequence[TensorSpec], is_quantized: bool
+    ) -> None:
+        self.source, self.runs, self.is_quantized = source, runs, is_quantized
+        self.encodings = {tensor.name: tensor.quantization for tensor in tensors}
+        self.reference_name = "the CPU's float result"
+        if source.quantized and source.float_source is None:
+            self.reference_name = "the CPU's result of the same quantized weights, unrounded"
+        self._parts: dict[object, list[Part]] = {}
+
+    @functools.cached_property
+    def reference(self) -> Source:
+        if not self.source.quantized or self.source.float_source is not None:
+            return self.source.float_source or self.source
+        from qairt._accuracy.replay import remove_rounding
+
+        return derive(self.source, ("without rounding",), remove_rounding)
+
+    @functools.cached_property
+    def _obstacle(self) -> str | None:
+        try:
+            self.runs.load_on_cpu(self.reference)
+        except QairtError as error:
+            return f"the CPU cannot run the model: {error}"
+        return None
+
+    @functools.cached_property
+    def operators(self) -> dict[str, str]:
+        """The operator that gave each output its scale."""
+        producers = {n: node for node in self.reference.source_map.graph for n in node.outputs}
+        found = {}
+        for tensor in self.reference.spec.outputs:
+            node = producers.get(tensor.name)
+            while node is not None and node.op_type in KEEPS_SCALE:
+                node = producers.get(node.inputs[0])
+            found[tensor.name] = "" if node is None else node.op_type
+        return found
+
+    def list_parts(self, output: str, inputs: Values) -> list["Part"]:
+        """What a Concat has joined into an output."""
+        from qairt._accuracy.replay import parts_of
+
+        # A GPU runs open shapes as they are, but the places of the parts follow from fixed ones.
+        source = self.reference.with_samples(())
+        shapes = {t.name: inputs[t.name].shape for t in source.spec.inputs if not t.is_fixed}
+        if (key := (output, *shapes.values())) not in self._parts:
+            outputs = load_graph(specialize(source, shapes, {}) if shapes else source).graph.outputs
+            self._parts[key] = parts_of(next(value for value in outputs if value.name == output))
+        return self._parts[key]
+
+    def verify(self, inputs: Values, outputs: Values, breach: str | None = None) -> Verification:
+        """Judge an accelerator's `outputs`. `breach` tells of an input that is out of range."""
+        verdict = self._compare(inputs, outputs, breach)
+        return Verification("failed", breach) if breach and verdict.status == "skipped" else verdict
+
+    def _compare(self, inputs: Values, outputs: Values, breach: str | None) -> Verification:
+        if self._obstacle is not None:
+            return Verification("skipped", self._obstacle)
+        inputs = {tensor.name: inputs[tensor.name] for tensor in self.reference.spec.inputs}
+        try:
+            expected = self.runs.run_on_cpu(self.reference, inputs)
+        except QairtError as error:
+            return Verification(
+                "failed",
+                f"The CPU refuses these inputs, so they have no right result: {error}",
+            )
+        outputs = {name: array for name, array in outputs.items() if name in expected}
+        if not outputs:
+            return Verification("skipped", "none of the model's own outputs was asked for")
+        # Noise that would do for 8 bits is no excuse for an input that was cut off.
+        is_cut_off = breach is not None and self.is_quantized
+        case = _Case(
+            self, inputs, expected, FP16 if is_cut_off or not self.is_quantized else INTEGERS
+        )
+        doubts = [doubt for item in outputs.items() for doubt in case.find_doubts(*item)]
+        doubts.sort(key=lambda doubt: not doubt.defect.is_severe)
+        if doubts and any(n.op_type.startswith(_RANDOM) for n in self.reference.source_map.graph):
+            return Verification("skipped", "the model draws random numbers")
+        if is_cut_off and doubts and doubts[0].defect.is_severe:
+            output, defect = doubts[0][:2]
+            return Verification(
+                "failed",
+                f"{breach} Output {output!r} is far from {self.reference_name}: "
+                f"{defect.description}.",
+            )
+        if not is_cut_off and (failure := next(filter(None, map(case.explain, doubts)), None)):
+            return Verification("failed", failure)
+        explained = "; no layer is at fault" if doubts and not is_cut_off else ""
+        return Verification("passed", self._summarize(expected, outputs) + explained)
+
+    def _summarize(self, expected: Values, outputs: Values) -> str:
+        differing = [name for name in outputs if not np.array_equal(expected[name], outputs[name])]
+        floats = (name for name in differing if expected[name].dtype.kind == "f")
+        ratios = {name: sqnr_db(expected[name], outputs[name]) for name in floats}
+        if not ratios:
+            return (
+                f"{'only near ties differ from' if differing else 'equal to'} {self.reference_name}"
+            )
+        worst = min(ratios, key=ratios.__getitem__)
+        return f"{worst!r} has an SQNR of {ratios[worst]:.0f} dB against {self.reference_name}"
+
+
+class _Case:
+    """One result under examination."""
+
+    def __init__(
+        self, verifier: Verifier, inputs: Values, expected: Values, tolerance: Tolerance
+    ) -> None:
+        self._verifier, self._inputs, self._expected = verifier, inputs, expected
+        self._tolerance = tolerance
+
+    @functools.cached_property
+    def _quantized_on_cpu(self) -> Values | None:
+        source = self._verifier.source
+        try:
+            return (
+                self._verifier.runs.run_on_cpu(source, self._inputs) if source.quantized else None
+            )
+        except QairtError:
+            return None
+
+    @functools.cached_property
+    def _every_layer(self) -> tuple[Values, Values]:
+        verifier = self._verifier
+        if verifier.is_quantized and not verifier.source.quantized:
+            raise UnsupportedError("only the float model is at hand, and not its quantized form.")
+        expected = verifier.runs.run_layers(verifier.reference, self._inputs, on_cpu=True)
+        return expected, verifier.runs.run_layers(verifier.source, self._inputs, on_cpu=False)
+
+    def _layers(self, tolerance: Tolerance) -> "Layers":
+        from qairt._accuracy.diagnosis import Layers
+
+        graph = load_graph(self._verifier.reference)
+        return Layers(graph, self._inputs, *self._every_layer, tolerance)
+
+    def _is_within_steps(self, output: str, actual: Array) -> bool:
+        encoding = self._verifier.encodings.get(output)
+        if encoding is None or actual.size >= tolerances.FEW_ELEMENTS:
+            return False
+        span = encoding.scale * 2 ** (8 * encoding.dtype.itemsize)
+        error = signal_and_error(self._expected[output], actual)[1].max()
+        return bool(error <= tolerances.SHARE_OF_RANGE * span)
+
+    def _compare_with_integers(self, output: str, actual: Array) -> _Doubt | None:
+        """Noise that would do for 8 bits is a fault if the same integers do far better on a CPU."""
+        expected = self._expected[output]
+        reached = sqnr_db(expected, actual)
+        if reached >= FP16.quiet_db or self._quantized_on_cpu is None:
+            return None
+        possible = sqnr_db(expected, self._quantized_on_cpu[output])
+        if reached >= possible - tolerances.BEHIND_CPU_DB:
+            return None
+        description = f"SQNR {reached:.1f} dB, where the same integers give {possible:.1f} on a CPU"
+        is_far = reached < possible - tolerances.FAR_BEHIND_CPU_DB
+        defect = Defect(description, is_far and actual.size >= tolerances.FEWEST_TO_RANK)
+        least_db = min(possible - tolerances.BEHIND_CPU_DB, FP16.quiet_db)
+        return _Doubt(output, defect, INTEGERS._replace(quiet_db=least_db))
+
+    def find_doubts(self, output: str, actual: Array) -> Iterator[_Doubt]:
+        expected, tolerance = self._expected[output], self._tolerance
+        operator = self._verifier.operators.get(output, "")
+        is_float = expected.shape == actual.shape and expected.dtype.kind == "f" and actual.size
+        if is_float and operator == "Concat":
+            for part in self._verifier.list_parts(output, self._inputs):
+                piece, given = (np.take(whole, part.positions) for whole in (expected, actual))
+                if defect := defect_of(piece, given, tolerance, part.operator):
+                    yield _Doubt(output, defect, tolerance, part)
+        elif is_float and self._is_within_steps(output, actual):
+            return
+        if defect := defect_of(expected, actual, tolerance, operator):
+            yield _Doubt(output, defect, tolerance)
+        if defect and defect.is_severe:
+            return
+        if is_float and tolerance is INTEGERS and operator not in PROBABILITIES:
+            yield from filter(None, [self._compare_with_integers(output, actual)])
+
+    def _named(self, node: str, op_type: str) -> str:
+        """A node of the converted graph, as the user knows it."""
+        known = self._verifier.reference.source_map.sources_of(node)
+        return f"{node if node in known or not known else known[-1]!r} ({op_type})"
+
+    def _cause(self, doubt: _Doubt) -> str | None:
+        """Where a doubt comes from and what to do; None if the precision explains it."""
+        layers, part = self._layers(doubt.tolerance), doubt.part
+        tensor = part.tensor if part else doubt.output
+        if layers.is_doubtful(tensor):
+            culprit = layers.culprit(tensor)
+            if culprit is None or not (culprit.is_at_fault or doubt.defect.is_severe):
+                return None
+            node = self._named(culprit.node.name or "", culprit.node.op_type)
+            if culprit.is_at_fault:
+                return f"The first bad node is {node}. {culprit.advice}"
+            return f"The first bad node is {node}, where small errors grow large. {culprit.advice}"
+        if not doubt.defect.is_severe:
+            return None
+        if part and self._verifier.is_quantized:
+            return (
+                f"The first bad node is {self._named(part.concat, 'Concat')}, which puts unlike "
+                "ranges on one scale. Make its parts separate outputs, or use `act_precision=16`."
+            )
+        return (
+            "No single node can be named: with every layer exposed the result is right, so the "
+            "fault is in how the compiler fuses them. Keep tensors apart with `set_output_tensors`."
+        )
+
+    def explain(self, doubt: _Doubt) -> str | None:
+        cause: str | None
+        try:
+            cause = self._cause(doubt)
+        except QairtError as error:
+            cause = (
+                f"Its layers could not be inspected: {error}" if doubt.defect.is_severe else None
+            )
+        if cause is None:
+            return None
+        place = f"Output {doubt.output!r}"
+        if doubt.part:
+            place += f", in the part {doubt.part.tensor!r} of Concat {doubt.part.concat!r},"
+        return (
+            f"{place} is further from {self._verifier.reference_name} than "
+            f"{doubt.tolerance.precision} explains: {doubt.defect.description}. {cause}"
+        )

@@ -1,0 +1,1 @@
+"""Takes a call from its inputs to results that have been judged."""

@@ -1,0 +1,78 @@
+"""Checks a compiled model that is about to be saved, and completes its manifest."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qairt._accuracy.judge import find_least_sure
+from qairt._calls.runner import Runner
+from qairt._compiler.artifact import Artifact
+from qairt._compiler.safe_ranges import add_safe_ranges
+from qairt._compiler.source import Source
+from qairt._errors import AccuracyError, QairtError, warn
+from qairt._formats.findings import Verification
+from qairt._formats.tensors import Array
+from qairt._runtime.options import RunOptions
+
+_NEVER_RUN = Verification("skipped", "it had no samples and had never run")
+_NOT_ASKED = Verification("skipped", "it was saved with verify=False")
+_CANNOT_RUN = Verification("skipped", "it could not be verified where it was saved")
+
+
+def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
+    """The artifact with each graph's origin, limits and verdict. A loaded one has them already."""
+    graphs = []
+    for graph in artifact.manifest.graphs:
+        if source := artifact.sources.get(graph.name):
+            verdict = _verify_samples(artifact, graph.name, source) if verify else None
+            unverified = _NEVER_RUN if verify else _NOT_ASKED
+            verdict = verdict or artifact.find_verified(graph.name) or unverified
+            graph = replace(
+                add_safe_ranges(artifact, graph), origin=source.origin, verified=verdict
+            )
+        graphs.append(graph)
+    return replace(artifact, manifest=replace(artifact.manifest, graphs=tuple(graphs)))
+
+
+def _verify_samples(artifact: Artifact, graph: str, source: Source) -> Verification | None:
+    samples = _pick_samples([*source.sample_data, *source.calibration_samples])
+    if not samples or artifact.kind == "dlc":
+        return None
+    if stored := artifact.entry.note(subject := f"verified on samples {graph}"):
+        return Verification(*stored)
+    with contextlib.closing(Runner(artifact)) as runner:
+        try:
+            runs = [
+                runner.run(dict(x), RunOptions(verify="always"), None, graph).run for x in samples
+            ]
+        except AccuracyError as error:
+            error.args = (
+                f"{artifact.name!r} was not saved, because it gets one of its own samples wrong. "
+                f"{error.result.run.verified.reason} To save it all the same, pass verify=False.",
+            )
+            raise
+        except QairtError as error:
+            warn(f"{graph!r} is saved unverified, because it cannot run here. {error}")
+            return _CANNOT_RUN
+    verdict = find_least_sure([run.verified for run in runs])
+    if verdict.status != "passed":
+        # Its reason may quote a path.
+        warn(f"{graph!r} is saved unverified: {verdict.reason}")
+        return _CANNOT_RUN
+    place = "the emulator" if runs[0].emulated else "the NPU"
+    count = f"{len(samples)} sample{'s' * (len(samples) > 1)}"
+    verdict = Verification("passed", f"on {count}, on {place}; {verdict.reason}")
+    artifact.entry.set_note(subject, verdict)
+    return verdict
+
+
+def _pick_samples(samples: Sequence[Mapping[str, Array]]) -> list[Mapping[str, Array]]:
+    """The first, the largest and the smallest: each costs a run of the emulator."""
+    sizes = [
+        max((np.abs(a).max(initial=0) for a in sample.values() if a.dtype.kind == "f"), default=0)
+        for sample in samples
+    ]
+    chosen = {0, int(np.argmax(sizes)), int(np.argmin(sizes))} if samples else set()
+    return [samples[index] for index in sorted(chosen)]

@@ -1,0 +1,42 @@
+"""Keeps the inputs that a model once got wrong, as samples for its later compilations."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qairt._compiler.cache import Entry, cached, existing, key_of
+from qairt._compiler.source import Source, arrays_key
+from qairt._formats.tensors import Array
+
+MOST_LEARNT = 8
+_FILE = "sample.npz"
+
+
+def with_learnt_samples(source: Source) -> Source:
+    keys = source.entry.note(_subject(source)) or ()
+    entries = filter(None, map(existing, keys))
+    return source.having_learnt([_read(entry) for entry in entries])
+
+
+def remember_learnt_samples(source: Source) -> None:
+    source.entry.set_note(_subject(source), [_store(sample) for sample in source.learnt])
+
+
+def _subject(source: Source) -> str:
+    return f"learnt {source.having_learnt(()).samples_key}"
+
+
+def _store(sample: Mapping[str, Array]) -> str:
+    def build(folder: Path) -> dict[str, Any]:
+        np.savez(folder / _FILE, *sample.values())
+        return {"names": list(sample)}
+
+    cached(key := key_of("sample", arrays_key(sample)), build)
+    return key
+
+
+def _read(entry: Entry) -> dict[str, Array]:
+    with np.load(entry.folder / _FILE, allow_pickle=False) as archive:
+        return dict(zip(entry.facts["names"], archive.values(), strict=True))

@@ -1,0 +1,1 @@
+"""Loads a model for a backend and a target, and runs it. Nothing here judges a result."""
