@@ -35,6 +35,8 @@ def lower(
     settings.intra_op_num_threads = 1
     entries = session_entries | {
         "session.model_external_initializers_file_folder_path": weights_folder,
+        # It merges small constants that are equal, which the provider then prepares only once.
+        "optimization.disable_specified_optimizers": "ConstantSharing",
         "session.record_ep_graph_assignment_info": "1",
     }
     for key, value in entries.items():
