@@ -18,6 +18,12 @@ from qairt._worker.scratch import scratch_folder
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 INLINE_BYTES = 4096
+MICROSOFT = "com.microsoft"
+# ONNX Runtime's forms of these mean the same as ONNX's, and serve where the opset is too old.
+_AS_STANDARD = frozenset({"DequantizeLinear", "Gelu", "QuantizeLinear"})
+_RANDOM = frozenset(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+)
 _NOTES_KEY = "open-qairt.tensors"
 
 
@@ -46,12 +52,27 @@ class TensorNotes(NamedTuple):
             model.metadata_props[_NOTES_KEY] = json.dumps(self._asdict())
 
 
+def operator_of(node: ir.Node) -> str:
+    """The name by which to match a node: `Conv` for ONNX's own, and `domain:Conv` for another."""
+    is_standard = not node.domain or (node.domain == MICROSOFT and node.op_type in _AS_STANDARD)
+    return node.op_type if is_standard else f"{node.domain}:{node.op_type}"
+
+
 def constant_of(value: ir.Value | None) -> Array | None:
     """The value's contents, if they are known before the graph runs."""
     if value is None or value.is_graph_input():
         return None
     tensor = ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether the node may give other numbers on each run."""
+    if operator_of(node) != "Dropout":
+        return operator_of(node) in _RANDOM
+    ratio, training = (*node.inputs[1:], None, None)[:2]
+    settings = map(constant_of, (ratio, training))
+    return training is not None and all(each is None or each.any() for each in settings)
 
 
 def fixed_shape_of(value: ir.Value | None) -> tuple[int, ...] | None:
@@ -69,7 +90,7 @@ def name_of(item: ir.Value | ir.Node) -> str:
 
 def quantization_of(node: ir.Node | None, op_type: str) -> Quantization | None:
     """The encoding of a QuantizeLinear or DequantizeLinear that has one constant scale."""
-    if node is None or node.op_type != op_type:
+    if node is None or operator_of(node) != op_type:
         return None
     stored = node.outputs[0] if op_type == "QuantizeLinear" else node.inputs[0]
     zero_point = node.inputs[2] if len(node.inputs) > 2 else None

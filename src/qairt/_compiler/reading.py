@@ -19,6 +19,7 @@ from qairt._formats.tensors import format_shape
 
 MOST_ELEMENTS = 1 << 34
 MANIFEST_KEY = "open-qairt.manifest"
+_BLOCKED_FOR_ONE_CPU = "com.microsoft.nchwc"
 _LOOKALIKES = {
     b"PK": "a zip archive, such as a DLC or a PyTorch checkpoint; export a PyTorch model to ONNX",
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -105,6 +106,7 @@ def deserialize(proto: onnx.ModelProto, path: Path | None, origin: str) -> ir.Mo
     _name_nodes(model, {node.name for node in proto.graph.node})
     common.NameFixPass()(model)
     _require_connected(graph, origin)
+    _require_portable(graph, origin)
     for value in (*graph.inputs, *graph.outputs):
         if value.type is not None or value.is_graph_input():
             spec_of(value)
@@ -146,6 +148,17 @@ def _require_connected(graph: ir.Graph, origin: str) -> None:
         graph.sort()
     except ValueError:
         raise ArgumentError(f"{origin} is not valid ONNX: its graph has a cycle.") from None
+
+
+def _require_portable(graph: ir.Graph, origin: str) -> None:
+    for node in graph.all_nodes():
+        if node.domain == _BLOCKED_FOR_ONE_CPU:
+            raise ArgumentError(
+                f"{origin} was optimized by ONNX Runtime for one kind of CPU: node {node.name!r} "
+                f"is of the domain {node.domain}, whose weights are laid out for that CPU's "
+                "vectors. Use the original model, or save it again with "
+                "`graph_optimization_level=ORT_ENABLE_BASIC`."
+            )
 
 
 def require_within_limits(model: ir.Model, origin: str) -> None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
-from qairt._compiler.graphs import fixed_shape_of, infer_shapes, tidy
+from qairt._compiler.graphs import fixed_shape_of, infer_shapes, is_random, operator_of, tidy
 
 _MOST_ROUNDS = 8
 _MOST_FOLDED_ELEMENTS = 1 << 24
@@ -18,13 +18,15 @@ logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 def _should_fold(node: ir.Node) -> bool | None:
     # Folding these would turn quantized weights back into floats.
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    if operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+        return False
+    if is_random(node):
         return False
     shapes = [fixed_shape_of(value) for value in node.outputs]
     if any(shape and math.prod(shape) > _MOST_FOLDED_ELEMENTS for shape in shapes):
         return False
     # Left alone by default, but exporters compute shapes with it.
-    return True if node.op_type == "ConstantOfShape" and None not in shapes else None
+    return True if operator_of(node) == "ConstantOfShape" and None not in shapes else None
 
 
 def _has_open_values(model: ir.Model) -> bool:
@@ -39,7 +41,7 @@ def _has_open_values(model: ir.Model) -> bool:
 def _keep_weight_names(model: ir.Model) -> None:
     """A transposed weight keeps its name once folded, since encodings files go by it."""
     for node in model.graph:
-        weight = node.inputs[0] if node.op_type == "Transpose" else None
+        weight = node.inputs[0] if operator_of(node) == "Transpose" else None
         if weight and weight.is_initializer() and len(weight.uses()) == 1:
             turned = node.outputs[0]
             if not turned.is_graph_output():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import name_of, spec_of
+from qairt._compiler.graphs import name_of, operator_of, spec_of
 from qairt._compiler.request import TensorRequest
 from qairt._errors import ArgumentError
 
@@ -32,17 +32,17 @@ def own_layout(value: ir.Value, rank: int) -> str | None:
     while queue:
         reached, axes = queue.popleft()
         for node, neighbours in _next_to(reached, forwards=value.is_graph_input()):
-            if node.op_type in _NEED_CHANNELS_FIRST:
+            if operator_of(node) in _NEED_CHANNELS_FIRST:
                 return "".join(_CHANNELS_FIRST[rank][axes.index(axis)] for axis in range(rank))
             moved = axes
-            if node.op_type == "Transpose":
+            if operator_of(node) == "Transpose":
                 order = list(node.attributes.get_ints("perm") or reversed(range(rank)))
                 if len(order) != rank:
                     continue
                 if not value.is_graph_input():
                     order = [order.index(axis) for axis in range(rank)]
                 moved = tuple(axes[axis] for axis in order)
-            elif node.op_type not in _KEEP_AXES:
+            elif operator_of(node) not in _KEEP_AXES:
                 continue
             queue.extend((other, moved) for other in neighbours if other not in seen)
             seen.update(neighbours)
@@ -52,7 +52,7 @@ def own_layout(value: ir.Value, rank: int) -> str | None:
 def _next_to(value: ir.Value, forwards: bool) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
     if forwards:
         for node, index in value.uses():
-            if index == 0 or node.op_type in _KEEP_AXES:
+            if index == 0 or operator_of(node) in _KEEP_AXES:
                 yield node, list(node.outputs)
     elif producer := value.producer():
         yield producer, [other for other in producer.inputs if other is not None]

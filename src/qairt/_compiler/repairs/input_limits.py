@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import constant_of, fixed_shape_of, name_of
+from qairt._compiler.graphs import constant_of, fixed_shape_of, name_of, operator_of
 from qairt._compiler.passes.pipeline import Pass, PassContext
 from qairt._formats.accuracy import FP16_MAX
 from qairt._formats.findings import InputLimit
@@ -79,18 +79,18 @@ LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs)
 
 def _needs_of(node: ir.Node) -> Iterator[_Need]:
     inputs, result = [value for value in node.inputs if value is not None], node.outputs[0]
-    if not inputs or node.op_type in ("DequantizeLinear", "Shape", "Size"):
+    if not inputs or operator_of(node) in ("DequantizeLinear", "Shape", "Size"):
         return
     first, where = inputs[0], f"node {node.name!r}"
     for value in filter(_is_integer, [*inputs, result]):
         if value is result or value.is_graph_input():
             yield _Need(value, _INT32, f"the NPU computes {where} with 32-bit integers")
-    if _is_integer(first) and node.op_type in _THROUGH_FLOATS | _SUMMING:
-        value = result if node.op_type in _SUMMING else first
+    if _is_integer(first) and operator_of(node) in _THROUGH_FLOATS | _SUMMING:
+        value = result if operator_of(node) in _SUMMING else first
         yield _Need(value, _EXACT_IN_FP32, f"the NPU computes {where} exactly only up to 2^24")
-    elif _is_integer(first) and node.op_type == "Cast" and _is_float(result) and result.uses():
+    elif _is_integer(first) and operator_of(node) == "Cast" and _is_float(result) and result.uses():
         yield _Need(first, _FP16, f"{where} casts it to a float, which has 16 bits on the NPU")
-    if node.op_type in ("Gather", "GatherElements", "ScatterElements"):
+    if operator_of(node) in ("Gather", "GatherElements", "ScatterElements"):
         if shape := fixed_shape_of(first):
             size = shape[node.attributes.get_int("axis", 0)]
             yield _Need(
@@ -104,14 +104,14 @@ def _needs_of(node: ir.Node) -> Iterator[_Need]:
 
 def _float_bounds(node: ir.Node) -> Range | None:
     """For operators that go wrong on inputs far smaller than fp16's largest number."""
-    if node.op_type in ("Cos", "Mod", "Sin", "Tan"):
+    if operator_of(node) in ("Cos", "Mod", "Sin", "Tan"):
         return -_WHOLE_IN_FP16, _WHOLE_IN_FP16
-    if node.op_type == "ReduceProd":
+    if operator_of(node) == "ReduceProd":
         bound = round(_FP16[1] ** (1 / max(_terms(node), 1)), 3)
         return -bound, bound
-    if node.op_type == "LogSoftmax":
+    if operator_of(node) == "LogSoftmax":
         return _FP16[0], _WHOLE_IN_FP16
-    return (-math.inf, _WHOLE_IN_FP16) if node.op_type == "Softmax" else None
+    return (-math.inf, _WHOLE_IN_FP16) if operator_of(node) == "Softmax" else None
 
 
 def _kind(value: ir.Value) -> str:
@@ -140,7 +140,7 @@ def _within(inner: Range | None, outer: Range) -> bool:
 
 def _unchanged_input(value: ir.Value) -> ir.Value | None:
     while (node := value.producer()) is not None:
-        source = node.inputs[0] if node.op_type in _KEEPING else None
+        source = node.inputs[0] if operator_of(node) in _KEEPING else None
         if source is None or _is_integer(source) != _is_integer(value) or _kind(source) == "b":
             return None
         if _is_integer(value) and _whole_range(value)[1] < min(_whole_range(source)[1], _INT32[1]):
@@ -192,11 +192,11 @@ def _behind(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
 def _operands(node: ir.Node) -> list[ir.Value]:
     """The inputs whose values, rather than positions or axes, reach the result."""
     inputs = node.inputs
-    if node.op_type in _SELECTING or node.op_type in ("CumSum", "ReduceSum", "Pad", "Trilu"):
+    if operator_of(node) in _SELECTING | {"CumSum", "ReduceSum", "Pad", "Trilu"}:
         inputs = inputs[:1]
-    elif node.op_type == "Where":
+    elif operator_of(node) == "Where":
         inputs = inputs[1:]
-    elif node.op_type.startswith("Scatter"):
+    elif operator_of(node).startswith("Scatter"):
         inputs = inputs[::2]
     return [value for value in inputs if value is not None]
 
@@ -216,7 +216,7 @@ def _ranges(nodes: Sequence[ir.Node], limits: Mapping[str, InputLimit]) -> dict[
         return whole if whole[1] < _INT32[1] and not _within(found, whole) else found
 
     for node in nodes:
-        if _is_integer(node.outputs[0]) and node.op_type != "QuantizeLinear":
+        if _is_integer(node.outputs[0]) and operator_of(node) != "QuantizeLinear":
             operands = [range_of(value) for value in _operands(node)]
             if (result := _result_range(node, operands)) is not None:
                 ranges.update(dict.fromkeys(node.outputs, result))
@@ -224,7 +224,7 @@ def _ranges(nodes: Sequence[ir.Node], limits: Mapping[str, InputLimit]) -> dict[
 
 
 def _result_range(node: ir.Node, operands: list[Range | None]) -> Range | None:
-    op_type, known = node.op_type, [operand for operand in operands if operand is not None]
+    op_type, known = operator_of(node), [operand for operand in operands if operand is not None]
     if op_type in ("ArgMax", "ArgMin"):
         return 0, _terms(node) - 1
     if not known:
@@ -272,7 +272,11 @@ def _terms(node: ir.Node) -> int:
     before, after = fixed_shape_of(node.inputs[0]), fixed_shape_of(node.outputs[0])
     if not before or after is None:
         return 1
-    if node.op_type == "CumSum":
+    if operator_of(node) == "CumSum":
         axis = constant_of(node.inputs[1])
         return max(before) if axis is None else before[int(axis.item())]
-    return before[-1] if node.op_type == "MatMul" else math.prod(before) // max(math.prod(after), 1)
+    return (
+        before[-1]
+        if operator_of(node) == "MatMul"
+        else math.prod(before) // max(math.prod(after), 1)
+    )

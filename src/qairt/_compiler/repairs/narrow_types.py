@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import constant_of
+from qairt._compiler.graphs import constant_of, operator_of
 from qairt._compiler.passes.pipeline import Pass, PassContext
 from qairt._compiler.repairs.rewriting.rules import ANY_OPERATOR, RuleSet
 from qairt._compiler.repairs.rewriting.site import Site, UnrepairableError, schema_of
@@ -102,15 +102,15 @@ def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
 def _holds_quantized(node: ir.Node) -> bool:
     """Whether the node's integers are the stored form of quantized floats."""
     earlier: ir.Node | None = node
-    while earlier is not None and (earlier is node or earlier.op_type in _MOVING):
+    while earlier is not None and (earlier is node or operator_of(earlier) in _MOVING):
         source = earlier.inputs[0]
         earlier = source.producer() if source is not None else None
-    if earlier is not None and earlier.op_type == "QuantizeLinear":
-        return node.op_type in _MOVING
+    if earlier is not None and operator_of(earlier) == "QuantizeLinear":
+        return operator_of(node) in _MOVING
     later = node
-    while later.op_type in _MOVING and (users := later.outputs[0].consumers()):
+    while operator_of(later) in _MOVING and (users := later.outputs[0].consumers()):
         later = users[0]
-    return later is not node and later.op_type == "DequantizeLinear"
+    return later is not node and operator_of(later) == "DequantizeLinear"
 
 
 def _narrow(op: Site, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript import version_converter
 
-from qairt._compiler.graphs import tidy
+from qairt._compiler.graphs import operator_of, tidy
 from qairt._compiler.passes.pipeline import Pass
 from qairt._compiler.passes.simplify import simplify
 from qairt._compiler.repairs.rewriting.rules import OLDEST_OPSET
@@ -53,10 +53,10 @@ def _convert(model: ir.Model, target: int) -> None:
 
 def _is_plain(node: ir.Node) -> bool:
     """Whether the node can be brought to opset 13 without ONNX's converter, which is slow."""
-    if node.op_type in _FLATTENING:
+    if operator_of(node) in _FLATTENING:
         shape = node.outputs[0].shape or ()
         return node.attributes.get_int("axis", 1) in (-1, len(shape) - 1)
-    return node.op_type not in ("Dropout", "If", "Loop", "Scan")
+    return operator_of(node) not in ("Dropout", "If", "Loop", "Scan")
 
 
 def _from_11_to_13(graph: ir.Graph) -> None:

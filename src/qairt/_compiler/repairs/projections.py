@@ -9,7 +9,7 @@ import math
 
 import onnx_ir as ir
 
-from qairt._compiler.graphs import fixed_shape_of
+from qairt._compiler.graphs import fixed_shape_of, operator_of
 from qairt._compiler.repairs.numeric.editing import Writer, replace
 from qairt._compiler.repairs.numeric.expressions import is_float, only_user, operands
 
@@ -17,9 +17,9 @@ _PROJECTIONS_OF_ATTENTION = 3
 
 
 def join_projections(model: ir.Model) -> None:
-    for norm in [node for node in model.graph if node.op_type == "LayerNormalization"]:
+    for norm in [node for node in model.graph if operator_of(node) == "LayerNormalization"]:
         rows = norm.outputs[0]
-        products = [user for user in rows.consumers() if user.op_type == "MatMul"]
+        products = [user for user in rows.consumers() if operator_of(user) == "MatMul"]
         if len(products) == _PROJECTIONS_OF_ATTENTION and is_float(rows):
             for product in products:
                 _join(model.graph, product)
@@ -28,7 +28,7 @@ def join_projections(model: ir.Model) -> None:
 def _join(graph: ir.Graph, product: ir.Node) -> None:
     result = product.outputs[0]
     (rows, weights), addition = operands(result), only_user(result)
-    if addition is None or addition.op_type != "Add":
+    if addition is None or operator_of(addition) != "Add":
         return
     total = addition.outputs[0]
     bias = operands(total)[addition.inputs[0] is result]

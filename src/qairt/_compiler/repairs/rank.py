@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import fixed_shape_of, name_of
+from qairt._compiler.graphs import fixed_shape_of, name_of, operator_of
 from qairt._compiler.passes.pipeline import Pass, PassContext
 from qairt._compiler.repairs.operators.layout import padding_of
 from qairt._compiler.repairs.operators.reductions import as_reduced, reduced_axes
@@ -258,7 +258,7 @@ def _per_channel(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
 def _merge_carriers(model: ir.Model, context: PassContext) -> None:
     """Give a shape of rank 4 to each tensor of too high a rank that only carries data."""
     graph = model.graph
-    reshaped = (node.outputs[0] for node in graph if node.op_type == "Reshape")
+    reshaped = (node.outputs[0] for node in graph if operator_of(node) == "Reshape")
     for start in [*graph.inputs, *graph.initializers.values(), *reshaped]:
         shape = fixed_shape_of(start) or ()
         is_float = start.dtype is not None and start.dtype.is_floating_point()
@@ -288,9 +288,9 @@ def _carriers_from(start: ir.Value) -> list[ir.Value] | None:
     carriers = [start]
     for value in carriers:
         for user in value.consumers():
-            if user.op_type in ("QuantizeLinear", "DequantizeLinear") and has_one_scale(user):
+            if operator_of(user) in ("QuantizeLinear", "DequantizeLinear") and has_one_scale(user):
                 carriers.append(user.outputs[0])
-            elif user.op_type != "Reshape":
+            elif operator_of(user) != "Reshape":
                 return None
     return carriers
 

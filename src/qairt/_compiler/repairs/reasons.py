@@ -3,10 +3,11 @@
 import re
 from typing import NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from qairt._chips import Chip
-from qairt._compiler.graphs import fixed_shape_of
+from qairt._compiler.graphs import fixed_shape_of, is_random, operator_of
 from qairt._compiler.parameters import runtime_parameters
 from qairt._compiler.repairs.rewriting.rules import REMEDY
 from qairt._formats.findings import Rejection
@@ -37,7 +38,6 @@ _OBSTACLES = {
     **dict.fromkeys(
         ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"], _QUANTIZED_ELSEWHERE
     ),
-    **dict.fromkeys(["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"], _RANDOM),
     **dict.fromkeys(
         ["BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"],
         Obstacle("the NPU has no operations on bits"),
@@ -58,8 +58,15 @@ _PREFIX = re.compile(r"^(QNN EP|QNN)\s*:\s*")
 
 def obstacle_of(node: ir.Node) -> Obstacle | None:
     """What rules a node out whatever the provider says, and no repair removes."""
-    if node.op_type in _OBSTACLES:
+    if operator_of(node) in _OBSTACLES:
         return _OBSTACLES[node.op_type]
+    if is_random(node):
+        return _RANDOM
+    if _is_namesake(node):
+        return Obstacle(
+            f"it is the {node.op_type} of {node.domain}, which the NPU would take for ONNX's",
+            "Export the model with ONNX's own operators, or pass `allow_cpu_fallback=True`.",
+        )
     if node.op_type == "IsNaN" and any(value and value.is_graph_input() for value in node.inputs):
         return _NO_NAN
     # An empty constant stands for an input that is left out, such as the region of a Resize.
@@ -78,6 +85,11 @@ def obstacle_of(node: ir.Node) -> Obstacle | None:
                 "operators), or pass `allow_cpu_fallback=True`.",
             )
     return None
+
+
+def _is_namesake(node: ir.Node) -> bool:
+    """Whether another domain's operator has a name of ONNX's: the provider goes by names alone."""
+    return operator_of(node) != node.op_type and onnx.defs.has(node.op_type)
 
 
 def explain(node: ir.Node, provider_reason: str, chip: Chip) -> Rejection:
@@ -118,7 +130,7 @@ def _from_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
 
 def lacks_floats(chip: Chip, node: ir.Node) -> bool:
     """Whether the node computes in floats, and the chip cannot."""
-    if chip.fp16 is not False or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    if chip.fp16 is not False or operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
         return False
     return not all(map(_is_quantized_next, node.outputs))
 
@@ -128,8 +140,8 @@ def _is_quantized_next(value: ir.Value) -> bool:
         return True
     # An encoding's own range stands in for a Relu or Clip before it.
     return not value.is_graph_output() and all(
-        user.op_type == "QuantizeLinear"
-        or (user.op_type in ("Clip", "Relu") and _is_quantized_next(user.outputs[0]))
+        operator_of(user) == "QuantizeLinear"
+        or (operator_of(user) in ("Clip", "Relu") and _is_quantized_next(user.outputs[0]))
         for user in value.consumers()
     )
 

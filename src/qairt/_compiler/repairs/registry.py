@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from qairt._compiler.graphs import fixed_shape_of, infer_shapes, tidy
+from qairt._compiler.graphs import fixed_shape_of, infer_shapes, operator_of, tidy
 from qairt._compiler.passes.pipeline import Pass, PassContext, run_passes
 from qairt._compiler.passes.simplify import simplify
 from qairt._compiler.repairs import numeric
@@ -32,6 +32,7 @@ from qairt._compiler.repairs.operators.sampling import SAMPLING
 from qairt._compiler.repairs.opset import UPGRADE_OPSET
 from qairt._compiler.repairs.rank import MERGE_CARRIERS, RANK
 from qairt._compiler.repairs.refusals import refuse_faults
+from qairt._compiler.repairs.shared_constants import separate_shared_constants
 from qairt._errors import ArgumentError, suggest
 
 _DECOMPOSITIONS = (
@@ -87,6 +88,7 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     _until_settled(model, decompositions + fittings, context)
     run_passes(model, [*chosen([CAST_AT_BOUNDARY]), _TIDY, *chosen([MERGE_CARRIERS])], context)
     tidy(model)
+    separate_shared_constants(model)
     if not all(_is_described(value) for node in model.graph for value in node.outputs):
         infer_shapes(model)
     refuse_faults(model, context, _DECOMPOSITIONS + _FITTINGS)
@@ -111,10 +113,10 @@ def _reads_only_constants(node: ir.Node) -> bool:
 
 
 def _can_fold(node: ir.Node) -> bool:
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    if operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
         return False
     return (
-        node.op_type in ("CastLike", "Shape", "Size")
+        operator_of(node) in ("CastLike", "Shape", "Size")
         or (_reads_only_constants(node) and _UNFOLDABLE not in node.meta)
         or any(value.uses() and fixed_shape_of(value) is None for value in node.outputs)
     )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from qairt._compiler.graphs import MICROSOFT, operator_of
 from qairt._compiler.repairs.numeric.editing import Writer, node_pass, replace
 from qairt._compiler.repairs.numeric.expressions import (
     Reduction,
@@ -23,7 +24,6 @@ from qairt._compiler.repairs.numeric.expressions import (
 )
 from qairt._compiler.repairs.numeric.spreads import floor_of
 from qairt._compiler.repairs.rewriting.encodings import dequantized, dequantizer_of, quantizer_of
-from qairt._compiler.repairs.rewriting.site import MICROSOFT
 from qairt._formats.tensors import Array
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
@@ -49,8 +49,7 @@ def _unrounded(value: ir.Value) -> ir.Value:
     if dequantizer_of(value) is None:
         return value
     stored = operands(value)[0]
-    quantizer = stored.producer()
-    return operands(stored)[0] if quantizer and quantizer.op_type == "QuantizeLinear" else stored
+    return operands(stored)[0] if op_of(stored) == "QuantizeLinear" else stored
 
 
 def _number(value: ir.Value) -> float | None:
@@ -88,7 +87,7 @@ def _nearby(
 def _results(value: ir.Value) -> list[ir.Value]:
     results: list[ir.Value] = []
     for user in value.consumers():
-        rounds = user.op_type in ("QuantizeLinear", "DequantizeLinear")
+        rounds = operator_of(user) in ("QuantizeLinear", "DequantizeLinear")
         results += _results(user.outputs[0]) if rounds else user.outputs[:1]
     return results
 
@@ -108,7 +107,7 @@ def _gelu_around(curve: ir.Value) -> tuple[ir.Value, ir.Value] | None:
 
 
 def _fuse_gelu(node: ir.Node) -> str | None:
-    if node.op_type not in _GELU or not is_float(node.outputs[0]):
+    if operator_of(node) not in _GELU or not is_float(node.outputs[0]):
         return None
     found = _gelu_around(node.outputs[0])
     if found is None:
@@ -117,7 +116,7 @@ def _fuse_gelu(node: ir.Node) -> str | None:
     writer = Writer(result.producer() or node)
     if writer.opset >= 20:
         fused = writer.add(
-            "Gelu", variable, approximate="none" if node.op_type == "Erf" else "tanh"
+            "Gelu", variable, approximate="none" if operator_of(node) == "Erf" else "tanh"
         )
     else:
         # The NPU has one kernel for both forms, which differ by less than 0.0005.
@@ -137,7 +136,7 @@ def _statistic(value: ir.Value, op_type: str) -> Reduction | None:
 
 def _fuse_softmax(node: ir.Node) -> str | None:
     result = node.outputs[0]
-    if node.op_type != "Div" or op_of(operands(result)[0]) != "Exp":
+    if operator_of(node) != "Div" or op_of(operands(result)[0]) != "Exp":
         return None
     powers, total = operands(result)
     over = _statistic(total, "ReduceSum")

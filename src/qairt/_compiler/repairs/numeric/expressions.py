@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import constant_of
+from qairt._compiler.graphs import constant_of, operator_of
 from qairt._formats.tensors import Array
 
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
@@ -27,9 +27,9 @@ MOVES = RESHAPES | {
 
 
 def op_of(value: ir.Value) -> str:
-    """The standard operator that computes a value; empty for inputs, weights and other domains."""
+    """The operator that computes a value; empty for inputs and weights."""
     node = value.producer()
-    return node.op_type if node is not None and node.domain == "" else ""
+    return "" if node is None else operator_of(node)
 
 
 def operands(value: ir.Value) -> list[ir.Value]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import constant_of, name_of, tidy
+from qairt._compiler.graphs import constant_of, name_of, operator_of, tidy
 from qairt._compiler.passes.pipeline import Pass, PassContext
 from qairt._compiler.repairs.numeric.editing import Writer, replace
 from qairt._compiler.repairs.numeric.expressions import (
@@ -53,7 +53,7 @@ _SCORES_INPUT = {"Softmax": 0, "Attention": 3}
 def _filling(value: ir.Value) -> Array | None:
     """The numbers in a constant, also in one whose shape is only known at run time."""
     node = value.producer()
-    if node is not None and node.op_type == "ConstantOfShape" and "value" in node.attributes:
+    if node is not None and operator_of(node) == "ConstantOfShape" and "value" in node.attributes:
         return node.attributes["value"].as_tensor().numpy()
     return constant_of(value)
 
@@ -116,7 +116,7 @@ def _behind_scores(graph: ir.Graph) -> list[ir.Value]:
     found: set[ir.Value | None] = set()
     for node in reversed(graph):
         result = node.outputs[0]
-        if node.op_type in _SCORES_INPUT or (result in found and _may_carry(result)):
+        if operator_of(node) in _SCORES_INPUT or (result in found and _may_carry(result)):
             found.update(node.inputs)
     values = (*graph.initializers.values(), *graph.inputs, *(node.outputs[0] for node in graph))
     return [value for value in values if value in found]
@@ -198,7 +198,7 @@ class _Clamp:
         inputs = list(node.inputs)
         for index, factor in self._carried(value, gain, is_term).items():
             if (operand := inputs[index]) is not None:
-                joins = is_term or node.op_type in ("Add", "Sub", "Sum", "Where", "Min")
+                joins = is_term or operator_of(node) in ("Add", "Sub", "Sum", "Where", "Min")
                 inputs[index] = self.twin(operand, node, gain * factor, joins)
         return value if inputs == list(node.inputs) else _copy(value, inputs)
 
@@ -246,10 +246,10 @@ def _clamp(model: ir.Model, goal: _Goal) -> list[ir.Node]:
         _factor_out(value, goal.size)
     clamp, changed = _Clamp(model.graph, goal), []
     for node in list(model.graph):
-        index = _SCORES_INPUT.get(node.op_type)
+        index = _SCORES_INPUT.get(operator_of(node))
         scores = node.inputs[index] if index is not None and index < len(node.inputs) else None
         if index is not None and scores is not None and is_float(scores):
-            clamped = clamp.twin(scores, node, 1.0, is_term=node.op_type == "Attention")
+            clamped = clamp.twin(scores, node, 1.0, is_term=operator_of(node) == "Attention")
             if clamped is not scores:
                 node.replace_input_with(index, clamped)
                 changed.append(node)
@@ -273,7 +273,7 @@ def _measured_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _
     fed = {name for sample in samples for name, array in sample.items() if _holds_mask(array)}
     probe, floor = model.clone(), -MASK_SIZE + 1
     nodes = _clamp(probe, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)) if samples else []
-    if not nodes or any(node.op_type != "Softmax" for node in nodes):
+    if not nodes or any(operator_of(node) != "Softmax" for node in nodes):
         return _Goal(_UNMEASURED_FLOOR, fed=fed)
     readers = {name_of(node.inputs[0]): node for node in nodes if node.inputs[0] is not None}
     lead, width = -math.inf, 0.0

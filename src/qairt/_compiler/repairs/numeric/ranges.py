@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import constant_of, name_of, tidy
+from qairt._compiler.graphs import constant_of, name_of, operator_of, tidy
 from qairt._compiler.passes.pipeline import Pass, PassContext
 from qairt._compiler.repairs.numeric.editing import Writer, replace
 from qairt._compiler.repairs.numeric.expressions import MOVES, is_float, scalar_of
@@ -60,10 +60,10 @@ def _shift_to_fit(size: float, highest: float = _HIGHEST) -> int:
 
 
 def _powers_of(node: ir.Node) -> tuple[float, ...] | None:
-    if node.op_type == "Pow":
+    if operator_of(node) == "Pow":
         exponent = scalar_of(node.inputs[1])
         return (exponent,) if exponent else None
-    return _POWERS.get(node.op_type)
+    return _POWERS.get(operator_of(node))
 
 
 def _negligible(peaks: Mapping[ir.Value, float]) -> list[ir.Value]:
@@ -79,7 +79,7 @@ def _negligible(peaks: Mapping[ir.Value, float]) -> list[ir.Value]:
 
 def _magnifies(node: ir.Node) -> bool:
     is_product = _powers_of(node) is not None and len(node.inputs) < 3
-    return is_product or node.op_type in _INVARIANT or node.op_type == "Log"
+    return is_product or operator_of(node) in _INVARIANT or operator_of(node) == "Log"
 
 
 class _Rescaler:
@@ -148,16 +148,16 @@ class _Rescaler:
         sizes, result = {i: self._size(value) for i, value in inputs.items()}, node.outputs[0]
         if not self._masked.isdisjoint([result, *inputs.values()]):
             return {}, 0
-        if node.domain != "" or (0 not in inputs and node.op_type != "Where"):
+        if 0 not in inputs and operator_of(node) != "Where":
             return {}, 0
         # Early opsets keep bounds and fillings in attributes, which would not be scaled.
-        if node.op_type in ("Clip", "Pad") and node.attributes.keys() - {"mode"}:
+        if operator_of(node) in ("Clip", "Pad") and node.attributes.keys() - {"mode"}:
             return {}, 0
-        if node.op_type in _LINEAR or node.op_type in _INVARIANT:
+        if operator_of(node) in _LINEAR or operator_of(node) in _INVARIANT:
             data = [i for i in (_LINEAR | _INVARIANT)[node.op_type] or inputs if i in inputs]
-            is_linear = node.op_type in _LINEAR
+            is_linear = operator_of(node) in _LINEAR
             # A constant bound may lie far outside the data, and then may as well saturate.
-            is_bound = node.op_type in ("Max", "Min", "Clip") or not is_linear
+            is_bound = operator_of(node) in ("Max", "Min", "Clip") or not is_linear
             seen = [sizes[i] for i in data if not is_bound or constant_of(inputs[i]) is None]
             seen += [self._size(result)] * is_linear
             shift = self._common_shift([inputs[i] for i in data], seen)
@@ -172,7 +172,7 @@ class _Rescaler:
     def _rescale_logarithm(self, node: ir.Node) -> bool:
         """Exp and Log turn a shift into an offset. Returns whether `node` was one that needs it."""
         value, result = node.inputs[0], node.outputs[0]
-        if node.op_type == "Log" and value in self._shifts:
+        if operator_of(node) == "Log" and value in self._shifts:
             writer = Writer(node)
             corrected = writer.add(
                 "Add", writer.add("Log", value), self._shifts[value] * math.log(2)
@@ -180,7 +180,7 @@ class _Rescaler:
             replace(result, corrected)
             self._peaks[corrected] = self._peaks[result]
             return True
-        if node.op_type == "Exp" and value and self._size(result) > _HIGHEST:
+        if operator_of(node) == "Exp" and value and self._size(result) > _HIGHEST:
             shift = _shift_to_fit(self._size(result))
             self._feed(node, 0, 0)
             node.replace_input_with(0, Writer(node).add("Sub", node.inputs[0], shift * math.log(2)))
@@ -215,7 +215,7 @@ class _Rescaler:
             shifts, shift = self._plan(node)
             for index in range(len(node.inputs)):
                 self._feed(node, index, shifts.get(index, 0))
-            if node.op_type in _WITH_EPSILON and shifts.get(0):
+            if operator_of(node) in _WITH_EPSILON and shifts.get(0):
                 epsilon = node.attributes.get_float("epsilon", 1e-5) / 4 ** shifts[0]
                 node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
             if shift == 0:
@@ -230,7 +230,7 @@ def _rescale_measured(model: ir.Model, context: PassContext) -> None:
     nodes = list(model.graph)
     # A quantized graph has ranges of its own, and a branch or loop reads tensors unannounced.
     exempt = ("QuantizeLinear", "If", "Loop", "Scan")
-    if not context.samples or any(node.op_type in exempt for node in nodes):
+    if not context.samples or any(operator_of(node) in exempt for node in nodes):
         return
     rescaler = _Rescaler(peaks_on(model, context.samples), context)
     for node in nodes:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qairt._compiler.graphs import constant_of
+from qairt._compiler.graphs import constant_of, operator_of
 from qairt._compiler.repairs.operators.layout import bordered
 from qairt._compiler.repairs.operators.windows import Window, windows_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
@@ -76,7 +76,7 @@ def _before_padding(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]
     node = x.value.producer()
     if (
         node
-        and node.op_type == "Pad"
+        and operator_of(node) == "Pad"
         and node.attributes.get_string("mode", "constant") == "constant"
     ):
         source, pads, fill, axes = (*node.inputs, None, None)[:4]

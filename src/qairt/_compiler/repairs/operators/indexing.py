@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from qairt._compiler.graphs import operator_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
@@ -22,7 +23,7 @@ def _from_start(op: Site, indices: Tensor, length: Array | int) -> Tensor:
     if (known := indices.constant) is not None:
         return indices.like(known % length) if (known < 0).any() else indices
     producer = indices.value.producer()
-    if producer is not None and producer.op_type in ("ArgMax", "ArgMin", "TopK"):
+    if producer is not None and operator_of(producer) in ("ArgMax", "ArgMin", "TopK"):
         return indices
     return op.where(indices < 0, indices + length, indices)
 

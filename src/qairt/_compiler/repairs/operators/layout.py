@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from qairt._compiler.graphs import operator_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
@@ -95,7 +96,7 @@ def _trailing_pad(
         return None
     padding = padding_of(op, x, pads, axes)
     # The provider may make any axis the innermost, but of an image it is always the channels.
-    is_image = all(user.op_type in _ON_IMAGES for user in op.node.outputs[0].consumers())
+    is_image = all(operator_of(user) in _ON_IMAGES for user in op.node.outputs[0].consumers())
     if not any(before == 0 < after for before, after in (padding[1:2] if is_image else padding)):
         return None
     return bordered(op, *_cropped(x, padding), fill if fill and fill.size else x.like(0))

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from qairt._compiler.graphs import operator_of
 from qairt._compiler.repairs.operators.windows import Window, windows_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
@@ -56,7 +57,7 @@ def _mean(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
 def _average_pool(op: Site, x: Tensor) -> Tensor | None:
     windows = _windows(op, x)
     producer = x.value.producer()
-    follows_pad = producer is not None and producer.op_type == "Pad"
+    follows_pad = producer is not None and operator_of(producer) == "Pad"
     is_plain = all(w.dilation == 1 and w.before == w.after == w.reach == 0 for w in windows)
     if is_plain and not follows_pad:
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from qairt._compiler.graphs import constant_of, fixed_shape_of, name_of
+from qairt._compiler.graphs import constant_of, fixed_shape_of, name_of, operator_of
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
 
@@ -37,21 +37,21 @@ def inline(
 
     for node in body:
         fields = _resolved(node, attributes or {})
-        if node.op_type == "Constant":
+        if operator_of(node) == "Constant":
             (only,) = ir.node("Constant", [], fields).outputs
             contents = constant_of(only)
             assert contents is not None
             copies[node.outputs[0]] = site.constant(contents)
             continue
         inputs = [copy_of(value) for value in node.inputs]
-        if node.op_type == "Identity":
+        if operator_of(node) == "Identity":
             copies[node.outputs[0]] = inputs[0]
             continue
         for name, field in fields.items():
             if field.type == ir.AttributeType.GRAPH:
                 fields[name] = ir.AttrGraph(name, _nested(field.as_graph(), copies))
         outputs = site.add(node.op_type, inputs, fields, len(node.outputs), node.domain)
-        if node.op_type in _ON_COUNTERS:
+        if operator_of(node) in _ON_COUNTERS:
             outputs = _evaluated(site, site.nodes[-1]) or outputs
         copies.update(zip(node.outputs, outputs, strict=True))
     return [copy_of(value) for value in body.outputs]

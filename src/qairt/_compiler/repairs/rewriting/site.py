@@ -9,17 +9,16 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from qairt._compiler.graphs import constant_of, fixed_shape_of
+from qairt._compiler.graphs import MICROSOFT, constant_of, fixed_shape_of, operator_of
 from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, quantizer_of, requantized
 from qairt._compiler.repairs.rewriting.tensor import OpenShapeError, Operand, Tensor
 from qairt._formats.tensors import Array
 
-MICROSOFT = "com.microsoft"
 # Shape inference reads axes and sizes, never weights.
 _LARGEST_PARAMETER = 64
 _SHAPED_LIKE_INPUT = frozenset(
-    {"DequantizeLinear", "Gelu", "LayerNormalization", "MatMulNBits", "QuantizeLinear", "QuickGelu"}
-    | {"SimplifiedLayerNormalization"}
+    {"DequantizeLinear", "Gelu", "LayerNormalization", "QuantizeLinear"}
+    | {"SimplifiedLayerNormalization", f"{MICROSOFT}:MatMulNBits", f"{MICROSOFT}:QuickGelu"}
 )
 
 
@@ -228,7 +227,7 @@ def infer_outputs(model: ir.Model, node: ir.Node) -> None:
 def _infer_without_schema(node: ir.Node) -> None:
     """For ONNX Runtime's own operators that stay in the graph, since the NPU has them."""
     x, second, zero_point = (*node.inputs, None, None, None)[:3]
-    if x is None or x.shape is None or node.op_type not in _SHAPED_LIKE_INPUT:
+    if x is None or x.shape is None or operator_of(node) not in _SHAPED_LIKE_INPUT:
         return
     result = node.outputs[0]
     result.shape, typed_like = x.shape, x

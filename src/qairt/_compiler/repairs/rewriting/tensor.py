@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from qairt._compiler.graphs import constant_of, fixed_shape_of
+from qairt._compiler.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._compiler.repairs.rewriting.encodings import dequantized, dequantizer_of, has_one_scale
 from qairt._formats.tensors import Array
 
@@ -150,7 +150,7 @@ class Tensor:
         if tuple(shape) == self.shape:
             return self
         producer = self.value.producer()
-        if producer is not None and producer.op_type == "Reshape":
+        if producer is not None and operator_of(producer) == "Reshape":
             earlier = producer.inputs[0]
             if earlier is not None and fixed_shape_of(earlier) is not None:
                 return Tensor(self.site, earlier).reshape(*shape)
