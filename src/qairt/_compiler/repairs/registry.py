@@ -13,15 +13,18 @@ from qairt._compiler.repairs.control_flow import CONTROL_FLOW
 from qairt._compiler.repairs.functions import LOCAL_FUNCTIONS, STANDARD_FUNCTIONS
 from qairt._compiler.repairs.input_limits import LIMIT_INPUTS
 from qairt._compiler.repairs.narrow_types import CAST_AT_BOUNDARY, NARROW_TYPES
+from qairt._compiler.repairs.operators.angles import ANGLES
 from qairt._compiler.repairs.operators.attention import ATTENTION
 from qairt._compiler.repairs.operators.convolution import CONVOLUTION
 from qairt._compiler.repairs.operators.elementwise import ELEMENTWISE
 from qairt._compiler.repairs.operators.fourier import FOURIER
 from qairt._compiler.repairs.operators.fused import FUSED
+from qairt._compiler.repairs.operators.fusions import FUSIONS
 from qairt._compiler.repairs.operators.indexing import INDEXING
 from qairt._compiler.repairs.operators.integers import INTEGERS
 from qairt._compiler.repairs.operators.layout import LAYOUT
 from qairt._compiler.repairs.operators.linear import LINEAR
+from qairt._compiler.repairs.operators.logarithms import LOGARITHMS
 from qairt._compiler.repairs.operators.normalization import NORMALIZATION
 from qairt._compiler.repairs.operators.pooling import POOLING
 from qairt._compiler.repairs.operators.quantized import QUANTIZED
@@ -48,6 +51,8 @@ _DECOMPOSITIONS = (
     RESIZE,
     POOLING,
     CONVOLUTION,
+    LOGARITHMS,
+    ANGLES,
     REDUCTIONS,
     ELEMENTWISE,
     INDEXING,
@@ -55,7 +60,7 @@ _DECOMPOSITIONS = (
     QUANTIZED,
 )
 # These come last: they hide the patterns, and change the types, that the others look at.
-_FITTINGS = (INTEGERS, NARROW_TYPES, RANK)
+_FITTINGS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)
 # A round ends with constants folded, which may let rules apply that could not. Few are needed.
 _MOST_ROUNDS = 32
 _UNFOLDABLE = "qairt.unfoldable"

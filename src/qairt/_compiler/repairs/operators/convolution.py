@@ -67,6 +67,20 @@ def _wide_padding(
     return op.again(padded, weights, bias, pads=None, auto_pad=None)
 
 
+@CONVOLUTION.rule(
+    "Conv",
+    "its stride is dropped along an axis that holds a single window",
+    fault="the NPU's Conv is wrong with a stride across an image one element wide",
+)
+def _idle_stride(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    strides = [1 if w.before + w.length + w.after == w.span else w.stride for w in windows]
+    if strides == [w.stride for w in windows]:
+        return None
+    pads = [w.before for w in windows] + [w.after for w in windows]
+    return op.again(x, weights, bias, strides=strides, pads=pads, auto_pad=None)
+
+
 def _is_misplaced(w: Window) -> bool:
     return w.before >= w.span or (w.outputs == 1 and 0 < w.before > w.span - w.length)
 

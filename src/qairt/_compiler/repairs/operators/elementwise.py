@@ -108,6 +108,17 @@ def _remainder(op: Site, x: Tensor, positive_divisor: Tensor) -> Tensor:
     return op.where(rest < 0, rest + positive_divisor, rest)
 
 
+@ELEMENTWISE.rule(
+    "PRelu",
+    "its slope is given all the axes of its input",
+    fault="the provider may lay a slope of fewer axes along the channels",
+)
+def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
+    if slope.rank == x.rank or slope.size == 1:
+        return None
+    return op.again(x, slope.with_rank(x.rank))
+
+
 @ELEMENTWISE.rule("Softsign", "written as a quotient")
 def _softsign(op: Site, x: Tensor) -> Tensor:
     near = x.clip(-8192, 8192)  # The NPU's Div gives 0 for divisors from 16384.

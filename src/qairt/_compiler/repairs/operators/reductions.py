@@ -41,6 +41,12 @@ def _without_axes(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | N
     return abs(x) if op.op_type == "ReduceL2" else x
 
 
+@REDUCTIONS.rule("ReduceL2", "written as Abs, since each length is of one element")
+def _length_of_one(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+    result = op.outputs[0]
+    return abs(x).reshape(*result.shape) if result.size == x.size and not op.quantized else None
+
+
 @REDUCTIONS.rule("ReduceProd", "computed by multiplying halves")
 def _product(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
     if x.size == 0:

@@ -1,0 +1,174 @@
+"""The span of magnitudes that each tensor must hold for the samples to come out right.
+
+The top is its peak. The bottom is the smallest magnitude whose digits still reach an output, found
+for each sample by going back from the outputs. For most tensors that is about the sample's own
+peak. For a divisor it is the smallest element, and for a term beside a larger one it is above the
+peak, as for the product with a closed gate.
+"""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.graphs import constant_of, name_of, operator_of
+from qairt._compiler.repairs.numeric.expressions import is_float
+from qairt._compiler.repairs.numeric.homogeneity import (
+    INVARIANT,
+    LINEAR,
+    SUMS_OF_PRODUCTS,
+    find_float_inputs,
+    find_scaling_inputs,
+    powers_of,
+)
+from qairt._compiler.repairs.numeric.measuring import peak_of, tensors_on
+from qairt._formats.tensors import Array
+
+# All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
+# left as room for data that the samples did not show, and for a tensor's smaller elements.
+_HIGHEST, _LOWEST = 14, -12
+_AFTER_SHRINKING, _AFTER_GROWING = 11, -2
+# Samples that lie too far apart for that take the room: a fifth of it at the top, up to here.
+_SHARE_OF_THE_TOP, _LAST_RESORT = 0.2, 15.9
+# The smallest element of a tensor needs no room below it.
+_ROOM_BELOW = 2
+# Within one sample, what is further under the peak is given up, to keep the room at the top.
+_WIDEST_SPAN = 28
+# A need this near the peak counts as the peak, or it would sink with each layer that it passes.
+_NEAR_THE_PEAK = 6
+# Functions that are about proportional to a small input.
+_THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "Tanh"})
+
+
+class Extent(NamedTuple):
+    """Magnitudes as powers of two. The default is that of zeros, which fit anywhere."""
+
+    low: float = math.inf
+    high: float = -math.inf
+
+    def join(self, other: "Extent") -> "Extent":
+        return Extent(min(self.low, other.low), max(self.high, other.high))
+
+    def shift(self, shift: float) -> "Extent":
+        """The extent of the tensor divided by `2**shift`."""
+        return Extent(self.low - shift, self.high - shift)
+
+    def find_shift(self, reserve: float = 0) -> int:
+        """The shift that suits it best; 0 if it fits. `reserve` bits at the top stay unused."""
+        low, high = self.low, self.high + reserve
+        if high <= _HIGHEST and low >= _LOWEST:
+            return 0
+        least, most = high - _AFTER_SHRINKING, low - _AFTER_GROWING
+        if least <= most:
+            return math.ceil(least) if least > 0 else math.floor(most)
+        top = min(_AFTER_SHRINKING + (least - most) * _SHARE_OF_THE_TOP, _LAST_RESORT)
+        return math.ceil(high - top)
+
+    def find_room(self, is_shrinking: bool) -> float:
+        """By how many bits the tensor can shrink, or else grow, and still fit."""
+        return self.low - _LOWEST if is_shrinking else _HIGHEST - self.high
+
+
+class _Sizes(NamedTuple):
+    """What one sample shows of a tensor. Zeros and infinities tell nothing, and are left out."""
+
+    smallest: float
+    peak: float
+    has_both_signs: bool
+
+
+def measure_extents(
+    model: ir.Model, samples: Iterable[Mapping[str, Array]]
+) -> dict[ir.Value, Extent]:
+    """The extent of each float tensor, the constants among them, in the graph's order."""
+    graph = model.graph
+    made = [value for node in graph for value in node.outputs if is_float(value)]
+    read = (value for node in graph for value in find_float_inputs(node).values())
+    constants = {v: _measure(c) for v in dict.fromkeys(read) if (c := constant_of(v)) is not None}
+    fed = list(filter(is_float, graph.inputs))
+    extents = dict.fromkeys([*constants, *fed, *made], Extent())
+    for tensors in tensors_on(model, samples, list(map(name_of, made))):
+        sizes = constants | {value: _measure(tensors[name_of(value)]) for value in [*fed, *made]}
+        needs = _find_needs(graph, sizes)
+        for value, extent in extents.items():
+            extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
+    return extents
+
+
+def _measure(array: Array) -> _Sizes:
+    magnitudes = np.abs(array)
+    peak = peak_of(magnitudes)
+    if not 0 < peak < math.inf:
+        peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+    if peak == 0:
+        return _Sizes(math.inf, -math.inf, False)
+    smallest = magnitudes.min(initial=peak, where=magnitudes > 0)
+    return _Sizes(math.log2(smallest), math.log2(peak), bool(array.min() < 0 < array.max()))
+
+
+def _find_needs(graph: ir.Graph, sizes: Mapping[ir.Value, _Sizes]) -> dict[ir.Value, float]:
+    """For one sample, the magnitude at which each tensor must still have all its digits."""
+    needs: dict[ir.Value, float] = collections.defaultdict(lambda: math.inf)
+
+    def require(value: ir.Value, need: float) -> None:
+        smallest, peak, _ = sizes[value]
+        least = max(min(smallest + _ROOM_BELOW, peak), peak - _WIDEST_SPAN)
+        if peak > -math.inf:
+            needs[value] = min(needs[value], max(need, least))
+
+    for value in filter(is_float, graph.outputs):
+        if value in sizes:
+            require(value, sizes[value].peak)
+    for node in reversed(graph):
+        # Indices and decisions always matter.
+        need = min(needs[value] if is_float(value) else -math.inf for value in node.outputs)
+        if need < math.inf:
+            for value, own in _pass_back(node, need, sizes):
+                require(value, own)
+    return needs
+
+
+def _pass_back(
+    node: ir.Node, need: float, sizes: Mapping[ir.Value, _Sizes]
+) -> Iterator[tuple[ir.Value, float]]:
+    """What a node needs of its inputs, if its result is needed down to `need`."""
+    operator, inputs, result = operator_of(node), find_float_inputs(node), node.outputs[0]
+    powers = powers_of(node)
+    if powers and all(index in inputs for index in range(len(powers))):
+        factors = [inputs[index] for index in range(len(powers))]
+        is_mixed = operator in SUMS_OF_PRODUCTS and any(sizes[v].has_both_signs for v in factors)
+        own = _share_among(need, sizes[result], [sizes[v] for v in factors], powers, is_mixed)
+        yield from zip(factors, own, strict=True)
+        yield from ((value, need) for index, value in inputs.items() if index >= len(powers))
+    elif operator in LINEAR or operator in INVARIANT:
+        data = find_scaling_inputs(node)
+        for index, value in inputs.items():
+            is_term = operator in LINEAR and index in data
+            is_sorted = operator == "TopK"
+            yield value, need if is_term and not is_sorted else sizes[value].peak
+    elif operator == "Log":
+        yield from ((value, -math.inf) for value in inputs.values())
+    else:
+        own_need = min(need, 0) if operator in _THROUGH_ZERO else 0
+        yield from ((value, own_need) for value in inputs.values())
+
+
+def _share_among(
+    need: float, result: _Sizes, factors: list[_Sizes], powers: tuple[float, ...], is_mixed: bool
+) -> Iterator[float]:
+    """The need of each factor. A sum of mixed signs gains nothing from smaller elements."""
+    if is_mixed or need > result.peak - _NEAR_THE_PEAK:
+        need = max(need, result.peak)
+    slack = max(need - result.peak, 0)
+    gains = [p * (f.peak if p > 0 else f.smallest) for f, p in zip(factors, powers, strict=True)]
+    for index, (factor, power) in enumerate(zip(factors, powers, strict=True)):
+        others = sum(gain for other, gain in enumerate(gains) if other != index)
+        if not math.isfinite(others + result.peak):
+            yield factor.peak
+        elif power < 0:
+            yield factor.smallest + slack
+        else:
+            yield min((need - others) / power, factor.peak + slack)

@@ -1,0 +1,173 @@
+"""Longer formulas, for nodes whose kernels are too coarse for what the samples ask of them.
+
+The NPU's curves are right to a fixed absolute error, which a small result may not bear. Each
+formula is right for any input, and leaves the magnitudes to operators that can be rescaled.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.graphs import constant_of, fixed_shape_of, operator_of
+from qairt._compiler.passes.pipeline import PassContext
+from qairt._compiler.repairs.numeric.expressions import op_of, operands, scalar_of
+from qairt._compiler.repairs.numeric.extents import Extent
+from qairt._compiler.repairs.numeric.homogeneity import WITH_EPSILON
+from qairt._compiler.repairs.operators.angles import reduce_angle
+from qairt._compiler.repairs.rewriting.site import Site
+from qairt._compiler.repairs.rewriting.tensor import Tensor
+
+# A kernel's error may be up to this many bits under what is needed of its result.
+_LEAST_BITS = 6
+# Up to this magnitude, the first two terms of each series here are right to 11 bits.
+_NEAR_ZERO = 2.0**-5
+# As powers of two: the angle from which Sin and Cos fall under 40 dB, and the largest weight that
+# InstanceNormalization can divide by a small deviation.
+_LARGEST_ANGLE, _LARGEST_WEIGHT = 5, 7
+
+_Formula = Callable[..., Tensor]
+
+
+def _odd_curve(op: Site, x: Tensor) -> Tensor:
+    return op.where(abs(x) < _NEAR_ZERO, x, op.again(x))
+
+
+def _exponential_unit(op: Site, x: Tensor) -> Tensor:
+    is_scaled = op.op_type == "Selu"
+    alpha = op.attribute("alpha", 1.6732632 if is_scaled else 1.0)
+    gain = op.attribute("gamma", 1.050701) if is_scaled else 1.0
+    near = x.clip(-_NEAR_ZERO, 0)
+    series = op("Relu", x) + near * (alpha + near * (alpha / 2))
+    return op.where(x > -_NEAR_ZERO, series * gain, op.again(x))
+
+
+def _sigmoid(op: Site, x: Tensor) -> Tensor:
+    return op("Exp", x.at_most(0)) * op("Sigmoid", abs(x))
+
+
+def _gelu(op: Site, x: Tensor) -> Tensor:
+    near = x.clip(-8, 8)
+    s = near * near / 16
+    if op.attribute("approximate", "none") == "tanh":
+        return x * _sigmoid(op, near * (1.5957691 + s * 1.141677))
+    # A least-squares fit of the normal distribution's logit. The tail is within 1% down to -6.
+    return x * _sigmoid(op, near * (1.594716 + s * (1.202124 + s * (s * 0.032168 - 0.238647))))
+
+
+def _hard_swish(op: Site, x: Tensor) -> Tensor:
+    return x * ((x.clip(-3, 3) + 3) / 6)
+
+
+def _softmax(op: Site, x: Tensor) -> Tensor:
+    axes = [op.attribute("axis", -1)]
+    powers = op("Exp", x - x.reduce("Max", axes))
+    return powers / powers.reduce("Sum", axes)
+
+
+def _find_step_from_one(value: ir.Value) -> tuple[ir.Value, int] | None:
+    """The tensor and the sign of `1 + u` or `1 - u`."""
+    terms = operands(value) if op_of(value) in ("Add", "Sub") else []
+    if terms and scalar_of(terms[0]) == 1:
+        return terms[1], 1 if op_of(value) == "Add" else -1
+    return (terms[0], 1) if op_of(value) == "Add" and scalar_of(terms[1]) == 1 else None
+
+
+def _log_near_one(op: Site, x: Tensor) -> Tensor:
+    found = _find_step_from_one(x.value)
+    assert found is not None
+    step = Tensor(op, found[0]) * found[1]
+    near = step.clip(-_NEAR_ZERO, _NEAR_ZERO)
+    return op.where(abs(step) < _NEAR_ZERO, near * (1 - near / 2), op.again(x))
+
+
+def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor:
+    return op("Relu", x) + x.at_most(0) * slope
+
+
+def _along_channels(weights: Tensor, x: Tensor) -> Tensor:
+    return weights.reshape(-1, *[1] * (x.rank - 2))
+
+
+def _norm(op: Site, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
+    unit = op.again(x, x.like(np.ones(gain.shape)), bias and x.like(np.zeros(bias.shape)))
+    if op.op_type == "InstanceNormalization":
+        gain, bias = _along_channels(gain, x), bias and _along_channels(bias, x)
+    return unit * gain + (bias or 0)
+
+
+def _batch_norm(op: Site, x: Tensor, *weights: Tensor) -> Tensor:
+    gain, bias, mean, variance = (op.known(_along_channels(each, x)) for each in weights)
+    return (x + -mean) * (gain / np.sqrt(variance + op.attribute("epsilon", 1e-5))) + bias
+
+
+class _Kernel(NamedTuple):
+    error: float
+    """The absolute error of a small result, as a power of two."""
+    formula: _Formula
+
+
+_KERNELS = {
+    "Atan": _Kernel(-13, _odd_curve),
+    "Elu": _Kernel(-13, _exponential_unit),
+    "Gelu": _Kernel(-10, _gelu),
+    "HardSwish": _Kernel(-13, _hard_swish),
+    "Log": _Kernel(-11, _log_near_one),
+    "Selu": _Kernel(-12, _exponential_unit),
+    "Sigmoid": _Kernel(-11, _sigmoid),
+    "Sin": _Kernel(-20, _odd_curve),
+    "Softmax": _Kernel(-20, _softmax),
+    "Tanh": _Kernel(-22, _odd_curve),
+}
+_WITH_WEIGHTS: dict[str, _Formula] = {
+    **dict.fromkeys(WITH_EPSILON, _norm),
+    "BatchNormalization": _batch_norm,
+    "PRelu": _prelu,
+}
+
+
+def refine(model: ir.Model, context: PassContext, extents: Mapping[ir.Value, Extent]) -> bool:
+    """Returns whether any node was rewritten, after which the extents no longer hold."""
+    chosen = [(node, choice) for node in model.graph if (choice := _choose(node, extents))]
+    for node, (formula, description) in chosen:
+        site = Site(model, node)
+        result = formula(site, *site.inputs)
+        context.report(node, description)
+        site.replace([result])
+    return bool(chosen)
+
+
+def _choose(node: ir.Node, extents: Mapping[ir.Value, Extent]) -> tuple[_Formula, str] | None:
+    operator, inputs = operator_of(node), operands(node.outputs[0])
+    is_known = (v in extents and fixed_shape_of(v) is not None for v in (*inputs, *node.outputs))
+    if len(node.outputs) > 1 or not all(is_known):
+        return None
+    if operator in ("Cos", "Sin") and extents[inputs[0]].high > _LARGEST_ANGLE:
+        return reduce_angle, "whole turns are taken from its angle, which the samples make large"
+    if operator in _KERNELS and _is_too_coarse(node, extents[node.outputs[0]]):
+        return _KERNELS[operator].formula, "computed more finely, since its result is small"
+    if operator in _WITH_WEIGHTS and _has_unfit_weights(node, extents):
+        return _WITH_WEIGHTS[
+            operator
+        ], "its weights are applied apart, so that they can be rescaled"
+    return None
+
+
+def _is_too_coarse(node: ir.Node, result: Extent) -> bool:
+    if node.op_type == "Log" and not _find_step_from_one(operands(node.outputs[0])[0]):
+        return False
+    # A result of zeros shows any error.
+    return result == Extent() or result.low < _KERNELS[node.op_type].error + _LEAST_BITS
+
+
+def _has_unfit_weights(node: ir.Node, extents: Mapping[ir.Value, Extent]) -> bool:
+    data, gain, *others = operands(node.outputs[0])
+    if node.op_type == "InstanceNormalization" and extents[gain].high > _LARGEST_WEIGHT:
+        return True
+    involved = [gain] if node.op_type == "PRelu" else [gain, node.outputs[0]]
+    if node.op_type == "BatchNormalization":
+        if any(constant_of(value) is None for value in (gain, *others)):
+            return False
+        involved += [data, *others]
+    return any(extents[value].find_shift() for value in involved)

@@ -1,0 +1,80 @@
+"""Pairs of nodes that are each right alone, and that the provider or the compiler fuses wrongly."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.graphs import constant_of, operator_of
+from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, with_scalar
+from qairt._compiler.repairs.rewriting.rules import RuleSet
+from qairt._compiler.repairs.rewriting.site import Site
+from qairt._compiler.repairs.rewriting.tensor import Tensor
+
+FUSIONS = RuleSet("prevent-fusions")
+
+# Any of these may turn out to do nothing, and be dropped from between the pair.
+_DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
+
+
+def _follow(value: ir.Value) -> Iterator[ir.Value]:
+    """A value, and those that may be the same once the graph is optimized."""
+    found = [value]
+    for each in found:
+        yield each
+        for user in each.consumers():
+            if operator_of(user) in _DROPPABLE and user.inputs[0] is each:
+                found += user.outputs
+
+
+def _find_readers(value: ir.Value) -> list[ir.Node]:
+    return [user for each in _follow(value) for user in each.consumers()]
+
+
+def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The variable and the constant of a float operator that has one of each."""
+    variable, constant = (a, b) if constant_of(a.value) is None else (b, a)
+    is_float = variable.is_float and not op.quantized
+    return (variable, constant) if is_float and constant_of(constant.value) is not None else None
+
+
+@FUSIONS.rule(
+    "Add",
+    "written as Sub, so that it stays apart from the Mul after it",
+    fault="the NPU adds only the first of its constants when a Mul then gives an output",
+)
+def _offsets_before_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    pair = _split_constant(op, a, b)
+    if pair is None or pair[1].size == 1:
+        return None
+    variable, offsets = pair
+    results = (user.outputs[0] for user in _find_readers(op.node.outputs[0]))
+    scaled = [result for result in results if with_scalar(result, "Mul")]
+    # A node on the CPU makes an output of any tensor. Only a bias is worth the risk: it is fused.
+    if op_of(variable.value) in ("Conv", "MatMul"):
+        scaled = [each for result in scaled for each in _follow(result) if each.is_graph_output()]
+    return variable - -op.known(offsets) if scaled else None
+
+
+@FUSIONS.rule(
+    "Mul",
+    "its factor is repeated along an axis, so that it stays apart from the Softmax after it",
+    fault="the provider takes its factor into the next Softmax, which then fails to compile",
+)
+def _factor_before_softmax(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    pair, result = _split_constant(op, a, b), op.outputs[0]
+    if pair is None or pair[1].size > 1 or result.size == 1:
+        return None
+    variable, factor = pair[0], op.known(pair[1]).item()
+    readers = [user for user in _find_readers(result.value) if operator_of(user) == "Softmax"]
+    # The fusion holds for the last axis. Behind a MatMul, no change of layout moves that one.
+    is_last = all(
+        user.inputs[0] is result.value
+        and user.attributes.get_int("axis", -1) in (-1, result.rank - 1)
+        for user in readers
+    )
+    if not readers or (is_last and factor > 0 and op_of(variable.value) == "MatMul"):
+        return None
+    axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
+    shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
+    return variable.reshape(*result.shape) * np.full(shape, factor)
