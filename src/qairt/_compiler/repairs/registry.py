@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from qairt._compiler.graphs import fixed_shape_of, infer_shapes, tidy
+from qairt._compiler.graphs import fixed_shape_of, infer_shapes, operator_of, tidy
 from qairt._compiler.passes.pipeline import Pass, PassContext, run_passes
 from qairt._compiler.passes.simplify import simplify
 from qairt._compiler.repairs import numeric
@@ -13,15 +13,18 @@ from qairt._compiler.repairs.control_flow import CONTROL_FLOW
 from qairt._compiler.repairs.functions import LOCAL_FUNCTIONS, STANDARD_FUNCTIONS
 from qairt._compiler.repairs.input_limits import LIMIT_INPUTS
 from qairt._compiler.repairs.narrow_types import CAST_AT_BOUNDARY, NARROW_TYPES
+from qairt._compiler.repairs.operators.angles import ANGLES
 from qairt._compiler.repairs.operators.attention import ATTENTION
 from qairt._compiler.repairs.operators.convolution import CONVOLUTION
 from qairt._compiler.repairs.operators.elementwise import ELEMENTWISE
 from qairt._compiler.repairs.operators.fourier import FOURIER
 from qairt._compiler.repairs.operators.fused import FUSED
+from qairt._compiler.repairs.operators.fusions import FUSIONS
 from qairt._compiler.repairs.operators.indexing import INDEXING
 from qairt._compiler.repairs.operators.integers import INTEGERS
 from qairt._compiler.repairs.operators.layout import LAYOUT
 from qairt._compiler.repairs.operators.linear import LINEAR
+from qairt._compiler.repairs.operators.logarithms import LOGARITHMS
 from qairt._compiler.repairs.operators.normalization import NORMALIZATION
 from qairt._compiler.repairs.operators.pooling import POOLING
 from qairt._compiler.repairs.operators.quantized import QUANTIZED
@@ -32,6 +35,7 @@ from qairt._compiler.repairs.operators.sampling import SAMPLING
 from qairt._compiler.repairs.opset import UPGRADE_OPSET
 from qairt._compiler.repairs.rank import MERGE_CARRIERS, RANK
 from qairt._compiler.repairs.refusals import refuse_faults
+from qairt._compiler.repairs.shared_constants import separate_shared_constants
 from qairt._errors import ArgumentError, suggest
 
 _DECOMPOSITIONS = (
@@ -47,6 +51,8 @@ _DECOMPOSITIONS = (
     RESIZE,
     POOLING,
     CONVOLUTION,
+    LOGARITHMS,
+    ANGLES,
     REDUCTIONS,
     ELEMENTWISE,
     INDEXING,
@@ -54,7 +60,7 @@ _DECOMPOSITIONS = (
     QUANTIZED,
 )
 # These come last: they hide the patterns, and change the types, that the others look at.
-_FITTINGS = (INTEGERS, NARROW_TYPES, RANK)
+_FITTINGS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)
 # A round ends with constants folded, which may let rules apply that could not. Few are needed.
 _MOST_ROUNDS = 32
 _UNFOLDABLE = "qairt.unfoldable"
@@ -87,6 +93,7 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     _until_settled(model, decompositions + fittings, context)
     run_passes(model, [*chosen([CAST_AT_BOUNDARY]), _TIDY, *chosen([MERGE_CARRIERS])], context)
     tidy(model)
+    separate_shared_constants(model)
     if not all(_is_described(value) for node in model.graph for value in node.outputs):
         infer_shapes(model)
     refuse_faults(model, context, _DECOMPOSITIONS + _FITTINGS)
@@ -111,10 +118,10 @@ def _reads_only_constants(node: ir.Node) -> bool:
 
 
 def _can_fold(node: ir.Node) -> bool:
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    if operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
         return False
     return (
-        node.op_type in ("CastLike", "Shape", "Size")
+        operator_of(node) in ("CastLike", "Shape", "Size")
         or (_reads_only_constants(node) and _UNFOLDABLE not in node.meta)
         or any(value.uses() and fixed_shape_of(value) is None for value in node.outputs)
     )
