@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qairt._accuracy.guard import Guard, Reading
-from qairt._accuracy.limits import Limits
+from qairt._accuracy.limits import Breach, Limits
 from qairt._compiler.source import Source
 from qairt._formats.findings import Verification
 from qairt._formats.fixed_point import dequantize
@@ -90,11 +90,11 @@ class Judge:
             graph.prepared.artifact.note_verified(self._manifest.name, verdict)
 
     def _verify(
-        self, graph: LoadedGraph, inputs: Values, outputs: Values, breach: str | None
+        self, graph: LoadedGraph, inputs: Values, outputs: Values, breach: Breach | None
     ) -> Verification:
         verifier = self._find_verifier(graph)
         if verifier is None:
-            return Verification("failed", breach) if breach else _NO_SOURCE
+            return Verification("failed", str(breach)) if breach else _NO_SOURCE
         # A timed loop goes round the same inputs, and equal outputs need no second look.
         key = _fingerprint(inputs, outputs) if self._options.schedule.repeats else None
         if key in self._verdicts:

@@ -14,6 +14,16 @@ from qairt._formats.tensors import Array
 _MASK = -500.0
 
 
+class Breach(NamedTuple):
+    """An input that is out of range."""
+
+    finding: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.remedy}"
+
+
 class _Limit(NamedTuple):
     name: str
     low: float
@@ -45,8 +55,7 @@ class Limits:
     def __bool__(self) -> bool:
         return bool(self._limits)
 
-    def find_breach(self, inputs: Mapping[str, Array]) -> str | None:
-        """What is out of range, and what to do about it."""
+    def find_breach(self, inputs: Mapping[str, Array]) -> Breach | None:
         for name, low, high, is_calibrated in self._limits:
             array = inputs[name]
             least, most = (array.min(), array.max()) if array.size else (low, high)
@@ -54,15 +63,16 @@ class Limits:
                 continue
             given = f"Input {name!r} spans {least:.4g} to {most:.4g}"
             if not is_calibrated:
-                return (
-                    f"{given}, beyond its limits of {low:.4g} to {high:.4g}, past which this "
-                    "binary overflows fp16. Compile the model again with `samples` of this size, "
-                    "or keep its ONNX file beside the binary, so that the result can be verified."
+                return Breach(
+                    f"{given}, beyond the limits of {low:.6g} to {high:.6g} for this binary.",
+                    "Past them it overflows fp16. Compile the model again with `samples` of this "
+                    "size, or keep its ONNX file beside the binary so that results are verified.",
                 )
             if _is_badly_clipped(array, low, high):
-                return (
-                    f"{given}, but was calibrated for {low:.4g} to {high:.4g}, and the rest is cut "
-                    "off. Preprocess it as the calibration data was, or calibrate on data like it."
+                return Breach(
+                    f"{given}, but was calibrated for {low:.4g} to {high:.4g}.",
+                    "The rest is cut off. Preprocess it as the calibration data was, or calibrate "
+                    "on data like it.",
                 )
         return None
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from qairt._accuracy import tolerances
 from qairt._accuracy.defects import KEEPS_SCALE, PROBABILITIES, Defect, defect_of
+from qairt._accuracy.limits import Breach
 from qairt._accuracy.reference import Runs
 from qairt._accuracy.tolerances import FP16, INTEGERS, Tolerance
 from qairt._compiler.conversion import derive, load_graph, specialize
@@ -92,12 +93,16 @@ class Verifier:
             self._parts[key] = parts_of(next(value for value in outputs if value.name == output))
         return self._parts[key]
 
-    def verify(self, inputs: Values, outputs: Values, breach: str | None = None) -> Verification:
+    def verify(self, inputs: Values, outputs: Values, breach: Breach | None = None) -> Verification:
         """Judge an accelerator's `outputs`. `breach` tells of an input that is out of range."""
         verdict = self._compare(inputs, outputs, breach)
-        return Verification("failed", breach) if breach and verdict.status == "skipped" else verdict
+        return (
+            Verification("failed", str(breach))
+            if breach and verdict.status == "skipped"
+            else verdict
+        )
 
-    def _compare(self, inputs: Values, outputs: Values, breach: str | None) -> Verification:
+    def _compare(self, inputs: Values, outputs: Values, breach: Breach | None) -> Verification:
         if self._obstacle is not None:
             return Verification("skipped", self._obstacle)
         inputs = {tensor.name: inputs[tensor.name] for tensor in self.reference.spec.inputs}
@@ -124,11 +129,11 @@ class Verifier:
             output, defect = doubts[0][:2]
             return Verification(
                 "failed",
-                f"{breach} Output {output!r} is far from {self.reference_name}: "
-                f"{defect.description}.",
+                f"Output {output!r} is far from {self.reference_name}: {defect.description}. "
+                f"{breach}",
             )
         if not is_cut_off and (failure := next(filter(None, map(case.explain, doubts)), None)):
-            return Verification("failed", failure)
+            return Verification("failed", f"{breach.finding} {failure}" if breach else failure)
         explained = "; no layer is at fault" if doubts and not is_cut_off else ""
         return Verification("passed", self._summarize(expected, outputs) + explained)
 

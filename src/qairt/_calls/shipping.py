@@ -17,7 +17,7 @@ from qairt._formats.tensors import Array
 from qairt._runtime.options import RunOptions
 
 _NEVER_RUN = Verification("skipped", "it had no samples and had never run")
-_NOT_ASKED = Verification("skipped", "it was saved with verify=False")
+_NOT_ASKED = Verification("skipped", "it was saved without verifying")
 _CANNOT_RUN = Verification("skipped", "it could not be verified where it was saved")
 
 
@@ -50,7 +50,8 @@ def _verify_samples(artifact: Artifact, graph: str, source: Source) -> Verificat
         except AccuracyError as error:
             error.args = (
                 f"{artifact.name!r} was not saved, because it gets one of its own samples wrong. "
-                f"{error.result.run.verified.reason} To save it all the same, pass verify=False.",
+                f"{error.result.run.verified.reason} To save it all the same, pass "
+                "verify=False, or --no-verify.",
             )
             raise
         except QairtError as error:

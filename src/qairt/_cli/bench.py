@@ -30,6 +30,7 @@ def command(
     batch: options.Batch = None,
     graph: options.Graph = None,
     allow_cpu_fallback: options.CpuFallback = False,
+    verify: options.Verify = "auto",
     config: options.ConfigFile = None,
     as_json: options.Json = False,
 ) -> None:
@@ -48,17 +49,19 @@ def command(
         loading.open_model(model_path, **conversion) as model,
     ):
         spec = loading.graph_of(model, graph)
-        result = model(
-            loading.read_inputs(inputs, spec),
-            graph_names=spec.name,
-            num_inferences=runs,
-            duration=_DEFAULT_SECONDS if runs is None and duration is None else duration,
-            keep_num_outputs=0,
-            profiling_level="client",
-            perf_profile=perf_profile,
-            allow_cpu_fallback=allow_cpu_fallback,
-            **measuring.execution_fields(model, backend, chip, device, config),
-        )
+        with loading.owning_up_to_random_inputs(inputs, spec):
+            result = model(
+                loading.read_inputs(inputs, spec),
+                graph_names=spec.name,
+                num_inferences=runs,
+                duration=_DEFAULT_SECONDS if runs is None and duration is None else duration,
+                keep_num_outputs=0,
+                profiling_level="client",
+                perf_profile=perf_profile,
+                allow_cpu_fallback=allow_cpu_fallback,
+                verify=verify,
+                **measuring.execution_fields(model, backend, chip, device, config),
+            )
     profile, run = result.profiling_data, result.run
     assert profile is not None
     steady = steady_seconds(run.latency)
@@ -78,5 +81,6 @@ def command(
         notes.append(f"{rate:,.{digits}f} inferences a second, one at a time.")
     if run.cpu_nodes:
         notes.append(f"On the CPU: {', '.join(run.cpu_nodes)}")
+    notes.append(f"Verification {run.verified}.")
     notes += measuring.input_notes(inputs, spec)
     print(output.printable("\n".join([ProfilingReport(profile).table(), "", *notes]).rstrip()))

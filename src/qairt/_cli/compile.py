@@ -31,7 +31,7 @@ def command(
     samples: Annotated[
         list[str] | None,
         Option(
-            "--input", "-i", metavar="[NAME=]FILE", help="Typical inputs, to measure ranges on."
+            "--input", "-i", metavar="[NAME=]FILE", help="Typical inputs, to measure and verify on."
         ),
     ] = None,
     optimization: Annotated[
@@ -53,6 +53,9 @@ def command(
     sdk_root: Annotated[
         Path | None, Option(metavar="FOLDER", help="Compile with this SDK's libraries.")
     ] = None,
+    verify: Annotated[
+        bool, Option(help="Run the binary on its samples, and save it only if it is right.")
+    ] = True,
     config: options.ConfigFile = None,
     as_json: options.Json = False,
 ) -> None:
@@ -106,7 +109,8 @@ def command(
     with printing.working(f"Compiling {', '.join(model.name for model in models)}"):
         compiled = qairt.compile(models, config=settings)
         mixed = Path(f"{model_paths[0].stem}_ctx.onnx")
-        saved = compiled.save(output or (mixed if compiled.cpu_nodes else Path()))
+        saved = compiled.save(output or (mixed if compiled.cpu_nodes else Path()), verify=verify)
+        verdicts = {g.name: g.verified for g in compiled._saved_manifest.graphs}
 
     facts = {
         "file": str(saved),
@@ -116,6 +120,7 @@ def command(
         "sdk_version": compiled.sdk_version,
         "graphs": compiled.graph_names,
         "cpu_nodes": compiled.cpu_nodes,
+        "verified": {name: verdict._asdict() for name, verdict in verdicts.items()},
     }
     if as_json:
         printing.print_json(facts | {"repairs": [repair._asdict() for repair in compiled.repairs]})
@@ -128,5 +133,6 @@ def command(
             "graphs": ", ".join(compiled.graph_names),
             "on the CPU": ", ".join(compiled.cpu_nodes) or "no node",
             "repairs": ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none",
+            "verified": "; ".join(dict.fromkeys(map(str, verdicts.values()))),
         }
     )

@@ -1,8 +1,13 @@
 """`qairt inspect`."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from qairt._cli import options
+
+if TYPE_CHECKING:
+    from qairt._formats.manifest import GraphManifest
 
 
 def command(model_path: options.ModelPath, as_json: options.Json = False) -> None:
@@ -39,6 +44,10 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
         for described in graphs if stored else ():
             own = stored[described["name"]]
             described |= {"settings": own.settings, "cpu_nodes": own.cpu_nodes}
+            described["verified"] = own.verified._asdict()
+            described["limits"] = {
+                name: list(map(_to_json, ends)) for name, ends in _list_limits(own)
+            }
             described["native"] = spec_to_json(own.native)
         output.print_json(facts | {"graphs": graphs})
         return
@@ -52,6 +61,9 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
             notes += [f"on the CPU: {', '.join(own.cpu_nodes)}"] if own.cpu_nodes else []
             if notes:
                 print(output.printable(", ".join(notes)))
+            print(output.printable(f"Verification {own.verified}"))
+            for name, (low, high) in _list_limits(own):
+                print(output.printable(f"Input {name!r} is limited to {low:.10g} to {high:.10g}"))
         rows = [
             [
                 role + " (optional)" * tensor.optional,
@@ -65,3 +77,14 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
         ]
         columns = ["", "name", "dtype", "shape", "quantized as"][: 5 if model.quantized else 4]
         output.print_table(columns, (row[: len(columns)] for row in rows))
+
+
+def _list_limits(graph: "GraphManifest") -> Iterator[tuple[str, tuple[float, float]]]:
+    for binding in graph.inputs:
+        if ranges := [each[:2] for each in (binding.limit, binding.safe_range) if each]:
+            lows, highs = zip(*ranges, strict=True)
+            yield binding.source.name, (max(lows), min(highs))
+
+
+def _to_json(limit: float) -> float | None:
+    return limit if math.isfinite(limit) else None

@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import qairt
-from qairt._errors import ArgumentError, DeviceError, UnsupportedError, listed, suggest
+from qairt._errors import (
+    AccuracyError,
+    ArgumentError,
+    CompileError,
+    DeviceError,
+    ExecutionError,
+    UnsupportedError,
+    listed,
+    suggest,
+)
 from qairt._formats.input_files import read_input_file
 from qairt._formats.tensors import Array, GraphSpec, TensorSpec
 from qairt.api._paths import readable_file
@@ -148,12 +157,26 @@ def random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
             low, high = (
                 (end + encoding.offset) * encoding.scale for end in (limits.min, limits.max)
             )
-            return np.asarray(
-                generator.normal((low + high) / 2, (high - low) / 6, shape), tensor.dtype
-            )
+            drawn = generator.normal((low + high) / 2, (high - low) / 6, shape)
+            return np.asarray(np.clip(drawn, low, high), tensor.dtype)
         return np.asarray(generator.standard_normal(shape), tensor.dtype)
 
     return {tensor.name: values(tensor) for tensor in graph.inputs}
+
+
+@contextlib.contextmanager
+def owning_up_to_random_inputs(given: Sequence[str] | None, graph: GraphSpec) -> Iterator[None]:
+    """Without `given` inputs, an error that random ones may have caused says so."""
+    try:
+        yield
+    except (AccuracyError, CompileError, ExecutionError) as error:
+        is_open = not all(tensor.is_fixed for tensor in graph.inputs)
+        if not given and (is_open or isinstance(error, AccuracyError)):
+            error.args = (
+                f"{error}\nThe inputs were random{', with 1 for each open dimension' * is_open}, "
+                f"which may not suit this model. Give --input{' or --shape' * is_open}.",
+            )
+        raise
 
 
 def read_inputs(texts: Sequence[str] | None, graph: GraphSpec) -> list[dict[str, Array]] | Path:

@@ -21,9 +21,8 @@ def execution_fields(
 
     return loading.placement_fields(model, backend, chip, bool(device), config) | {
         "device": loading.open_device(device),
-        # Inferences that overlap would slow each other, and a check would only add to the wait.
+        # Inferences that overlap would slow each other.
         "streams": 1,
-        "verify": "off",
     }
 
 

@@ -109,7 +109,7 @@ def _parser(program: str) -> _Parser:
     group = parser.add_argument_group("beyond qnn-net-run")
     flag("soc_details", "SPEC", "the chip to emulate, as in chipset:SM8750")
     flag("allow_cpu_fallback", None, "let the CPU run what the NPU cannot")
-    flag("verify", "WHEN", "compare an ONNX model's results with the CPU's: first, always or off")
+    flag("verify", "WHEN", "compare results with the CPU's: auto, first, always or off")
 
     parser.add_argument("--model_prefix", help=argparse.SUPPRESS, default="QnnModel")
     for name in _REFUSED:

@@ -68,3 +68,7 @@ Cluster = Annotated[
     Option("--cluster", metavar="ADDRESS", help="Spread the work over this Dask scheduler."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+Verify = Annotated[
+    str,
+    Option(metavar="WHEN", help="Compare results with the CPU's: auto, first, always or off."),
+]

@@ -40,6 +40,7 @@ def command(
     batch: options.Batch = None,
     graph: options.Graph = None,
     allow_cpu_fallback: options.CpuFallback = False,
+    verify: options.Verify = "auto",
     config: options.ConfigFile = None,
     as_json: options.Json = False,
 ) -> None:
@@ -61,15 +62,17 @@ def command(
         Profiler({"level": level}) as profiler,
     ):
         spec = loading.graph_of(model, graph)
-        model(
-            loading.read_inputs(inputs, spec),
-            graph_names=spec.name,
-            num_inferences=runs,
-            keep_num_outputs=0,
-            perf_profile=perf_profile,
-            allow_cpu_fallback=allow_cpu_fallback,
-            **measuring.execution_fields(model, backend, chip, device, config),
-        )
+        with loading.owning_up_to_random_inputs(inputs, spec):
+            model(
+                loading.read_inputs(inputs, spec),
+                graph_names=spec.name,
+                num_inferences=runs,
+                keep_num_outputs=0,
+                perf_profile=perf_profile,
+                allow_cpu_fallback=allow_cpu_fallback,
+                verify=verify,
+                **measuring.execution_fields(model, backend, chip, device, config),
+            )
     report = profiler.generate_report()
     saved = [f"Saved {report.dump(path)}" for path in outputs or ()]
     if as_json:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from qairt._cli import options
-from qairt._errors import ArgumentError, CompileError, ExecutionError
+from qairt._errors import ArgumentError
 
 if TYPE_CHECKING:
-    from qairt._formats.tensors import Array, GraphSpec
+    from qairt._formats.tensors import Array
 
 
 def command(
@@ -52,7 +52,7 @@ def command(
     state: options.State = None,
     allow_cpu_fallback: options.CpuFallback = False,
     debug: Annotated[bool, Option("--debug", help="Give every layer's output.")] = False,
-    verify: Annotated[str, Option(metavar="WHEN", help="first, always or off.")] = "first",
+    verify: options.Verify = "auto",
     streams: Annotated[int | None, Option(metavar="N", help="Inferences at once.")] = None,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="For one inference.")] = None,
     config: options.ConfigFile = None,
@@ -93,7 +93,7 @@ def command(
         model,
         loading.open_cluster(cluster) as client,
         _archive(output) as archive,
-        contextlib.nullcontext() if inputs else _owning_up_to_random_inputs(spec),
+        loading.owning_up_to_random_inputs(inputs, spec),
     ):
         with printing.working(f"Preparing {model.name}"):
             results = model.map(
@@ -108,7 +108,8 @@ def command(
         for index, result in enumerate(results):
             if index == 0:
                 record, summaries = result.run, [_summary(name, array) for name, array in result]
-            elif result.run.verified.status == "failed":
+            elif result.run.verified.status != "passed":
+                # The inferences together have passed only if each has.
                 record = result.run
             latency.add(result.run.latency.first)
             for name, array in result if archive else ():
@@ -139,19 +140,6 @@ def _summary(name: str, array: "Array") -> dict[str, Any]:
         f: None if numbers is None else float(getattr(numbers, f)()) for f in ("min", "max", "mean")
     }
     return {"name": name, "dtype": array.dtype.name, "shape": list(array.shape), **figures}
-
-
-@contextlib.contextmanager
-def _owning_up_to_random_inputs(graph: "GraphSpec") -> Iterator[None]:
-    try:
-        yield
-    except (CompileError, ExecutionError) as error:
-        if not all(tensor.is_fixed for tensor in graph.inputs):
-            error.args = (
-                f"{error}\nThe inputs were random, with 1 for each open dimension, which may not "
-                "suit this model. Give --input or --shape.",
-            )
-        raise
 
 
 @contextlib.contextmanager

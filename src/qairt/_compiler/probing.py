@@ -4,6 +4,7 @@ The graph runs on the CPU twice, as it is and with the NPU's limits written into
 inputs of growing size. It is an estimate: inputs of another pattern may overflow sooner.
 """
 
+import decimal
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -175,4 +176,7 @@ class _Prober:
 
 
 def _round_limit(limit: float) -> float:
-    return math.copysign(math.inf, limit) if abs(limit) >= 2**_HIGHEST else float(f"{limit:.3g}")
+    """Three digits, towards zero."""
+    if abs(limit) >= 2**_HIGHEST:
+        return math.copysign(math.inf, limit)
+    return float(decimal.Context(3, decimal.ROUND_DOWN).create_decimal(limit))

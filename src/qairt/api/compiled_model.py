@@ -8,6 +8,7 @@ from qairt._compiler import storage
 from qairt._compiler.artifact import Artifact
 from qairt._errors import UnsupportedError, listed
 from qairt._formats.findings import AppliedRepair
+from qairt._formats.manifest import Manifest
 from qairt.api._paths import destination
 from qairt.api._runnable import Runnable
 from qairt.api.configs.common import BackendType
@@ -17,6 +18,8 @@ __all__ = ["CompiledModel"]
 
 class CompiledModel(Runnable):
     """A QNN context binary with one or more graphs, or a model with some nodes on the CPU."""
+
+    _saved_manifest: Manifest
 
     @property
     def _artifact(self) -> Artifact:
@@ -63,5 +66,7 @@ class CompiledModel(Runnable):
                 "binary cannot hold. Save it as .onnx."
             )
         write = storage.save_ep_context if is_onnx else storage.save_with_manifest
-        write(prepare_for_saving(artifact, verify), file)
+        checked = prepare_for_saving(artifact, verify)
+        write(checked, file)
+        self._saved_manifest = checked.manifest
         return file
