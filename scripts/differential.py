@@ -21,6 +21,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--count", type=int, default=200, help="graphs for each precision")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--large", action="store_true", help="axes up to 70 long, and not 16")
     parser.add_argument("--show", action="store_true", help="print each graph that is not right")
     parser.add_argument("--shrink", action="store_true", help="print its smallest such part")
     return parser.parse_args()
@@ -31,7 +32,7 @@ def run_precision(trials: Trials, precision: str, arguments: argparse.Namespace)
     counts: collections.Counter[str] = collections.Counter()
     start = time.monotonic()
     for seed in range(arguments.seed, arguments.seed + arguments.count):
-        graph = generate(seed, fit_fp16=precision == "float")
+        graph = generate(seed, fit_fp16=precision == "float", large=arguments.large)
         verdict, detail = trials.run(*graph, precision)
         counts[verdict] += 1
         if verdict != "right":

@@ -11,13 +11,14 @@ OPSET = 21
 _SMALLEST, _LARGEST = 1e-7, 1e6
 # The same for a float model's own inputs and outputs, which must fit fp16.
 _SMALLEST_FP16, _LARGEST_FP16 = 1e-3, 6e4
-_MOST_ELEMENTS = 4096
 _SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 8, 16)
+# The compiler cuts larger tensors into tiles, and picks other kernels for them.
+_LARGE_SIZES = (1, 1, 2, 3, 4, 8, 9, 16, 21, 32, 33, 64, 70)
 
 
-def generate(seed, fit_fp16=True):
+def generate(seed, fit_fp16=True, large=False):
     """A model and its inputs. With `fit_fp16`, fp16 holds its inputs and outputs."""
-    builder = _Builder(np.random.default_rng(seed), fit_fp16)
+    builder = _Builder(np.random.default_rng(seed), fit_fp16, large)
     builder.add_input(builder.draw_shape())
     steps, weights = zip(*_STEPS.items(), strict=True)
     wanted = builder.rng.integers(1, 9)
@@ -83,8 +84,9 @@ def _require(condition):
 class _Builder:
     """A growing graph, with the value of each tensor."""
 
-    def __init__(self, rng, fit_fp16):
+    def __init__(self, rng, fit_fp16, large):
         self.rng, self.fit_fp16 = rng, fit_fp16
+        self.sizes, self.most_elements = (_LARGE_SIZES, 1 << 17) if large else (_SIZES, 4096)
         self.values, self.nodes = {}, []
         self.inputs, self.constants, self.tensors = [], [], []
         # The share of constants and inputs that are far from 1.
@@ -101,10 +103,12 @@ class _Builder:
 
     def draw_shape(self):
         while True:
-            shape = [self.choose(*_SIZES) for _ in range(self.choose(1, 2, 2, 3, 3, 3, 4, 4, 4))]
+            shape = [
+                self.choose(*self.sizes) for _ in range(self.choose(1, 2, 2, 3, 3, 3, 4, 4, 4))
+            ]
             if len(shape) > 2 and self.chance(0.7):
                 shape[0] = 1
-            if math.prod(shape) <= _MOST_ELEMENTS // 4:
+            if math.prod(shape) <= self.most_elements // 4:
                 return tuple(shape)
 
     def draw_axis(self, name):
@@ -166,7 +170,9 @@ class _Builder:
         others = [t for t in self.tensors if t != name and _broadcasts(self.shape_of(t), shape)]
         if others and self.chance(0.5):
             return self.choose(*others)
-        sizes = [size if size > 1 or self.chance(0.8) else self.choose(*_SIZES) for size in shape]
+        sizes = [
+            size if size > 1 or self.chance(0.8) else self.choose(*self.sizes) for size in shape
+        ]
         sizes = [1 if self.chance(0.3) else size for size in sizes]
         sizes = sizes[self.rng.integers(len(sizes) + 1) if self.chance(0.5) else 0 :]
         if sizes and len(self.inputs) < 3 and self.chance(0.2):
@@ -183,7 +189,7 @@ class _Builder:
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise _Unfit from error
         for result in results.values():
-            _require(0 < result.size <= _MOST_ELEMENTS and result.ndim <= 5)
+            _require(0 < result.size <= self.most_elements and result.ndim <= 5)
             peak = _measure_peak(result)
             _require(peak == 0 or _SMALLEST <= peak <= _LARGEST)
         self.values |= results
@@ -267,7 +273,7 @@ def _add_prelu(b):
 
 def _add_matmul(b):
     x = b.pick(1, 2, 3, 4)
-    shape, size = b.shape_of(x), b.choose(*_SIZES)
+    shape, size = b.shape_of(x), b.choose(*b.sizes)
     form = b.choose("right", "right", "left", "vector", "batched", "transposed", "tensor")
     if form == "right":
         y = b.emit("MatMul", x, b.add_constant((shape[-1], b.choose(size, shape[-1]))))
@@ -290,7 +296,7 @@ def _add_matmul(b):
 
 def _add_gemm(b):
     x = b.pick(2)
-    flip_x, flip_weight, size = b.choose(0, 0, 1), b.choose(0, 1), b.choose(*_SIZES)
+    flip_x, flip_weight, size = b.choose(0, 0, 1), b.choose(0, 1), b.choose(*b.sizes)
     rows, columns = b.shape_of(x)[:: -1 if flip_x else 1]
     if b.chance(0.7):
         weight = b.add_constant((columns, size)[:: -1 if flip_weight else 1])

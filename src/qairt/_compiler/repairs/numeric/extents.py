@@ -8,7 +8,7 @@ peak, as for the product with a closed gate.
 
 import collections
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,9 @@ from qairt._compiler.repairs.numeric.homogeneity import (
     find_scaling_inputs,
     powers_of,
 )
+from qairt._compiler.repairs.numeric.masks import find_fed_masks, masked_among
 from qairt._compiler.repairs.numeric.measuring import peak_of, tensors_on
+from qairt._formats.accuracy import FP16_MAX
 from qairt._formats.tensors import Array
 
 # All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
@@ -39,6 +41,8 @@ _ROOM_BELOW = 2
 _WIDEST_SPAN = 28
 # A need this near the peak counts as the peak, or it would sink with each layer that it passes.
 _NEAR_THE_PEAK = 6
+# In deviations. The NPU's norms take the variance as a difference of squares, which then cancel.
+_FARTHEST_MEAN = 100
 # Functions that are about proportional to a small input.
 _THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "Tanh"})
 
@@ -80,25 +84,56 @@ class _Sizes(NamedTuple):
     has_both_signs: bool
 
 
-def measure_extents(
-    model: ir.Model, samples: Iterable[Mapping[str, Array]]
-) -> dict[ir.Value, Extent]:
-    """The extent of each float tensor, the constants among them, in the graph's order."""
+class Measurements(NamedTuple):
+    extents: dict[ir.Value, Extent]
+    """Of each float tensor, the constants among them."""
+    masked: set[ir.Value]
+    """The tensors that are large only by a mask, and may saturate."""
+    off_centre: set[ir.Node]
+    """The norms whose mean is too far above their deviation for the NPU's kernels."""
+
+
+def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurements:
     graph = model.graph
     made = [value for node in graph for value in node.outputs if is_float(value)]
     read = (value for node in graph for value in find_float_inputs(node).values())
-    constants = {v: _measure(c) for v in dict.fromkeys(read) if (c := constant_of(v)) is not None}
+    constants = {
+        v: _find_sizes(c) for v in dict.fromkeys(read) if (c := constant_of(v)) is not None
+    }
     fed = list(filter(is_float, graph.inputs))
     extents = dict.fromkeys([*constants, *fed, *made], Extent())
+    off_centre: set[ir.Node] = set()
     for tensors in tensors_on(model, samples, list(map(name_of, made))):
-        sizes = constants | {value: _measure(tensors[name_of(value)]) for value in [*fed, *made]}
+        off_centre.update(node for node in graph if _is_off_centre(node, tensors))
+        sizes = constants | {value: _find_sizes(tensors[name_of(value)]) for value in [*fed, *made]}
         needs = _find_needs(graph, sizes)
         for value, extent in extents.items():
             extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
-    return extents
+    peaks = {value: 2 ** extents[value].high for value in [*fed, *made]}
+    # One large negative number that fp16 holds may as well be data.
+    masks = {name_of(v) for v in fed if peaks[v] > FP16_MAX} & find_fed_masks(samples)
+    return Measurements(extents, masked_among(peaks, masks), off_centre)
 
 
-def _measure(array: Array) -> _Sizes:
+def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
+    """The axes over which a norm subtracts the mean; none for any other node."""
+    rank = len(node.outputs[0].shape or ())
+    if rank and operator_of(node) == "LayerNormalization":
+        return tuple(range(node.attributes.get_int("axis", -1) % rank, rank))
+    return tuple(range(2, rank)) if operator_of(node) == "InstanceNormalization" else ()
+
+
+def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:
+    axes = find_centred_axes(node)
+    data = tensors.get(name_of(node.inputs[0])) if axes and node.inputs[0] else None
+    if data is None:
+        return False
+    with np.errstate(all="ignore"):
+        variance = data.var(axes, np.float64) + node.attributes.get_float("epsilon", 1e-5)
+        return bool((np.abs(data.mean(axes, np.float64)) > _FARTHEST_MEAN * variance**0.5).any())
+
+
+def _find_sizes(array: Array) -> _Sizes:
     magnitudes = np.abs(array)
     peak = peak_of(magnitudes)
     if not 0 < peak < math.inf:

@@ -98,13 +98,28 @@ def applies_mask(value: ir.Value) -> bool:
     return False
 
 
-def masked_among(peaks: Mapping[ir.Value, float]) -> set[ir.Value]:
-    """The tensors, given in order with their measured peaks, that are large by a mask."""
+def masked_among(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> set[ir.Value]:
+    """The tensors, given in order with their measured peaks, that are large by a mask.
+
+    `fed` names the inputs that are masks.
+    """
     masked: set[ir.Value] = set()
     for value, peak in peaks.items():
-        if peak > MASK_SIZE / 2 and (applies_mask(value) or not masked.isdisjoint(operands(value))):
-            masked.add(value)
+        if peak > MASK_SIZE / 2:
+            inherits = value.name in fed or not masked.isdisjoint(operands(value))
+            if inherits or (applies_mask(value) and not _scales_data(value, peaks)):
+                masked.add(value)
     return masked
+
+
+def _scales_data(value: ir.Value, peaks: Mapping[ir.Value, float]) -> bool:
+    """Whether the samples show that what looks like a switch in a product is none."""
+    return op_of(value) == "Mul" and any(peaks.get(x, 1) not in (0, 1) for x in operands(value))
+
+
+def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
+    """The inputs that hold a mask with its constants already in it."""
+    return {name for sample in samples for name, array in sample.items() if _holds_mask(array)}
 
 
 def _may_carry(value: ir.Value) -> bool:
@@ -270,7 +285,7 @@ def _lead_of_hidden(scores: Array, node: ir.Node, floor: float) -> float:
 
 def _measured_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
     """With the floor nearest to zero that still hides every masked score of the samples."""
-    fed = {name for sample in samples for name, array in sample.items() if _holds_mask(array)}
+    fed = find_fed_masks(samples)
     probe, floor = model.clone(), -MASK_SIZE + 1
     nodes = _clamp(probe, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)) if samples else []
     if not nodes or any(operator_of(node) != "Softmax" for node in nodes):

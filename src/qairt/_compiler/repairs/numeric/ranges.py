@@ -16,7 +16,7 @@ from qairt._compiler.graphs import constant_of, name_of, operator_of, tidy
 from qairt._compiler.passes.pipeline import Pass, PassContext
 from qairt._compiler.repairs.numeric.editing import Writer, replace
 from qairt._compiler.repairs.numeric.expressions import is_float
-from qairt._compiler.repairs.numeric.extents import Extent, measure_extents
+from qairt._compiler.repairs.numeric.extents import Extent, Measurements, measure
 from qairt._compiler.repairs.numeric.homogeneity import (
     INVARIANT,
     LINEAR,
@@ -25,7 +25,6 @@ from qairt._compiler.repairs.numeric.homogeneity import (
     find_scaling_inputs,
     powers_of,
 )
-from qairt._compiler.repairs.numeric.masks import masked_among
 from qairt._compiler.repairs.numeric.refinements import refine
 from qairt._formats.accuracy import FP16_MAX
 from qairt._formats.source_map import TensorOrigin
@@ -37,9 +36,8 @@ _CHOOSING = ("Clip", "Max", "Min", "Where")
 
 
 class _Rescaler:
-    def __init__(self, extents: dict[ir.Value, Extent], context: PassContext) -> None:
-        self._extents, self._context = extents, context
-        self._masked = masked_among({value: 2**extent.high for value, extent in extents.items()})
+    def __init__(self, measured: Measurements, context: PassContext) -> None:
+        self._extents, self._masked, self._context = measured.extents, measured.masked, context
         self._shifts: dict[ir.Value, float] = {}
         self._versions: dict[tuple[ir.Value, float], ir.Value] = {}
 
@@ -81,12 +79,12 @@ class _Rescaler:
         shifts = [self._shifts.get(value, 0) for value in factors]
         for index, value in enumerate(factors):
             if powers[index] < 0 or constant_of(value) is not None:
-                reserve = _RESERVE_OF_A_DIVISOR * (powers[index] < 0)
+                reserve = _RESERVE_OF_A_DIVISOR * (powers[index] == -1)
                 shifts[index] += extents[index].shift(shifts[index]).find_shift(reserve)
 
         def find_room(index: int) -> float:
             extent = extents[index].shift(shifts[index])
-            if powers[index] < 0:
+            if powers[index] == -1:
                 extent = extent._replace(high=extent.high + _RESERVE_OF_A_DIVISOR)
             return extent.find_room(is_shrinking=step * powers[index] > 0)
 
@@ -185,11 +183,11 @@ def _rescale_measured(model: ir.Model, context: PassContext) -> None:
     exempt = ("QuantizeLinear", "If", "Loop", "Scan")
     if not context.samples or any(operator_of(node) in exempt for node in model.graph):
         return
-    extents = measure_extents(model, context.samples)
-    if refine(model, context, extents):
+    measured = measure(model, context.samples)
+    if refine(model, context, measured):
         tidy(model)
-        extents = measure_extents(model, context.samples)
-    rescaler = _Rescaler(extents, context)
+        measured = measure(model, context.samples)
+    rescaler = _Rescaler(measured, context)
     for node in list(model.graph):
         rescaler.rescale(node)
     tidy(model)

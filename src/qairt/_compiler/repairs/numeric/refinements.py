@@ -4,6 +4,7 @@ The NPU's curves are right to a fixed absolute error, which a small result may n
 formula is right for any input, and leaves the magnitudes to operators that can be rescaled.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.repairs.numeric.expressions import op_of, operands, scalar_of
-from qairt._compiler.repairs.numeric.extents import Extent
+from qairt._compiler.repairs.numeric.extents import Extent, Measurements, find_centred_axes
 from qairt._compiler.repairs.numeric.homogeneity import WITH_EPSILON
 from qairt._compiler.repairs.operators.angles import reduce_angle
+from qairt._compiler.repairs.operators.elementwise import spell_out_prelu
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.accuracy import FP16_MAX
 
 # A kernel's error may be up to this many bits under what is needed of its result.
 _LEAST_BITS = 6
@@ -66,6 +69,17 @@ def _softmax(op: Site, x: Tensor) -> Tensor:
     return powers / powers.reduce("Sum", axes)
 
 
+def _softmax_of_differences(op: Site, x: Tensor) -> Tensor:
+    return op.again(x - x.reduce("Max", [op.attribute("axis", -1)]))
+
+
+def _centre_first(formula: _Formula) -> _Formula:
+    def centred(op: Site, x: Tensor, *weights: Tensor) -> Tensor:
+        return formula(op, x - x.reduce("Mean", find_centred_axes(op.node)), *weights)
+
+    return centred
+
+
 def _find_step_from_one(value: ir.Value) -> tuple[ir.Value, int] | None:
     """The tensor and the sign of `1 + u` or `1 - u`."""
     terms = operands(value) if op_of(value) in ("Add", "Sub") else []
@@ -80,10 +94,6 @@ def _log_near_one(op: Site, x: Tensor) -> Tensor:
     step = Tensor(op, found[0]) * found[1]
     near = step.clip(-_NEAR_ZERO, _NEAR_ZERO)
     return op.where(abs(step) < _NEAR_ZERO, near * (1 - near / 2), op.again(x))
-
-
-def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor:
-    return op("Relu", x) + x.at_most(0) * slope
 
 
 def _along_channels(weights: Tensor, x: Tensor) -> Tensor:
@@ -123,13 +133,13 @@ _KERNELS = {
 _WITH_WEIGHTS: dict[str, _Formula] = {
     **dict.fromkeys(WITH_EPSILON, _norm),
     "BatchNormalization": _batch_norm,
-    "PRelu": _prelu,
+    "PRelu": spell_out_prelu,
 }
 
 
-def refine(model: ir.Model, context: PassContext, extents: Mapping[ir.Value, Extent]) -> bool:
-    """Returns whether any node was rewritten, after which the extents no longer hold."""
-    chosen = [(node, choice) for node in model.graph if (choice := _choose(node, extents))]
+def refine(model: ir.Model, context: PassContext, measured: Measurements) -> bool:
+    """Returns whether any node was rewritten, after which the measurements no longer hold."""
+    chosen = [(node, choice) for node in model.graph if (choice := _choose(node, measured))]
     for node, (formula, description) in chosen:
         site = Site(model, node)
         result = formula(site, *site.inputs)
@@ -138,20 +148,30 @@ def refine(model: ir.Model, context: PassContext, extents: Mapping[ir.Value, Ext
     return bool(chosen)
 
 
-def _choose(node: ir.Node, extents: Mapping[ir.Value, Extent]) -> tuple[_Formula, str] | None:
+def _choose(node: ir.Node, measured: Measurements) -> tuple[_Formula, str] | None:
+    extents = measured.extents
     operator, inputs = operator_of(node), operands(node.outputs[0])
     is_known = (v in extents and fixed_shape_of(v) is not None for v in (*inputs, *node.outputs))
     if len(node.outputs) > 1 or not all(is_known):
         return None
     if operator in ("Cos", "Sin") and extents[inputs[0]].high > _LARGEST_ANGLE:
         return reduce_angle, "whole turns are taken from its angle, which the samples make large"
+    if operator == "Softmax" and _overflows(inputs[0], measured):
+        return _softmax_of_differences, "its largest score is subtracted first, to fit in fp16"
     if operator in _KERNELS and _is_too_coarse(node, extents[node.outputs[0]]):
         return _KERNELS[operator].formula, "computed more finely, since its result is small"
+    is_off_centre = node in measured.off_centre
     if operator in _WITH_WEIGHTS and _has_unfit_weights(node, extents):
-        return _WITH_WEIGHTS[
-            operator
-        ], "its weights are applied apart, so that they can be rescaled"
+        formula = _WITH_WEIGHTS[operator]
+        description = "its weights are applied apart, so that they can be rescaled"
+        return _centre_first(formula) if is_off_centre else formula, description
+    if is_off_centre:
+        return _centre_first(Site.again), "its mean is subtracted first, since it dwarfs the rest"
     return None
+
+
+def _overflows(value: ir.Value, measured: Measurements) -> bool:
+    return value not in measured.masked and measured.extents[value].high > math.log2(FP16_MAX)
 
 
 def _is_too_coarse(node: ir.Node, result: Extent) -> bool:

@@ -82,6 +82,8 @@ def _idle_stride(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = Non
 
 
 def _is_misplaced(w: Window) -> bool:
+    if w.outputs == 1 and w.dilation > 1:
+        return w.before + w.after > 0
     return w.before >= w.span or (w.outputs == 1 and 0 < w.before > w.span - w.length)
 
 

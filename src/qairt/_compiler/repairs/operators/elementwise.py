@@ -110,13 +110,17 @@ def _remainder(op: Site, x: Tensor, positive_divisor: Tensor) -> Tensor:
 
 @ELEMENTWISE.rule(
     "PRelu",
-    "its slope is given all the axes of its input",
-    fault="the provider may lay a slope of fewer axes along the channels",
+    "written as Relu and Mul, since its slope is not one for each channel",
+    fault="after a Conv, the NPU applies a slope that varies across the image at the wrong places",
 )
 def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
-    if slope.rank == x.rank or slope.size == 1:
+    if x.rank < 3 or not x.is_float or slope.size == slope.with_rank(x.rank).shape[1]:
         return None
-    return op.again(x, slope.with_rank(x.rank))
+    return spell_out_prelu(op, x, slope)
+
+
+def spell_out_prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor:
+    return op("Relu", x) + x.at_most(0) * slope
 
 
 @ELEMENTWISE.rule("Softsign", "written as a quotient")
