@@ -27,13 +27,13 @@ RANK = RuleSet("reduce-rank")
 _USUAL_RANK = 4
 _MERGED = "its axes are merged"
 _ELEMENTWISE_OF_RANK_5 = (
-    "Abs Add Clip Div Equal Exp Gelu Greater LeakyRelu Less Mean Mul Pow PRelu Reciprocal Relu "
-    "Sigmoid Sub Sum Where"
+    "Abs Add Clip Div Equal Exp Gelu Greater LeakyRelu Less Mean Mul Reciprocal Relu Sigmoid "
+    "Sub Sum"
 )
 _ELEMENTWISE_OF_RANK_4 = (
     "And Atan Cast Ceil Cos Elu Floor GreaterOrEqual HardSigmoid HardSwish Identity IsNaN "
-    "LessOrEqual Log Max Min Neg Not Or Round Selu Sign Sin Softplus Sqrt Tanh ThresholdedRelu Xor "
-    "com.microsoft:Gelu"
+    "LessOrEqual Log Max Min Neg Not Or Pow PRelu Round Selu Sign Sin Softplus Sqrt Tanh "
+    "ThresholdedRelu Where Xor com.microsoft:Gelu"
 )
 _OF_RANK_5 = frozenset(
     f"{_ELEMENTWISE_OF_RANK_5} Concat Expand Gather GlobalAveragePool Pad ReduceMax ReduceMean "

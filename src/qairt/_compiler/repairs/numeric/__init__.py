@@ -9,13 +9,14 @@ from qairt._compiler.repairs.numeric.scaling import SCALE_ROOTS, SCALE_SUMS, SPL
 
 # Fusions come first, while an Erf is still an Erf.
 BEFORE_DECOMPOSITION: tuple[Pass, ...] = (FUSE_GELU, FUSE_NORMS, FUSE_SOFTMAX)
-# Decompositions spell out norms and masks of their own. Measuring sees what is left.
+# Decompositions spell out norms and masks of their own. Measuring sees what is left, and
+# leaves no factor to split.
 AFTER_DECOMPOSITION: tuple[Pass, ...] = (
     FUSE_NORMS,
     CLAMP_MASKS,
     SCALE_ROOTS,
     SCALE_SUMS,
-    SPLIT_FACTORS,
     RESCALE_MEASURED,
+    SPLIT_FACTORS,
 )
 BEFORE_QUANTIZATION: tuple[Pass, ...] = (*BEFORE_DECOMPOSITION, CLAMP_MASKS_FOR_INTEGERS)

@@ -43,6 +43,9 @@ _WIDEST_SPAN = 28
 _NEAR_THE_PEAK = 6
 # In deviations. The NPU's norms take the variance as a difference of squares, which then cancel.
 _FARTHEST_MEAN = 100
+# An element decides these however small it is, but needs none of its digits.
+_BY_SIGN = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign"})
+_DIGITS = 10
 # Functions that are about proportional to a small input.
 _THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "Tanh"})
 
@@ -181,9 +184,12 @@ def _pass_back(
     elif operator in LINEAR or operator in INVARIANT:
         data = find_scaling_inputs(node)
         for index, value in inputs.items():
-            is_term = operator in LINEAR and index in data
-            is_sorted = operator == "TopK"
-            yield value, need if is_term and not is_sorted else sizes[value].peak
+            smallest, peak, _ = sizes[value]
+            if operator in _BY_SIGN:
+                yield value, min(peak, smallest + _DIGITS)
+            else:
+                is_term = operator in LINEAR and operator != "TopK" and index in data
+                yield value, need if is_term else peak
     elif operator == "Log":
         yield from ((value, -math.inf) for value in inputs.values())
     else:

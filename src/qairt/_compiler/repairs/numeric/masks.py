@@ -93,6 +93,9 @@ def applies_mask(value: ir.Value) -> bool:
             continue
         if op_type == "Mul":
             return is_switch(inputs[1 - index], bool(contents.min() < 0))
+        # Two numbers of which neither leaves a score as it is are data.
+        if contents.min() != contents.max() and np.abs(contents).min() > 1:
+            continue
         is_everywhere = contents.size == 1 and op_type in ("Add", "Sub", "Min", "Max", "Clip")
         return op_type in _CARRIED and not is_everywhere
     return False

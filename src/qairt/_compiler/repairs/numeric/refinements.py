@@ -23,12 +23,14 @@ from qairt._compiler.repairs.rewriting.tensor import Tensor
 from qairt._formats.accuracy import FP16_MAX
 
 # A kernel's error may be up to this many bits under what is needed of its result.
-_LEAST_BITS = 6
+_LEAST_BITS = 7
 # Up to this magnitude, the first two terms of each series here are right to 11 bits.
 _NEAR_ZERO = 2.0**-5
-# As powers of two: the angle from which Sin and Cos fall under 40 dB, and the largest weight that
+# As powers of two: the angle from which Sin and Cos fall under 50 dB, and the largest weight that
 # InstanceNormalization can divide by a small deviation.
-_LARGEST_ANGLE, _LARGEST_WEIGHT = 5, 7
+_LARGEST_ANGLE, _LARGEST_WEIGHT = 3, 7
+# From here on, every fp16 number is whole.
+_WHOLE_FROM = 1024
 
 _Formula = Callable[..., Tensor]
 
@@ -43,7 +45,7 @@ def _exponential_unit(op: Site, x: Tensor) -> Tensor:
     gain = op.attribute("gamma", 1.050701) if is_scaled else 1.0
     near = x.clip(-_NEAR_ZERO, 0)
     series = op("Relu", x) + near * (alpha + near * (alpha / 2))
-    return op.where(x > -_NEAR_ZERO, series * gain, op.again(x))
+    return op.where(x > -_NEAR_ZERO, series * gain, op.again(x.at_most(0)))
 
 
 def _sigmoid(op: Site, x: Tensor) -> Tensor:
@@ -61,6 +63,10 @@ def _gelu(op: Site, x: Tensor) -> Tensor:
 
 def _hard_swish(op: Site, x: Tensor) -> Tensor:
     return x * ((x.clip(-3, 3) + 3) / 6)
+
+
+def _whole_number(op: Site, x: Tensor) -> Tensor:
+    return op.where(abs(x) < _WHOLE_FROM, op.again(x), x)
 
 
 def _softmax(op: Site, x: Tensor) -> Tensor:
@@ -120,7 +126,7 @@ class _Kernel(NamedTuple):
 
 _KERNELS = {
     "Atan": _Kernel(-13, _odd_curve),
-    "Elu": _Kernel(-13, _exponential_unit),
+    "Elu": _Kernel(-12, _exponential_unit),
     "Gelu": _Kernel(-10, _gelu),
     "HardSwish": _Kernel(-13, _hard_swish),
     "Log": _Kernel(-11, _log_near_one),
@@ -129,6 +135,11 @@ _KERNELS = {
     "Sin": _Kernel(-20, _odd_curve),
     "Softmax": _Kernel(-20, _softmax),
     "Tanh": _Kernel(-22, _odd_curve),
+}
+# These follow a large input, but cannot take it in other units.
+_UNBOUNDED: dict[str, _Formula] = {
+    **dict.fromkeys(("Ceil", "Floor", "Round"), _whole_number),
+    **{operator: _KERNELS[operator].formula for operator in ("Elu", "Gelu", "HardSwish", "Selu")},
 }
 _WITH_WEIGHTS: dict[str, _Formula] = {
     **dict.fromkeys(WITH_EPSILON, _norm),
@@ -158,6 +169,8 @@ def _choose(node: ir.Node, measured: Measurements) -> tuple[_Formula, str] | Non
         return reduce_angle, "whole turns are taken from its angle, which the samples make large"
     if operator == "Softmax" and _overflows(inputs[0], measured):
         return _softmax_of_differences, "its largest score is subtracted first, to fit in fp16"
+    if operator in _UNBOUNDED and Extent(high=extents[node.outputs[0]].high).find_shift():
+        return _UNBOUNDED[operator], "its large results are passed around it, to be rescaled"
     if operator in _KERNELS and _is_too_coarse(node, extents[node.outputs[0]]):
         return _KERNELS[operator].formula, "computed more finely, since its result is small"
     is_off_centre = node in measured.off_centre

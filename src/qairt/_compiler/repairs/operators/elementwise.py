@@ -152,8 +152,8 @@ def _pow(op: Site, base: Tensor, exponent: Tensor) -> Tensor | None:
         return None
     if exponent.size == 1 and (known := exponent.constant) is not None:
         power, base = float(known.item()), base.with_rank(max(base.rank, exponent.rank))
-        if power == 0.5:
-            return op("Sqrt", base)
+        if abs(power) == 0.5:
+            return op("Sqrt", base) if power > 0 else 1 / op("Sqrt", base)
         if power.is_integer() and power > 0:
             return whole_power(base, int(power))
         if not power.is_integer() and abs(power) < _SAFE_EXPONENT:

@@ -6,7 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.graphs import constant_of, operator_of
-from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, with_scalar
+from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, operands, with_scalar
+from qairt._compiler.repairs.numeric.homogeneity import SUMS_OF_PRODUCTS
+from qairt._compiler.repairs.operators.layout import bordered, padding_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
@@ -15,6 +17,10 @@ FUSIONS = RuleSet("prevent-fusions")
 
 # Any of these may turn out to do nothing, and be dropped from between the pair.
 _DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
+_FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
+_MEANS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"})
+# In fp16, Sigmoid and Tanh are constant beyond this.
+_FLAT_FROM = 20
 
 
 def _follow(value: ir.Value) -> Iterator[ir.Value]:
@@ -78,3 +84,34 @@ def _factor_before_softmax(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
     shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
     return variable.reshape(*result.shape) * np.full(shape, factor)
+
+
+@FUSIONS.rule(
+    "Sigmoid Tanh", "clipped first: fused with the product before it, the NPU's curve is off by 3%"
+)
+def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
+    if op.quantized or len(x.value.uses()) > 1:
+        return None
+    source = x.value
+    while op_of(source) in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+        variables = [value for value in operands(source) if constant_of(value) is None]
+        if len(variables) != 1 or len(variables[0].uses()) > 1:
+            return None
+        source = variables[0]
+    return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in SUMS_OF_PRODUCTS else None
+
+
+@FUSIONS.rule(
+    "Pad",
+    "written as Concat, so that it stays apart from the mean after it",
+    fault="the NPU takes it into the next mean, which is garbage unless it pads with zeros",
+)
+def _filling_before_mean(
+    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor | None:
+    if op.attribute("mode", "constant") != "constant" or fill is None or op.quantized:
+        return None
+    readers = map(operator_of, _find_readers(op.node.outputs[0]))
+    if _MEANS.isdisjoint(readers) or not op.known(fill).any():
+        return None
+    return bordered(op, x, padding_of(op, x, pads, axes), fill)

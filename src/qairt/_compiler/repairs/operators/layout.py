@@ -74,7 +74,7 @@ def _pad_with_constant(
 
 
 def bordered(op: Site, x: Tensor, padding: list[tuple[int, int]], filler: Tensor) -> Tensor:
-    """Pad as Concat, which takes any type and value, and which no compiler folds away."""
+    """Pad as Concat, which takes any type and value."""
     for axis, amounts in enumerate(padding):
         left, right = (
             [filler.expand(*x.shape[:axis], amount, *x.shape[axis + 1 :])] if amount else []

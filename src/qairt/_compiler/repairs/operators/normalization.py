@@ -102,6 +102,11 @@ def _group_norm(op: Site, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor | No
     return group_norm(op, x, op.attribute("num_groups"), scale, bias)
 
 
+@NORMALIZATION.rule("LpNormalization", "written as Sign, since each vector has one element")
+def _unit_of_one(op: Site, x: Tensor) -> Tensor | None:
+    return op("Sign", x) if x.shape[op.attribute("axis", -1)] == 1 and not op.quantized else None
+
+
 @NORMALIZATION.rule("LpNormalization", "divided by the sum of magnitudes")
 def _l1_norm(op: Site, x: Tensor) -> Tensor | None:
     if op.attribute("p", 2) != 1:

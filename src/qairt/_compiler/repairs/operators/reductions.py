@@ -93,6 +93,11 @@ def _log_softmax(op: Site, x: Tensor) -> Tensor | None:
     return shifted - _log_sum_exp(op, shifted, axes)
 
 
+@REDUCTIONS.rule("Softmax", "written as ones, since it has one class")
+def _softmax_of_one(op: Site, x: Tensor) -> Tensor | None:
+    return x * 0 + 1 if x.shape[op.attribute("axis", -1)] == 1 and not op.quantized else None
+
+
 @REDUCTIONS.rule("ArgMax ArgMin", "the last index is found as the first of the reversed axis")
 def _last_index(op: Site, x: Tensor) -> Tensor | None:
     if not op.attribute("select_last_index", 0):
