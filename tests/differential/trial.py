@@ -22,7 +22,7 @@ VERDICTS = ("right", "refused", "wrong", "crashed", "hung")
 _MOST_SECONDS = 60
 _MOST_BYTES = 3 << 30
 # Errors that are raised on purpose, but that tell of a fault and not of a limit.
-_CRASH = re.compile(r"was killed by|exited with status|crashed|bug in open-qairt")
+_CRASH = re.compile(r"was killed by|exited with status|crashed|QNN error|bug in open-qairt")
 
 # An error is excused up to this many times that of rounding, or up to what verification passes:
 # 30 dB, with no element off by more than 5% of the peak.
@@ -31,6 +31,8 @@ _RMS_SHARE, _PEAK_SHARE = 10 ** (-30 / 20), 0.05
 _FP16_STEP = 2.0**-24
 # One rounding may be lucky, so tensors are also rounded on grids stretched by these factors.
 _GRIDS = (1, 1.09, 1.21, 1.33, 1.47, 1.61, 1.77, 1.91)
+# In no units does fp16 hold an element this far under its tensor's peak.
+_SMALLEST_SHARE = 2.0**-36
 _EXACT_OPERANDS = {("Pow", 1), ("Resize", 2)}
 
 
@@ -167,38 +169,61 @@ def _measure_peak(values):
 
 
 def _run_rounded(model, inputs):
-    """The outputs for each grid, with every float tensor rounded to 11 bits but not in range."""
+    """The outputs for each grid, with every float tensor rounded to 11 bits in its best units."""
     values = trace(model, inputs)
-    values |= {"grid": np.ones((), np.float32), "splitter": np.array(2**13 + 1, np.float32)}
-    nodes, rounded = [], {}
+    values |= {"grid": np.float32(1), "splitter": np.float32(2**13 + 1), "zero": np.float32(0)}
+    constants = {each.name for each in model.graph.initializer}
+    nodes = []
 
-    def round_tensor(name):
+    def round_tensor(name, position=0):
         if not name or values[name].dtype != np.float32:
             return name
-        if name not in rounded:
+        # A kernel also rounds between its steps, so no constant shares the grid of the result.
+        stretch = 1 + (position + 1) / 29 if name in constants else 1
+        own, least, grid, x, big, rest, high, near, size, lost, rounded = (
+            f"{name}/{stretch}/{step}" for step in range(11)
+        )
+        if own not in values:
+            values[own] = np.float32(stretch)
+            values[least] = np.float32(_measure_peak(values[name]) * _SMALLEST_SHARE)
             # Veltkamp's splitting: big - (big - x) is x without its 13 lowest bits.
-            x, big, rest, high, rounded[name] = (f"{name}/{step}" for step in range(5))
             nodes.extend(
                 onnx.helper.make_node(op_type, operands, [output])
                 for op_type, *operands, output in (
-                    ("Mul", name, "grid", x),
+                    ("Mul", "grid", own, grid),
+                    ("Mul", name, grid, x),
                     ("Mul", x, "splitter", big),
                     ("Sub", big, x, rest),
                     ("Sub", big, rest, high),
-                    ("Div", high, "grid", rounded[name]),
+                    ("Div", high, grid, near),
+                    ("Abs", name, size),
+                    ("Less", size, least, lost),
+                    ("Where", lost, "zero", near, rounded),
                 )
             )
-        return rounded[name]
+        return rounded
 
     for source in model.graph.node:
         node = onnx.NodeProto.FromString(source.SerializeToString())
         for index, name in enumerate(source.input):
             if (node.op_type, index) not in _EXACT_OPERANDS:
-                node.input[index] = round_tensor(name)
-        nodes.append(node)
+                node.input[index] = round_tensor(name, index)
+        nodes += _spell_out_sigmoid(node) if node.op_type == "Sigmoid" else [node]
     outputs = [round_tensor(output.name) for output in model.graph.output]
     session = open_session(assemble("rounded", nodes, values, [*inputs, "grid"], outputs))
     return [session.run(None, inputs | {"grid": np.array(grid, np.float32)}) for grid in _GRIDS]
+
+
+def _spell_out_sigmoid(node):
+    """The CPU's own Sigmoid is off by 1e-7, which is all of a small result."""
+    (x,), (y,) = node.input, node.output
+    names = [x, f"{y}/negated", f"{y}/softplus", f"{y}/log", y]
+    return [
+        onnx.helper.make_node(op_type, [source], [target])
+        for op_type, source, target in zip(
+            ("Neg", "Softplus", "Neg", "Exp"), names, names[1:], strict=False
+        )
+    ]
 
 
 def trace(model, inputs):

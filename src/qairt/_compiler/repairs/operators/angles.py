@@ -45,12 +45,10 @@ def _find_operands(x: Tensor) -> list[Tensor]:
 def _split_product(x: Tensor) -> tuple[Tensor, Array] | None:
     """The variable and the constant whose elementwise product is `x`."""
     operator = op_of(x.value)
-    if operator not in ("Div", "MatMul", "Mul"):
+    if operator not in ("Div", "Mul"):
         return None
     first, second = _find_operands(x)
-    if operator == "MatMul" and (min(first.rank, second.rank) < 2 or first.shape[-1] > 1):
-        return None
-    if operator != "Div" and first.constant is not None:
+    if operator == "Mul" and first.constant is not None:
         first, second = second, first
     if (constant := second.constant) is None:
         return None

@@ -54,7 +54,7 @@ def _same_padding(
 def _wide_padding(
     op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
 ) -> Tensor | None:
-    # The compiler folds zeros into the Conv that follows them, so those count too.
+    # The compiler folds a Pad into the Conv that follows it, so that one counts too.
     x, earlier = _before_padding(op, x)
     lengths = tuple(n + sum(pair) for n, pair in zip(x.shape[2:], earlier, strict=True))
     windows = [
@@ -64,8 +64,7 @@ def _wide_padding(
     if not any(map(_is_misplaced, windows)) or math.prod(weights.shape[2:]) == 1:
         return None
     padded = bordered(op, x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], x.like(0))
-    # Behind another Conv, the compiler would turn the zeros into padding again, but for this Max.
-    return op.again(padded.at_least(padded), weights, bias, pads=None, auto_pad=None)
+    return op.again(padded, weights, bias, pads=None, auto_pad=None)
 
 
 @CONVOLUTION.rule(
@@ -89,16 +88,8 @@ def _is_misplaced(w: Window) -> bool:
 
 
 def _before_padding(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]:
-    """The input of a Pad or Concat that puts zeros around the image `x`, and their amounts."""
-    node, padding = x.value.producer(), [(0, 0)] * (x.rank - 2)
-    if node and operator_of(node) == "Concat":
-        axis = node.attributes.get_int("axis", 0) % x.rank
-        parts = [Tensor(op, value) for value in node.inputs if value]
-        kept = [i for i, part in enumerate(parts) if part.constant is None or part.constant.any()]
-        if axis >= 2 and len(kept) == 1:
-            lengths = [part.shape[axis] for part in parts]
-            padding[axis - 2] = sum(lengths[: kept[0]]), sum(lengths[kept[0] + 1 :])
-            return parts[kept[0]], padding
+    """The input of a Pad that puts zeros around the image `x`, and their amounts."""
+    node = x.value.producer()
     if (
         node
         and operator_of(node) == "Pad"
@@ -110,7 +101,7 @@ def _before_padding(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]
             pairs = amounts.reshape(2, -1).T
             if not pairs[:2].any() and pairs.min() >= 0:
                 return Tensor(op, source), [(a, b) for a, b in pairs[2:].tolist()]
-    return x, padding
+    return x, [(0, 0)] * (x.rank - 2)
 
 
 @CONVOLUTION.rule(

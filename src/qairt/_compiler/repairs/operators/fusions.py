@@ -8,7 +8,6 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, operator_of
 from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, operands, with_scalar
 from qairt._compiler.repairs.numeric.homogeneity import SUMS_OF_PRODUCTS
-from qairt._compiler.repairs.operators.layout import bordered, padding_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
@@ -18,7 +17,6 @@ FUSIONS = RuleSet("prevent-fusions")
 # Any of these may turn out to do nothing, and be dropped from between the pair.
 _DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
 _FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
-_MEANS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"})
 # In fp16, Sigmoid and Tanh are constant beyond this.
 _FLAT_FROM = 20
 
@@ -102,16 +100,21 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
 
 
 @FUSIONS.rule(
-    "Pad",
-    "written as Concat, so that it stays apart from the mean after it",
-    fault="the NPU takes it into the next mean, which is garbage unless it pads with zeros",
+    "AveragePool Conv ConvTranspose GlobalAveragePool ReduceMean",
+    "a Max keeps it apart from the border that is put around its input",
+    fault="behind a Conv, the NPU takes a border of its input for padding, and gets that wrong",
 )
-def _filling_before_mean(
-    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
-) -> Tensor | None:
-    if op.attribute("mode", "constant") != "constant" or fill is None or op.quantized:
+def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    if op.quantized or not x.is_float:
         return None
-    readers = map(operator_of, _find_readers(op.node.outputs[0]))
-    if _MEANS.isdisjoint(readers) or not op.known(fill).any():
-        return None
-    return bordered(op, x, padding_of(op, x, pads, axes), fill)
+    source = x.value
+    while op_of(source) in MOVES:
+        source = operands(source)[0]
+    constants = [contents for v in operands(source) if (contents := constant_of(v)) is not None]
+    if op_of(source) == "Concat":
+        is_faulty = any(contents.min() == contents.max() for contents in constants)
+    else:
+        # A Conv takes zeros rightly, in the amounts that its own repair leaves.
+        has_filling = any(each.dtype.kind == "f" and each.any() for each in constants)
+        is_faulty = op_of(source) == "Pad" and (op.op_type != "Conv" or has_filling)
+    return op.again(x.at_least(x), *others) if is_faulty else None

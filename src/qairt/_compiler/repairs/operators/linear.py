@@ -27,6 +27,13 @@ def _gemm(op: Site, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor | N
     return product + c * beta if c and beta else product
 
 
+@LINEAR.rule("MatMul", "written as Mul, since each sum has one term")
+def _outer_product(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    if a.shape[-1] != 1 or not a.is_float or op.quantized:
+        return None
+    return (a * b).reshape(*op.outputs[0].shape)
+
+
 @LINEAR.rule("Einsum", "written as Transpose and MatMul")
 def _einsum(op: Site, *operands: Tensor) -> Tensor:
     terms, wanted = _parsed(op.attribute("equation"), operands)
