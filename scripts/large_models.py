@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import qairt
-from qairt._formats.accuracy import measure
+from qairt._analysis.compare_tally import Tally
 
 TARGET_DB = 30
 
@@ -27,7 +27,8 @@ def row_of(path, soc_details):
         repairs = qairt.check(model, soc_details=soc_details).repairs
         expected = model(inputs)["output"]
         result = model(inputs, backend="HTP", soc_details=soc_details)
-    accuracy = measure(expected, result["output"])
+    (tally := Tally()).add(expected, result["output"])
+    accuracy = tally.difference(joined=False)
     counts = collections.Counter(repair.repair for repair in repairs)
     cells = [
         f"{accuracy.sqnr_db:.1f}",

@@ -222,9 +222,10 @@ def test_success_prints_and_leaves_nothing_and_a_hit_imports_no_onnx(
     script = """
         import sys
         compiled = qairt.compile(qairt.convert(sys.argv[1]))
+        compiled(np.ones((1, 3, 8, 8)), verify="off")
+        assert ("onnxruntime" in sys.modules) == (sys.argv[2] == "cold")
         assert compiled(np.ones((1, 3, 8, 8))).run.verified.status == "passed"
         assert ("onnx" in sys.modules) == (sys.argv[2] == "cold")
-        assert ("onnxruntime" in sys.modules) == (sys.argv[2] == "cold")
         assert ("libQnnHtp" in open("/proc/self/maps").read()) == (sys.argv[3] == "1")
     """
     for cache in ("cold", "warm"):

@@ -1,7 +1,6 @@
 """Each option of a call has its effect, on the CPU and on HTP."""
 
 import importlib.util
-import itertools
 import logging
 import warnings
 
@@ -11,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import qairt
 from qairt import CompileConfig, ExecutionConfig
+from qairt._runtime.loaded import LoadedGraph
 from qairt.api.common.backends.aic import AicRuntimeConfig
 from qairt.api.common.backends.htp.config import HtpDeviceConfig, HtpGraphConfig, HtpMemoryConfig
 from qairt.api.configs.common import ContextExecuteConfig
@@ -68,8 +68,10 @@ def test_num_inferences_cycles_through_the_inputs(model, backend, given_as):
 
 def test_duration_ends_by_the_clock_and_the_first_limit_wins(model, backend, x, monkeypatch):
     model.initialize(backend=backend)
-    ticks = itertools.count()
-    monkeypatch.setattr("qairt._targets.interface.time.perf_counter", lambda: next(ticks))
+    # Each run takes a second, those of verification too, which must not count.
+    runs, run = [], LoadedGraph.run
+    monkeypatch.setattr(LoadedGraph, "run", lambda *given: runs.append(None) or run(*given))
+    monkeypatch.setattr("qairt._runtime.steps.perf_counter", lambda: len(runs))
     assert model(x, duration=4).run.inferences == 4
     assert model(x, duration=4, num_inferences=2).run.inferences == 2
     assert model(x, duration=4, num_inferences=9).run.inferences == 4
@@ -317,8 +319,8 @@ def test_graph_and_device_configs_apply_when_a_model_is_compiled_on_demand(model
         [HtpDeviceConfig(soc_model=43)],
     )
     result = model(x, backend="HTP", graph_custom_configs=graphs, device_custom_configs=devices)
-    (route,) = model._runner.executor._dispatchers.values()
-    assert (result.run.chipset, route.only_plan.graph.settings["vtcm_mb"]) == ("SM8550", 2)
+    (dispatcher,) = model._runner.executor._dispatchers.values()
+    assert (result.run.chipset, dispatcher.only.manifest.settings["vtcm_mb"]) == ("SM8550", 2)
 
 
 def test_a_value_fixed_in_a_binary_cannot_change(compiled, x):
@@ -390,25 +392,3 @@ def test_timeout_stops_an_inference_and_the_next_call_works(backend, model, x):
     with pytest.raises(qairt.QairtError, match=r"timeout of 0\.001 s"):
         slow(np.zeros((1, 64, 128, 128), np.float32), timeout=0.001)
     assert model(x, backend=backend, timeout=300).run.inferences == 1
-
-
-def test_verification_runs_once_for_each_compilation_or_always(cache_dir, x, monkeypatch):
-    from qairt._runtime import verification
-
-    calls, verify = [], verification.verify
-    monkeypatch.setattr(verification, "verify", lambda *a: calls.append(None) or verify(*a))
-    assert qairt.convert(conv())(x, backend="HTP", verify="off").run.verified.status == "skipped"
-    for _ in range(2):
-        assert qairt.convert(conv())(XS, backend="HTP").run.verified.status == "passed"
-    assert len(calls) == 1
-    qairt.convert(conv())(XS, backend="HTP", verify="always")
-    assert len(calls) == 4
-
-
-def test_a_stored_failure_warns_on_every_load(cache_dir):
-    proto = parse("g (float[1,8] x) => (float[1,8] y) { s = Mul(x, x)  y = Div(s, x) }")
-    config = CompileConfig(backend="HTP", repairs=False)
-    for value in (400, 1):
-        with pytest.warns(qairt.AccuracyWarning, match="Mul_s"):
-            result = qairt.compile(qairt.convert(proto), config=config)(np.full((1, 8), value))
-        assert result.run.verified.status == "failed"

@@ -124,8 +124,8 @@ def test_any_edit_of_a_manifest_is_refused_or_understood(saved, data, value):
 
 
 def test_a_manifest_from_a_later_release_says_to_upgrade(saved):
-    fields = json.loads((saved / "conv.bin.json").read_text()) | {"format_version": 2}
-    with pytest.raises(qairt.QairtError, match="format version 2.*Upgrade open-qairt"):
+    fields = json.loads((saved / "conv.bin.json").read_text()) | {"format_version": 3}
+    with pytest.raises(qairt.QairtError, match="format version 3.*Upgrade open-qairt"):
         Manifest.from_text(json.dumps(fields), "m")
 
 

@@ -121,7 +121,7 @@ def test_a_read_only_cache_still_hits_and_warns_on_a_miss(saved, cache_dir, scra
         for name in ("conv.bin", "conv.dlc"):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                qairt.load(f"{sys.argv[1]}/{name}")(np.ones((1, 3, 8, 8)))
+                qairt.load(f"{sys.argv[1]}/{name}")(np.ones((1, 3, 8, 8)), verify="off")
             print([str(warning.message).count("is not writable") for warning in caught])
     """
     assert with_mounts(script, saved, TMPDIR=scratch).split() == ["[]", "[1]"]

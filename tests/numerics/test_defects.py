@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from qairt._accuracy.defects import FP16, INTEGERS, defect_of
-from qairt._formats.accuracy import measure
+from qairt._accuracy.defects import defect_of
+from qairt._accuracy.tolerances import FP16, INTEGERS
+from qairt._analysis.compare_tally import Tally
+from qairt._formats.accuracy import signal_and_error, sqnr_db
 from tests.support.graphs import normal
 
 X = normal(1, 20, 500)
@@ -21,7 +23,8 @@ def test_figures_of_a_known_error():
     expected = np.ones((3, 8))
     actual = expected.copy()
     actual[1] = 1.1
-    accuracy = measure(expected, actual)
+    (tally := Tally()).add(expected, actual)
+    accuracy = tally.difference(joined=False)
     assert accuracy.sqnr_db == pytest.approx(20 + 10 * np.log10(3))
     assert accuracy.largest_error == pytest.approx(0.1)
     assert accuracy.worst_slice == (0, 1, pytest.approx(20))
@@ -29,15 +32,15 @@ def test_figures_of_a_known_error():
 
 def test_nan_and_infinity_are_right_only_where_expected():
     special = np.array([1, np.nan, -np.inf])
-    assert measure(special, special).sqnr_db == np.inf
-    assert measure(np.ones(3), special).sqnr_db == -np.inf
-    assert measure(special, np.ones(3)).largest_error == np.inf
+    assert sqnr_db(special, special) == np.inf
+    assert sqnr_db(np.ones(3), special) == -np.inf
+    assert signal_and_error(special, np.ones(3))[1].max() == np.inf
     assert defect_of(np.ones(3), special, FP16).is_severe
 
 
-def test_lost_scores_fail_beside_a_perfect_cosine():
+def test_lost_scores_fail_although_the_whole_is_good():
     rounded = in_8_bits(BOXES_AND_SCORES)
-    assert measure(BOXES_AND_SCORES, rounded).cosine > 0.9999
+    assert sqnr_db(BOXES_AND_SCORES, rounded) > 40
     defect = defect_of(BOXES_AND_SCORES, rounded, INTEGERS)
     assert "16 of the 20 slices along axis 1 are lost, from index 4 on" in defect.description
 
@@ -75,7 +78,7 @@ def test_a_softmax_that_keeps_only_its_mask_fails():
     weights = np.exp(X / 8) * (np.arange(500) < 300)
     expected = weights / weights.sum(-1, keepdims=True)
     flat = (weights > 0) / 300
-    assert measure(expected, flat).sqnr_db > INTEGERS.quiet_db
+    assert sqnr_db(expected, flat) > INTEGERS.quiet_db
     assert "all alike" in defect_of(expected, flat, INTEGERS, "Softmax").description
     assert defect_of(expected, in_8_bits(expected), INTEGERS, "Softmax") is None
 

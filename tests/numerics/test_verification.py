@@ -1,10 +1,13 @@
-"""Verification on the emulator: a wrong result warns and names its node, a right one is quiet."""
+"""Verification on the emulator: a wrong result raises and names its node, a right one is quiet."""
+
+import re
 
 import numpy as np
 import pytest
 
 import qairt
-from qairt._accuracy.verification import verify
+from qairt._accuracy.reference import Runs
+from qairt._runtime.loaded import LoadedGraph
 from tests.numerics import cases
 from tests.numerics.cases import X, case
 from tests.numerics.stock import BOXES_AND_SCORES, stock_quantized
@@ -13,14 +16,16 @@ from tests.support.graphs import normal, on_cpu
 
 def verdict_of(model, inputs, **options):
     with qairt.convert(model, **options) as converted:
-        return converted(inputs, backend="HTP").run.verified
+        # A compiled model is not repaired.
+        return qairt.compile(converted)(inputs).run.verified
 
 
 def failure_of(model, inputs, **options):
-    with pytest.warns(qairt.AccuracyWarning) as caught:
-        verdict = verdict_of(model, inputs, **options)
+    with pytest.raises(qairt.AccuracyError) as caught:
+        verdict_of(model, inputs, **options)
+    verdict = caught.value.result.run.verified
     assert verdict.status == "failed"
-    assert verdict.reason in str(caught[0].message)
+    assert verdict.reason in str(caught.value)
     return verdict.reason
 
 
@@ -62,6 +67,9 @@ def test_a_class_chosen_from_saturated_scores_fails():
 
 
 TIED = np.array([[0, 1, 5, 5.0001], [5.0001, 5, 0, 1]], np.float32)
+SCORED = normal(1, 64)
+NEARLY_ORTHOGONAL = normal(64, 1, seed=1)
+NEARLY_ORTHOGONAL -= SCORED.T * (SCORED @ NEARLY_ORTHOGONAL - 1e-3) / np.sum(SCORED**2)
 EXPLAINED = {
     "near tie": case("r = Relu(x) y = ArgMax<axis=1>(r)", TIED, outputs="int64[] y"),
     "near threshold": case("r = Relu(x) y = Greater(r, c)", TIED, outputs="bool[] y", c=5.00005),
@@ -69,6 +77,7 @@ EXPLAINED = {
         "r = Abs(x) m = ReduceMean(r, a) d = Sub(r, m) y = ReduceMean(d, a)", X, a=[-1]
     ),
     "faint probability": case("y = Sigmoid(x)", X - 12),
+    "a score near zero": case("y = MatMul(x, w)", SCORED, w=NEARLY_ORTHOGONAL),
 }
 
 
@@ -113,26 +122,55 @@ def test_calibration_on_the_wrong_range_fails():
     assert "Calibrate on data like this input" in reason
 
 
-def test_a_good_result_costs_one_run_on_the_cpu():
-    runs = []
+def test_a_good_result_costs_one_run_on_the_cpu(monkeypatch):
+    backends, run = [], LoadedGraph.run
 
-    def evaluate(source, backend, debug):
-        runs.append((backend, debug))
-        return on_cpu(source.path, LAYERS.inputs)
+    def counted(graph, *given):
+        backends.append(graph.prepared.program.backend)
+        return run(graph, *given)
 
-    outputs = {name: y.astype(np.float16) for name, y in on_cpu(*LAYERS).items()}
-    source = qairt.convert(LAYERS.model)._runner.model
-    assert verify(source, LAYERS.inputs, outputs, evaluate).status == "passed"
-    assert runs == [("CPU", False)]
+    monkeypatch.setattr(LoadedGraph, "run", counted)
+    assert verdict_of(*LAYERS).status == "passed"
+    assert backends == ["HTP", "CPU"]
 
 
-def test_a_wrong_result_fails_even_if_its_layers_cannot_be_inspected():
-    def evaluate(source, backend, debug):
-        if backend == "accelerator":
-            raise qairt.QairtError("Out of memory.")
-        return on_cpu(source.path, LAYERS.inputs)
+def test_a_wrong_result_fails_even_if_its_layers_cannot_be_inspected(monkeypatch):
+    def run_out_of_memory(*_, **__):
+        raise qairt.QairtError("Out of memory.")
 
-    outputs = {name: -y for name, y in on_cpu(*LAYERS).items()}
-    verdict = verify(qairt.convert(LAYERS.model)._runner.model, LAYERS.inputs, outputs, evaluate)
-    assert verdict.status == "failed"
-    assert verdict.reason.endswith("Its layers could not be inspected: Out of memory.")
+    monkeypatch.setattr(Runs, "run_layers", run_out_of_memory)
+    reason = failure_of(*cases.RANGES["square"])
+    assert reason.endswith("Its layers could not be inspected: Out of memory.")
+
+
+def test_a_result_far_below_the_same_integers_on_the_cpu_fails(monkeypatch):
+    model, inputs = case("y = MatMul(x, w)", normal(32, 8), w=normal(8, 8, seed=1))
+    calibration, run = qairt.CalibrationConfig(dataset=[inputs]), LoadedGraph.run
+    assert verdict_of(model, inputs, calibration_config=calibration).status == "passed"
+
+    def with_noise(graph, *given):
+        inference = run(graph, *given)
+        if graph.prepared.program.backend == "HTP" and not graph.options.debug:
+            (y,) = inference.outputs
+            y[:] = np.clip(y + np.rint(3 * normal(*y.shape)), 0, 255)
+        return inference
+
+    monkeypatch.setattr(LoadedGraph, "run", with_noise)
+    reason = failure_of(model, inputs, calibration_config=calibration)
+    assert re.search(r"SQNR 2\d\.\d dB, where the same integers give [34]\d", reason)
+
+
+def test_the_verdict_names_its_reference(tmp_path):
+    calibration = qairt.CalibrationConfig(dataset=[LAYERS.inputs])
+    assert verdict_of(*LAYERS, calibration_config=calibration).reason.endswith("float result")
+    reason = verdict_of(stock_quantized(LAYERS, tmp_path), LAYERS.inputs).reason
+    assert "the same quantized weights" in reason
+    assert "float result" not in reason
+
+
+def test_angles_that_fp16_cannot_hold_fail_by_name():
+    frequencies = 1e-4 ** np.linspace(0, 1, 64)
+    model, inputs = case("a = Mul(x, f) y = Sin(a)", np.float32([999]), f=frequencies)
+    config = qairt.CompileConfig(backend="HTP", repairs=False)
+    with pytest.raises(qairt.AccuracyError, match=r"'Sin_y' \(Sin\).*Its angles reach 999"):
+        qairt.compile(qairt.convert(model), config=config)(inputs)

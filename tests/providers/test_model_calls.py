@@ -71,7 +71,7 @@ def test_int64_never_wraps_silently_on_the_gpu(software_gpu):
     model = qairt.convert(graphs.parse("g (int64[1] x) => (int64[1] y) { y = Mul(x, x) }"))
     with pytest.raises(qairt.QairtError, match="32 bits"):
         model(np.array([2**31 + 5]), backend="GPU")
-    with pytest.warns(qairt.AccuracyWarning):
+    with pytest.raises(qairt.AccuracyError, match=r"'Mul_y'.*integers have 32 bits"):
         model(np.array([2**20]), backend="GPU")
     assert model(np.array([2**20]), backend="GPU", allow_cpu_fallback=True)["y"] == 2**40
 

@@ -63,7 +63,7 @@ def test_the_saver_sees_a_dlc_composed_and_executed(model, sdk, tmp_path, monkey
     model.save("conv.dlc")
     monkeypatch.setenv("QAIRT_CPU_LIBRARY", str(WHEEL / "libQnnSaver.so"))
     with qairt.load("conv.dlc") as dlc, pytest.warns(qairt.QairtWarning, match="only records"):
-        assert dlc(X, backend="CPU")["y"].shape == (1, 4, 6, 6)
+        assert dlc(X, backend="CPU", verify="off")["y"].shape == (1, 4, 6, 6)
     LOCAL.stop_workers()
     calls = (tmp_path / "saver_output/saver_output.c").read_text()
     steps = ["backendCreate", "contextCreate", '"Conv2d"', "graphFinalize", "graphExecute"]

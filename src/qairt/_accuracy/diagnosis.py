@@ -179,6 +179,8 @@ class Layers:
                 "Calibrate on data like this input, or give the layer more bits with "
                 "`act_precision=16` or `target_sqnr_db`."
             )
+        if self._expected[name_of(value)].dtype.kind in "iu" and peak >= 2**31:
+            return f"It reaches {peak:.6g}, and integers have 32 bits there. Run it on the CPU."
         if np.isnan(self._expected[name_of(value)]).any():
             return "The CPU gives NaN here, and the NPU has none. Check the inputs."
         rescale = "Give `qairt.convert` typical `samples`, so that it is rescaled."

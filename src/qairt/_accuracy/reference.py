@@ -29,15 +29,16 @@ class Runs:
             program.chip,
             engine,
             compiled_with and replace(compiled_with, engine=engine, backend_binary=None),
-            allow_cpu_fallback=True,
+            # An exposed layer may be one that the NPU takes only fused.
+            allow_cpu_fallback=graph.options.allow_cpu_fallback or program.backend == "HTP",
             debug=True,
             verify="off",
             timeout=graph.options.timeout,
         )
         packages = tuple(package for package in asked.op_packages if package.target == "CPU")
-        self._cpu = RunOptions(
-            "CPU", engine=EngineOptions(op_packages=packages, exact_quantization=True)
-        )
+        # Under this profile idle threads do not spin, which would take cores from the emulator.
+        cpu = EngineOptions(op_packages=packages, exact_quantization=True, perf_profile="balanced")
+        self._cpu = RunOptions("CPU", engine=cpu)
         self._target, self._pool = graph.target, SessionPool()
         self._on_cpu: dict[str, LoadedGraph] = {}
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from qairt._compiler.learnt import MOST_LEARNT, with_learnt_samples
+from qairt._compiler.lowering import list_repairs
 from qairt._compiler.source import Source
 from qairt._errors import QairtError
 from qairt._formats.tensors import Array
@@ -12,8 +13,10 @@ from qairt._runtime.loaded import LoadedGraph
 
 def load_repaired(graph: LoadedGraph, samples: list[Mapping[str, Array]]) -> Iterator[LoadedGraph]:
     """The graph compiled with `samples` too, from which it is rescaled. Only fp16 can be."""
-    source = graph.model
-    if not isinstance(source, Source) or source.quantized or not graph.options.compiles_for_htp:
+    source, options = graph.model, graph.prepared.artifact.options
+    if not (isinstance(source, Source) and options and graph.options.compiles_for_htp):
+        return
+    if source.quantized:
         return
     names = [tensor.name for tensor in source.spec.inputs]
     failing = [detached({name: sample[name] for name in names}) for sample in samples]
@@ -27,9 +30,11 @@ def load_repaired(graph: LoadedGraph, samples: list[Mapping[str, Array]]) -> Ite
             continue
         tried.add(candidate.samples_key)
         try:
+            # Finding that nothing would change takes far less than compiling.
+            if list_repairs(candidate, options) == graph.manifest.repairs:
+                continue
             repaired = LoadedGraph(candidate, source.name, graph.options, graph.target, graph.pool)
         except QairtError:
             # The wrong result is what the caller needs to hear of.
             continue
-        if repaired.manifest.repairs != graph.manifest.repairs:
-            yield repaired
+        yield repaired

@@ -20,7 +20,7 @@ class Tolerance(NamedTuple):
     """How close two numbers are, as a share of their range, when either may win."""
 
 
-FP16 = Tolerance("fp16", 30.0, 20.0, 30.0, 0.05, 0.01, 0.01)
+FP16 = Tolerance("rounding", 30.0, 20.0, 30.0, 0.05, 0.01, 0.01)
 # One layer in 8 bits adds noise at 25 to 45 dB. An output has that of all layers.
 INTEGERS = Tolerance("quantization", 12.0, 6.0, 15.0, math.inf, 0.1, 0.15)
 

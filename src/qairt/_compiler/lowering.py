@@ -139,6 +139,10 @@ def load_repaired_graph(source: Source, options: CompileOptions) -> ir.Model:
     return _repaired(source, replace(options, debug=False, set_output_tensors=())).model
 
 
+def list_repairs(source: Source, options: CompileOptions) -> tuple[AppliedRepair, ...]:
+    return tuple(_repaired(source, options).applied)
+
+
 def _repaired(source: Source, options: CompileOptions) -> _Draft:
     require_compilable(source, options)
     model = load_graph(source)
