@@ -77,9 +77,10 @@ def test_what_no_rescaling_repairs_raises():
 @pytest.mark.parametrize("how", [{}, {"streams": 2}, {"synchronous": False}, "executor"])
 def test_map_delivers_what_came_before_the_bad_item(compiled, how):
     delivered = []
-    with ThreadPoolExecutor(2) as executor, pytest.raises(qairt.AccuracyError) as caught:
+    with ThreadPoolExecutor(2) as executor:
         fields = {"executor": executor} if how == "executor" else how
-        delivered.extend(compiled.map([full(v) for v in (2, 3, 400, 4)], **fields))
+        with pytest.raises(qairt.AccuracyError) as caught:
+            delivered.extend(compiled.map([full(v) for v in (2, 3, 400, 4)], **fields))
     assert [round(result["y"].max()) for result in delivered] == [2, 3]
     assert {result.run.verified.status for result in delivered} == {"passed"}
     assert caught.value.index == 2

@@ -55,4 +55,4 @@ def test_a_graph_that_its_inputs_bound_has_no_watch():
 def test_a_deep_graph_is_watched_at_a_few_rectified_tensors():
     layers = " ".join(f"h{i} = MatMul(r{i}, w) r{i + 1} = Relu(h{i})" for i in range(9))
     model = case(f"r0 = Neg(x) {layers} y = Neg(r9)", normal(1, 64), w=normal(64, 64) / 2).model
-    assert watch(model)[1].peaks == ["r3", "r6"]
+    assert watch(model)[1].peaks == ["r3", "r6", "r9"]

@@ -173,11 +173,11 @@ def test_a_model_outlives_the_cache(cache_dir):
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch):
     def run_line(line, status=0):
-        program, *arguments = line.split()
+        monkeypatch.setattr("sys.argv", line.split())
         with pytest.raises(SystemExit) as ended:
-            {"qairt": main, "qairt-net-run": net_run}[program].main(arguments)
+            (net_run if line.startswith("qairt-net-run") else main).main()
         printed = capsys.readouterr()
         assert (ended.value.code or 0) == status, printed.err
         return " ".join((printed.err if status else printed.out).split())

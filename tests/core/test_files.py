@@ -69,7 +69,7 @@ def test_layouts_and_optional_outputs_survive_in_onnx(tmp_path):
 def test_the_manifest_tells_an_app_how_to_feed_the_binary(tmp_path):
     qairt.compile(qairt.convert(quantized_conv())).save(tmp_path / "q.bin")
     manifest = json.loads((tmp_path / "q.bin.json").read_text())
-    assert (manifest["format_version"], manifest["sdk_version"]) == (1, qairt.__sdk_version__)
+    assert (manifest["format_version"], manifest["sdk_version"]) == (2, qairt.__sdk_version__)
     assert manifest["chip"] == {"chipset": "SM8650", "soc_model": 57, "dsp_arch": "v75"}
     (tensor,) = manifest["graphs"][0]["native"]["inputs"]
     assert (tensor["name"], tensor["dtype"], tensor["shape"]) == ("x", "uint8", [1, 3, 8, 8])

@@ -1,10 +1,7 @@
 """Real models run wholly on the NPU with the CPU's answer, and verification stays quiet."""
 
-import io
 import shutil
-import subprocess
 import textwrap
-import wave
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +17,7 @@ from qairt._formats.accuracy import FP16_MAX
 from tests.support import real_models
 from tests.support.graphs import on_cpu, sqnr_db
 from tests.support.rigs import require_rig
-
-RATE, FRAME, CONTEXT, FRAMES = 16000, 512, 64, 200
+from tests.support.speech import RATE, make_frames
 
 
 def assert_trusted(result):
@@ -51,24 +47,11 @@ def test_magikas_sum_of_squares_is_repaired_and_not_left_to_the_compiler():
     assert max(peaks_on(model, [inputs]).values()) < FP16_MAX
 
 
-def spoken(sentence):
-    recording = subprocess.run(["espeak-ng", "--stdout", sentence], check=True, capture_output=True)
-    with wave.open(io.BytesIO(recording.stdout)) as sound:
-        samples = np.frombuffer(sound.readframes(len(recording.stdout)), np.int16) / 32768
-        step = sound.getframerate() / RATE
-    return np.interp(np.arange(0, len(samples), step), np.arange(len(samples)), samples)
-
-
 @pytest.fixture(scope="module")
 def speech():
-    """Frames of a loud and a quiet sentence in faint noise, with the CPU's probabilities."""
+    """Frames with the CPU's probabilities."""
     require_rig(shutil.which("espeak-ng"), "espeak-ng")
-    audio = np.random.default_rng(0).normal(0, 5e-4, CONTEXT + FRAMES * FRAME)
-    sentences = [(0.6, 1.0, "The ferry leaves at seven."), (3.8, 0.05, "Bring a warm coat.")]
-    for second, volume, sentence in sentences:
-        voice, start = spoken(sentence), int(second * RATE)
-        audio[start : start + len(voice)] += volume * voice
-    frames = [audio[None, i * FRAME :][:, : CONTEXT + FRAME].astype("f") for i in range(FRAMES)]
+    frames = make_frames()
 
     session = onnxruntime.InferenceSession(real_models.silero_vad())
     state, probabilities = np.zeros((2, 1, 128), np.float32), []
@@ -89,7 +72,8 @@ def test_silero_decides_as_the_cpu_does(speech, rate_is):
     with qairt.convert(real_models.silero_vad(), constant_inputs=constants) as model:
         results = list(model.map(stream, state={"stateN": "state"}, backend="HTP"))
 
-    assert_trusted(results[0])
+    for result in results:
+        assert_trusted(result)
     actual = np.array([result["output"].item() for result in results])
     assert 50 < np.sum(expected > 0.5) < 150
     np.testing.assert_array_equal(actual > 0.5, expected > 0.5)

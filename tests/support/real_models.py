@@ -127,8 +127,14 @@ def _build_resnet18():
 def photograph(name):
     """One of the photographs that scikit-image ships, prepared as ImageNet models expect."""
     import skimage.data
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    image = ImageOps.fit(Image.fromarray(getattr(skimage.data, name)()).convert("RGB"), (224, 224))
+    return prepare_picture(Image.fromarray(getattr(skimage.data, name)()))
+
+
+def prepare_picture(image):
+    from PIL import ImageOps
+
+    image = ImageOps.fit(image.convert("RGB"), (224, 224))
     pixels = (np.asarray(image) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)

@@ -85,7 +85,7 @@ class Judge:
             self._guard.extend(reading)
         if self._options.verify == "first" and not self._excuse:
             self._excuse = _NOT_FIRST
-        if not self._has_passed and graph.prepared.program.kind != "dlc":
+        if not self._has_passed:
             self._has_passed = True
             graph.prepared.artifact.note_verified(self._manifest.name, verdict)
 

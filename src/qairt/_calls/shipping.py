@@ -17,6 +17,7 @@ from qairt._formats.tensors import Array
 from qairt._runtime.options import RunOptions
 
 _NEVER_RUN = Verification("skipped", "it had no samples and had never run")
+_NO_BINARY = Verification("skipped", "a DLC is not compiled yet")
 _NOT_ASKED = Verification("skipped", "it was saved without verifying")
 _CANNOT_RUN = Verification("skipped", "it could not be verified where it was saved")
 
@@ -26,9 +27,7 @@ def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
     graphs = []
     for graph in artifact.manifest.graphs:
         if source := artifact.sources.get(graph.name):
-            verdict = _verify_samples(artifact, graph.name, source) if verify else None
-            unverified = _NEVER_RUN if verify else _NOT_ASKED
-            verdict = verdict or artifact.find_verified(graph.name) or unverified
+            verdict = _verify(artifact, graph.name, source) if verify else _NOT_ASKED
             graph = replace(
                 add_safe_ranges(artifact, graph), origin=source.origin, verified=verdict
             )
@@ -36,10 +35,13 @@ def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
     return replace(artifact, manifest=replace(artifact.manifest, graphs=tuple(graphs)))
 
 
-def _verify_samples(artifact: Artifact, graph: str, source: Source) -> Verification | None:
+def _verify(artifact: Artifact, graph: str, source: Source) -> Verification:
     samples = _pick_samples([*source.sample_data, *source.calibration_samples])
-    if not samples or artifact.kind == "dlc":
-        return None
+    if artifact.kind == "dlc":
+        return _NO_BINARY
+    if not samples:
+        earlier = artifact.find_verified(graph)
+        return Verification("passed", f"in a call; {earlier.reason}") if earlier else _NEVER_RUN
     if stored := artifact.entry.note(subject := f"verified on samples {graph}"):
         return Verification(*stored)
     with contextlib.closing(Runner(artifact)) as runner:

@@ -137,9 +137,20 @@ class _Prober:
         )
 
     def probe_all(self, names: Sequence[str]) -> dict[str, Interval]:
-        if len(names) > _MOST_PROBED_ALONE:
-            return self._shrink_together(dict.fromkeys(names, (_HIGHEST, _HIGHEST)))
-        return self._shrink_together({n: (self._probe(n, -1), self._probe(n, 1)) for n in names})
+        sizes = dict.fromkeys(names, (_HIGHEST, _HIGHEST))
+        if len(names) <= _MOST_PROBED_ALONE:
+            sizes = {name: (self._probe(name, -1), self._probe(name, 1)) for name in names}
+        return {
+            name: (-math.inf if low > -math.inf and self._is_mask(name) else low, high)
+            for name, (low, high) in self._shrink_together(sizes).items()
+        }
+
+    def _is_mask(self, name: str) -> bool:
+        """Whether the lowest float does no harm among zeros, in even places or in odd ones."""
+        shape = self._base[name].shape
+        is_odd = np.arange(math.prod(shape)).reshape(shape) % 2 == 1
+        lowest = np.finfo(self._base[name].dtype).min
+        return all(self._is_safe({name: np.where(at, lowest, 0)}) for at in (is_odd, ~is_odd))
 
     def _probe(self, name: str, sign: int) -> float:
         """The largest safe size of one input, on one side of zero."""

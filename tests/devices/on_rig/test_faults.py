@@ -154,7 +154,7 @@ def test_a_known_failure_comes_with_the_devices_log(rig, conv, x, fake_tool):
 
 
 def test_a_workers_failure_comes_with_the_devices_log(rig, conv, x, tmp_path):
-    conv(x, device=rig.with_python)
+    conv(x, device=rig.with_python, verify="off")
     conv.destroy()
     rig.stand_in("dmesg", "echo fastrpc: a relevant line")
     conv.save(tmp_path / "conv.bin")
@@ -163,7 +163,7 @@ def test_a_workers_failure_comes_with_the_devices_log(rig, conv, x, tmp_path):
     copy.write_bytes(np.random.default_rng(0).bytes(len(content)))
     try:
         with pytest.raises(ExecutionError, match="fastrpc: a relevant line"):
-            conv(x, device=rig.with_python)
+            conv(x, device=rig.with_python, verify="off")
     finally:
         copy.unlink()
 

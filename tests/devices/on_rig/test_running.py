@@ -97,7 +97,7 @@ def test_profiles_name_source_nodes(device, x):
 
 def test_a_second_process_sends_nothing(rig, compile_for_device, x, sent, tmp_path):
     with compile_for_device(qairt.convert(graphs.conv(seed=77))) as compiled:
-        compiled(x, device=rig.with_python)
+        compiled(x, device=rig.with_python, verify="off")
         compiled.save(tmp_path / "renamed.bin")
     assert "model.bin" in sent()
     arguments = [tmp_path / "renamed.bin", rig.with_python.model_dump_json()]
