@@ -8,7 +8,7 @@ estimate of cycles, with and without them, and the host's cost is measured apart
 
 import argparse
 import statistics
-import time
+import timeit
 from dataclasses import replace
 
 import qairt
@@ -40,10 +40,10 @@ def time_guarded_calls(model, inputs, state):
     seconds, judge = [], Judge.judge
 
     def judge_timed(*given):
-        start = time.perf_counter()
         verdict = judge(*given)
         if verdict.status == "skipped":
-            seconds.append(time.perf_counter() - start)
+            # The emulator has just emptied the host's caches, which a device does not.
+            seconds.append(timeit.timeit(lambda: judge(*given), number=20) / 20)
         return verdict
 
     Judge.judge, LOCAL.is_device = judge_timed, True

@@ -5,14 +5,19 @@ import pytest
 
 import qairt
 from qairt._chips import resolve_chip
+from qairt._compiler.compilation import compile_sources
 from qairt._compiler.lowering import load_repaired_graph
 from qairt._compiler.repairs.numeric.measuring import tensors_on
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.watches import add_watches
 from qairt._formats.accuracy import FP16_SMALLEST_NORMAL
 from qairt._formats.range_proof import WATCHES
+from qairt._runtime.loaded import LoadedGraph
+from qairt._runtime.options import RunOptions
+from qairt._runtime.sessions import SessionPool
+from qairt._targets.local import LOCAL
 from tests.differential.graphs import generate
-from tests.numerics.cases import case
+from tests.numerics.cases import BIAS, GAIN, X, case
 from tests.support.graphs import normal
 
 
@@ -56,3 +61,43 @@ def test_a_deep_graph_is_watched_at_a_few_rectified_tensors():
     layers = " ".join(f"h{i} = MatMul(r{i}, w) r{i + 1} = Relu(h{i})" for i in range(9))
     model = case(f"r0 = Neg(x) {layers} y = Neg(r9)", normal(1, 64), w=normal(64, 64) / 2).model
     assert watch(model)[1].peaks == ["r3", "r6", "r9"]
+
+
+@pytest.mark.parametrize(
+    "shape", [(1,), (2, 64), (1, 8, 6, 6), (1, 1, 6, 6), (2, 2, 3, 4, 5)], ids=str
+)
+def test_the_npu_reads_its_watches_rightly(shape):
+    x = normal(*shape) + 0.1
+    proto = case("a = Mul(x, k) b = Mul(a, a) y = Log(b)", x, k=40.0).model
+    source, options = qairt.convert(proto)._runner.model, CompileOptions(resolve_chip(), watch=True)
+    watched = compile_sources([source], options)
+    proof = watched.range_proof(source.name)
+    graph = LoadedGraph(watched, source.name, RunOptions(), LOCAL, SessionPool())
+    names = [tensor.name for tensor in graph.manifest.native.outputs]
+    readings = graph.run({"x": x}, None).outputs[names.index(WATCHES)]
+
+    model, _ = watch(proto)
+    (tensors,) = tensors_on(model, [{"x": x}], [])
+    assert proof.peaks
+    assert proof.floors
+    np.testing.assert_allclose(readings, tensors[WATCHES], rtol=0.01)
+
+
+NORMALIZED = case(
+    """n = LayerNormalization(x, gain, bias) h = MatMul(n, w) t = Transpose<perm=[0, 2, 1]>(h)
+    s = MatMul(h, t) p = Softmax(s) y = MatMul(p, h)""",
+    X, gain=GAIN, bias=BIAS, w=normal(32, 32) / 4,
+)  # fmt: skip
+
+
+def test_a_normalized_product_is_bounded_whatever_the_input():
+    model, proof = watch(NORMALIZED.model)
+    assert not proof.peaks
+    known = {}
+    for bound in proof.bounds:
+        known[bound.tensor] = bound.compute(known)
+    weights = normal(32, 32) / 4
+    for column in weights.T:
+        worst = np.broadcast_to(column * GAIN, X.shape)
+        (tensors,) = tensors_on(model, [{"x": worst}], ["h"])
+        assert np.abs(tensors["h"]).max() <= known["h"][1] == known["y"][1]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.graphs import constant_of, fixed_shape_of, name_of
-from qairt._compiler.repairs.numeric.expressions import MOVES, operands, scalar_of
+from qairt._compiler.repairs.numeric.expressions import MOVES, RESHAPES, op_of, operands, scalar_of
 from qairt._formats.range_proof import UNBOUNDED, Bound, Interval
 from qairt._formats.tensors import Array
 
@@ -89,6 +89,8 @@ def _describe(node: ir.Node) -> list[_Step]:
     if op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         return _describe_product(node, given)
     match op:
+        case "BatchNormalization":
+            return _describe_batch_norm(node, given)
         case "Relu":
             return [("within", [], (0, 0)), ("max", data, ())]
         case "Clip":
@@ -131,16 +133,57 @@ def _describe_product(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
     if beta != 1 or not shape:
         return []
     steps: list[_Step]
+    is_by_rows = op in ("Gemm", "MatMul") and not node.attributes.get_int("transA", 0)
     if weights is not None and weights.ndim > 1 and weights.size:
         by_output = _arrange_by_output(node, weights)
-        sums = [np.maximum(sign * by_output, 0).sum(-1, np.float64).max() for sign in (1, -1)]
-        steps = [("weigh", [left], tuple(sums))]
+        peak = _bound_normalized_product(left, by_output) if is_by_rows else None
+        steps = [_weigh(left, by_output) if peak is None else ("within", [], (-peak, peak))]
+    elif is_by_rows and _is_along_rows(left, "Softmax"):
+        # A weighted mean of the rows on the right.
+        steps = [("hull", [right], ())]
     elif op in ("Gemm", "MatMul"):
         terms = shape[0] if node.attributes.get_int("transA", 0) else shape[-1]
         steps = [("multiply", [left, right], ()), ("scale", [], (1, terms))]
     else:
         return []
     return [*steps, ("scale", [], (alpha, alpha)), ("add", bias, ())]
+
+
+def _weigh(data: ir.Value, by_output: Array) -> _Step:
+    sums = (np.maximum(sign * by_output, 0).sum(-1, np.float64).max() for sign in (1, -1))
+    return "weigh", [data], tuple(sums)
+
+
+def _is_along_rows(value: ir.Value, operator: str) -> bool:
+    node = value.producer()
+    if node is None or op_of(value) != operator or value is not node.outputs[0] or not value.shape:
+        return False
+    return node.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1)
+
+
+def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
+    """A normalized row has a known length, which bounds a product far better than its peak does."""
+    length = by_output.shape[-1]
+    while op_of(data) in RESHAPES and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length:
+        data = operands(data)[0]
+    if not _is_along_rows(data, "LayerNormalization"):
+        return None
+    gain, shift, *_ = *map(constant_of, operands(data)[1:]), np.zeros(length)
+    if gain is None or shift is None or (gain.shape, shift.shape) != ((length,), (length,)):
+        return None
+    reach = math.sqrt(length) * np.linalg.norm(by_output * gain.astype(np.float32), axis=-1)
+    return float((reach + np.abs(by_output @ shift.astype(np.float32))).max())
+
+
+def _describe_batch_norm(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
+    data, *parameters = given
+    arrays = [array.astype(float) for array in map(constant_of, parameters) if array is not None]
+    if len(arrays) != 4:
+        return []
+    scale, bias, mean, variance = arrays
+    gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+    shift = bias - mean * gain
+    return [("scale", [data], _find_extremes(gain)), ("shift", [], _find_extremes(shift))]
 
 
 def _arrange_by_output(node: ir.Node, weights: Array) -> Array:

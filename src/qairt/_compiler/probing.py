@@ -150,7 +150,12 @@ class _Prober:
         shape = self._base[name].shape
         is_odd = np.arange(math.prod(shape)).reshape(shape) % 2 == 1
         lowest = np.finfo(self._base[name].dtype).min
-        return all(self._is_safe({name: np.where(at, lowest, 0)}) for at in (is_odd, ~is_odd))
+        probes = [{name: np.where(at, lowest, 0).astype(lowest.dtype)} for at in (is_odd, ~is_odd)]
+        outputs = (array for probe in probes for array in self._exact(self._base | probe).values())
+        is_absorbed = all(
+            np.abs(a).max(initial=0) <= FP16_MAX for a in outputs if a.dtype.kind == "f"
+        )
+        return is_absorbed and all(map(self._is_safe, probes))
 
     def _probe(self, name: str, sign: int) -> float:
         """The largest safe size of one input, on one side of zero."""

@@ -12,6 +12,8 @@ import onnx_ir as ir
 
 from qairt._compiler.bounds import list_bounds
 from qairt._compiler.graphs import constant_of, fixed_shape_of, name_of, spec_of, tidy
+from qairt._compiler.passes.pipeline import PassContext
+from qairt._compiler.quantization.prepare import fold_batch_norms
 from qairt._compiler.repairs.numeric.editing import Writer
 from qairt._compiler.repairs.numeric.expressions import (
     MOVES,
@@ -35,13 +37,15 @@ from qairt._formats.range_proof import (
     narrow,
 )
 
-_TYPICAL: Interval = (-24.0, 24.0)
+_TYPICAL: Interval = (-16.0, 16.0)
 # From here fp16 rounds an angle by a sixtieth of a radian.
 _LARGEST_ANGLE = 64.0
 
 
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
     """The proof, and the binding of the new output if there is one."""
+    # ONNX Runtime folds these too, unless a watch is in between.
+    fold_batch_norms(model, PassContext(), pinned=())
     placer = _Placer(model.graph)
     for node in model.graph:
         placer.visit(node)
@@ -71,7 +75,8 @@ class _Placer:
         self.bounds: dict[str, Bound] = {}
         self.peaks: dict[ir.Value, None] = {}
         self.floors: dict[ir.Value, None] = {}
-        self._known = dict.fromkeys(map(name_of, graph.inputs), _TYPICAL)
+        # Integers that enter a graph's arithmetic are nearly always a mask.
+        self._known = {name_of(v): _TYPICAL if is_float(v) else (0.0, 1.0) for v in graph.inputs}
         # Inputs and outputs are read on the host.
         self._observed = {name_of(value) for value in (*graph.inputs, *graph.outputs)}
         self.bounds = {name: Bound(name, "within", (), UNBOUNDED) for name in self._known}
@@ -179,6 +184,9 @@ def _read(writer: Writer, value: ir.Value, reduction: str) -> ir.Value:
     shape = fixed_shape_of(value) or ()
     if len(shape) > 4:
         value = writer.reshape(value, shape := (int(np.prod(shape[:-3])), *shape[-3:]))
+    if len(shape) == 4 and 1 < math.prod(shape[2:]) < math.prod(shape):
+        # Over a picture's rows and columns first, it takes a third of the cycles.
+        value = writer.reduce(reduction, value, (2, 3))
     if math.prod(shape) > 1:
         value = writer.reduce(reduction, value, range(len(shape)))
     # A copy, so that a watched tensor of one element keeps its name.

@@ -74,6 +74,10 @@ def _subtract(a: Interval, b: Interval) -> Interval:
     return a[0] - b[1], a[1] - b[0]
 
 
+def _shift(a: Interval, low: float, high: float) -> Interval:
+    return a[0] + low, a[1] + high
+
+
 def _scale(a: Interval, low: float, high: float) -> Interval:
     return _multiply(a, (low, high))
 
@@ -91,6 +95,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "add": _combine(sum, sum),
     "subtract": _subtract,
     "multiply": _multiply,
+    "shift": _shift,
     "scale": _scale,
     "invert": _invert,
     "weigh": _weigh,

@@ -26,7 +26,7 @@ def prepare(model: ir.Model, context: PassContext, pinned: Collection[str]) -> N
     steps = [
         Pass("fold-transposed-weights", _fold_transposes),
         Pass("plain-gemm", lambda model, _: _plain_gemms(model, pinned)),
-        Pass("fold-batch-norm", lambda model, context: _fold_batch_norms(model, context, pinned)),
+        Pass("fold-batch-norm", lambda model, context: fold_batch_norms(model, context, pinned)),
         Pass("batch-norm-as-layer", _replace_batch_norms),
         Pass("subtract-by-adding", lambda model, _: _add_negated_constants(model, pinned)),
     ]
@@ -109,7 +109,7 @@ def _affine(norm: ir.Node) -> tuple[Array, Array] | None:
     return factor, shift - mean * factor
 
 
-def _fold_batch_norms(model: ir.Model, context: PassContext, pinned: Collection[str]) -> None:
+def fold_batch_norms(model: ir.Model, context: PassContext, pinned: Collection[str]) -> None:
     for norm in model.graph:
         if (affine := _affine(norm)) is None or (between := norm.inputs[0]) is None:
             continue
