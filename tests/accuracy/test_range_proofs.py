@@ -68,7 +68,7 @@ def test_a_deep_graph_is_watched_at_a_few_rectified_tensors():
 )
 def test_the_npu_reads_its_watches_rightly(shape):
     x = normal(*shape) + 0.1
-    proto = case("a = Mul(x, k) b = Mul(a, a) y = Log(b)", x, k=40.0).model
+    proto = case("a = Abs(x) s = Mul(a, k) y = Div(x, s)", x, k=2000.0).model
     source, options = qairt.convert(proto)._runner.model, CompileOptions(resolve_chip(), watch=True)
     watched = compile_sources([source], options)
     proof = watched.range_proof(source.name)

@@ -15,8 +15,8 @@ _WITHIN: dict[str, Interval] = {
     **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax", "Not", "And", "Or", "Xor"), (0, 1)),
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), (0, 1)),
     **dict.fromkeys(("Tanh", "Sin", "Cos", "Erf", "Sign", "LpNormalization"), (-1, 1)),
-    # The logarithms of fp16's smallest and largest numbers.
-    "Log": (-17, 12),
+    # The logarithms of float32's smallest and largest numbers.
+    "Log": (-104, 89),
 }
 _OF_ALL_OPERANDS = {
     "Add": "add",
