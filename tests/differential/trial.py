@@ -173,13 +173,14 @@ def _run_rounded(model, inputs):
     values = trace(model, inputs)
     values |= {"grid": np.float32(1), "splitter": np.float32(2**13 + 1), "zero": np.float32(0)}
     constants = {each.name for each in model.graph.initializer}
-    nodes = []
+    nodes, order = [], list(values)
 
     def round_tensor(name, position=0):
         if not name or values[name].dtype != np.float32:
             return name
-        # A kernel also rounds between its steps, so no constant shares the grid of the result.
-        stretch = 1 + (position + 1) / 29 if name in constants else 1
+        # Kernels round in ways of their own, so each tensor and each use of a constant has a grid.
+        use = position if name in constants else 0
+        stretch = 1 + (order.index(name) + 7 * use) % 31 / 31
         own, least, grid, x, big, rest, high, near, size, lost, rounded = (
             f"{name}/{stretch}/{step}" for step in range(11)
         )
@@ -190,7 +191,7 @@ def _run_rounded(model, inputs):
             nodes.extend(
                 onnx.helper.make_node(op_type, operands, [output])
                 for op_type, *operands, output in (
-                    ("Mul", "grid", own, grid),
+                    ("Pow", "grid", own, grid),
                     ("Mul", name, grid, x),
                     ("Mul", x, "splitter", big),
                     ("Sub", big, x, rest),

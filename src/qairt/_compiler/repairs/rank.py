@@ -68,10 +68,11 @@ def _merged(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
 
 @RANK.rule(f"{_ELEMENTWISE_OF_RANK_5} {_ELEMENTWISE_OF_RANK_4}", _MERGED)
 def _elementwise(op: Site, *inputs: Tensor | None) -> Tensor | None:
-    if _fits(op):
-        return None
     shape = op.outputs[0].shape
     operands = [x for x in inputs if x and x.rank]
+    # The kernels of rank 5 fail on some broadcasts.
+    if _fits(op, _USUAL_RANK if any(x and x.shape != shape for x in inputs) else None):
+        return None
     shapes = _merged([x.shape for x in operands])
     if shapes is None:
         lowered = {x: x.expand(*shape).reshape(-1, shape[-1]) for x in operands}

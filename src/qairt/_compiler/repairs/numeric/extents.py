@@ -44,7 +44,7 @@ _NEAR_THE_PEAK = 6
 # In deviations. The NPU's norms take the variance as a difference of squares, which then cancel.
 _FARTHEST_MEAN = 100
 # An element decides these however small it is, but needs none of its digits.
-_BY_SIGN = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign"})
+_BY_SIGN = frozenset("Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Sign".split())
 _DIGITS = 10
 # Functions that are about proportional to a small input.
 _THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "Tanh"})
@@ -181,15 +181,13 @@ def _pass_back(
         own = _share_among(need, sizes[result], [sizes[v] for v in factors], powers, is_mixed)
         yield from zip(factors, own, strict=True)
         yield from ((value, need) for index, value in inputs.items() if index >= len(powers))
+    elif operator in _BY_SIGN:
+        yield from ((v, min(sizes[v].peak, sizes[v].smallest + _DIGITS)) for v in inputs.values())
     elif operator in LINEAR or operator in INVARIANT:
         data = find_scaling_inputs(node)
         for index, value in inputs.items():
-            smallest, peak, _ = sizes[value]
-            if operator in _BY_SIGN:
-                yield value, min(peak, smallest + _DIGITS)
-            else:
-                is_term = operator in LINEAR and operator != "TopK" and index in data
-                yield value, need if is_term else peak
+            is_term = operator in LINEAR and operator != "TopK" and index in data
+            yield value, need if is_term else sizes[value].peak
     elif operator == "Log":
         yield from ((value, -math.inf) for value in inputs.values())
     else:

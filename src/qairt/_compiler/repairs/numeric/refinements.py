@@ -62,11 +62,17 @@ def _gelu(op: Site, x: Tensor) -> Tensor:
 
 
 def _hard_swish(op: Site, x: Tensor) -> Tensor:
-    return x * ((x.clip(-3, 3) + 3) / 6)
+    return x * ((x + 3).clip(0, 6) / 6)
 
 
 def _whole_number(op: Site, x: Tensor) -> Tensor:
-    return op.where(abs(x) < _WHOLE_FROM, op.again(x), x)
+    rounded = op.again(x)
+    # A comparison works in any units, while the node itself takes a tiny number for zero.
+    if op.op_type == "Floor":
+        rounded = op.where(x < 0, rounded.at_most(-1), rounded)
+    elif op.op_type == "Ceil":
+        rounded = op.where(x > 0, rounded.at_least(1), rounded)
+    return op.where(abs(x) < _WHOLE_FROM, rounded, x)
 
 
 def _softmax(op: Site, x: Tensor) -> Tensor:
@@ -171,6 +177,8 @@ def _choose(node: ir.Node, measured: Measurements) -> tuple[_Formula, str] | Non
         return _softmax_of_differences, "its largest score is subtracted first, to fit in fp16"
     if operator in _UNBOUNDED and Extent(high=extents[node.outputs[0]].high).find_shift():
         return _UNBOUNDED[operator], "its large results are passed around it, to be rescaled"
+    if operator in ("Ceil", "Floor") and extents[inputs[0]].find_shift() < 0:
+        return _whole_number, "the sign of its input is taken apart, to be rescaled"
     if operator in _KERNELS and _is_too_coarse(node, extents[node.outputs[0]]):
         return _KERNELS[operator].formula, "computed more finely, since its result is small"
     is_off_centre = node in measured.off_centre

@@ -61,7 +61,8 @@ def _wide_padding(
         w._replace(length=w.length - a - b, before=w.before + a, after=w.after + b)
         for w, (a, b) in zip(windows_of(op, lengths, weights.shape[2:]), earlier, strict=True)
     ]
-    if not any(map(_is_misplaced, windows)) or math.prod(weights.shape[2:]) == 1:
+    is_lone = math.prod(x.shape[1:]) == 1 and any(w.before + w.after for w in windows)
+    if not (is_lone or any(map(_is_misplaced, windows))) or math.prod(weights.shape[2:]) == 1:
         return None
     padded = bordered(op, x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], x.like(0))
     return op.again(padded, weights, bias, pads=None, auto_pad=None)

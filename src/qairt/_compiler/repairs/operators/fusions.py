@@ -11,6 +11,7 @@ from qairt._compiler.repairs.numeric.homogeneity import SUMS_OF_PRODUCTS
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.tensors import Array
 
 FUSIONS = RuleSet("prevent-fusions")
 
@@ -107,14 +108,33 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
 def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     if op.quantized or not x.is_float:
         return None
-    source = x.value
-    while op_of(source) in MOVES:
-        source = operands(source)[0]
-    constants = [contents for v in operands(source) if (contents := constant_of(v)) is not None]
-    if op_of(source) == "Concat":
-        is_faulty = any(contents.min() == contents.max() for contents in constants)
-    else:
-        # A Conv takes zeros rightly, in the amounts that its own repair leaves.
-        has_filling = any(each.dtype.kind == "f" and each.any() for each in constants)
-        is_faulty = op_of(source) == "Pad" and (op.op_type != "Conv" or has_filling)
-    return op.again(x.at_least(x), *others) if is_faulty else None
+    source = _look_behind_moves(x.value)
+    # A Conv takes zeros rightly, in the amounts that its own repair leaves.
+    is_padding = op.op_type == "Conv" and op_of(source) == "Pad" and not _has_filling(source)
+    return op.again(_fence(x), *others) if _is_bordered(source) and not is_padding else None
+
+
+def _fence(x: Tensor) -> Tensor:
+    """The same numbers, from a node that the compiler neither drops nor fuses."""
+    return x.at_least(x)
+
+
+def _look_behind_moves(value: ir.Value) -> ir.Value:
+    while op_of(value) in MOVES:
+        value = operands(value)[0]
+    return value
+
+
+def _find_constants(result: ir.Value) -> list[Array]:
+    return [contents for x in operands(result) if (contents := constant_of(x)) is not None]
+
+
+def _is_bordered(value: ir.Value) -> bool:
+    """Whether it comes from a Pad, or from a Concat that the compiler turns into one."""
+    if op_of(value) != "Concat":
+        return op_of(value) == "Pad"
+    return any(each.size and each.min() == each.max() for each in _find_constants(value))
+
+
+def _has_filling(padded: ir.Value) -> bool:
+    return any(each.dtype.kind == "f" and each.any() for each in _find_constants(padded))

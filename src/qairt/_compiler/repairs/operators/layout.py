@@ -96,7 +96,9 @@ def _trailing_pad(
         return None
     padding = padding_of(op, x, pads, axes)
     # The provider may make any axis the innermost, but of an image it is always the channels.
-    is_image = all(operator_of(user) in _ON_IMAGES for user in op.node.outputs[0].consumers())
+    result = op.node.outputs[0]
+    readers = map(operator_of, result.consumers())
+    is_image = not result.is_graph_output() and all(reader in _ON_IMAGES for reader in readers)
     if not any(before == 0 < after for before, after in (padding[1:2] if is_image else padding)):
         return None
     return bordered(op, *_cropped(x, padding), fill if fill and fill.size else x.like(0))

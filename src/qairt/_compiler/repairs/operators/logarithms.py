@@ -19,8 +19,8 @@ LOGARITHMS = RuleSet("guard-logarithms")
 
 # Stands for minus infinity: it is under the logarithm of any positive float32.
 _LOG_OF_ZERO = -104.0
-# fp16 holds a floor of this size to within 3%.
-_SMALLEST_FLOOR = 1e-6
+# fp16 holds a floor of this size with all its digits.
+_SMALLEST_FLOOR = 2.0**-14
 
 
 @LOGARITHMS.rule("Log", "guarded against zero, of which the NPU's Log is -7.6")

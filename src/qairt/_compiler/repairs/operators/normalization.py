@@ -32,6 +32,13 @@ def group_norm(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) ->
     return (parts * scale.reshape(-1, 1) + bias.reshape(-1, 1)).reshape(*x.shape)
 
 
+@NORMALIZATION.rule("LayerNormalization", "written as its bias, since each row has one element")
+def _centred_alone(op: Site, x: Tensor, _: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if math.prod(x.shape[op.attribute("axis", -1) :]) > 1 or len(op.outputs) > 1 or op.quantized:
+        return None
+    return x * 0 + (bias or 0)
+
+
 @NORMALIZATION.rule(
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
     "normalized over one last axis, with its statistics computed apart",

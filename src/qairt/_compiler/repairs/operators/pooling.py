@@ -89,13 +89,14 @@ def _lp_pool(op: Site, x: Tensor) -> Tensor:
 @POOLING.rule(
     "MaxPool",
     "computed as the largest of shifted slices",
-    fault="the NPU's MaxPool takes only plain windows of float images, and crashes on thin ones",
+    fault="the NPU's MaxPool is right only for plain windows of float images, and not for all",
 )
 def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
     windows = _windows(op, x)
     is_native = len(windows) <= 2 and all(w.dilation == 1 for w in windows) and x.is_float
     is_thin = len(windows) == 2 and any(w.kernel == 1 < w.stride for w in windows)
-    if is_native and not is_thin and not op.wants(1):
+    is_shifted = any(w.kernel == w.stride == 2 and w.before for w in windows)
+    if is_native and not is_thin and not is_shifted and not op.wants(1):
         return None
     # Repeating an element of the same window leaves its maximum alone, in any type or encoding.
     largest = x
