@@ -40,6 +40,9 @@ from qairt._formats.range_proof import (
 _TYPICAL: Interval = (-16.0, 16.0)
 # From here fp16 rounds an angle by a sixtieth of a radian.
 _LARGEST_ANGLE = 64.0
+# From here it puts one number in a hundred on the other side of a whole one.
+_LARGEST_ROUNDED = 16.0
+_MAGNIFYING = ("Log", "Reciprocal", "Div", "Sign", "LpNormalization")
 
 
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
@@ -141,7 +144,7 @@ def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
     """The tensors whose smallest elements decide the node's result."""
     given = operands(node.outputs[0])
     inverts = node.op_type == "Pow" and (scalar_of(given[1]) or -1) < 0
-    if not (inverts or node.op_type in ("Log", "Reciprocal", "Div")):
+    if not (inverts or node.op_type in _MAGNIFYING):
         return
     value = last = given[1] if node.op_type == "Div" else given[0]
     if not is_float(value):
@@ -161,6 +164,8 @@ def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
         yield given[-1], LARGEST_DIVISOR
     elif node.op_type in ("Sin", "Cos"):
         yield given[0], _LARGEST_ANGLE
+    elif node.op_type in ("Round", "Floor", "Ceil"):
+        yield given[0], _LARGEST_ROUNDED
 
 
 def _is_rectified(value: ir.Value) -> bool:
