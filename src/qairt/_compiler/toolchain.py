@@ -2,11 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from qairt._compiler.artifact import FILE_NAMES, Kind
+from qairt._compiler.budget import Budget, ModelSize
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._errors import (
@@ -20,6 +22,7 @@ from qairt._formats.digests import stamp_of
 from qairt._formats.tensors import format_shape
 from qairt._targets import libraries as installed
 from qairt._targets.local import LOCAL, local_libraries
+from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
 from qairt._targets.worker_target import Libraries
 from qairt._worker.options import GraphOptions
@@ -67,6 +70,28 @@ def describe(path: Path, kind: Kind) -> dict[str, Any]:
         return worker.request(request, action="read it", timeout=_READING_SECONDS)[0]
     finally:
         worker.stop_when_idle()
+
+
+def _measure_graph(source: Source, graph: bytes) -> ModelSize:
+    import onnx
+
+    body = onnx.load_from_string(graph).graph
+    shapes = (value.type.tensor_type.shape for value in (*body.value_info, *body.output))
+    return ModelSize(
+        len(graph) + sum(path.stat().st_size for path in source.companions),
+        len(body.node),
+        sum(math.prod(size.dim_value for size in shape.dim) for shape in shapes),
+    )
+
+
+def _measure_dlcs(dlcs: Sequence[Dlc]) -> ModelSize:
+    paths = [Path(dlc.path) for dlc in dlcs]
+    described = [describe(path, "dlc") for path in paths]
+    return ModelSize(
+        sum(path.stat().st_size for path in paths),
+        sum(len(graph["nodes"]) for dlc in described for graph in dlc["graphs"]),
+        sum(dlc["elements"] for dlc in described),
+    )
 
 
 class Toolchain:
@@ -140,7 +165,9 @@ class Toolchain:
             # The next worker starts on the core that the host is about to leave idle.
             self._finalizer.prefetch({"op": "build_id", "library": self._libraries.backend})
         request = {"op": "lower", "arguments": arguments}
-        return self._ask(self._lowerer, request, source.name, graph)
+        return self._ask(
+            self._lowerer, request, source.name, lambda: _measure_graph(source, graph), graph
+        )
 
     def _mixed_settings(self, name: str) -> dict[str, str]:
         options = self._options
@@ -193,18 +220,35 @@ class Toolchain:
             "options": options.engine._replace(enable_graphs=())._asdict(),
             "path": str(path),
         }
-        return self._ask(self._finalizer, request, name)
+        return self._ask(self._finalizer, request, name, lambda: _measure_dlcs(dlcs))
 
     def _ask(
-        self, worker: Worker, request: dict[str, Any], name: str, *blobs: bytes
+        self,
+        worker: Worker,
+        request: dict[str, Any],
+        name: str,
+        measure: Callable[[], ModelSize],
+        *blobs: bytes,
     ) -> dict[str, Any]:
         action = f"compile {name!r} for {self._options.backend} of {self._options.chip}"
+        budget = Budget(action, measure)
+
+        def attempt() -> dict[str, Any]:
+            with worker.lock:
+                channel = worker.start()
+                assert isinstance(channel, ProcessChannel)
+                with channel.watch(budget.check):
+                    return worker.request(request, blobs, action=action)[0]
+
         try:
             if worker.has_answered:
                 # Qualcomm's compiler keeps state between graphs, which may be what crashed it.
                 with contextlib.suppress(WorkerLostError):
-                    return worker.request(request, blobs, action=action)[0]
-            return worker.request(request, blobs, action=action)[0]
+                    return attempt()
+            return attempt()
+        except CompileError:
+            worker.stop()
+            raise
         except ExecutionError as error:
             # What failed may have left the compiler in any state.
             worker.stop()

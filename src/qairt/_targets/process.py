@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 from qairt._errors import ExecutionError
 from qairt._targets.interface import Channel
+from qairt._targets.watchdog import Check, watch
 from qairt._worker import bundle
 from qairt._worker.pipes import eager_reader, write_all
 from qairt._worker.scratch import scratch_parent
@@ -102,6 +103,10 @@ class ProcessChannel(Channel):
         for stream in (self._requests, self._replies, self._lifeline, self._log):
             if stream is not None:
                 stream.close()
+
+    def watch(self, check: Check) -> contextlib.AbstractContextManager[None]:
+        """Within the block, the worker is killed as soon as `check` raises."""
+        return watch(self._process, check)
 
     def _before(self, deadline: float, wait: Callable[[], _Result]) -> _Result:
         """Pipes cannot time out on every platform, but killing the worker ends any wait."""

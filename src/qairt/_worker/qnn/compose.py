@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import platform
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -57,6 +58,8 @@ class Composer:
         self._kept: list[object] = []
         self.handles: dict[str, c_void_p] = {}
         self.nodes: dict[str, list[tuple[str, str, list[str], list[str]]]] = {}
+        self.elements = 0
+        """Of all the tensors that nodes compute."""
 
     def compose(self, system: System, dlc: c_void_p, context: c_void_p) -> list[dict[str, Any]]:
         """The graphs, as `describe_graph` gives them."""
@@ -130,6 +133,7 @@ class Composer:
         outputs = [node.outputs[index] for index in range(node.output_count)]
         for tensor in (*inputs, *outputs):
             self._expose(tensor)
+        self.elements += sum(math.prod(tensor.dimensions[: tensor.rank]) for tensor in outputs)
         self._current.append(
             (
                 abi.text(node.name),

@@ -32,7 +32,10 @@ def describe_dlc(system: System, path: str) -> dict[str, Any]:
     composer = Composer(None)
     with system.opened_dlc(path) as dlc:
         graphs = composer.compose(system, dlc, c_void_p(1))
-    return {"graphs": [graph | {"nodes": composer.nodes[graph["name"]]} for graph in graphs]}
+    return {
+        "graphs": [graph | {"nodes": composer.nodes[graph["name"]]} for graph in graphs],
+        "elements": composer.elements,
+    }
 
 
 @contextlib.contextmanager
