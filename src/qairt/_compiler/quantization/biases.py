@@ -1,5 +1,7 @@
 """Biases, which the NPU adds as 32-bit integers in steps of input scale times weight scale."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from qairt._compiler.graphs import name_of
@@ -8,6 +10,18 @@ from qairt._compiler.quantization.plan import FILE, Choice, Planner, extremes_of
 from qairt._compiler.quantization.ranges import asymmetric
 from qairt._formats.encodings import Encoding
 from qairt._formats.tensors import Array
+
+
+class Bias(NamedTuple):
+    """The float values of a bias, and the size of their steps: one, or one for each value."""
+
+    values: Array
+    scale: Array
+
+    def count_steps(self) -> Array:
+        limits = np.iinfo(np.int32)
+        steps = np.rint(self.values.astype(np.float64) / self.scale)
+        return np.asarray(steps.clip(limits.min, limits.max), np.int32)
 
 
 def input_to_average(layer: Layer) -> str | None:

@@ -108,7 +108,8 @@ class Network:
         self.model, self.given = model, given
         self.layers: list[Layer] = []
         self.signals: list[Signal] = []
-        self.movers: list[ir.Node] = []
+        self.movers: set[ir.Node] = set()
+        self.unrounded: set[ir.Node] = set()
         self.signal_of: dict[ir.Value, Signal] = {}
         absorbed = set()
         for node in _data_nodes(model.graph):
@@ -146,7 +147,7 @@ class Network:
     def _add_mover(self, node: ir.Node) -> None:
         assert node.inputs[0] is not None
         signal = self._signal(node.inputs[0])
-        self.movers.append(node)
+        self.movers.add(node)
         for value in filter(_is_float, node.outputs):
             signal.tensors.append(value)
             self.signal_of[value] = signal

@@ -10,10 +10,11 @@ from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.quantization.biases import input_to_average
 from qairt._compiler.quantization.calibration import Calibration, Samples, calibrate
 from qairt._compiler.quantization.concat import concat_warnings, widen_concats
+from qairt._compiler.quantization.graph_plan import plan_graph
 from qairt._compiler.quantization.layers import Network
 from qairt._compiler.quantization.plan import Planner, Widths
 from qairt._compiler.quantization.prepare import prepare
-from qairt._compiler.quantization.qdq import plan_for, write_plan
+from qairt._compiler.quantization.qdq import write_plan
 from qairt._compiler.quantization.recipe import Recipe
 from qairt._compiler.quantization.report import (
     float_nodes,
@@ -82,7 +83,7 @@ def quantize(
                 "model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
             )
 
-    plan = plan_for(planner, widths)
+    plan = plan_graph(planner, widths)
     tensors = tensor_entries(network, plan)
     return write_plan(model, plan), {
         "precision": usual_precision(base) or recipe.precision,

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from onnxruntime.quantization.quant_utils import compute_scale_zp
 
 from qairt._compiler.quantization.recipe import Recipe
 from qairt._formats.encodings import Encoding
@@ -90,11 +89,12 @@ def _by_entropy(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
 
 
 def asymmetric(low: float, high: float, bits: int) -> Encoding:
-    limits = np.array([low, high], np.float32)
-    levels = np.array([0, 2**bits - 1], np.int64)
-    narrowest = _NARROWEST_RANGE if low == high == 0 else None
-    zero_point, scale = compute_scale_zp(*limits, *levels, min_real_range=narrowest)
-    return Encoding.of(bits, scale, -zero_point)
+    """The encoding whose levels span a range, stretched to hold zero."""
+    low, high = min(low, 0), max(high, 0)
+    scale = (high - low) / (2**bits - 1)
+    if scale < np.finfo(np.float32).tiny:
+        return Encoding.of(bits, _NARROWEST_RANGE / (2**bits - 1), 0)
+    return Encoding.of(bits, scale, round(low / scale))
 
 
 def symmetric(weight: Array, bits: int, axis: int | None) -> Encoding:

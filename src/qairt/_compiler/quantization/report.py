@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from qairt._compiler.graphs import name_of
+from qairt._compiler.quantization.graph_plan import GraphPlan
 from qairt._compiler.quantization.layers import CONTROL_FLOW, Layer, Network, source_name
 from qairt._compiler.quantization.plan import Choice, Widths
-from qairt._compiler.quantization.qdq import Plan
 
 
 def _entry(kind: str, choice: Choice) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def _entry(kind: str, choice: Choice) -> dict[str, Any]:
     return entry | {"scale": float(encoding.scale[0]), "offset": int(encoding.offset[0])}
 
 
-def tensor_entries(network: Network, plan: Plan) -> dict[str, dict[str, Any]]:
+def tensor_entries(network: Network, plan: GraphPlan) -> dict[str, dict[str, Any]]:
     """The encoding of each tensor and where it came from, in the order of the graph."""
     entries = {}
     roles = {(layer.name, c.position): c.role for layer in network.layers for c in layer.constants}
@@ -26,14 +26,13 @@ def tensor_entries(network: Network, plan: Plan) -> dict[str, dict[str, Any]]:
         for index, value in enumerate((*node.inputs, *node.outputs)):
             if value is None:
                 continue
-            use = name_of(node), index
-            name = plan.copies.get(use, name_of(value))
+            use, name = (name_of(node), index), name_of(value)
             if name in plan.activations:
                 entries[name] = _entry("activation", plan.activations[name])
-            elif name in plan.constants:
+            elif use in plan.constants:
                 kind = roles.get(use, "operand").replace("operand", "constant")
-                entries[source_name(value)] = _entry(kind, plan.constants[name])
-            elif name in plan.biases:
+                entries[source_name(value)] = _entry(kind, plan.constants[use])
+            elif use in plan.biases:
                 entries[source_name(value)] = {"kind": "bias", "origin": "derived", "bits": 32}
     return entries
 

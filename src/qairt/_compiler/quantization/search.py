@@ -16,10 +16,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.graphs import name_of, run_on_cpu
+from qairt._compiler.quantization.graph_plan import plan_graph
 from qairt._compiler.quantization.layers import Layer
 from qairt._compiler.quantization.plan import FILE, Planner, Precision, Widths
 from qairt._compiler.quantization.probe import Probe, Rounding, relative_noise
-from qairt._compiler.quantization.qdq import plan_for, write_plan
+from qairt._compiler.quantization.qdq import write_plan
 from qairt._errors import UnsupportedError
 from qairt._formats.tensors import Array
 
@@ -70,7 +71,7 @@ def search(
 
     @functools.cache
     def measured(precisions: tuple[Precision, ...]) -> tuple[float, str]:
-        plan = plan_for(planner, dict(zip(base, precisions, strict=True)))
+        plan = plan_graph(planner, dict(zip(base, precisions, strict=True)))
         noise = relative_noise(expected, run(write_plan(model, plan)))
         return float(-10 * np.log10(noise.max() + 1e-30)), [*outputs.values()][noise.argmax()]
 
