@@ -181,10 +181,13 @@ def _transpose_as_conv(
     grouped = weights.reshape(groups, -1, weights.shape[1], math.prod(kernel))
     mirrored = grouped.transpose(0, 2, 1, 3).flip(3).reshape(groups * weights.shape[1], -1, *kernel)
     reach = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
-    y = op("Conv", _spread(x, strides), mirrored, group=groups, dilations=dilations, pads=reach * 2)
+    pads = reach + [size + max(-end, 0) for size, (_, end) in zip(reach, crops, strict=True)]
+    y = op(
+        "Conv", _spread(x, strides), mirrored, bias, group=groups, dilations=dilations, pads=pads
+    )
     for axis, (start, end) in enumerate(crops, start=2):
         y = y.slice(axis, start, y.shape[axis] - max(end, 0))
-    return _finished(y, [max(-end, 0) for _, end in crops], bias)
+    return y
 
 
 @CONVOLUTION.rule(
