@@ -11,7 +11,13 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from qairt._compiler.graphs import constant_of, fixed_shape_of, operator_of
-from qairt._compiler.repairs.rewriting.encodings import dequantized, dequantizer_of, has_one_scale
+from qairt._compiler.repairs.rewriting.encodings import (
+    dequantized,
+    dequantizer_of,
+    has_one_scale,
+    is_symmetric,
+    move_channels,
+)
 from qairt._formats.tensors import Array
 
 if TYPE_CHECKING:
@@ -226,6 +232,8 @@ class Tensor:
         pads = [*rest, *before, *rest, *after]
         if (contents := self.constant) is not None:
             amounts = np.reshape(pads, (2, -1)).T
+            if not fill and is_symmetric(self.value):
+                return self._moved(lambda a: np.pad(a, amounts)) or self
             return self.site.constant(np.pad(contents, amounts, constant_values=fill))
         return self.site("Pad", self, pads, self.like(fill) if fill else None)
 
@@ -246,7 +254,7 @@ class Tensor:
         return self.site(op_type, self, other)
 
     def _moved(self, move: Callable[[Array], Array]) -> Tensor | None:
-        """Rearranges a constant now, and keeps it quantized where one scale covers it."""
+        """Rearranges a constant now, and keeps it quantized where its scales allow."""
         dequantizer = dequantizer_of(self.value)
         if dequantizer is not None and has_one_scale(dequantizer):
             if (stored := constant_of(dequantizer.inputs[0])) is None:
@@ -254,6 +262,14 @@ class Tensor:
             encoding = [Tensor(self.site, value) for value in dequantizer.inputs[1:] if value]
             inputs = [self.site.constant(move(stored)), *encoding]
             return self.site.add("DequantizeLinear", inputs, {}, domain=dequantizer.domain)[0]
+        if dequantizer is not None and (moved := move_channels(dequantizer, move)):
+            stored, scale, axis = moved
+            inputs = list(
+                map(self.site.constant, (stored, scale, np.zeros_like(scale, stored.dtype)))
+            )
+            return self.site.add("DequantizeLinear", inputs, {"axis": axis}, 1, dequantizer.domain)[
+                0
+            ]
         contents = self.constant
         return None if contents is None else self.site.constant(move(contents))
 
