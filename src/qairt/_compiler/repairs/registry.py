@@ -28,6 +28,7 @@ from qairt._compiler.repairs.operators.logarithms import LOGARITHMS
 from qairt._compiler.repairs.operators.normalization import NORMALIZATION
 from qairt._compiler.repairs.operators.pooling import POOLING
 from qairt._compiler.repairs.operators.quantized import QUANTIZED
+from qairt._compiler.repairs.operators.quantized_ranges import QUANTIZED_RANGES
 from qairt._compiler.repairs.operators.recurrent import RECURRENT
 from qairt._compiler.repairs.operators.reductions import REDUCTIONS
 from qairt._compiler.repairs.operators.resize import RESIZE
@@ -39,6 +40,9 @@ from qairt._compiler.repairs.shared_constants import separate_shared_constants
 from qairt._errors import ArgumentError, suggest
 
 _DECOMPOSITIONS = (
+    # These see each node with its quantizers, before others compute it in floats.
+    QUANTIZED_RANGES,
+    QUANTIZED,
     STANDARD_FUNCTIONS,
     CONTROL_FLOW,
     FUSED,
@@ -57,7 +61,6 @@ _DECOMPOSITIONS = (
     ELEMENTWISE,
     INDEXING,
     LAYOUT,
-    QUANTIZED,
 )
 # These come last: they hide the patterns, and change the types, that the others look at.
 _FITTINGS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)

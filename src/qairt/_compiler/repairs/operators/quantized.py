@@ -1,5 +1,179 @@
-"""Operators that the NPU gets wrong, or lacks, only on integers."""
+"""Operators that the NPU gets wrong, or cannot compile, only on integers."""
 
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.graphs import operator_of
+from qairt._compiler.repairs.operators.layout import bordered, padding_of
+from qairt._compiler.repairs.operators.windows import windows_of
+from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, has_one_scale
+from qairt._compiler.repairs.rewriting.rounding import (
+    count_bits,
+    find_encoding,
+    find_encodings,
+    measure_range,
+    multiply,
+    requantize,
+    round_to,
+    span,
+    store,
+)
 from qairt._compiler.repairs.rewriting.rules import RuleSet
+from qairt._compiler.repairs.rewriting.site import Site
+from qairt._compiler.repairs.rewriting.tensor import Tensor
 
 QUANTIZED = RuleSet("rewrite-quantized")
+
+# The compiler may drop any of these from between two nodes, and then merge the two.
+_TRANSPARENT = frozenset(
+    {"DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze"}
+    | {"Transpose", "Unsqueeze"}
+)
+_LONGEST_SOUND_GATHER = 31
+
+
+def _find_origin(x: Tensor) -> str:
+    """The operator that computed the values of a tensor, rearranging and rounding aside."""
+    value: ir.Value | None = x.value
+    while value is not None and (node := value.producer()) is not None:
+        if operator_of(node) not in _TRANSPARENT:
+            return operator_of(node)
+        value = node.inputs[0]
+    return ""
+
+
+@QUANTIZED.rule(
+    "Pad",
+    "written as Concat",
+    fault="the NPU pads a slice with what was cut off, and clips the value to the input's range",
+)
+def _pad(
+    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor | None:
+    if op.attribute("mode", "constant") != "constant" or not (encodings := find_encodings(op)):
+        return None
+    padding = padding_of(op, x, pads, axes)
+    value = op.known(fill).item() if fill and fill.size else 0
+    is_cut = _find_origin(x) in ("Slice", "Split", "Pad", "Concat")
+    if min(map(min, padding)) < 0 or not any(map(any, padding)) or not (value or is_cut):
+        return None
+    border = np.clip(value, *measure_range(encodings[1]))
+    return bordered(op, requantize(x, encodings[1]), padding, x.like(border))
+
+
+@QUANTIZED.rule(
+    "MatMul Gemm",
+    "computed for two rows",
+    fault="the compiler never ends on one number times weights with a scale for each channel",
+)
+def _product_of_one_number(op: Site, x: Tensor, weights: Tensor, *bias: Tensor) -> Tensor | None:
+    dequantizer = dequantizer_of(weights.value)
+    if x.size > 1 or dequantizer is None or has_one_scale(dequantizer) or not find_encoding(x):
+        return None
+    rows = x.reshape(1, 1).expand(2, 1)
+    return op.again(rows, weights, *bias, transA=None).slice(0, 0, 1).reshape(*op.outputs[0].shape)
+
+
+@QUANTIZED.rule(
+    "Conv",
+    "computed at every position, and then thinned out",
+    fault="the compiler fails on long depthwise strides, and at 16 bits on dilation with a stride",
+)
+def _strided_conv(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if x.rank != 4 or not (encodings := find_encodings(op)):
+        return None
+    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    strides, is_dilated = [w.stride for w in windows], any(w.dilation > 1 for w in windows)
+    is_long = weights.shape[1] == 1 and max(strides) > 2 and strides != [3, 3]
+    if not is_long and not (is_dilated and max(strides) > 1 and count_bits(encodings[0]) == 16):
+        return None
+    pads = [w.before for w in windows] + [w.after for w in windows]
+    y = op.again(x, weights, bias, strides=None, pads=pads, auto_pad=None)
+    for axis, stride in enumerate(strides, start=2):
+        y = y.slice(axis, 0, y.shape[axis], stride)
+    return y
+
+
+@QUANTIZED.rule(
+    "PRelu",
+    "written with Min, Mul and Add",
+    fault="the compiler fails on a 16-bit PRelu with more than one slope",
+)
+def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or count_bits(encodings[0]) == 8 or slope.size == 1:
+        return None
+    own, result = encodings
+    negative = round_to(op("Min", x, store(op, 0, own)), own)
+    return round_to(op("Relu", x), result) + round_to(negative * slope, result)
+
+
+@QUANTIZED.rule(
+    "CumSum", "computed in 16 bits", fault="the NPU's 8-bit CumSum is wrong along most axes"
+)
+def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or count_bits(encodings[0]) == 16:
+        return None
+    own, result = (span(*measure_range(each), np.uint16) for each in encodings)
+    return round_to(op.again(requantize(x, own), axis), result)
+
+
+@QUANTIZED.rule(
+    "ReduceMax ReduceMin",
+    "removed, since its axes have one element",
+    fault="the NPU mirrors the values when it takes the least of one",
+)
+def _extreme_of_one(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or x.size != op.outputs[0].size:
+        return None
+    return multiply(x, 1).reshape(*op.outputs[0].shape)
+
+
+@QUANTIZED.rule(
+    "Max Min",
+    "its constant is put second",
+    fault="the compiler fails on a constant first operand in the encoding of the second",
+)
+def _constant_first(op: Site, *operands: Tensor) -> Tensor | None:
+    if len(operands) != 2 or not find_encodings(op):
+        return None
+    first, second = operands
+    return (
+        op.again(second, first) if first.constant is not None and second.constant is None else None
+    )
+
+
+@QUANTIZED.rule(
+    "Gather",
+    "its axis is moved to the end",
+    fault="the NPU's 16-bit Gather is wrong from the 32nd of short rows on",
+)
+def _gather_of_short_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
+    encoding = find_encoding(x)
+    if not encoding or count_bits(encoding) == 8 or indices.size <= _LONGEST_SOUND_GATHER:
+        return None
+    axis = op.attribute("axis", 0) % x.rank
+    if not 1 < math.prod(x.shape[axis + 1 :]) <= 4:
+        return None
+    columns = x.around(axis).transpose(0, 2, 1).take(indices.reshape(-1), 2)
+    return columns.transpose(0, 2, 1).reshape(*op.outputs[0].shape)
+
+
+@QUANTIZED.rule(
+    "Concat",
+    "written as Tile",
+    fault="the NPU multiplies wrongly by a column that is joined to itself",
+)
+def _repeated_column(op: Site, *parts: Tensor) -> Tensor | None:
+    x, encodings = parts[0], find_encodings(op)
+    if not encodings or len(parts) < 3 or any(part.value is not x.value for part in parts):
+        return None
+    axis = op.attribute("axis") % x.rank
+    repeats = [len(parts) if each == axis else 1 for each in range(x.rank)]
+    return op("Tile", requantize(x, encodings[1]), repeats)

@@ -1,0 +1,92 @@
+"""Builds quantized tensors within a rewrite, so that its new nodes run on integers too."""
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from qairt._compiler.graphs import MICROSOFT, quantization_of
+from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, find_quantizer_after
+from qairt._compiler.repairs.rewriting.site import Site
+from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.tensors import Array, Quantization
+
+_FIRST_OPSET_WITH_16_BITS = 21
+
+
+def find_encoding(x: Tensor) -> Quantization | None:
+    """The encoding that a tensor was dequantized from, if it has one scale and 8 or 16 bits."""
+    found = quantization_of(dequantizer_of(x.value), "DequantizeLinear")
+    return found if found and found.dtype.itemsize <= 2 and x.dtype == np.float32 else None
+
+
+def find_encodings(op: Site) -> tuple[Quantization, Quantization] | None:
+    """The encodings of the first input and of the result, if the node runs on integers."""
+    first = op.inputs[0] and find_encoding(op.inputs[0])
+    result = quantization_of(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
+    return (first, result) if first and result else None
+
+
+def count_bits(encoding: Quantization) -> int:
+    return 8 * encoding.dtype.itemsize
+
+
+def list_levels(encoding: Quantization) -> Array:
+    """Every value that the encoding holds, from the lowest."""
+    stored = np.iinfo(encoding.dtype)
+    steps = np.arange(stored.min, stored.max + 1) + encoding.offset
+    return np.asarray(steps.astype(np.float32) * np.float32(encoding.scale))
+
+
+def measure_range(encoding: Quantization) -> tuple[float, float]:
+    stored = np.iinfo(encoding.dtype)
+    low, high = ((end + encoding.offset) * encoding.scale for end in (stored.min, stored.max))
+    return low, high
+
+
+def measure_peak(encoding: Quantization) -> float:
+    return max(map(abs, measure_range(encoding)))
+
+
+def span(low: float, high: float, dtype: DTypeLike) -> Quantization:
+    """The encoding whose levels cover a range that holds zero."""
+    stored = np.iinfo(np.dtype(dtype))
+    scale = float(np.float32((high - low) / (stored.max - stored.min)))
+    return Quantization(scale, round(low / scale) - stored.min, np.dtype(dtype))
+
+
+def round_to(x: Tensor, encoding: Quantization) -> Tensor:
+    """The result of a new node, quantized and dequantized."""
+    stored = _add_quantizer(x.site, "QuantizeLinear", x, encoding)
+    return _add_quantizer(x.site, "DequantizeLinear", stored, encoding)
+
+
+def store(op: Site, values: ArrayLike, encoding: Quantization) -> Tensor:
+    """A constant in an encoding. Values beyond its range saturate, and NaN becomes zero."""
+    limits = np.iinfo(encoding.dtype)
+    steps = np.rint(np.nan_to_num(np.asarray(values, np.float64) / encoding.scale))
+    stored = op.constant((steps - encoding.offset).clip(limits.min, limits.max), encoding.dtype)
+    return _add_quantizer(op, "DequantizeLinear", stored, encoding)
+
+
+def multiply(x: Tensor, factor: float) -> Tensor:
+    """A quantized tensor times a positive number. The result has yet to be rounded."""
+    encoding = find_encoding(x)
+    assert encoding is not None
+    # The 16-bit kernel loses precision unless the factor takes the highest level.
+    step = factor / np.iinfo(encoding.dtype).max
+    return x.site("Mul", x, store(x.site, factor, Quantization(step, 0, encoding.dtype)))
+
+
+def requantize(x: Tensor, encoding: Quantization) -> Tensor:
+    """A quantized tensor in another encoding."""
+    own = find_encoding(x)
+    if own is None or own == encoding:
+        return x
+    # ONNX Runtime would merge two pairs of quantizers of one type that nothing separates.
+    return round_to(multiply(x, 1) if own.dtype == encoding.dtype else x, encoding)
+
+
+def _add_quantizer(op: Site, op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
+    is_standard = op.opset >= _FIRST_OPSET_WITH_16_BITS or count_bits(encoding) == 8
+    scale = op.constant(encoding.scale, np.float32)
+    zero_point = op.constant(-encoding.offset, encoding.dtype)
+    return op.add(op_type, [x, scale, zero_point], {}, domain="" if is_standard else MICROSOFT)[0]
