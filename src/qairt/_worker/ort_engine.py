@@ -37,6 +37,8 @@ _PERF_PROFILES = {
 _SLOW_ON_CPU = ("SkipLayerNormFusion", "MatMulAddFusion")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ (?:[^\n]*?\)(?: const)? (?:\[with [^\]]*\] )?)?")
+# How ONNX Runtime fails to prepare one 8-bit weight for two of its precise integer kernels.
+_SHARED_WEIGHT = "Attempt to replace the existing tensor"
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 _KERNEL_SUFFIX = "_kernel_time"
 
@@ -132,6 +134,13 @@ class OrtProgram:
 
     def _on_cpu(self, settings: Any) -> Any:
         options = {"enable_fallback": False, "disabled_optimizers": _SLOW_ON_CPU}
+        try:
+            return self._ort.InferenceSession(self._path, settings, [CPU_PROVIDER], **options)
+        except Exception as error:
+            if _SHARED_WEIGHT not in str(error):
+                raise
+        # Floats give the same result, from the same rounded values.
+        settings.add_session_config_entry("session.disable_quant_qdq", "1")
         return self._ort.InferenceSession(self._path, settings, [CPU_PROVIDER], **options)
 
     def _new_session(self, trace_prefix: str | None = None) -> Any:
