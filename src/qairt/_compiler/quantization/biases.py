@@ -8,7 +8,6 @@ from qairt._compiler.graphs import name_of
 from qairt._compiler.quantization.layers import Constant, Layer, source_name
 from qairt._compiler.quantization.plan import FILE, Choice, Planner, extremes_of, values_of
 from qairt._compiler.quantization.ranges import asymmetric
-from qairt._formats.encodings import Encoding
 from qairt._formats.tensors import Array
 
 
@@ -64,8 +63,4 @@ def with_room_for(bias: Array, weight: Choice, input_scale: Array) -> Choice:
     encoding = weight.encoding
     peak = np.abs(bias).reshape(-1) if encoding.scale.size == bias.size else np.abs(bias).max()
     # Half the range is left for the sum of products.
-    needed = peak / (input_scale.astype(np.float64) * 2**30)
-    if np.all(needed <= encoding.scale):
-        return weight
-    scale = np.maximum(encoding.scale, needed)
-    return weight._replace(encoding=Encoding.of(encoding.bits, scale, encoding.offset))
+    return weight.coarsen_to(peak / (input_scale.astype(np.float64) * 2**30))

@@ -40,11 +40,15 @@ def calibrate(
     model: ir.Model,
     tensors: Sequence[str],
     averaged: Collection[str],
+    tested: Collection[str],
     samples: Samples,
     recipe: Recipe,
 ) -> Calibration:
-    """Observe the named tensors, given in graph order. Memory does not grow with the set."""
-    result = Calibration({name: Observed() for name in tensors})
+    """Observe the named tensors, given in graph order. Memory does not grow with the set.
+
+    Of those that are `tested`, it also notes whether they hold whole numbers.
+    """
+    result = Calibration({name: Observed(is_whole=name in tested) for name in tensors})
     stride = 1
     for run in _runs(model, [*tensors, *averaged], samples, recipe.state):
         for name, observed in result.observed.items():
@@ -56,6 +60,7 @@ def calibrate(
                     "infinite constant in the model with a finite one."
                 )
             observed.widen(low, high)
+            observed.is_whole = observed.is_whole and not np.any(run.values[name] % 1)
         for name in averaged:
             values, so_far = run.values[name], result.means.get(name, 0.0)
             mean = values.mean((0, *range(2, values.ndim)), np.float64)

@@ -4,13 +4,16 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 
 from qairt._compiler.graphs import name_of
 from qairt._compiler.quantization.biases import Bias, bias_of, with_room_for
-from qairt._compiler.quantization.layers import Layer, Signal
+from qairt._compiler.quantization.layers import NORMS, Layer, Signal
 from qairt._compiler.quantization.plan import FILE, Choice, Planner, Precision, Widths
 from qairt._compiler.quantization.ranges import symmetric
+
+# Input scale times weight scale over output scale. Far below this, the NPU's result is noise.
+_LEAST_MULTIPLIER = 2.0**-24
+_NORM_BIAS_LEVELS = 2**20
 
 Use: TypeAlias = tuple[str, int]
 """The name of a node, and the position of one of its inputs."""
@@ -30,7 +33,7 @@ class GraphPlan:
 
 
 def plan_graph(planner: Planner, widths: Widths) -> GraphPlan:
-    plan = GraphPlan(unrounded=set(map(name_of, planner.network.unrounded)))
+    plan = GraphPlan(unrounded=set(map(name_of, planner.unrounded)))
     for signal in planner.network.signals:
         if (bits := planner.stored_bits(signal, widths)) is not None:
             _plan_signal(plan, planner, signal, bits)
@@ -70,17 +73,16 @@ def _plan_reads(
             continue
         assert signal is not None
         stored = plan.activations[name_of(value)]
-        choice = _choose_read(planner, signal, widths[layer], layer.computed_weight, value)
+        is_weight = position == 1 and layer.computed_weight is not None
+        choice = _choose_read(planner, signal, widths[layer], is_weight)
         read[position] = choice
         if choice.signed or choice.encoding.bits != stored.encoding.bits:
             plan.conversions[layer.name, position] = choice
     return read
 
 
-def _choose_read(
-    planner: Planner, signal: Signal, precision: Precision, weight: ir.Value | None, value: ir.Value
-) -> Choice:
-    if value is not weight:
+def _choose_read(planner: Planner, signal: Signal, precision: Precision, is_weight: bool) -> Choice:
+    if not is_weight:
         return planner.of_signal(signal, precision.activations)
     if precision.weights < 16:
         # Else the NPU would narrow it itself, and the CPU's result would not show that.
@@ -96,13 +98,23 @@ def _plan_constants(
         if constant.role != "bias":
             choice = planner.of_constant(layer, constant, precision)
             plan.constants[layer.name, constant.position] = choice
+    first, second = ((layer.name, position) for position in (0, 1))
+    data, weight = read.get(0) or plan.constants.get(first), plan.constants.get(second)
+    if data is None or not (layer.weight or layer.bias):
+        return
+    is_norm = layer.node.op_type in NORMS
+    if weight is not None and not is_norm:
+        output = planner.of_signal(layer.outputs[0], precision.activations)
+        least = _LEAST_MULTIPLIER * output.encoding.scale / data.encoding.scale.astype(np.float64)
+        weight = plan.constants[second] = weight.coarsen_to(least)
     if layer.bias is None:
         return
-    first, second = ((layer.name, position) for position in (0, 1))
-    data = read.get(0) or plan.constants[first]
-    weight = plan.constants.get(second)
     values = bias_of(planner, layer, layer.bias, weight)
-    if weight is not None:
-        weight = plan.constants[second] = with_room_for(values, weight, data.encoding.scale)
-    scale = data.encoding.scale * (weight or read[1]).encoding.scale
+    if is_norm:
+        # A norm's result does not grow with its input, so the steps of its bias must not either.
+        scale = np.float32([(np.abs(values).max() or 1) / _NORM_BIAS_LEVELS])
+    else:
+        if weight is not None:
+            weight = plan.constants[second] = with_room_for(values, weight, data.encoding.scale)
+        scale = data.encoding.scale * (weight or read[1]).encoding.scale
     plan.biases[layer.name, layer.bias.position] = Bias(values, scale)

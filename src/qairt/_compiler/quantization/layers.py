@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from qairt._compiler.graphs import constant_of, name_of
 from qairt._compiler.quantization.prepare import ORIGINAL_NAME
+from qairt._compiler.repairs.rewriting.encodings import ABSORBING
 from qairt._formats.encodings import GivenEncodings
 
 # These only move or pick values, so their output keeps the encoding of their first input.
@@ -17,6 +18,7 @@ _MOVERS = frozenset(
     | {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
 )
 _SHAPE_READERS = frozenset({"Shape", "Size"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 # The float inputs after the first are settings, not data.
 _ONE_DATA_INPUT = frozenset({"Clip", "Dropout", "Resize"})
@@ -82,10 +84,9 @@ class Layer:
 
     @property
     def computed_weight(self) -> ir.Value | None:
-        """The second operand of a product of two activations, which the NPU takes as a weight."""
-        if self.node.op_type != "MatMul" or self.constants or len(set(self.node.inputs)) < 2:
-            return None
-        return self.node.inputs[1]
+        """The second operand of a product, if it is computed. The NPU takes it as a weight."""
+        is_product = self.node.op_type in ("Gemm", "MatMul")
+        return self.node.inputs[1] if is_product and not self.weight else None
 
     @property
     def bias(self) -> Constant | None:
@@ -109,7 +110,6 @@ class Network:
         self.layers: list[Layer] = []
         self.signals: list[Signal] = []
         self.movers: set[ir.Node] = set()
-        self.unrounded: set[ir.Node] = set()
         self.signal_of: dict[ir.Value, Signal] = {}
         absorbed = set()
         for node in _data_nodes(model.graph):
@@ -172,7 +172,7 @@ class Network:
 
     def _activation_after(self, node: ir.Node) -> ir.Node | None:
         output = node.outputs[0]
-        if node.op_type not in ("Add", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Sub"):
+        if node.op_type not in ABSORBING:
             return None
         if len(output.uses()) != 1 or output.is_graph_output() or output.name in self.given:
             return None
@@ -192,8 +192,12 @@ def upper_limit(node: ir.Node) -> float | None:
 
 def _constant(node: ir.Node, index: int, value: ir.Value) -> Constant:
     rank = len(value.shape or ())
-    if index == 1 and node.op_type in ("Conv", "ConvTranspose"):
-        return Constant(index, value, "weight", int(node.op_type == "ConvTranspose"))
+    if index == 1 and node.op_type == "Conv":
+        return Constant(index, value, "weight", 0)
+    if index == 1 and node.op_type == "ConvTranspose":
+        # With groups, no axis of the weight has an index for each output channel.
+        is_grouped = node.attributes.get_int("group", 1) != 1
+        return Constant(index, value, "weight", None if is_grouped else 1)
     if index == 1 and node.op_type == "Gemm":
         return Constant(index, value, "weight", 0 if node.attributes.get_int("transB", 0) else 1)
     if index == 1 and node.op_type == "MatMul":

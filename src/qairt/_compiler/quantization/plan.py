@@ -1,6 +1,6 @@
 """Decides the encoding of every tensor, and remembers where each came from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, name_of
 from qairt._compiler.quantization.calibration import Calibration
 from qairt._compiler.quantization.layers import (
+    COMPARISONS,
     NORMS,
     Constant,
     Layer,
@@ -17,8 +18,9 @@ from qairt._compiler.quantization.layers import (
     source_name,
     upper_limit,
 )
-from qairt._compiler.quantization.ranges import asymmetric, symmetric
+from qairt._compiler.quantization.ranges import asymmetric, on_whole_numbers, symmetric
 from qairt._compiler.quantization.recipe import Recipe
+from qairt._compiler.repairs.operators.quantized_ranges import FIXED_RESULTS
 from qairt._errors import ArgumentError
 from qairt._formats.encodings import Encoding
 from qairt._formats.tensors import Array
@@ -26,7 +28,9 @@ from qairt._formats.tensors import Array
 FILE = "file"
 _OPERATOR_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
 # The NPU's 16-bit lookup tables have fixed output encodings.
-_TABLE_ENCODINGS = {"Sigmoid": Encoding.of(16, 2**-16, 0), "Tanh": Encoding.of(16, 2**-15, -32768)}
+_TABLE_ENCODINGS = {
+    op_type: Encoding.of(16, fixed.scale, fixed.offset) for op_type, fixed in FIXED_RESULTS.items()
+}
 
 
 class Precision(NamedTuple):
@@ -46,6 +50,13 @@ class Choice(NamedTuple):
     origin: str
     axis: int | None = None
     signed: bool = False
+
+    def coarsen_to(self, least: Array) -> "Choice":
+        """The same choice, with no scale below `least`."""
+        bits, scale, offset = self.encoding.bits, self.encoding.scale, self.encoding.offset
+        if np.all(least <= scale):
+            return self
+        return self._replace(encoding=Encoding.of(bits, np.maximum(scale, least), offset))
 
 
 def values_of(value: ir.Value) -> Array:
@@ -68,8 +79,10 @@ def extremes_of(value: ir.Value) -> tuple[float, float]:
 class Planner:
     """Gives encodings at any width, from the file first and else from what was observed."""
 
-    def __init__(self, network: Network, calibration: Calibration, recipe: Recipe) -> None:
-        self.network, self.recipe = network, recipe
+    def __init__(
+        self, network: Network, calibration: Calibration, recipe: Recipe, unrounded: Set[ir.Node]
+    ) -> None:
+        self.network, self.recipe, self.unrounded = network, recipe, unrounded
         self.observed, self.means = calibration.observed, calibration.means
         self._known: dict[tuple[object, ...], Choice] = {}
 
@@ -77,7 +90,7 @@ class Planner:
         widths: dict[Layer, Precision] = {}
         for layer in self.network.layers:
             weights, activations = self._weight_bits(layer), self._activation_bits(layer, widths)
-            if weights and activations:
+            if weights and activations and layer.node not in self.unrounded:
                 # There are no kernels for weights that are wider than the activations.
                 widths[layer] = Precision(weights, max(activations, weights if layer.weight else 0))
         return widths
@@ -152,9 +165,10 @@ class Planner:
             return Choice(asymmetric(*_OPERATOR_RANGES[op_type], bits), "operator")
         if signal.floored:
             return self.of_signal(signal.floored, bits)._replace(origin="shared")
-        if signal.name in self.observed:
-            low, high = self.observed[signal.name].range(self.recipe, bits)
-            return Choice(asymmetric(low, high, bits), "calibration")
+        if seen := self.observed.get(signal.name):
+            if seen.fits_whole_numbers(bits):
+                return Choice(on_whole_numbers(seen.low, seen.high, bits), "calibration")
+            return Choice(asymmetric(*seen.range(self.recipe, bits), bits), "calibration")
         return Choice(asymmetric(*extremes_of(signal.tensors[0]), bits), "values")
 
     def absorbs_activation(self, layer: Layer, bits: int) -> bool:
@@ -168,10 +182,26 @@ class Planner:
     def of_constant(self, layer: Layer, constant: Constant, precision: Precision) -> Choice:
         """The encoding of a weight or an operand."""
         bits = precision.weights if constant.role == "weight" else precision.activations
+        if shared := self._share_with_compared(layer, constant, bits):
+            return shared
         key = (constant, layer.node.op_type, bits)
         if key not in self._known:
             self._known[key] = self._choose_for_constant(layer.node.op_type, constant, bits)
         return self._known[key]
+
+    def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
+        """The encoding of what a constant is compared with, in which equal values stay equal."""
+        is_free = source_name(constant.value) not in self.network.given
+        if layer.node.op_type not in COMPARISONS or not layer.inputs or not is_free:
+            return None
+        choice = self.of_signal(layer.inputs[0], bits)
+        encoding, values = choice.encoding, values_of(constant.value)
+        step = encoding.scale[0]
+        error = np.abs(encoding.rounded(values, None) - values).max()
+        seen = self.observed.get(layer.inputs[0].name)
+        # Whole numbers are exact, and a threshold between two must not be rounded onto one.
+        allowed = 0 if seen and seen.fits_whole_numbers(bits) else step / 2
+        return choice._replace(origin="shared") if error <= allowed else None
 
     def _choose_for_constant(self, op_type: str, constant: Constant, bits: int) -> Choice:
         if given := self.network.given.get(source_name(constant.value)):

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from qairt._compiler.graphs import constant_of, infer_shapes, name_of, tidy
 from qairt._compiler.passes.pipeline import Pass, PassContext, run_passes
+from qairt._compiler.quantization.products import arrange_products
 from qairt._compiler.repairs.numeric import BEFORE_QUANTIZATION
 from qairt._compiler.repairs.opset import upgrade_opset
 from qairt._formats.tensors import Array
@@ -28,6 +29,7 @@ def prepare(model: ir.Model, context: PassContext, pinned: Collection[str]) -> N
         Pass("plain-gemm", lambda model, _: _plain_gemms(model, pinned)),
         Pass("fold-batch-norm", lambda model, context: _fold_batch_norms(model, context, pinned)),
         Pass("batch-norm-as-layer", _replace_batch_norms),
+        arrange_products(pinned),
         Pass("subtract-by-adding", lambda model, _: _add_negated_constants(model, pinned)),
     ]
     run_passes(model, steps, context)

@@ -10,6 +10,7 @@ from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.quantization.biases import input_to_average
 from qairt._compiler.quantization.calibration import Calibration, Samples, calibrate
 from qairt._compiler.quantization.concat import concat_warnings, widen_concats
+from qairt._compiler.quantization.exactness import keep_exact, list_tested_signals
 from qairt._compiler.quantization.graph_plan import plan_graph
 from qairt._compiler.quantization.layers import Network
 from qairt._compiler.quantization.plan import Planner, Widths
@@ -57,15 +58,17 @@ def quantize(
             s.name for s in network.signals if not (s.floored or s.tensors[0].is_initializer())
         ]
         averaged = set(filter(None, map(input_to_average, network.layers)))
-        calibration = calibrate(model, computed, averaged, samples, recipe)
+        tested = {signal.name for signal in list_tested_signals(network)}
+        calibration = calibrate(model, computed, averaged, tested, samples, recipe)
 
-    planner = Planner(network, calibration, recipe)
+    exactness = keep_exact(network, calibration.observed, recipe.activation_bits)
+    planner = Planner(network, calibration, recipe, exactness.unrounded)
     base = planner.base_widths()
     _require_ranges(planner, base)
     start = dict(base)
     reasons = widen_concats(planner, start)
     widths: Widths = start
-    target, warnings = None, []
+    target, warnings = None, exactness.warnings
     if recipe.target_sqnr_db is not None:
         found = search(planner, start, calibration.kept, recipe.target_sqnr_db, executor)
         widths = found.widths

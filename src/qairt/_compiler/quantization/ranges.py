@@ -23,6 +23,15 @@ class Observed:
     high: float = 0.0
     counts: Array | None = None
     """Over `BINS` equal parts of the range. Zeros are left out: every encoding keeps them."""
+    is_whole: bool = False
+    """Whether all values were whole numbers. It is looked at only where that matters."""
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def fits_whole_numbers(self, bits: int) -> bool:
+        return self.is_whole and self.high - self.low < 2**bits
 
     def widen(self, low: float, high: float) -> None:
         self.low, self.high = min(self.low, low), max(self.high, high)
@@ -94,6 +103,12 @@ def asymmetric(low: float, high: float, bits: int) -> Encoding:
     scale = (high - low) / (2**bits - 1)
     if scale < np.finfo(np.float32).tiny:
         return Encoding.of(bits, _NARROWEST_RANGE / (2**bits - 1), 0)
+    return Encoding.of(bits, scale, round(low / scale))
+
+
+def on_whole_numbers(low: float, high: float, bits: int) -> Encoding:
+    """The finest encoding of a range in which every whole number is exact."""
+    scale = 2.0 ** np.ceil(np.log2(max(high - low, 1) / (2**bits - 1)))
     return Encoding.of(bits, scale, round(low / scale))
 
 
