@@ -112,7 +112,7 @@ def _plan_constants(
     values = bias_of(planner, layer, layer.bias, weight)
     if is_norm:
         # A norm's result does not grow with its input, so the steps of its bias must not either.
-        scale = np.float32([(np.abs(values).max() or 1) / _NORM_BIAS_LEVELS])
+        scale = np.array([(np.abs(values).max() or 1) / _NORM_BIAS_LEVELS], np.float32)
     else:
         if weight is not None:
             weight = plan.constants[second] = with_room_for(values, weight, data.encoding.scale)

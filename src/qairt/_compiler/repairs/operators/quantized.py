@@ -10,15 +10,15 @@ from qairt._compiler.repairs.operators.layout import bordered, padding_of
 from qairt._compiler.repairs.operators.windows import windows_of
 from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, has_one_scale
 from qairt._compiler.repairs.rewriting.rounding import (
+    copy,
     count_bits,
     find_encoding,
     find_encodings,
     measure_range,
-    multiply,
     requantize,
     round_to,
-    span,
     store,
+    widen,
 )
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
@@ -32,16 +32,32 @@ _TRANSPARENT = frozenset(
     | {"Transpose", "Unsqueeze"}
 )
 _LONGEST_SOUND_GATHER = 31
+_SHORT_ROWS = (2, 4, 8, 16)
+
+
+def _list_rearrangements(x: Tensor) -> list[ir.Node]:
+    """The nodes that only rearrange or round the values on their way to a tensor, last first."""
+    found, node = [], x.value.producer()
+    while node is not None and operator_of(node) in _TRANSPARENT:
+        found.append(node)
+        node = node.inputs[0] and node.inputs[0].producer()
+    return found
 
 
 def _find_origin(x: Tensor) -> str:
-    """The operator that computed the values of a tensor, rearranging and rounding aside."""
-    value: ir.Value | None = x.value
-    while value is not None and (node := value.producer()) is not None:
-        if operator_of(node) not in _TRANSPARENT:
-            return operator_of(node)
-        value = node.inputs[0]
-    return ""
+    """The operator that computed the values of a tensor; empty for an input of the model."""
+    earlier = _list_rearrangements(x)
+    value = earlier[-1].inputs[0] if earlier else x.value
+    node = value and value.producer()
+    return operator_of(node) if node else ""
+
+
+def _is_only_output(value: ir.Value) -> bool:
+    """Whether nothing computes with a tensor."""
+    return all(
+        operator_of(user) in _TRANSPARENT and _is_only_output(user.outputs[0])
+        for user in value.consumers()
+    )
 
 
 @QUANTIZED.rule(
@@ -119,7 +135,7 @@ def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
     encodings = find_encodings(op)
     if not encodings or count_bits(encodings[0]) == 16:
         return None
-    own, result = (span(*measure_range(each), np.uint16) for each in encodings)
+    own, result = map(widen, encodings)
     return round_to(op.again(requantize(x, own), axis), result)
 
 
@@ -132,21 +148,36 @@ def _extreme_of_one(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
     encodings = find_encodings(op)
     if not encodings or x.size != op.outputs[0].size:
         return None
-    return multiply(x, 1).reshape(*op.outputs[0].shape)
+    return copy(x).reshape(*op.outputs[0].shape)
 
 
 @QUANTIZED.rule(
     "Max Min",
-    "its constant is put second",
-    fault="the compiler fails on a constant first operand in the encoding of the second",
+    "computed in 16 bits",
+    fault="the compiler fails on an 8-bit constant in the encoding of the other operand",
 )
-def _constant_first(op: Site, *operands: Tensor) -> Tensor | None:
-    if len(operands) != 2 or not find_encodings(op):
+def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or any(find_encoding(x) != encodings[1] for x in operands):
         return None
-    first, second = operands
-    return (
-        op.again(second, first) if first.constant is not None and second.constant is None else None
-    )
+    if count_bits(encodings[1]) == 16 or all(x.constant is None or x.size == 1 for x in operands):
+        return None
+    wide = widen(encodings[1])
+    widened = [
+        requantize(x, wide) if x.constant is None else store(op, x.constant, wide) for x in operands
+    ]
+    return round_to(op.again(*widened), wide)
+
+
+@QUANTIZED.rule("Transpose", "kept apart from the model's input")
+def _transpose_of_input(op: Site, x: Tensor) -> Tensor | None:
+    # ONNX Runtime moves it out of its quantizers, and then finds no layer to give it an encoding.
+    encodings, earlier = find_encodings(op), _list_rearrangements(x)
+    if not encodings or _find_origin(x) or x.constant is not None:
+        return None
+    if "Transpose" not in map(operator_of, earlier) and not _is_only_output(op.node.outputs[0]):
+        return None
+    return op.again(round_to(copy(x), encodings[0]))
 
 
 @QUANTIZED.rule(
@@ -159,7 +190,7 @@ def _gather_of_short_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None
     if not encoding or count_bits(encoding) == 8 or indices.size <= _LONGEST_SOUND_GATHER:
         return None
     axis = op.attribute("axis", 0) % x.rank
-    if not 1 < math.prod(x.shape[axis + 1 :]) <= 4:
+    if math.prod(x.shape[axis + 1 :]) not in _SHORT_ROWS:
         return None
     columns = x.around(axis).transpose(0, 2, 1).take(indices.reshape(-1), 2)
     return columns.transpose(0, 2, 1).reshape(*op.outputs[0].shape)

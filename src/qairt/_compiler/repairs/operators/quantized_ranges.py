@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.graphs import run_on_cpu
 from qairt._compiler.repairs.operators.reductions import as_reduced, reduced_axes
 from qairt._compiler.repairs.rewriting.rounding import (
+    copy,
     count_bits,
     find_encoding,
     find_encodings,
@@ -16,6 +17,7 @@ from qairt._compiler.repairs.rewriting.rounding import (
     measure_peak,
     measure_range,
     multiply,
+    quantize,
     requantize,
     round_to,
     span,
@@ -57,7 +59,8 @@ FIXED_RESULTS = {
 # These may be computed in fp16. Scaling the input by k scales the result by k to this power.
 _DEGREES = {
     **dict.fromkeys(["AveragePool", "LpPool", "ReduceL1", "ReduceL2", "Resize"], 1),
-    "LpNormalization": 0, "ReduceSumSquare": 2,
+    "LpNormalization": 0,
+    "ReduceSumSquare": 2,
 }
 _SQUARING = ("LpPool", "ReduceL2", "ReduceSumSquare")
 _SAFE_PEAK = 64
@@ -116,9 +119,15 @@ def _look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
     """The entry of `table` for each element of `x`. It has one for each level, from the lowest."""
     own = find_encoding(x)
     assert own is not None
-    steps = round_to(multiply(x, 1 / own.scale), replace(own, scale=1.0)).cast(np.int32)
     lowest = int(np.iinfo(own.dtype).min) + own.offset
-    return store(x.site, table, result).take(steps - lowest)
+    counting = Quantization(1.0, lowest, np.dtype(f"uint{count_bits(own)}"))
+    steps = multiply(requantize(x, replace(counting, scale=own.scale)), 1 / own.scale)
+    # The NPU casts 8 bits as they are stored, and 16 bits only by the values that they stand for.
+    if count_bits(own) == 8:
+        index = quantize(steps, counting).cast(np.int32)
+    else:
+        index = round_to(steps, counting).cast(np.int32) - lowest
+    return store(x.site, table, result).take(index)
 
 
 @QUANTIZED_RANGES.rule(
@@ -130,7 +139,7 @@ def _fixed_result(op: Site, x: Tensor) -> Tensor | None:
     encodings, fixed = find_encodings(op), FIXED_RESULTS[op.op_type]
     if not encodings or encodings[1].dtype != fixed.dtype or encodings[1] == fixed:
         return None
-    return multiply(round_to(op.again(x), fixed), 1)
+    return copy(round_to(op.again(x), fixed))
 
 
 @QUANTIZED_RANGES.rule(
@@ -162,8 +171,8 @@ def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | Non
     if high - low <= _WITHIN_FP16 and not is_pair:
         return None
     gaps, shares, sums, logs = (
-        span(*ends, own.dtype)
-        for ends in ((low - high, 0), (0, 1), (0, count), (0, math.log(count + 1)))
+        span(least, most, own.dtype)
+        for least, most in ((low - high, 0), (0, 1), (0, count), (0, math.log(count + 1)))
     )
     largest = round_to(x.reduce("Max", chosen), own)
     shifted = round_to(x - largest, gaps)

@@ -1,7 +1,9 @@
 """Builds quantized tensors within a rewrite, so that its new nodes run on integers too."""
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from qairt._compiler.graphs import MICROSOFT, quantization_of
 from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, find_quantizer_after
@@ -46,17 +48,21 @@ def measure_peak(encoding: Quantization) -> float:
     return max(map(abs, measure_range(encoding)))
 
 
-def span(low: float, high: float, dtype: DTypeLike) -> Quantization:
+def span(low: float, high: float, dtype: np.dtype[Any]) -> Quantization:
     """The encoding whose levels cover a range that holds zero."""
-    stored = np.iinfo(np.dtype(dtype))
+    stored = np.iinfo(dtype)
     scale = float(np.float32((high - low) / (stored.max - stored.min)))
-    return Quantization(scale, round(low / scale) - stored.min, np.dtype(dtype))
+    return Quantization(scale, round(low / scale) - stored.min, dtype)
+
+
+def quantize(x: Tensor, encoding: Quantization) -> Tensor:
+    """The integers that stand for the result of a new node."""
+    return _add_quantizer(x.site, "QuantizeLinear", x, encoding)
 
 
 def round_to(x: Tensor, encoding: Quantization) -> Tensor:
     """The result of a new node, quantized and dequantized."""
-    stored = _add_quantizer(x.site, "QuantizeLinear", x, encoding)
-    return _add_quantizer(x.site, "DequantizeLinear", stored, encoding)
+    return _add_quantizer(x.site, "DequantizeLinear", quantize(x, encoding), encoding)
 
 
 def store(op: Site, values: ArrayLike, encoding: Quantization) -> Tensor:
@@ -76,13 +82,25 @@ def multiply(x: Tensor, factor: float) -> Tensor:
     return x.site("Mul", x, store(x.site, factor, Quantization(step, 0, encoding.dtype)))
 
 
+def copy(x: Tensor) -> Tensor:
+    """A quantized tensor, passed through a node that no optimizer drops. It is yet to be rounded."""
+    encoding = find_encoding(x)
+    assert encoding is not None
+    return x + store(x.site, 0, encoding)
+
+
+def widen(encoding: Quantization) -> Quantization:
+    """The 16-bit encoding of the same range."""
+    return span(*measure_range(encoding), np.dtype(np.uint16))
+
+
 def requantize(x: Tensor, encoding: Quantization) -> Tensor:
     """A quantized tensor in another encoding."""
     own = find_encoding(x)
     if own is None or own == encoding:
         return x
     # ONNX Runtime would merge two pairs of quantizers of one type that nothing separates.
-    return round_to(multiply(x, 1) if own.dtype == encoding.dtype else x, encoding)
+    return round_to(copy(x) if own.dtype == encoding.dtype else x, encoding)
 
 
 def _add_quantizer(op: Site, op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
