@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.graphs import constant_of, operator_of
-from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, with_scalar
+from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, operands, with_scalar
+from qairt._compiler.repairs.numeric.homogeneity import SUMS_OF_PRODUCTS
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
@@ -15,6 +16,9 @@ FUSIONS = RuleSet("prevent-fusions")
 
 # Any of these may turn out to do nothing, and be dropped from between the pair.
 _DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
+_FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
+# In fp16, Sigmoid and Tanh are constant beyond this.
+_FLAT_FROM = 20
 
 
 def _follow(value: ir.Value) -> Iterator[ir.Value]:
@@ -78,3 +82,39 @@ def _factor_before_softmax(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
     shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
     return variable.reshape(*result.shape) * np.full(shape, factor)
+
+
+@FUSIONS.rule(
+    "Sigmoid Tanh", "clipped first: fused with the product before it, the NPU's curve is off by 3%"
+)
+def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
+    if op.quantized or len(x.value.uses()) > 1:
+        return None
+    source = x.value
+    while op_of(source) in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+        variables = [value for value in operands(source) if constant_of(value) is None]
+        if len(variables) != 1 or len(variables[0].uses()) > 1:
+            return None
+        source = variables[0]
+    return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in SUMS_OF_PRODUCTS else None
+
+
+@FUSIONS.rule(
+    "AveragePool Conv ConvTranspose GlobalAveragePool ReduceMean",
+    "a Max keeps it apart from the border that is put around its input",
+    fault="behind a Conv, the NPU takes a border of its input for padding, and gets that wrong",
+)
+def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    if op.quantized or not x.is_float:
+        return None
+    source = x.value
+    while op_of(source) in MOVES:
+        source = operands(source)[0]
+    constants = [contents for v in operands(source) if (contents := constant_of(v)) is not None]
+    if op_of(source) == "Concat":
+        is_faulty = any(contents.min() == contents.max() for contents in constants)
+    else:
+        # A Conv takes zeros rightly, in the amounts that its own repair leaves.
+        has_filling = any(each.dtype.kind == "f" and each.any() for each in constants)
+        is_faulty = op_of(source) == "Pad" and (op.op_type != "Conv" or has_filling)
+    return op.again(x.at_least(x), *others) if is_faulty else None
