@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import operator_of
+from qairt._compiler.graphs import operator_of, quantization_of
 from qairt._compiler.repairs.operators.layout import bordered, padding_of
 from qairt._compiler.repairs.operators.windows import windows_of
 from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, has_one_scale
@@ -26,11 +26,10 @@ from qairt._compiler.repairs.rewriting.tensor import Tensor
 
 QUANTIZED = RuleSet("rewrite-quantized")
 
+_QUANTIZERS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 # The compiler may drop any of these from between two nodes, and then merge the two.
-_TRANSPARENT = frozenset(
-    {"DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze"}
-    | {"Transpose", "Unsqueeze"}
-)
+_TRANSPARENT = _QUANTIZERS | {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_ON_IMAGES = frozenset({"AveragePool", "Conv", "MaxPool"})
 _LONGEST_SOUND_GATHER = 31
 _SHORT_ROWS = (2, 4, 8, 16)
 
@@ -52,18 +51,22 @@ def _find_origin(x: Tensor) -> str:
     return operator_of(node) if node else ""
 
 
-def _is_only_output(value: ir.Value) -> bool:
-    """Whether nothing computes with a tensor."""
-    return all(
-        operator_of(user) in _TRANSPARENT and _is_only_output(user.outputs[0])
-        for user in value.consumers()
-    )
+def _list_readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read a tensor, or what its quantizers make of it."""
+    users = value.consumers()
+    quantizers = [user for user in users if operator_of(user) in _QUANTIZERS]
+    return [*users, *(each for user in quantizers for each in _list_readers(user.outputs[0]))]
+
+
+def _is_output(value: ir.Value) -> bool:
+    quantizers = (user for user in _list_readers(value) if operator_of(user) in _QUANTIZERS)
+    return any(user.outputs[0].is_graph_output() for user in quantizers)
 
 
 @QUANTIZED.rule(
     "Pad",
     "written as Concat",
-    fault="the NPU pads a slice with what was cut off, and clips the value to the input's range",
+    fault="the NPU leaves other values in the padding, such as those that a Slice cut off",
 )
 def _pad(
     op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
@@ -72,8 +75,12 @@ def _pad(
         return None
     padding = padding_of(op, x, pads, axes)
     value = op.known(fill).item() if fill and fill.size else 0
-    is_cut = _find_origin(x) in ("Slice", "Split", "Pad", "Concat")
-    if min(map(min, padding)) < 0 or not any(map(any, padding)) or not (value or is_cut):
+    if min(map(min, padding)) < 0 or not any(map(any, padding)):
+        return None
+    # Zeros around an image cost nothing, as the compiler gives them to the layer that follows.
+    readers = set(map(operator_of, _list_readers(op.node.outputs[0]))) - _QUANTIZERS
+    is_margin = readers and readers <= _ON_IMAGES and not value and not np.any(padding[:2])
+    if is_margin and _find_origin(x) not in ("Concat", "Pad", "Slice", "Split"):
         return None
     border = np.clip(value, *measure_range(encodings[1]))
     return bordered(op, requantize(x, encodings[1]), padding, x.like(border))
@@ -169,15 +176,36 @@ def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
     return round_to(op.again(*widened), wide)
 
 
-@QUANTIZED.rule("Transpose", "kept apart from the model's input")
-def _transpose_of_input(op: Site, x: Tensor) -> Tensor | None:
-    # ONNX Runtime moves it out of its quantizers, and then finds no layer to give it an encoding.
-    encodings, earlier = find_encodings(op), _list_rearrangements(x)
-    if not encodings or _find_origin(x) or x.constant is not None:
+@QUANTIZED.rule("Transpose", "joined with the Transpose before it")
+def _second_transpose(op: Site, x: Tensor) -> Tensor | None:
+    # Where ONNX Runtime cancels two, it leaves quantizers that belong to no node.
+    encodings, order = find_encodings(op), list(op.attribute("perm", range(x.rank)[::-1]))
+    if not encodings or encodings[0] != encodings[1]:
         return None
-    if "Transpose" not in map(operator_of, earlier) and not _is_only_output(op.node.outputs[0]):
+    earlier = _list_rearrangements(x)[2:3]
+    if earlier and operator_of(earlier[0]) == "Transpose" and (source := earlier[0].inputs[0]):
+        if find_encoding(Tensor(op, source)) == encodings[0]:
+            first = earlier[0].attributes.get_ints("perm", range(x.rank)[::-1])
+            return Tensor(op, source).transpose(*(first[axis] for axis in order))
+    return x if order == sorted(order) else None
+
+
+@QUANTIZED.rule("QuantizeLinear", "removed, since it restores the integers before it")
+def _needless_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
+    dequantizer, own = dequantizer_of(x.value), find_encoding(x)
+    if dequantizer is None or own is None or own != quantization_of(op.node, "QuantizeLinear"):
         return None
-    return op.again(round_to(copy(x), encodings[0]))
+    stored = dequantizer.inputs[0]
+    return None if stored is None or op.node.outputs[0].is_graph_output() else Tensor(op, stored)
+
+
+@QUANTIZED.rule("Transpose", "given a fourth axis")
+def _transposed_output(op: Site, x: Tensor) -> Tensor | None:
+    # ONNX Runtime takes this order for a change of layout, and moves it past the last quantizer.
+    is_layout = list(op.attribute("perm", ())) == [0, 2, 1]
+    if not is_layout or not find_encodings(op) or not _is_output(op.node.outputs[0]):
+        return None
+    return x.unsqueeze(0).transpose(0, 1, 3, 2).reshape(*op.outputs[0].shape)
 
 
 @QUANTIZED.rule(

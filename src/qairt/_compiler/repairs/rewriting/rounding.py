@@ -83,7 +83,7 @@ def multiply(x: Tensor, factor: float) -> Tensor:
 
 
 def copy(x: Tensor) -> Tensor:
-    """A quantized tensor, passed through a node that no optimizer drops. It is yet to be rounded."""
+    """A quantized tensor, through a node that no optimizer drops. It has yet to be rounded."""
     encoding = find_encoding(x)
     assert encoding is not None
     return x + store(x.site, 0, encoding)
