@@ -12,6 +12,7 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, name_of, operator_of
 from qairt._compiler.quantization.layers import COMPARISONS, Network, Signal
 from qairt._compiler.quantization.ranges import Observed
+from qairt._compiler.repairs.rewriting.rounding import WITHIN_FP16
 
 _STEPS = COMPARISONS | {"Ceil", "Floor", "Mod"}
 # What lies behind any other operator is a measurement or a learned value, and inexact anyway.
@@ -19,7 +20,6 @@ _ARITHMETIC = frozenset(
     {"Abs", "Add", "Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg"}
     | {"Relu", "Round", "Sign", "Sub", "Where"}
 )
-_FP16_PEAKS = (1e-3, 6e4)
 
 
 class Exactness(NamedTuple):
@@ -51,16 +51,20 @@ def keep_exact(network: Network, observed: Mapping[str, Observed], bits: int) ->
         is_direct = feeders - network.movers == {node} and len(signals) == 1
         if is_direct and (seen[0].fits_whole_numbers(bits) or _compares_with_itself(node)):
             continue
-        least, most = _FP16_PEAKS
-        if all(each.peak == 0 or least <= each.peak <= most for each in seen):
+        if all(_fits_fp16(signal, observed[signal.name].peak) for signal in signals):
             found.unrounded.update(feeders)
         else:
             found.warnings.append(
                 f"The {node.op_type} {name_of(node)!r} needs exact values, but they are rounded: "
-                f"their size is outside {least:g} to {most:g}, which the NPU's floats hold. Scale "
-                "them into that range, or make the model's input an integer."
+                "they are too large or too small for the NPU's fp16. Scale them to between "
+                "0.001 and 60,000, or make the model's input an integer."
             )
     return found
+
+
+def _fits_fp16(signal: Signal, peak: float) -> bool:
+    # Small numbers lose digits in fp16, which matters more in what other layers may read too.
+    return peak == 0 or (1e-3 if signal.producer else 1e-6) <= peak <= WITHIN_FP16
 
 
 def _casts_to_integers(node: ir.Node) -> bool:

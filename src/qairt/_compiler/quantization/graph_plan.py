@@ -115,6 +115,7 @@ def _plan_constants(
         scale = np.array([(np.abs(values).max() or 1) / _NORM_BIAS_LEVELS], np.float32)
     else:
         if weight is not None:
-            weight = plan.constants[second] = with_room_for(values, weight, data.encoding.scale)
+            weight = with_room_for(layer, values, weight, data.encoding.scale)
+            plan.constants[second] = weight
         scale = data.encoding.scale * (weight or read[1]).encoding.scale
     plan.biases[layer.name, layer.bias.position] = Bias(values, scale)

@@ -18,7 +18,12 @@ from qairt._compiler.quantization.layers import (
     source_name,
     upper_limit,
 )
-from qairt._compiler.quantization.ranges import asymmetric, on_whole_numbers, symmetric
+from qairt._compiler.quantization.ranges import (
+    NARROWEST_RANGE,
+    asymmetric,
+    on_whole_numbers,
+    symmetric,
+)
 from qairt._compiler.quantization.recipe import Recipe
 from qairt._compiler.repairs.operators.quantized_ranges import FIXED_RESULTS
 from qairt._errors import ArgumentError
@@ -31,6 +36,9 @@ _OPERATOR_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0,
 _TABLE_ENCODINGS = {
     op_type: Encoding.of(16, fixed.scale, fixed.offset) for op_type, fixed in FIXED_RESULTS.items()
 }
+# A result of these has no finer detail than one step of its input.
+_KEEPING_STEPS = frozenset({"Add", "Clip", "ReduceSum", "Relu", "Sub"})
+_MOST_REFINEMENT = 256
 
 
 class Precision(NamedTuple):
@@ -168,8 +176,25 @@ class Planner:
         if seen := self.observed.get(signal.name):
             if seen.fits_whole_numbers(bits):
                 return Choice(on_whole_numbers(seen.low, seen.high, bits), "calibration")
-            return Choice(asymmetric(*seen.range(self.recipe, bits), bits), "calibration")
+            low, high = seen.range(self.recipe, bits)
+            if (least := self._find_least_span(signal)) > high - low:
+                low, high = (low, low + least) if high > 0 or low == 0 else (-least, 0)
+            return Choice(asymmetric(low, high, bits), "calibration")
         return Choice(asymmetric(*extremes_of(signal.tensors[0]), bits), "values")
+
+    def _find_least_span(self, signal: Signal) -> float:
+        """The NPU overflows if a result has far finer steps than the integers behind it."""
+        layer = signal.producer
+        seen = [self.observed.get(each.name) for each in layer.inputs] if layer else []
+        spans = [(each.high - each.low) or NARROWEST_RANGE for each in seen if each]
+        if layer is None or not spans:
+            return 0
+        if layer.node.op_type in _KEEPING_STEPS:
+            return min(spans) / _MOST_REFINEMENT
+        if layer.weight and layer.node.op_type not in NORMS:
+            largest = max(map(abs, extremes_of(layer.weight.value)))
+            return spans[0] * largest / 2**7 / _MOST_REFINEMENT
+        return 0
 
     def absorbs_activation(self, layer: Layer, bits: int) -> bool:
         """Whether the ends of the output's range do all that the Relu or Clip would."""

@@ -10,7 +10,7 @@ from qairt._formats.tensors import Array
 
 BINS = 4096
 # Keeps the scale of a tensor that was always zero usable in the NPU's fixed-point arithmetic.
-_NARROWEST_RANGE = 1e-4
+NARROWEST_RANGE = 1e-4
 _FRACTIONS = np.geomspace(1, 1 / 16, 33)
 _WEIGHT_FRACTIONS = np.linspace(1, 0.4, 13, dtype=np.float32)
 
@@ -102,7 +102,7 @@ def asymmetric(low: float, high: float, bits: int) -> Encoding:
     low, high = min(low, 0), max(high, 0)
     scale = (high - low) / (2**bits - 1)
     if scale < np.finfo(np.float32).tiny:
-        return Encoding.of(bits, _NARROWEST_RANGE / (2**bits - 1), 0)
+        return Encoding.of(bits, NARROWEST_RANGE / (2**bits - 1), 0)
     return Encoding.of(bits, scale, round(low / scale))
 
 

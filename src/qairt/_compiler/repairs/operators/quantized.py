@@ -1,28 +1,36 @@
 """Operators that the NPU gets wrong, or cannot compile, only on integers."""
 
+import itertools
 import math
+from collections.abc import Set
 
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import operator_of, quantization_of
+from qairt._compiler.graphs import constant_of, operator_of, quantization_of
 from qairt._compiler.repairs.operators.layout import bordered, padding_of
+from qairt._compiler.repairs.operators.reductions import reduced_axes
 from qairt._compiler.repairs.operators.windows import windows_of
-from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, has_one_scale
+from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, has_one_scale, is_symmetric
 from qairt._compiler.repairs.rewriting.rounding import (
+    WITHIN_FP16,
     copy,
     count_bits,
     find_encoding,
     find_encodings,
+    measure_peak,
     measure_range,
+    multiply,
     requantize,
     round_to,
+    span,
     store,
     widen,
 )
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.tensors import Array
 
 QUANTIZED = RuleSet("rewrite-quantized")
 
@@ -34,10 +42,10 @@ _LONGEST_SOUND_GATHER = 31
 _SHORT_ROWS = (2, 4, 8, 16)
 
 
-def _list_rearrangements(x: Tensor) -> list[ir.Node]:
-    """The nodes that only rearrange or round the values on their way to a tensor, last first."""
+def _list_steps_back(x: Tensor, operators: Set[str]) -> list[ir.Node]:
+    """The chain of such operators that leads to a tensor, last first."""
     found, node = [], x.value.producer()
-    while node is not None and operator_of(node) in _TRANSPARENT:
+    while node is not None and operator_of(node) in operators:
         found.append(node)
         node = node.inputs[0] and node.inputs[0].producer()
     return found
@@ -45,7 +53,7 @@ def _list_rearrangements(x: Tensor) -> list[ir.Node]:
 
 def _find_origin(x: Tensor) -> str:
     """The operator that computed the values of a tensor; empty for an input of the model."""
-    earlier = _list_rearrangements(x)
+    earlier = _list_steps_back(x, _TRANSPARENT)
     value = earlier[-1].inputs[0] if earlier else x.value
     node = value and value.producer()
     return operator_of(node) if node else ""
@@ -122,15 +130,44 @@ def _strided_conv(
 
 
 @QUANTIZED.rule(
+    "Conv",
+    "its scale is repeated for each channel",
+    fault="the NPU clips the input of a 16-bit Conv with one weight a channel and one scale",
+)
+def _single_weights(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    encodings, channels = find_encodings(op), weights.shape[0]
+    if not encodings or count_bits(encodings[0]) == 8 or weights.size > channels or channels == 1:
+        return None
+    if not find_encoding(weights) or not is_symmetric(weights.value):
+        return None
+    return op.again(x, *(_repeat_scale(each) for each in (weights, bias) if each))
+
+
+def _repeat_scale(x: Tensor) -> Tensor:
+    """A symmetric constant with a scale for each index of its first axis."""
+    op, node = x.site, dequantizer_of(x.value)
+    if node is None or not has_one_scale(node):
+        return x
+    stored, scale = (Tensor(op, value) for value in node.inputs[:2] if value)
+    scales = op.constant(op.known(scale).repeat(x.shape[0]))
+    inputs = [stored, scales, stored.like(np.zeros(x.shape[0]))]
+    return op.add("DequantizeLinear", inputs, {"axis": 0}, domain=node.domain)[0]
+
+
+@QUANTIZED.rule(
     "PRelu",
     "written with Min, Mul and Add",
-    fault="the compiler fails on a 16-bit PRelu with more than one slope",
+    fault="with several slopes, the compiler fails at 16 bits, and the NPU stops at fp16's limit",
 )
 def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
     encodings = find_encodings(op)
-    if not encodings or count_bits(encodings[0]) == 8 or slope.size == 1:
+    if not encodings or slope.size == 1:
         return None
     own, result = encodings
+    if count_bits(own) == 8 and measure_peak(own) <= WITHIN_FP16:
+        return None
     negative = round_to(op("Min", x, store(op, 0, own)), own)
     return round_to(op("Relu", x), result) + round_to(negative * slope, result)
 
@@ -147,15 +184,19 @@ def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
 
 
 @QUANTIZED.rule(
-    "ReduceMax ReduceMin",
-    "removed, since its axes have one element",
-    fault="the NPU mirrors the values when it takes the least of one",
+    "ReduceMax ReduceMean ReduceMin ReduceSum",
+    "its axes of one element are left out",
+    fault="an axis of one element makes the NPU reduce along another, or mirror the values",
 )
-def _extreme_of_one(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings or x.size != op.outputs[0].size:
+def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+    if not find_encodings(op):
         return None
-    return copy(x).reshape(*op.outputs[0].shape)
+    chosen = reduced_axes(op, x, axes)
+    longer = [axis for axis in chosen if x.shape[axis] > 1]
+    if longer == chosen:
+        return None
+    result = x.reduce(op.op_type.removeprefix("Reduce"), longer) if longer else copy(x)
+    return result.reshape(*op.outputs[0].shape)
 
 
 @QUANTIZED.rule(
@@ -170,10 +211,7 @@ def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
     if count_bits(encodings[1]) == 16 or all(x.constant is None or x.size == 1 for x in operands):
         return None
     wide = widen(encodings[1])
-    widened = [
-        requantize(x, wide) if x.constant is None else store(op, x.constant, wide) for x in operands
-    ]
-    return round_to(op.again(*widened), wide)
+    return round_to(op.again(*(requantize(x, wide) for x in operands)), wide)
 
 
 @QUANTIZED.rule("Transpose", "joined with the Transpose before it")
@@ -182,11 +220,11 @@ def _second_transpose(op: Site, x: Tensor) -> Tensor | None:
     encodings, order = find_encodings(op), list(op.attribute("perm", range(x.rank)[::-1]))
     if not encodings or encodings[0] != encodings[1]:
         return None
-    earlier = _list_rearrangements(x)[2:3]
-    if earlier and operator_of(earlier[0]) == "Transpose" and (source := earlier[0].inputs[0]):
-        if find_encoding(Tensor(op, source)) == encodings[0]:
-            first = earlier[0].attributes.get_ints("perm", range(x.rank)[::-1])
-            return Tensor(op, source).transpose(*(first[axis] for axis in order))
+    earlier = _list_steps_back(x, _TRANSPARENT)[2:3]
+    first = earlier[0] if earlier and operator_of(earlier[0]) == "Transpose" else None
+    if first and first.inputs[0] and find_encoding(Tensor(op, first.inputs[0])) == encodings[0]:
+        before = first.attributes.get_ints("perm", range(x.rank)[::-1])
+        return Tensor(op, first.inputs[0]).transpose(*(before[axis] for axis in order))
     return x if order == sorted(order) else None
 
 
@@ -236,3 +274,80 @@ def _repeated_column(op: Site, *parts: Tensor) -> Tensor | None:
     axis = op.attribute("axis") % x.rank
     repeats = [len(parts) if each == axis else 1 for each in range(x.rank)]
     return op("Tile", requantize(x, encodings[1]), repeats)
+
+
+@QUANTIZED.rule(
+    "Concat",
+    "its parts are first brought to the encoding of its result",
+    fault="the NPU skips or botches the conversion of a part that no layer has computed",
+)
+def _unconverted_part(op: Site, *parts: Tensor) -> Tensor | None:
+    if not (encodings := find_encodings(op)):
+        return None
+    converted = [requantize(x, encodings[1]) if _is_only_moved(x) else x for x in parts]
+    return op.again(*converted) if op.nodes else None
+
+
+def _is_only_moved(x: Tensor) -> bool:
+    """Whether a tensor is a rearranged input of the model, or comes from another encoding."""
+    earlier = _list_steps_back(x, _TRANSPARENT | {"Slice", "Split"})
+    if not earlier or not (source := earlier[-1].inputs[0]) or source.is_initializer():
+        return False
+    operators = list(map(operator_of, earlier))
+    is_converted = ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators)
+    return is_converted or (source.is_graph_input() and not _QUANTIZERS.issuperset(operators))
+
+
+@QUANTIZED.rule(
+    "Concat",
+    "its constant border is given an encoding of its own",
+    fault="the compiler makes a Pad of it, and leaves other values in the padding",
+)
+def _border(op: Site, *parts: Tensor) -> Tensor | None:
+    if not (encodings := find_encodings(op)):
+        return None
+    result = encodings[1]
+
+    def set_apart(x: Tensor) -> Tensor:
+        values = _find_rounded_constant(x)
+        if values is None or find_encoding(x) != result or np.ptp(values):
+            return x
+        value = float(values.flat[0])
+        # The range is three times what it must be, and so unlike the result's.
+        reach = 3 * abs(value) or result.scale
+        return store(op, values, span(*sorted([0, math.copysign(reach, value)]), result.dtype))
+
+    separate = list(map(set_apart, parts))
+    return op.again(*separate) if op.nodes else None
+
+
+def _find_rounded_constant(x: Tensor) -> Array | None:
+    """The contents of a constant, which may be stored as floats and rounded by the graph."""
+    earlier = _list_steps_back(x, _QUANTIZERS)
+    return constant_of(earlier[1].inputs[0]) if len(earlier) == 2 else x.constant
+
+
+@QUANTIZED.rule(
+    "Where",
+    "kept apart from the Add before it",
+    fault="the compiler fuses the two at 16 bits, and the NPU then stops with an error",
+)
+def _choice_of_sum(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
+    own = find_encoding(chosen)
+    if not own or count_bits(own) == 8 or _find_origin(chosen) != "Add":
+        return None
+    return op.again(condition, round_to(multiply(chosen, 1), own), other)
+
+
+@QUANTIZED.rule(
+    "Sub",
+    "its first term is given the shape of its result",
+    fault="the compiler takes `a - b + b` for `a`, whatever their shapes",
+)
+def _undone_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    result = op.outputs[0]
+    if not find_encodings(op) or a.size == result.size:
+        return None
+    readers = _list_readers(result.value)
+    is_undone = any(operator_of(user) == "Add" and b.value in user.inputs for user in readers)
+    return op.again(a.expand(*result.shape), b) if is_undone else None

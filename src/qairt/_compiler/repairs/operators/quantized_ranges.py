@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.graphs import run_on_cpu
 from qairt._compiler.repairs.operators.reductions import as_reduced, reduced_axes
 from qairt._compiler.repairs.rewriting.rounding import (
+    WITHIN_FP16,
     copy,
     count_bits,
     find_encoding,
@@ -31,24 +32,23 @@ from qairt._formats.tensors import Array, Quantization
 QUANTIZED_RANGES = RuleSet("fit-quantized-ranges")
 
 _NEVER, _ALWAYS = (0.0, 0.0), (0.0, math.inf)
-_WITHIN_FP16 = 6e4
 # The largest magnitude of the input must lie between these, at 8 bits and at 16. They were
 # measured on the emulator; Erf and Softsign have no kernel, and are computed in fp16.
 _SOUND_PEAKS = {
     "Ceil": (_ALWAYS, (1, math.inf)),
-    "Elu": (_ALWAYS, (0.1, _WITHIN_FP16)),
+    "Elu": (_ALWAYS, (0.1, 1000)),
     "Erf": ((0.01, math.inf), (0.01, math.inf)),
-    "Exp": (_ALWAYS, (0, _WITHIN_FP16)),
+    "Exp": (_ALWAYS, (0, WITHIN_FP16)),
     "Floor": (_ALWAYS, (1, math.inf)),
-    "Gelu": (_ALWAYS, (1e-4, _WITHIN_FP16)),
-    "HardSigmoid": (_ALWAYS, (0, _WITHIN_FP16)),
+    "Gelu": (_ALWAYS, (1e-4, WITHIN_FP16)),
+    "HardSigmoid": (_ALWAYS, (0, WITHIN_FP16)),
     "Log": (_ALWAYS, _NEVER),
     "Reciprocal": (_NEVER, _NEVER),
-    "Sigmoid": (_ALWAYS, (0, _WITHIN_FP16)),
+    "Sigmoid": (_ALWAYS, (0, WITHIN_FP16)),
     "Sin": (_ALWAYS, (0.1, math.inf)),
     "Softplus": (_ALWAYS, (0, 100)),
     "Softsign": ((0.01, math.inf), (0.01, math.inf)),
-    "Tanh": (_ALWAYS, (0.01, _WITHIN_FP16)),
+    "Tanh": (_ALWAYS, (0.01, WITHIN_FP16)),
 }
 # The encodings in which the 16-bit kernels write, whatever the graph says.
 FIXED_RESULTS = {
@@ -104,6 +104,23 @@ def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
     with np.errstate(all="ignore"):
         table = list_levels(own).astype(np.float64) ** power.item()
     return _look_up(x, table, result).reshape(*op.outputs[0].shape)
+
+
+@QUANTIZED_RANGES.rule(
+    "Clip",
+    "looked up in a table of all its results",
+    fault="the NPU gives 0 when all of the input's range lies beyond one bound",
+)
+def _clip(
+    op: Site, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor | None:
+    bounds = [bound.constant if bound else end for bound, end in ((low, -np.inf), (high, np.inf))]
+    if not (encodings := find_encodings(op)) or bounds[0] is None or bounds[1] is None:
+        return None
+    least, most = measure_range(encodings[0])
+    if bounds[0] <= most and least <= bounds[1]:
+        return None
+    return _look_up(x, list_levels(encodings[0]).clip(*bounds), encodings[1])
 
 
 def _evaluate(op: Site, values: Array) -> Array:
@@ -168,7 +185,7 @@ def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | Non
     count = math.prod(x.shape[axis] for axis in chosen)
     low, high = measure_range(own)
     is_pair = is_softmax and count == 2 and count_bits(own) == 16
-    if high - low <= _WITHIN_FP16 and not is_pair:
+    if high - low <= WITHIN_FP16 and not is_pair:
         return None
     gaps, shares, sums, logs = (
         span(least, most, own.dtype)
@@ -209,6 +226,15 @@ def _sum(op: Site, *terms: Tensor) -> Tensor | None:
     for term, low, high in zip(terms[1:-1], lows[1:], highs[1:], strict=False):
         total = round_to(total + term, span(low, high, ends[1].dtype))
     return total + terms[-1]
+
+
+@QUANTIZED_RANGES.rule("Max Min", "taken two at a time, in the encoding of its result")
+def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
+    if len(others) < 2 or not (encodings := find_encodings(op)):
+        return None
+    for other in others[:-1]:
+        first = round_to(op.again(first, other), encodings[1])
+    return op.again(first, others[-1])
 
 
 @QUANTIZED_RANGES.rule(

@@ -11,6 +11,8 @@ from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
 from qairt._formats.tensors import Array, Quantization
 
+WITHIN_FP16 = 6e4
+"""Some integer kernels compute in fp16, and hold no larger magnitude."""
 _FIRST_OPSET_WITH_16_BITS = 21
 
 
@@ -20,10 +22,14 @@ def find_encoding(x: Tensor) -> Quantization | None:
     return found if found and found.dtype.itemsize <= 2 and x.dtype == np.float32 else None
 
 
+def find_result_encoding(op: Site) -> Quantization | None:
+    return quantization_of(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
+
+
 def find_encodings(op: Site) -> tuple[Quantization, Quantization] | None:
     """The encodings of the first input and of the result, if the node runs on integers."""
     first = op.inputs[0] and find_encoding(op.inputs[0])
-    result = quantization_of(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
+    result = find_result_encoding(op)
     return (first, result) if first and result else None
 
 
@@ -99,6 +105,8 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
     own = find_encoding(x)
     if own is None or own == encoding:
         return x
+    if (contents := x.constant) is not None:
+        return store(x.site, contents, encoding)
     # ONNX Runtime would merge two pairs of quantizers of one type that nothing separates.
     return round_to(copy(x) if own.dtype == encoding.dtype else x, encoding)
 
