@@ -1,13 +1,26 @@
 """Biases, which the NPU adds as 32-bit integers in steps of input scale times weight scale."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from qairt._compiler.graphs import name_of
 from qairt._compiler.quantization.layers import Constant, Layer, source_name
 from qairt._compiler.quantization.plan import FILE, Choice, Planner, extremes_of, values_of
 from qairt._compiler.quantization.ranges import asymmetric
-from qairt._formats.encodings import Encoding
 from qairt._formats.tensors import Array
+
+
+class Bias(NamedTuple):
+    """The float values of a bias, and the size of their steps: one, or one for each value."""
+
+    values: Array
+    scale: Array
+
+    def count_steps(self) -> Array:
+        limits = np.iinfo(np.int32)
+        steps = np.rint(self.values.astype(np.float64) / self.scale)
+        return np.asarray(steps.clip(limits.min, limits.max), np.int32)
 
 
 def input_to_average(layer: Layer) -> str | None:
@@ -45,13 +58,12 @@ def _mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
     return np.asarray(by_group.reshape(-1))
 
 
-def with_room_for(bias: Array, weight: Choice, input_scale: Array) -> Choice:
+def with_room_for(layer: Layer, bias: Array, weight: Choice, input_scale: Array) -> Choice:
     """Coarsen the channels whose steps are so fine that the bias would not fit in 32 bits."""
-    encoding = weight.encoding
-    peak = np.abs(bias).reshape(-1) if encoding.scale.size == bias.size else np.abs(bias).max()
-    # Half the range is left for the sum of products.
-    needed = peak / (input_scale.astype(np.float64) * 2**30)
-    if np.all(needed <= encoding.scale):
-        return weight
-    scale = np.maximum(encoding.scale, needed)
-    return weight._replace(encoding=Encoding.of(encoding.bits, scale, encoding.offset))
+    is_by_channel = weight.encoding.scale.size == bias.size
+    peak = np.abs(bias).reshape(-1) if is_by_channel else np.abs(bias).max()
+    # Half the range is left for the sum of products. The kernel for a single weight in each
+    # channel overflows from 2**29.
+    is_single = layer.weight is not None and values_of(layer.weight.value).size == bias.size
+    room = 2**27 if is_single else 2**30
+    return weight.coarsen_to(peak / (input_scale.astype(np.float64) * room))

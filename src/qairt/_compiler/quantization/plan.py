@@ -1,6 +1,6 @@
 """Decides the encoding of every tensor, and remembers where each came from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, name_of
 from qairt._compiler.quantization.calibration import Calibration
 from qairt._compiler.quantization.layers import (
+    COMPARISONS,
     NORMS,
     Constant,
     Layer,
@@ -17,8 +18,14 @@ from qairt._compiler.quantization.layers import (
     source_name,
     upper_limit,
 )
-from qairt._compiler.quantization.ranges import asymmetric, symmetric
+from qairt._compiler.quantization.ranges import (
+    NARROWEST_RANGE,
+    asymmetric,
+    on_whole_numbers,
+    symmetric,
+)
 from qairt._compiler.quantization.recipe import Recipe
+from qairt._compiler.repairs.operators.quantized_ranges import FIXED_RESULTS
 from qairt._errors import ArgumentError
 from qairt._formats.encodings import Encoding
 from qairt._formats.tensors import Array
@@ -26,7 +33,12 @@ from qairt._formats.tensors import Array
 FILE = "file"
 _OPERATOR_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
 # The NPU's 16-bit lookup tables have fixed output encodings.
-_TABLE_ENCODINGS = {"Sigmoid": Encoding.of(16, 2**-16, 0), "Tanh": Encoding.of(16, 2**-15, -32768)}
+_TABLE_ENCODINGS = {
+    op_type: Encoding.of(16, fixed.scale, fixed.offset) for op_type, fixed in FIXED_RESULTS.items()
+}
+# A result of these has no finer detail than one step of its input.
+_KEEPING_STEPS = frozenset({"Add", "Clip", "ReduceSum", "Relu", "Sub"})
+_MOST_REFINEMENT = 256
 
 
 class Precision(NamedTuple):
@@ -46,6 +58,13 @@ class Choice(NamedTuple):
     origin: str
     axis: int | None = None
     signed: bool = False
+
+    def coarsen_to(self, least: Array) -> "Choice":
+        """The same choice, with no scale below `least`."""
+        bits, scale, offset = self.encoding.bits, self.encoding.scale, self.encoding.offset
+        if np.all(least <= scale):
+            return self
+        return self._replace(encoding=Encoding.of(bits, np.maximum(scale, least), offset))
 
 
 def values_of(value: ir.Value) -> Array:
@@ -68,8 +87,10 @@ def extremes_of(value: ir.Value) -> tuple[float, float]:
 class Planner:
     """Gives encodings at any width, from the file first and else from what was observed."""
 
-    def __init__(self, network: Network, calibration: Calibration, recipe: Recipe) -> None:
-        self.network, self.recipe = network, recipe
+    def __init__(
+        self, network: Network, calibration: Calibration, recipe: Recipe, unrounded: Set[ir.Node]
+    ) -> None:
+        self.network, self.recipe, self.unrounded = network, recipe, unrounded
         self.observed, self.means = calibration.observed, calibration.means
         self._known: dict[tuple[object, ...], Choice] = {}
 
@@ -77,7 +98,7 @@ class Planner:
         widths: dict[Layer, Precision] = {}
         for layer in self.network.layers:
             weights, activations = self._weight_bits(layer), self._activation_bits(layer, widths)
-            if weights and activations:
+            if weights and activations and layer.node not in self.unrounded:
                 # There are no kernels for weights that are wider than the activations.
                 widths[layer] = Precision(weights, max(activations, weights if layer.weight else 0))
         return widths
@@ -152,10 +173,28 @@ class Planner:
             return Choice(asymmetric(*_OPERATOR_RANGES[op_type], bits), "operator")
         if signal.floored:
             return self.of_signal(signal.floored, bits)._replace(origin="shared")
-        if signal.name in self.observed:
-            low, high = self.observed[signal.name].range(self.recipe, bits)
+        if seen := self.observed.get(signal.name):
+            if seen.fits_whole_numbers(bits):
+                return Choice(on_whole_numbers(seen.low, seen.high, bits), "calibration")
+            low, high = seen.range(self.recipe, bits)
+            if (least := self._find_least_span(signal)) > high - low:
+                low, high = (low, low + least) if high > 0 or low == 0 else (-least, 0)
             return Choice(asymmetric(low, high, bits), "calibration")
         return Choice(asymmetric(*extremes_of(signal.tensors[0]), bits), "values")
+
+    def _find_least_span(self, signal: Signal) -> float:
+        """The NPU overflows if a result has far finer steps than the integers behind it."""
+        layer = signal.producer
+        seen = [self.observed.get(each.name) for each in layer.inputs] if layer else []
+        spans = [(each.high - each.low) or NARROWEST_RANGE for each in seen if each]
+        if layer is None or not spans:
+            return 0
+        if layer.node.op_type in _KEEPING_STEPS:
+            return min(spans) / _MOST_REFINEMENT
+        if layer.weight and layer.node.op_type not in NORMS:
+            largest = max(map(abs, extremes_of(layer.weight.value)))
+            return spans[0] * largest / 2**7 / _MOST_REFINEMENT
+        return 0
 
     def absorbs_activation(self, layer: Layer, bits: int) -> bool:
         """Whether the ends of the output's range do all that the Relu or Clip would."""
@@ -168,10 +207,26 @@ class Planner:
     def of_constant(self, layer: Layer, constant: Constant, precision: Precision) -> Choice:
         """The encoding of a weight or an operand."""
         bits = precision.weights if constant.role == "weight" else precision.activations
+        if shared := self._share_with_compared(layer, constant, bits):
+            return shared
         key = (constant, layer.node.op_type, bits)
         if key not in self._known:
             self._known[key] = self._choose_for_constant(layer.node.op_type, constant, bits)
         return self._known[key]
+
+    def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
+        """The encoding of what a constant is compared with, in which equal values stay equal."""
+        is_free = source_name(constant.value) not in self.network.given
+        if layer.node.op_type not in COMPARISONS or not layer.inputs or not is_free:
+            return None
+        choice = self.of_signal(layer.inputs[0], bits)
+        encoding, values = choice.encoding, values_of(constant.value)
+        step = encoding.scale[0]
+        error = np.abs(encoding.rounded(values, None) - values).max()
+        seen = self.observed.get(layer.inputs[0].name)
+        # Whole numbers are exact, and a threshold between two must not be rounded onto one.
+        allowed = 0 if seen and seen.fits_whole_numbers(bits) else step / 2
+        return choice._replace(origin="shared") if error <= allowed else None
 
     def _choose_for_constant(self, op_type: str, constant: Constant, bits: int) -> Choice:
         if given := self.network.given.get(source_name(constant.value)):

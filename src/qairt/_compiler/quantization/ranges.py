@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from onnxruntime.quantization.quant_utils import compute_scale_zp
 
 from qairt._compiler.quantization.recipe import Recipe
 from qairt._formats.encodings import Encoding
@@ -11,7 +10,7 @@ from qairt._formats.tensors import Array
 
 BINS = 4096
 # Keeps the scale of a tensor that was always zero usable in the NPU's fixed-point arithmetic.
-_NARROWEST_RANGE = 1e-4
+NARROWEST_RANGE = 1e-4
 _FRACTIONS = np.geomspace(1, 1 / 16, 33)
 _WEIGHT_FRACTIONS = np.linspace(1, 0.4, 13, dtype=np.float32)
 
@@ -24,6 +23,15 @@ class Observed:
     high: float = 0.0
     counts: Array | None = None
     """Over `BINS` equal parts of the range. Zeros are left out: every encoding keeps them."""
+    is_whole: bool = False
+    """Whether all values were whole numbers. It is looked at only where that matters."""
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def fits_whole_numbers(self, bits: int) -> bool:
+        return self.is_whole and self.high - self.low < 2**bits
 
     def widen(self, low: float, high: float) -> None:
         self.low, self.high = min(self.low, low), max(self.high, high)
@@ -90,11 +98,18 @@ def _by_entropy(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
 
 
 def asymmetric(low: float, high: float, bits: int) -> Encoding:
-    limits = np.array([low, high], np.float32)
-    levels = np.array([0, 2**bits - 1], np.int64)
-    narrowest = _NARROWEST_RANGE if low == high == 0 else None
-    zero_point, scale = compute_scale_zp(*limits, *levels, min_real_range=narrowest)
-    return Encoding.of(bits, scale, -zero_point)
+    """The encoding whose levels span a range, stretched to hold zero."""
+    low, high = min(low, 0), max(high, 0)
+    scale = (high - low) / (2**bits - 1)
+    if scale < np.finfo(np.float32).tiny:
+        return Encoding.of(bits, NARROWEST_RANGE / (2**bits - 1), 0)
+    return Encoding.of(bits, scale, round(low / scale))
+
+
+def on_whole_numbers(low: float, high: float, bits: int) -> Encoding:
+    """The finest encoding of a range in which every whole number is exact."""
+    scale = 2.0 ** np.ceil(np.log2(max(high - low, 1) / (2**bits - 1)))
+    return Encoding.of(bits, scale, round(low / scale))
 
 
 def symmetric(weight: Array, bits: int, axis: int | None) -> Encoding:
