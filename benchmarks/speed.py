@@ -44,6 +44,7 @@ ROWS = [
     Row("Warm HTP call, tiny graph, in process", "htp_call", "tiny", "us", "0 more", True, True),
     Row("Warm HTP call, tiny graph, worker", "htp_call", "tiny", "us", "100 more", True),
     Row("Warm HTP call, resnet18", "htp_call", "resnet18", "ms", "1.05x at most", True),
+    *_each("Verified HTP call", "verified_call", ("tiny", *HTP_MODELS), "ms", "", True),
     Row("Quantize 1 M values", "quantizing", "quantize", "us", "2x sooner", True),
     Row("Dequantize 1 M values", "quantizing", "dequantize", "us", "2x sooner", True),
     *_each("HTP ready, warm cache", "ready_warm", HTP_MODELS, "ms", "5x sooner"),

@@ -74,7 +74,7 @@ def stock_opener(backend: str, entries: dict[str, str] | None = None) -> Callabl
     return on_htp if backend == "HTP" else lambda model: ort.InferenceSession(path_of(model))
 
 
-def our_opener(backend: str, load: bool = True) -> Callable[[str], object]:
+def our_opener(backend: str, load: bool = True, verify: str = "off") -> Callable[[str], object]:
     from qairt import CompileConfig, compile, convert
 
     def opened(model: str) -> object:
@@ -85,7 +85,7 @@ def our_opener(backend: str, load: bool = True) -> Callable[[str], object]:
                 ready, config=CompileConfig(backend="HTP", soc_details="chipset:SM8650")
             )
         if load:
-            ready.initialize()
+            ready.initialize(verify=verify)
         return ready
 
     return opened
@@ -125,6 +125,13 @@ def cpu_call(model: str, *sides: str) -> dict[str, float]:
 
 def htp_call(model: str, *sides: str) -> dict[str, float]:
     return alternating({side: caller(side, "HTP", model) for side in sides})
+
+
+def verified_call(model: str, *sides: str) -> dict[str, float]:
+    """With the default, under which the CPU checks each of the emulator's results."""
+    ours, (feed,) = our_opener("HTP", verify="auto")(model), feeds_of(model, 1)
+    calls = {"ours": lambda: ours(feed), "stock": caller("stock", "HTP", model)}
+    return alternating({side: calls[side] for side in sides})
 
 
 def _throughput(backend: str, model: str, count: int, sides: Sequence[str]) -> dict[str, float]:
@@ -216,7 +223,7 @@ def peak_memory(model: str, side: str) -> dict[str, float]:
     if side == "ours":
         import qairt
 
-        call = qairt.load(ours)
+        call = functools.partial(qairt.load(ours), verify="off")
     else:
         call = functools.partial(stock_opener("HTP")(str(stock.with_suffix(""))).run, None)
     for feed in feeds_of(model, 2):

@@ -41,9 +41,11 @@ def tokenize(sentences: list[str]) -> list[dict[str, np.ndarray]]:
     ]
 
 
-def similarities(result: qairt.ExecutionResult, inputs: list[dict[str, np.ndarray]]) -> np.ndarray:
+def similarities(
+    results: list[qairt.ExecutionResult], inputs: list[dict[str, np.ndarray]]
+) -> np.ndarray:
     """A sentence's embedding is the mean of its tokens' states, padding aside."""
-    states = np.concatenate(result["last_hidden_state"])
+    states = np.concatenate([result["last_hidden_state"] for result in results])
     masks = np.concatenate([each["attention_mask"] for each in inputs])
     embeddings = (states * masks[..., None]).sum(axis=1)
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
@@ -58,12 +60,13 @@ def main() -> None:
     compiled = qairt.compile(model, config=config)
 
     inputs = tokenize(SENTENCES)
-    on_npu, on_cpu = compiled(inputs), model(inputs)
-    print(on_npu.run)
+    on_npu, on_cpu = list(compiled.map(inputs)), list(model.map(inputs))
+    for result in on_npu:
+        print(result.run)
     with tempfile.TemporaryDirectory() as folder:
         binary = compiled.save(folder)
         same = np.array_equal(
-            qairt.load(binary)(inputs[0])["last_hidden_state"], on_npu["last_hidden_state"][0]
+            qairt.load(binary)(inputs[0])["last_hidden_state"], on_npu[0]["last_hidden_state"]
         )
         print(f"Saved {binary.stat().st_size / 1e6:.0f} MB; identical after loading: {same}")
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import qairt
+from qairt._compiler.origin import read_steps
 from qairt._formats.digests import compute_digest
 from qairt._formats.manifest import Manifest, _digest
 from tests.support.graphs import normal, quantized_conv
@@ -17,7 +18,11 @@ FORMAT_1 = Path(__file__).parent / "stored" / "format_1.bin.json"
 def test_a_manifest_of_format_1_is_read_whole():
     text = FORMAT_1.read_text()
     manifest = Manifest.from_text(text, FORMAT_1.name)
-    assert json.loads(manifest.to_text()) == json.loads(text)
+    stored, upgraded = json.loads(text), json.loads(manifest.to_text())
+    for graph in upgraded["graphs"]:
+        assert (graph.pop("origin"), graph.pop("verified")["status"]) == (None, "skipped")
+        assert {b.pop("safe_range") for b in (*graph["inputs"], *graph["outputs"])} == {None}
+    assert upgraded | {key: stored[key] for key in ("format_version", "manifest_sha256")} == stored
     quantized, repaired = manifest.graphs
     assert (manifest.chip.name, manifest.backend, manifest.quantized) == ("SM8650", "HTP", True)
     assert quantized.spec.inputs[0].quantization.offset == -128
@@ -25,6 +30,18 @@ def test_a_manifest_of_format_1_is_read_whole():
     assert repaired.inputs[0].limit.high == 2**31 - 1
     assert repaired.outputs[1].constant == (1, 4)
     assert repaired.repairs
+
+
+def test_a_manifest_of_format_2_is_read_whole():
+    text = FORMAT_1.with_name("format_2.bin.json").read_text()
+    manifest = Manifest.from_text(text, "format 2")
+    assert json.loads(manifest.to_text()) == json.loads(text)
+    (graph,) = manifest.graphs
+    assert graph.verified.status == "passed"
+    assert graph.inputs[0].safe_range[1] > 400
+    conversion, specialization = read_steps(graph.origin)
+    assert (conversion.constants["k"].tolist(), conversion.symbols) == ([2.0], (("N", 1),))
+    assert specialization.inputs[0][:2] == ("x", (1, 8))
 
 
 def test_a_manifest_of_format_1_drives_a_binary(tmp_path):

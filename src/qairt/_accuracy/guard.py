@@ -33,7 +33,7 @@ class _Envelope(NamedTuple):
 
 
 class Guard:
-    """Without a `proof`, the graph computes in float32, and only the ranges count."""
+    """The range verified so far. Without a `proof`, only inputs and outputs count."""
 
     def __init__(self, proof: RangeProof | None) -> None:
         self._proof = proof

@@ -28,6 +28,8 @@ _OFF = Verification("skipped", "verify is 'off'")
 _NOT_FIRST = Verification("skipped", "verify is 'first', and an earlier call was verified")
 _NO_SOURCE = Verification("skipped", "the source ONNX model is not at hand")
 _GUARDED = Verification("skipped", "within the range verified before")
+# On any other backend an overflow gives an infinity, which shows in the outputs.
+_SATURATING = ("HTP", "HTP_MCP", "LPAI", "AIC")
 _MOST_FINGERPRINTS = 1 << 16
 
 
@@ -154,7 +156,7 @@ def _make_guard(graph: LoadedGraph) -> Guard | None:
     is_hardware = graph.target.is_device or not graph.emulated
     if not (graph.options.may_watch and is_hardware) or artifact.manifest.quantized:
         return None
-    if graph.prepared.program.backend in ("CPU", "GPU"):
+    if graph.prepared.program.backend not in _SATURATING:
         return Guard(None)
     proof = artifact.range_proof(graph.manifest.name)
     return proof and Guard(proof)
