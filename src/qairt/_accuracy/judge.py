@@ -118,10 +118,9 @@ class Judge:
             source = model if isinstance(model, Source) else find_source(model, graph.manifest)
             if source is not None:
                 encoded = [b.source for b in (*graph.manifest.inputs, *graph.manifest.outputs)]
-                is_quantized = source.quantized or (
-                    graph.prepared.artifact.manifest.quantized
-                    and graph.manifest.name not in graph.prepared.artifact.sources
-                )
+                # What is found of a quantized binary may be its float model.
+                origin = graph.manifest.origin
+                is_quantized = source.quantized or bool(origin and origin["quantized"])
                 self._verifier = Verifier(source, Runs(graph), encoded, is_quantized)
             self._has_looked_for_source = True
         return self._verifier

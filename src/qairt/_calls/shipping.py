@@ -24,19 +24,22 @@ _CANNOT_RUN = Verification("skipped", "it could not be verified where it was sav
 
 def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
     """The artifact with each graph's origin, limits and verdict. A loaded one has them already."""
+    if artifact.options is None:
+        return artifact
     graphs = []
     for graph in artifact.manifest.graphs:
-        if source := artifact.sources.get(graph.name):
-            verdict = _verify(artifact, graph.name, source) if verify else _NOT_ASKED
-            graph = replace(
-                add_safe_ranges(artifact, graph), origin=source.origin, verified=verdict
-            )
-        graphs.append(graph)
+        # A graph that came from a DLC has no source, and has its origin and limits from there.
+        source = artifact.sources.get(graph.name)
+        verdict = _verify(artifact, graph.name, source) if verify else _NOT_ASKED
+        if source is not None:
+            origin = source.origin and source.origin | {"quantized": source.quantized}
+            graph = replace(add_safe_ranges(artifact, graph), origin=origin)
+        graphs.append(replace(graph, verified=verdict))
     return replace(artifact, manifest=replace(artifact.manifest, graphs=tuple(graphs)))
 
 
-def _verify(artifact: Artifact, graph: str, source: Source) -> Verification:
-    samples = _pick_samples([*source.sample_data, *source.calibration_samples])
+def _verify(artifact: Artifact, graph: str, source: Source | None) -> Verification:
+    samples = _pick_samples([*source.sample_data, *source.calibration_samples] if source else [])
     if artifact.kind == "dlc":
         return _NO_BINARY
     if not samples:

@@ -50,12 +50,11 @@ def _find_remembered(artifact: Artifact, graph: str) -> Source | None:
     if pointer is None or graph not in pointer.facts:
         return None
     sources = [existing(key) for key in pointer.facts[graph] if key is not None]
+    if None in sources:
+        return None
     found = None
-    # The float model comes last, and can do without the quantized one.
-    for entry in reversed(sources):
-        if entry is None:
-            break
-        found = Source(graph, entry, found)
+    for entry in filter(None, reversed(sources)):
+        found = Source(graph, entry, float_source=found)
     return found
 
 

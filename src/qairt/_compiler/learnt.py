@@ -31,6 +31,8 @@ def _subject(source: Source) -> str:
 def _store(sample: Mapping[str, Array]) -> str:
     def build(folder: Path) -> dict[str, Any]:
         np.savez(folder / _FILE, *sample.values())
+        # It is the user's data, in a cache that others may share.
+        (folder / _FILE).chmod(0o600)
         return {"names": list(sample)}
 
     cached(key := key_of("sample", arrays_key(sample)), build)

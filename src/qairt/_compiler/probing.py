@@ -6,7 +6,7 @@ inputs of growing size. It is an estimate: inputs of another pattern may overflo
 
 import decimal
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -38,7 +38,7 @@ def find_safe_ranges(
 ) -> dict[str, Interval]:
     """The range of each float input that has one. It includes the values of `samples`."""
     floats = [name_of(value) for value in model.graph.inputs if is_float(value)]
-    if not floats or not len(model.graph) or any(map(is_random, model.graph)):
+    if not floats or not len(model.graph) or not all(map(_can_probe, model.graph)):
         return {}
     try:
         with open_on_cpu(model) as exact, open_on_cpu(_saturate(model)) as saturating:
@@ -53,6 +53,12 @@ def find_safe_ranges(
                 max(high, float(sample[name].max(initial=0))),
             )
     return {name: found for name, found in ranges.items() if found != (-math.inf, math.inf)}
+
+
+def _can_probe(node: ir.Node) -> bool:
+    """Huge inputs must not decide a size or how long a loop runs."""
+    is_fixed = all(fixed_shape_of(value) is not None for value in node.outputs if value.uses())
+    return is_fixed and node.op_type not in ("Loop", "Scan", "If") and not is_random(node)
 
 
 def _saturate(model: ir.Model) -> ir.Model:
@@ -172,23 +178,23 @@ class _Prober:
     def _shrink_together(self, sizes: Mapping[str, tuple[float, float]]) -> dict[str, Interval]:
         """Inputs that are safe alone may not be together, as in a product or a difference."""
 
-        def shrink(top: float) -> dict[str, Interval]:
-            return {
-                name: (-(2 ** min(below, top)), 2 ** min(above, top))
-                for name, (below, above) in sizes.items()
-            }
+        def cap(top: float) -> dict[str, Interval]:
+            return {n: (-(2 ** min(a, top)), 2 ** min(b, top)) for n, (a, b) in sizes.items()}
 
-        def list_probes(top: float) -> Iterator[dict[str, Array]]:
-            patterns = {name: _make_pattern(self._base[name].shape) for name in sizes}
-            ranges = shrink(top).items()
-            yield {name: high * patterns[name] for name, (_, high) in ranges}
-            yield {name: low + (high - low) * patterns[name] for name, (low, high) in ranges}
+        def are_safe(ranges: Mapping[str, Interval]) -> bool:
+            patterns = {name: _make_pattern(self._base[name].shape) for name in ranges}
+            signed = {n: low + (high - low) * patterns[n] for n, (low, high) in ranges.items()}
+            positive = {name: high * patterns[name] for name, (_, high) in ranges.items()}
+            return self._is_safe(signed) and self._is_safe(positive)
 
-        top = _bisect(lambda top: all(map(self._is_safe, list_probes(top))), 0, _HIGHEST)
-        return {
-            name: (_round_limit(low), _round_limit(high))
-            for name, (low, high) in shrink(_HIGHEST if top is None else top).items()
-        }
+        highest = max(map(max, sizes.values()))
+        top = _bisect(lambda top: are_safe(cap(top)), min(highest, 0), highest)
+        own, ranges = cap(highest), cap(highest if top is None else top)
+        for name in own if 1 < len(own) <= _MOST_PROBED_ALONE else ():
+            # An input that had no part in the overflow keeps its own range.
+            if ranges[name] != own[name] and are_safe(freed := ranges | {name: own[name]}):
+                ranges = freed
+        return {n: (_round_limit(low), _round_limit(high)) for n, (low, high) in ranges.items()}
 
 
 def _round_limit(limit: float) -> float:
