@@ -177,24 +177,35 @@ class _Prober:
 
     def _shrink_together(self, sizes: Mapping[str, tuple[float, float]]) -> dict[str, Interval]:
         """Inputs that are safe alone may not be together, as in a product or a difference."""
-
-        def cap(top: float) -> dict[str, Interval]:
-            return {n: (-(2 ** min(a, top)), 2 ** min(b, top)) for n, (a, b) in sizes.items()}
-
-        def are_safe(ranges: Mapping[str, Interval]) -> bool:
-            patterns = {name: _make_pattern(self._base[name].shape) for name in ranges}
-            signed = {n: low + (high - low) * patterns[n] for n, (low, high) in ranges.items()}
-            positive = {name: high * patterns[name] for name, (_, high) in ranges.items()}
-            return self._is_safe(signed) and self._is_safe(positive)
-
         highest = max(map(max, sizes.values()))
-        top = _bisect(lambda top: are_safe(cap(top)), min(highest, 0), highest)
-        own, ranges = cap(highest), cap(highest if top is None else top)
-        for name in own if 1 < len(own) <= _MOST_PROBED_ALONE else ():
-            # An input that had no part in the overflow keeps its own range.
-            if ranges[name] != own[name] and are_safe(freed := ranges | {name: own[name]}):
-                ranges = freed
-        return {n: (_round_limit(low), _round_limit(high)) for n, (low, high) in ranges.items()}
+        caps = dict.fromkeys(sizes, min(highest, 0))
+
+        def apply(caps: Mapping[str, float]) -> dict[str, Interval]:
+            return {
+                name: (-(2 ** min(below, caps[name])), 2 ** min(above, caps[name]))
+                for name, (below, above) in sizes.items()
+            }
+
+        def lift(names: Sequence[str]) -> None:
+            def is_safe(cap: float) -> bool:
+                return self._are_safe(apply(caps | dict.fromkeys(names, cap)))
+
+            found = _bisect(is_safe, caps[names[0]], highest)
+            caps.update(dict.fromkeys(names, highest if found is None else found))
+
+        lift(list(sizes))
+        # An input that had no part in the overflow can go further.
+        for name in sizes if 1 < len(sizes) <= _MOST_PROBED_ALONE else ():
+            lift([name])
+        return {
+            n: (_round_limit(low), _round_limit(high)) for n, (low, high) in apply(caps).items()
+        }
+
+    def _are_safe(self, ranges: Mapping[str, Interval]) -> bool:
+        patterns = {name: _make_pattern(self._base[name].shape) for name in ranges}
+        signed = {name: low + (high - low) * patterns[name] for name, (low, high) in ranges.items()}
+        positive = {name: high * patterns[name] for name, (_, high) in ranges.items()}
+        return self._is_safe(signed) and self._is_safe(positive)
 
 
 def _round_limit(limit: float) -> float:
