@@ -136,13 +136,24 @@ def test_a_timed_loop_verifies_each_distinct_input_once(compiled, verified, keep
         compiled([full(2), full(400)], duration=60, keep_num_outputs=keep)
 
 
+@pytest.mark.parametrize("came_quantized", [False, True])
 @pytest.mark.parametrize("backend", ["HTP", "CPU"])
-def test_an_input_beyond_its_calibration_raises(backend):
+def test_an_input_beyond_its_calibration_raises(backend, came_quantized, tmp_path):
     model = quantize_conv()
+    if came_quantized:
+        model = qairt.load(model.save(tmp_path / "quantized.onnx"))
     model(pixels(), backend=backend)
     message = r"Input 'x' spans 0\.\d+ to 25\d.*calibrated for 0 to (1|0\.99)"
     with pytest.raises(qairt.AccuracyError, match=message):
         model(255 * pixels(), backend=backend)
+
+
+def test_an_index_that_the_cpu_refuses_has_no_result():
+    model, _ = case("i = Abs(x) y = Gather(table, i)", np.array([1]), table=pixels().ravel())
+    compiled = qairt.compile(qairt.convert(model))
+    assert compiled(np.array([-5])).run.verified.status == "passed"
+    with pytest.raises(qairt.QairtError, match="The CPU refuses these inputs|outside the limits"):
+        compiled(np.array([500]))
 
 
 def test_a_few_clipped_outliers_are_no_failure():

@@ -49,13 +49,14 @@ class Verifier:
         self.source, self.runs, self.is_quantized = source, runs, is_quantized
         self.encodings = {tensor.name: tensor.quantization for tensor in tensors}
         self.reference_name = "the CPU's float result"
-        if source.quantized and source.float_source is None:
+        self._came_quantized = source.quantized and source.float_source is None
+        if self._came_quantized:
             self.reference_name = "the CPU's result of the same quantized weights, unrounded"
         self._parts: dict[object, list[Part]] = {}
 
     @functools.cached_property
     def reference(self) -> Source:
-        if not self.source.quantized or self.source.float_source is not None:
+        if not self._came_quantized:
             return self.source.float_source or self.source
         from qairt._accuracy.replay import remove_rounding
 
@@ -95,12 +96,12 @@ class Verifier:
 
     def verify(self, inputs: Values, outputs: Values, breach: Breach | None = None) -> Verification:
         """Judge an accelerator's `outputs`. `breach` tells of an input that is out of range."""
-        verdict = self._compare(inputs, outputs, breach)
-        return (
-            Verification("failed", str(breach))
-            if breach and verdict.status == "skipped"
-            else verdict
-        )
+        # Without its float source, a quantized graph's reference cuts the input off too.
+        if not (breach and self._came_quantized):
+            verdict = self._compare(inputs, outputs, breach)
+            if not (breach and verdict.status == "skipped"):
+                return verdict
+        return Verification("failed", str(breach))
 
     def _compare(self, inputs: Values, outputs: Values, breach: Breach | None) -> Verification:
         if self._obstacle is not None:

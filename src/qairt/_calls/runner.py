@@ -1,15 +1,13 @@
-"""Runs a model's calls. Every result passes `Runner._judge` before anyone sees it."""
+"""Runs a model's calls. Every result passes `Judges.judge` before anyone sees it."""
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from qairt._accuracy.judge import Judge
 from qairt._calls.account import Account
+from qairt._calls.judging import Judged, Judges, make_error
 from qairt._calls.result import ExecutionResult, make_result
 from qairt._compiler.artifact import Artifact
-from qairt._compiler.learnt import remember_learnt_samples
 from qairt._compiler.source import Source
 from qairt._errors import (
     AccuracyError,
@@ -20,7 +18,6 @@ from qairt._errors import (
     listed,
     suggest,
 )
-from qairt._formats.findings import Verification
 from qairt._formats.tensors import Array, GraphSpec
 from qairt._runtime import steps
 from qairt._runtime.dispatch import Dispatcher
@@ -34,18 +31,6 @@ from qairt._targets.interface import Target
 from qairt._targets.local import LOCAL
 
 
-class _Judged(NamedTuple):
-    """A step with its outputs as the caller gets them. Outputs left on a device have no verdict."""
-
-    step: Step
-    outputs: dict[str, Array] | None
-    verdict: Verification | None
-
-    @property
-    def has_failed(self) -> bool:
-        return self.verdict is not None and self.verdict.status == "failed"
-
-
 class Runner:
     """The calls of one model. A `target` of None is this machine."""
 
@@ -55,7 +40,7 @@ class Runner:
         self.graphs: Mapping[str, GraphSpec] = self.executor.graphs
         self._only_graph = next(iter(self.graphs)) if len(self.graphs) == 1 else None
         self.by_shape = isinstance(model, Artifact) and model.manifest.chosen_by_shape
-        self._judges: weakref.WeakKeyDictionary[LoadedGraph, Judge] = weakref.WeakKeyDictionary()
+        self._judges = Judges(self.executor)
 
     def initialize(self, options: RunOptions, target: Target | None = None) -> None:
         for graph in options.engine.enable_graphs or self.graphs:
@@ -113,12 +98,12 @@ class Runner:
         except ExecutionError:
             dispatcher.form.require_agreement(checked)
             raise
-        step, outputs, verdict = self._judge(Step(graph, checked, inference), options)
+        step, outputs, verdict = self._judges.judge(Step(graph, checked, inference), options)
         assert verdict is not None
         record = step.graph.record(Latency(step.inference.seconds), verdict)
         result = make_result(outputs, record, None)
         if verdict.status == "failed":
-            raise _refuse(step.graph, result, None)
+            raise make_error(step.graph, result, None)
         return result
 
     def _collect(
@@ -132,14 +117,14 @@ class Runner:
             inputs = list(dispatcher.form.each(inputs))
         results, clock, is_list = [], steps.Clock(), several or schedule.repeats
         found = steps.run_steps(dispatcher, inputs, options, clock)
-        for index, judged in enumerate(self._judge_each(found, options, clock)):
+        for index, judged in enumerate(self._judges.judge_each(found, options, clock)):
             account.add(judged.step, judged.verdict)
             if schedule.keeps(index) or judged.has_failed:
                 results.append(judged.outputs)
             if judged.has_failed:
                 data = results if is_list else results[0]
                 result = make_result(data, account.make_record(), account.profile)
-                raise _refuse(judged.step.graph, result, index if several else None)
+                raise make_error(judged.step.graph, result, index if several else None)
         return results if is_list or not results else results[0]
 
     def stream(
@@ -170,11 +155,13 @@ class Runner:
             dispatcher = self.load(graph, options, targets[0])
             feedback = steps.make_feedback(dispatcher.form, options, state)
             found = steps.run_with_state(dispatcher, inputs, options, clock, feedback)
-        return self._deliver(self._judge_each(found, options, clock), options, feedback, on_profile)
+        return self._deliver(
+            self._judges.judge_each(found, options, clock), options, feedback, on_profile
+        )
 
     def _deliver(
         self,
-        found: Iterator[_Judged],
+        found: Iterator[Judged],
         options: RunOptions,
         feedback: Feedback | None,
         on_profile: Callable[[ProfilingData], None] | None,
@@ -193,7 +180,7 @@ class Runner:
                     (alone := Account(self.model.name)).add(step, verdict)
                     record, profile = alone.make_record(), alone.profile
                 if judged.has_failed:
-                    raise _refuse(step.graph, make_result(outputs, record, profile), index)
+                    raise make_error(step.graph, make_result(outputs, record, profile), index)
                 if feedback is not None:
                     feedback.carry(outputs or {})
                 yield make_result(
@@ -202,42 +189,6 @@ class Runner:
         finally:
             if on_profile is not None and whole.profile is not None:
                 on_profile(whole.profile)
-
-    def _judge_each(
-        self, found: Iterator[Step], options: RunOptions, clock: steps.Clock
-    ) -> Iterator[_Judged]:
-        for step in found:
-            start = clock.read()
-            judged = self._judge(step, options)
-            clock.turn_back(start)
-            yield judged
-
-    def _judge(self, step: Step, options: RunOptions) -> _Judged:
-        """The step with its verdict, or in place of a wrong one, that of a repaired graph."""
-        judged = self._judge_as_it_is(step)
-        if not judged.has_failed:
-            return judged
-        from qairt._accuracy.repair import load_repaired
-
-        samples = self._judges[step.graph].list_samples(step.inputs)
-        for graph in load_repaired(step.graph, samples):
-            again = self._judge_as_it_is(steps.run_once(graph, step.inputs, options))
-            if again.verdict is not None and again.verdict.status == "passed":
-                assert isinstance(graph.model, Source)
-                remember_learnt_samples(graph.model)
-                self.executor.swap(step.graph, graph)
-                reason = f"{again.verdict.reason}, after rescaling the model for this input"
-                return again._replace(verdict=Verification("passed", reason))
-        return judged
-
-    def _judge_as_it_is(self, step: Step) -> _Judged:
-        graph, inputs, inference = step
-        if inference.outputs is None:
-            return _Judged(step, None, None)
-        judge = self._judges.get(graph) or self._judges.setdefault(graph, Judge(graph))
-        outputs = graph.decode(inference.outputs)
-        verdict = judge.settled or judge.judge(graph, inputs, inference.outputs, outputs)
-        return _Judged(step, outputs, verdict)
 
     def _run_on_several(
         self,
@@ -304,14 +255,3 @@ class Runner:
                 f"{listed(inputs)}. Give inputs for each selected graph."
             )
         return {name: inputs[name] for name in names}
-
-
-def _refuse(graph: LoadedGraph, result: ExecutionResult, index: int | None) -> AccuracyError:
-    run, item = result.run, "" if index is None else f" for item {index} of the inputs"
-    place = run.backend + (f" of {run.device}" if run.device else "")
-    error = AccuracyError(
-        f"The result of {graph.manifest.name!r} on {place}{item} cannot be trusted. "
-        f"{run.verified.reason}"
-    )
-    error.result, error.index = result, index
-    return error
