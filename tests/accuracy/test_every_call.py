@@ -148,12 +148,14 @@ def test_an_input_beyond_its_calibration_raises(backend, came_quantized, tmp_pat
         model(255 * pixels(), backend=backend)
 
 
-def test_an_index_that_the_cpu_refuses_has_no_result():
-    model, _ = case("i = Abs(x) y = Gather(table, i)", np.array([1]), table=pixels().ravel())
+def test_inputs_that_the_cpu_refuses_have_no_result():
+    model, inputs = case(
+        "y = Div(x, z)", {"x": np.int32([6]), "z": np.int32([3])}, outputs="int32[] y"
+    )
     compiled = qairt.compile(qairt.convert(model))
-    assert compiled(np.array([-5])).run.verified.status == "passed"
-    with pytest.raises(qairt.QairtError, match="The CPU refuses these inputs|outside the limits"):
-        compiled(np.array([500]))
+    assert compiled(inputs).run.verified.status == "passed"
+    with pytest.raises(qairt.AccuracyError, match="The CPU refuses these inputs.*by zero"):
+        compiled(inputs | {"z": np.int32([0])})
 
 
 def test_a_few_clipped_outliers_are_no_failure():
