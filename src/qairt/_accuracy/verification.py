@@ -147,6 +147,10 @@ class Verifier:
                 f"{'only near ties differ from' if differing else 'equal to'} {self.reference_name}"
             )
         worst = min(ratios, key=ratios.__getitem__)
+        if self.operators.get(worst) == "Sigmoid" and ratios[worst] < FP16.quiet_db:
+            # A faint probability has a poor SQNR, and is right all the same.
+            error = signal_and_error(expected[worst], outputs[worst])[1].max()
+            return f"{worst!r} is within {error:.2g} of {self.reference_name}"
         return f"{worst!r} has an SQNR of {ratios[worst]:.0f} dB against {self.reference_name}"
 
 
