@@ -58,12 +58,9 @@ def _mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
     return np.asarray(by_group.reshape(-1))
 
 
-def with_room_for(layer: Layer, bias: Array, weight: Choice, input_scale: Array) -> Choice:
+def with_room_for(bias: Array, weight: Choice, input_scale: Array) -> Choice:
     """Coarsen the channels whose steps are so fine that the bias would not fit in 32 bits."""
     is_by_channel = weight.encoding.scale.size == bias.size
     peak = np.abs(bias).reshape(-1) if is_by_channel else np.abs(bias).max()
-    # Half the range is left for the sum of products. The kernel for a single weight in each
-    # channel overflows from 2**29.
-    is_single = layer.weight is not None and values_of(layer.weight.value).size == bias.size
-    room = 2**27 if is_single else 2**30
-    return weight.coarsen_to(peak / (input_scale.astype(np.float64) * room))
+    # Half the range is left for the sum of products.
+    return weight.coarsen_to(peak / (input_scale.astype(np.float64) * 2**30))

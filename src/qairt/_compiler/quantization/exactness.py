@@ -20,6 +20,7 @@ _ARITHMETIC = frozenset(
     {"Abs", "Add", "Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg"}
     | {"Relu", "Round", "Sign", "Sub", "Where"}
 )
+_SMALL = 1e-3
 
 
 class Exactness(NamedTuple):
@@ -51,20 +52,19 @@ def keep_exact(network: Network, observed: Mapping[str, Observed], bits: int) ->
         is_direct = feeders - network.movers == {node} and len(signals) == 1
         if is_direct and (seen[0].fits_whole_numbers(bits) or _compares_with_itself(node)):
             continue
-        if all(_fits_fp16(signal, observed[signal.name].peak) for signal in signals):
+        peaks = {signal: observed[signal.name].peak for signal in signals}
+        unfit = [s for s, peak in peaks.items() if peak and not _SMALL <= peak <= WITHIN_FP16]
+        # fp16 is still the best that a small input can get. Other layers may read the rest too.
+        if all(peaks[signal] < _SMALL and not signal.producer for signal in unfit):
             found.unrounded.update(feeders)
-        else:
+        if unfit:
+            worst = min(unfit, key=lambda signal: signal.name)
             found.warnings.append(
-                f"The {node.op_type} {name_of(node)!r} needs exact values, but they are rounded: "
-                "they are too large or too small for the NPU's fp16. Scale them to between "
-                "0.001 and 60,000, or make the model's input an integer."
+                f"The {node.op_type} {name_of(node)!r} needs exact values, but {worst.name!r} "
+                f"reaches {peaks[worst]:.3g}, and the NPU keeps floats apart only from {_SMALL:g} "
+                f"to {WITHIN_FP16:g}. Scale it into that range, or give the model integers."
             )
     return found
-
-
-def _fits_fp16(signal: Signal, peak: float) -> bool:
-    # Small numbers lose digits in fp16, which matters more in what other layers may read too.
-    return peak == 0 or (1e-3 if signal.producer else 1e-6) <= peak <= WITHIN_FP16
 
 
 def _casts_to_integers(node: ir.Node) -> bool:

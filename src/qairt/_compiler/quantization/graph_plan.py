@@ -115,7 +115,6 @@ def _plan_constants(
         scale = np.array([(np.abs(values).max() or 1) / _NORM_BIAS_LEVELS], np.float32)
     else:
         if weight is not None:
-            weight = with_room_for(layer, values, weight, data.encoding.scale)
-            plan.constants[second] = weight
+            weight = plan.constants[second] = with_room_for(values, weight, data.encoding.scale)
         scale = data.encoding.scale * (weight or read[1]).encoding.scale
     plan.biases[layer.name, layer.bias.position] = Bias(values, scale)

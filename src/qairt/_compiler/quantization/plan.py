@@ -37,7 +37,7 @@ _TABLE_ENCODINGS = {
     op_type: Encoding.of(16, fixed.scale, fixed.offset) for op_type, fixed in FIXED_RESULTS.items()
 }
 # A result of these has no finer detail than one step of its input.
-_KEEPING_STEPS = frozenset({"Add", "Clip", "ReduceSum", "Relu", "Sub"})
+_KEEPING_STEPS = frozenset({"Add", "ReduceSum", "Relu", "Sub"})
 _MOST_REFINEMENT = 256
 
 

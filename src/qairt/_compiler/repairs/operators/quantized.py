@@ -11,7 +11,12 @@ from qairt._compiler.graphs import constant_of, operator_of, quantization_of
 from qairt._compiler.repairs.operators.layout import bordered, padding_of
 from qairt._compiler.repairs.operators.reductions import reduced_axes
 from qairt._compiler.repairs.operators.windows import windows_of
-from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, has_one_scale, is_symmetric
+from qairt._compiler.repairs.rewriting.encodings import (
+    ABSORBING,
+    dequantizer_of,
+    has_one_scale,
+    is_symmetric,
+)
 from qairt._compiler.repairs.rewriting.rounding import (
     WITHIN_FP16,
     copy,
@@ -20,7 +25,6 @@ from qairt._compiler.repairs.rewriting.rounding import (
     find_encodings,
     measure_peak,
     measure_range,
-    multiply,
     requantize,
     round_to,
     span,
@@ -37,8 +41,11 @@ QUANTIZED = RuleSet("rewrite-quantized")
 _QUANTIZERS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 # The compiler may drop any of these from between two nodes, and then merge the two.
 _TRANSPARENT = _QUANTIZERS | {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_CONVERTING = ABSORBING | {"Clip", "Relu"}
+_FILTERS = frozenset({"AveragePool", "Conv", "ConvTranspose"})
 _ON_IMAGES = frozenset({"AveragePool", "Conv", "MaxPool"})
 _LONGEST_SOUND_GATHER = 31
+_STEEPEST_SLOPE = 8
 _SHORT_ROWS = (2, 4, 8, 16)
 
 
@@ -110,7 +117,7 @@ def _product_of_one_number(op: Site, x: Tensor, weights: Tensor, *bias: Tensor) 
 @QUANTIZED.rule(
     "Conv",
     "computed at every position, and then thinned out",
-    fault="the compiler fails on long depthwise strides, and at 16 bits on dilation with a stride",
+    fault="the NPU takes few depthwise strides, and at 16 bits no dilation with a stride",
 )
 def _strided_conv(
     op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
@@ -119,8 +126,10 @@ def _strided_conv(
         return None
     windows = windows_of(op, x.shape[2:], weights.shape[2:])
     strides, is_dilated = [w.stride for w in windows], any(w.dilation > 1 for w in windows)
-    is_long = weights.shape[1] == 1 and max(strides) > 2 and strides != [3, 3]
-    if not is_long and not (is_dilated and max(strides) > 1 and count_bits(encodings[0]) == 16):
+    is_usual = len({(w.kernel, w.stride) for w in windows}) == 1 and windows[0].kernel > 1
+    is_odd_depthwise = weights.shape[1] == 1 and not (is_usual and strides[0] <= 3)
+    is_dilated_wide = is_dilated and count_bits(encodings[0]) == 16
+    if max(strides) == 1 or not (is_odd_depthwise or is_dilated_wide):
         return None
     pads = [w.before for w in windows] + [w.after for w in windows]
     y = op.again(x, weights, bias, strides=None, pads=pads, auto_pad=None)
@@ -131,42 +140,54 @@ def _strided_conv(
 
 @QUANTIZED.rule(
     "Conv",
-    "its scale is repeated for each channel",
-    fault="the NPU clips the input of a 16-bit Conv with one weight a channel and one scale",
+    "its kernel is widened with a zero",
+    fault="the NPU's 16-bit Conv overflows if it has a single weight for each channel",
 )
 def _single_weights(
     op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
 ) -> Tensor | None:
-    encodings, channels = find_encodings(op), weights.shape[0]
-    if not encodings or count_bits(encodings[0]) == 8 or weights.size > channels or channels == 1:
+    encodings = find_encodings(op)
+    if not encodings or count_bits(encodings[0]) == 8 or weights.size > weights.shape[0]:
         return None
-    if not find_encoding(weights) or not is_symmetric(weights.value):
+    if weights.constant is None or not is_symmetric(weights.value):
         return None
-    return op.again(x, *(_repeat_scale(each) for each in (weights, bias) if each))
+    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    pads = [w.before for w in windows] + [w.after for w in windows]
+    pads[-1] += 1
+    changes = {"pads": pads, "auto_pad": None, "dilations": None, "kernel_shape": None}
+    return op.again(x, weights.pad([0], [1]), bias, **changes)
 
 
-def _repeat_scale(x: Tensor) -> Tensor:
-    """A symmetric constant with a scale for each index of its first axis."""
-    op, node = x.site, dequantizer_of(x.value)
-    if node is None or not has_one_scale(node):
-        return x
-    stored, scale = (Tensor(op, value) for value in node.inputs[:2] if value)
-    scales = op.constant(op.known(scale).repeat(x.shape[0]))
-    inputs = [stored, scales, stored.like(np.zeros(x.shape[0]))]
-    return op.add("DequantizeLinear", inputs, {"axis": 0}, domain=node.domain)[0]
+@QUANTIZED.rule(
+    "AveragePool Conv",
+    "kept apart from the Slice before it",
+    fault="the NPU misplaces an image that was cropped from the result of another Conv",
+)
+def _cropped_image(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    own = find_encoding(x)
+    earlier = _list_steps_back(x, _TRANSPARENT | {"Clip", "Relu", "Slice", "Split"})
+    source = earlier[-1].inputs[0] if earlier else None
+    if not own or not source or _find_origin(Tensor(op, source)) not in _FILTERS:
+        return None
+    cuts = [node for node in earlier if operator_of(node) in ("Slice", "Split")]
+    ends = ([Tensor(op, v) for v in (cut.inputs[0], cut.outputs[0]) if v] for cut in cuts)
+    if all(whole.shape[2:] == part.shape[2:] for whole, part in ends):
+        return None
+    return op.again(round_to(copy(x), own), *others)
 
 
 @QUANTIZED.rule(
     "PRelu",
     "written with Min, Mul and Add",
-    fault="with several slopes, the compiler fails at 16 bits, and the NPU stops at fp16's limit",
+    fault="the NPU takes only one slope at 16 bits, and overflows on large slopes or inputs",
 )
 def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
     encodings = find_encodings(op)
-    if not encodings or slope.size == 1:
+    if not encodings or not (slopes := find_encoding(slope)):
         return None
     own, result = encodings
-    if count_bits(own) == 8 and measure_peak(own) <= WITHIN_FP16:
+    is_moderate = measure_peak(own) <= WITHIN_FP16 and measure_peak(slopes) <= _STEEPEST_SLOPE
+    if is_moderate and (count_bits(own) == 8 or slope.size == 1):
         return None
     negative = round_to(op("Min", x, store(op, 0, own)), own)
     return round_to(op("Relu", x), result) + round_to(negative * slope, result)
@@ -234,7 +255,7 @@ def _needless_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None
     if dequantizer is None or own is None or own != quantization_of(op.node, "QuantizeLinear"):
         return None
     stored = dequantizer.inputs[0]
-    return None if stored is None or op.node.outputs[0].is_graph_output() else Tensor(op, stored)
+    return None if stored is None or _is_output(x.value) else Tensor(op, stored)
 
 
 @QUANTIZED.rule("Transpose", "given a fourth axis")
@@ -289,13 +310,11 @@ def _unconverted_part(op: Site, *parts: Tensor) -> Tensor | None:
 
 
 def _is_only_moved(x: Tensor) -> bool:
-    """Whether a tensor is a rearranged input of the model, or comes from another encoding."""
-    earlier = _list_steps_back(x, _TRANSPARENT | {"Slice", "Split"})
-    if not earlier or not (source := earlier[-1].inputs[0]) or source.is_initializer():
-        return False
-    operators = list(map(operator_of, earlier))
-    is_converted = ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators)
-    return is_converted or (source.is_graph_input() and not _QUANTIZERS.issuperset(operators))
+    """Whether a tensor was rearranged or converted, with no layer before that could convert it."""
+    operators = list(map(operator_of, _list_steps_back(x, _TRANSPARENT)))
+    if ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators):
+        return True
+    return not _QUANTIZERS.issuperset(operators) and _find_origin(x) not in _CONVERTING
 
 
 @QUANTIZED.rule(
@@ -329,14 +348,14 @@ def _find_rounded_constant(x: Tensor) -> Array | None:
 
 @QUANTIZED.rule(
     "Where",
-    "kept apart from the Add before it",
-    fault="the compiler fuses the two at 16 bits, and the NPU then stops with an error",
+    "its first choice is passed through a Sub",
+    fault="the NPU stops with an error if a 16-bit first choice comes from most other operators",
 )
-def _choice_of_sum(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
+def _computed_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
     own = find_encoding(chosen)
-    if not own or count_bits(own) == 8 or _find_origin(chosen) != "Add":
+    if not own or count_bits(own) == 8 or _find_origin(chosen) in ("", "Sub"):
         return None
-    return op.again(condition, round_to(multiply(chosen, 1), own), other)
+    return op.again(condition, round_to(chosen - store(op, 0, own), own), other)
 
 
 @QUANTIZED.rule(

@@ -46,7 +46,7 @@ _SOUND_PEAKS = {
     "Reciprocal": (_NEVER, _NEVER),
     "Sigmoid": (_ALWAYS, (0, WITHIN_FP16)),
     "Sin": (_ALWAYS, (0.1, math.inf)),
-    "Softplus": (_ALWAYS, (0, 100)),
+    "Softplus": (_ALWAYS, _NEVER),
     "Softsign": ((0.01, math.inf), (0.01, math.inf)),
     "Tanh": (_ALWAYS, (0.01, WITHIN_FP16)),
 }
@@ -64,16 +64,8 @@ _DEGREES = {
 }
 _SQUARING = ("LpPool", "ReduceL2", "ReduceSumSquare")
 _SAFE_PEAK = 64
+_MOST_SCALE_RATIO = 256
 _FINEST_SOFTMAX_STEP = 2.0**-16
-
-
-def _has_sound_kernel(op: Site, own: Quantization, result: Quantization) -> bool:
-    is_wide = count_bits(own) == 16
-    # The 16-bit Softplus is off by up to 0.01, whatever the size of its result.
-    if op.op_type == "Softplus" and is_wide and measure_peak(result) < 1:
-        return False
-    least, most = _SOUND_PEAKS[op.op_type][is_wide]
-    return least <= measure_peak(own) <= most
 
 
 @QUANTIZED_RANGES.rule(
@@ -83,9 +75,12 @@ def _has_sound_kernel(op: Site, own: Quantization, result: Quantization) -> bool
 )
 def _function(op: Site, x: Tensor) -> Tensor | None:
     encodings = find_encodings(op)
-    if not encodings or _has_sound_kernel(op, *encodings):
+    if not encodings:
         return None
     own, result = encodings
+    least, most = _SOUND_PEAKS[op.op_type][count_bits(own) == 16]
+    if least <= measure_peak(own) <= most:
+        return None
     return _look_up(x, _evaluate(op, list_levels(own)), result)
 
 
@@ -108,8 +103,8 @@ def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
 
 @QUANTIZED_RANGES.rule(
     "Clip",
-    "looked up in a table of all its results",
-    fault="the NPU gives 0 when all of the input's range lies beyond one bound",
+    "looked up in a table of all its results, or kept apart from the next node",
+    fault="the NPU rounds or ignores its bounds",
 )
 def _clip(
     op: Site, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
@@ -117,10 +112,14 @@ def _clip(
     bounds = [bound.constant if bound else end for bound, end in ((low, -np.inf), (high, np.inf))]
     if not (encodings := find_encodings(op)) or bounds[0] is None or bounds[1] is None:
         return None
-    least, most = measure_range(encodings[0])
-    if bounds[0] <= most and least <= bounds[1]:
-        return None
-    return _look_up(x, list_levels(encodings[0]).clip(*bounds), encodings[1])
+    own, result = encodings
+    least, most = measure_range(result)
+    # The NPU leaves the clipping to the ends of the result's range.
+    is_sound = bounds[0] <= least + result.scale and most - result.scale <= bounds[1]
+    if not is_sound or own.scale > _MOST_SCALE_RATIO * result.scale:
+        return _look_up(x, list_levels(own).clip(*bounds), result)
+    # Unless the range starts at zero, the compiler may exchange it for that of a later node.
+    return copy(round_to(op.again(x, low, high), result)) if least else None
 
 
 def _evaluate(op: Site, values: Array) -> Array:
@@ -174,7 +173,7 @@ def _softmax(op: Site, x: Tensor) -> Tensor | None:
 @QUANTIZED_RANGES.rule(
     "LogSoftmax ReduceLogSumExp",
     "computed from the largest element and its probability",
-    fault="the NPU is wrong for inputs beyond fp16, and for a 16-bit LogSoftmax of two classes",
+    fault="the NPU is wrong beyond fp16, for two classes, and for a result of a narrow range",
 )
 def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
     if not (encodings := find_encodings(op)):
@@ -185,7 +184,8 @@ def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | Non
     count = math.prod(x.shape[axis] for axis in chosen)
     low, high = measure_range(own)
     is_pair = is_softmax and count == 2 and count_bits(own) == 16
-    if high - low <= WITHIN_FP16 and not is_pair:
+    is_narrow = is_softmax and own.scale > 8 * encodings[1].scale
+    if high - low <= WITHIN_FP16 and not is_pair and not is_narrow:
         return None
     gaps, shares, sums, logs = (
         span(least, most, own.dtype)
@@ -239,18 +239,24 @@ def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
 
 @QUANTIZED_RANGES.rule(
     "Concat Max Min",
-    "an input that is lost in the rounding of its result is replaced with zeros",
-    fault="the layer before it would be given a scale too small for the NPU",
+    "an input on a far other scale than its result is converted first",
+    fault="the NPU overflows when it converts between such scales",
 )
-def _vanishing_operand(op: Site, *operands: Tensor) -> Tensor | None:
+def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
     if not (encodings := find_encodings(op)):
         return None
     result = encodings[1]
 
-    def vanishes(x: Tensor) -> bool:
+    def convert(x: Tensor) -> Tensor:
         own = find_encoding(x)
-        return bool(own and measure_peak(own) < result.scale / 2 and x.constant is None)
+        if not own or x.constant is not None:
+            return x
+        if own.scale > _MOST_SCALE_RATIO * result.scale:
+            return round_to(_look_up(x, list_levels(own), result), result)
+        if measure_peak(own) < result.scale / 2:
+            zero = store(op, 0, replace(own, scale=result.scale / measure_peak(own)))
+            return round_to(x * zero, result)
+        return x
 
-    if not any(map(vanishes, operands)):
-        return None
-    return op.again(*(store(op, np.zeros(x.shape), result) if vanishes(x) else x for x in operands))
+    converted = list(map(convert, operands))
+    return op.again(*converted) if op.nodes else None
