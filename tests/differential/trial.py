@@ -173,19 +173,18 @@ def _run_rounded(model, inputs):
     values = trace(model, inputs)
     values |= {"grid": np.float32(1), "splitter": np.float32(2**13 + 1), "zero": np.float32(0)}
     constants = {each.name for each in model.graph.initializer}
-    nodes, order = [], list(values)
+    nodes, rng = [], np.random.default_rng(0)
 
     def round_tensor(name, position=0):
         if not name or values[name].dtype != np.float32:
             return name
-        # Kernels round in ways of their own, so each tensor and each use of a constant has a grid.
         use = position if name in constants else 0
-        stretch = 1 + (order.index(name) + 7 * use) % 31 / 31
         own, least, grid, x, big, rest, high, near, size, lost, rounded = (
-            f"{name}/{stretch}/{step}" for step in range(11)
+            f"{name}/{use}/{step}" for step in range(11)
         )
         if own not in values:
-            values[own] = np.float32(stretch)
+            # Kernels round in ways of their own, so each element and use of a constant has a grid.
+            values[own] = rng.uniform(1, 2, values[name].shape).astype(np.float32)
             values[least] = np.float32(_measure_peak(values[name]) * _SMALLEST_SHARE)
             # Veltkamp's splitting: big - (big - x) is x without its 13 lowest bits.
             nodes.extend(

@@ -183,6 +183,9 @@ def _pass_back(
         yield from ((value, need) for index, value in inputs.items() if index >= len(powers))
     elif operator in _BY_SIGN:
         yield from ((v, min(sizes[v].peak, sizes[v].smallest + _DIGITS)) for v in inputs.values())
+    elif operator == "PRelu" and len(inputs) == 2:
+        yield inputs[0], need - max(sizes[inputs[1]].peak, 0)
+        yield inputs[1], max(need - sizes[inputs[0]].peak, sizes[inputs[1]].peak)
     elif operator in LINEAR or operator in INVARIANT:
         data = find_scaling_inputs(node)
         for index, value in inputs.items():

@@ -137,6 +137,24 @@ def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None) -
     return op.again(x, spread, bias, dilations=None, kernel_shape=None)
 
 
+@CONVOLUTION.rule(
+    "Conv",
+    "its kernel is widened with a column of zeros",
+    fault="the NPU's depthwise Conv of 9 by 9 with a stride of 2 is wrong from 32 channels",
+)
+def _depthwise_of_nine(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if weights.shape[1:] != (1, 9, 9) or op.quantized:
+        return None
+    rows, columns = windows_of(op, x.shape[2:], weights.shape[2:])
+    if (rows.stride, columns.stride) != (2, 2):
+        return None
+    pads = [rows.before, columns.before, rows.after, columns.after + 1]
+    wider = weights.pad([0], [1])
+    return op.again(x, wider, bias, pads=pads, auto_pad=None, kernel_shape=None)
+
+
 def _crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:
     """What a ConvTranspose cuts from each end of its full result. Negative amounts add zeros."""
     rank = x.rank - 2

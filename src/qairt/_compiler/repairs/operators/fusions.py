@@ -8,9 +8,11 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, operator_of
 from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, operands, with_scalar
 from qairt._compiler.repairs.numeric.homogeneity import SUMS_OF_PRODUCTS
+from qairt._compiler.repairs.numeric.measuring import peak_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.accuracy import FP16_MAX
 from qairt._formats.tensors import Array
 
 FUSIONS = RuleSet("prevent-fusions")
@@ -20,6 +22,8 @@ _DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
 _FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
 # In fp16, Sigmoid and Tanh are constant beyond this.
 _FLAT_FROM = 20
+# The peak under which most weights would lose digits.
+_SMALLEST_WEIGHT = 2.0**-12
 
 
 def _follow(value: ir.Value) -> Iterator[ir.Value]:
@@ -92,11 +96,8 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized or len(x.value.uses()) > 1:
         return None
     source = x.value
-    while op_of(source) in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
-        variables = [value for value in operands(source) if constant_of(value) is None]
-        if len(variables) != 1 or len(variables[0].uses()) > 1:
-            return None
-        source = variables[0]
+    while (earlier := _step_towards_product(source)) is not None:
+        source = earlier
     return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in SUMS_OF_PRODUCTS else None
 
 
@@ -112,6 +113,47 @@ def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
     # A Conv takes zeros rightly, in the amounts that its own repair leaves.
     is_padding = op.op_type == "Conv" and op_of(source) == "Pad" and not _has_filling(source)
     return op.again(_fence(x), *others) if _is_bordered(source) and not is_padding else None
+
+
+@FUSIONS.rule(
+    "Pad",
+    "a Max keeps it apart from the border before it",
+    fault="the NPU may fill two borders in a row with one value",
+)
+def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    source = _look_behind_moves(x.value)
+    if not x.is_float or op.quantized or not _is_bordered(source):
+        return None
+    is_mixed = _has_filling(source) or _has_filling(op.node.outputs[0])
+    return op.again(_fence(x), *others) if is_mixed else None
+
+
+@FUSIONS.rule(
+    "Mul",
+    "a Max keeps its factor out of the weights before it",
+    fault="its factor is taken into the weights before it, which then leave fp16's range",
+)
+def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    pair = _split_constant(op, a, b)
+    if pair is None:
+        return None
+    source, gain = op.node.outputs[0], 1.0
+    while (earlier := _step_towards_product(source)) is not None:
+        if op_of(source) == "Mul":
+            gain *= peak_of(_find_constants(source)[0])
+        source = earlier
+    weights = _find_constants(source) if op_of(source) in SUMS_OF_PRODUCTS else []
+    if not weights or _SMALLEST_WEIGHT <= gain * peak_of(weights[0]) <= FP16_MAX:
+        return None
+    return op.again(_fence(pair[0]), pair[1])
+
+
+def _step_towards_product(value: ir.Value) -> ir.Value | None:
+    """The one variable behind a node that could be folded into a product before it."""
+    if op_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+        return None
+    variables = [x for x in operands(value) if constant_of(x) is None]
+    return variables[0] if len(variables) == 1 and len(variables[0].uses()) == 1 else None
 
 
 def _fence(x: Tensor) -> Tensor:

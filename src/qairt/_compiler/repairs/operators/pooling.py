@@ -16,6 +16,10 @@ from qairt._formats.tensors import Array
 
 POOLING = RuleSet("rewrite-pooling")
 
+# In floats, the NPU's AveragePool is wrong for some windows that are wider than this, that leave
+# gaps, or that have no stride.
+_WIDEST_MEAN = 5
+
 
 def _windows(op: Site, x: Tensor) -> list[Window]:
     return windows_of(op, x.shape[2:], op.attribute("kernel_shape"))
@@ -52,15 +56,18 @@ def _mean(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
 @POOLING.rule(
     "AveragePool",
     "written as a sum, with each window's own divisor",
-    fault="the NPU divides padded windows wrongly, crashes on some, and mixes up tall images",
+    fault="the NPU divides padded windows by the wrong count, and is wrong for some others",
 )
 def _average_pool(op: Site, x: Tensor) -> Tensor | None:
     windows = _windows(op, x)
     producer = x.value.producer()
     follows_pad = producer is not None and operator_of(producer) == "Pad"
     is_plain = all(w.dilation == 1 and w.before == w.after == w.reach == 0 for w in windows)
-    slides = all(w.stride == 1 for w in windows) and any(w.outputs > 1 for w in windows)
-    if is_plain and not follows_pad and (op.quantized or not slides):
+    is_sound = all(w.outputs == 1 for w in windows) or (
+        any(w.stride > 1 for w in windows)
+        and all(w.stride <= w.kernel <= _WIDEST_MEAN for w in windows)
+    )
+    if is_plain and not follows_pad and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
     # The integer kernel pads rightly, as long as the image is no smaller than a window.
     is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)
