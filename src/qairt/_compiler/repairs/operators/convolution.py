@@ -61,7 +61,8 @@ def _wide_padding(
         w._replace(length=w.length - a - b, before=w.before + a, after=w.after + b)
         for w, (a, b) in zip(windows_of(op, lengths, weights.shape[2:]), earlier, strict=True)
     ]
-    if not any(map(_is_misplaced, windows)) or math.prod(weights.shape[2:]) == 1:
+    is_lone = math.prod(x.shape[1:]) == 1 and any(w.before + w.after for w in windows)
+    if not (is_lone or any(map(_is_misplaced, windows))) or math.prod(weights.shape[2:]) == 1:
         return None
     padded = bordered(op, x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], x.like(0))
     return op.again(padded, weights, bias, pads=None, auto_pad=None)
@@ -134,6 +135,24 @@ def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None) -
             "large to fill with zeros"
         )
     return op.again(x, spread, bias, dilations=None, kernel_shape=None)
+
+
+@CONVOLUTION.rule(
+    "Conv",
+    "its kernel is widened with a column of zeros",
+    fault="the NPU's depthwise Conv of 9 by 9 with a stride of 2 is wrong from 32 channels",
+)
+def _depthwise_of_nine(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if weights.shape[1:] != (1, 9, 9) or op.quantized:
+        return None
+    rows, columns = windows_of(op, x.shape[2:], weights.shape[2:])
+    if (rows.stride, columns.stride) != (2, 2):
+        return None
+    pads = [rows.before, columns.before, rows.after, columns.after + 1]
+    wider = weights.pad([0], [1])
+    return op.again(x, wider, bias, pads=pads, auto_pad=None, kernel_shape=None)
 
 
 def _crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:

@@ -8,9 +8,12 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, operator_of
 from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, operands, with_scalar
 from qairt._compiler.repairs.numeric.homogeneity import SUMS_OF_PRODUCTS
+from qairt._compiler.repairs.numeric.measuring import peak_of
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.accuracy import FP16_MAX
+from qairt._formats.tensors import Array
 
 FUSIONS = RuleSet("prevent-fusions")
 
@@ -19,6 +22,8 @@ _DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
 _FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
 # In fp16, Sigmoid and Tanh are constant beyond this.
 _FLAT_FROM = 20
+# The peak under which most weights would lose digits.
+_SMALLEST_WEIGHT = 2.0**-12
 
 
 def _follow(value: ir.Value) -> Iterator[ir.Value]:
@@ -91,11 +96,8 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized or len(x.value.uses()) > 1:
         return None
     source = x.value
-    while op_of(source) in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
-        variables = [value for value in operands(source) if constant_of(value) is None]
-        if len(variables) != 1 or len(variables[0].uses()) > 1:
-            return None
-        source = variables[0]
+    while (earlier := _step_towards_product(source)) is not None:
+        source = earlier
     return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in SUMS_OF_PRODUCTS else None
 
 
@@ -107,14 +109,74 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
 def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     if op.quantized or not x.is_float:
         return None
-    source = x.value
-    while op_of(source) in MOVES:
-        source = operands(source)[0]
-    constants = [contents for v in operands(source) if (contents := constant_of(v)) is not None]
-    if op_of(source) == "Concat":
-        is_faulty = any(contents.min() == contents.max() for contents in constants)
-    else:
-        # A Conv takes zeros rightly, in the amounts that its own repair leaves.
-        has_filling = any(each.dtype.kind == "f" and each.any() for each in constants)
-        is_faulty = op_of(source) == "Pad" and (op.op_type != "Conv" or has_filling)
-    return op.again(x.at_least(x), *others) if is_faulty else None
+    source = _look_behind_moves(x.value)
+    # A Conv takes zeros rightly, in the amounts that its own repair leaves.
+    is_padding = op.op_type == "Conv" and op_of(source) == "Pad" and not _has_filling(source)
+    return op.again(_fence(x), *others) if _is_bordered(source) and not is_padding else None
+
+
+@FUSIONS.rule(
+    "Pad",
+    "a Max keeps it apart from the border before it",
+    fault="the NPU may fill two borders in a row with one value",
+)
+def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    source = _look_behind_moves(x.value)
+    if not x.is_float or op.quantized or not _is_bordered(source):
+        return None
+    is_mixed = _has_filling(source) or _has_filling(op.node.outputs[0])
+    return op.again(_fence(x), *others) if is_mixed else None
+
+
+@FUSIONS.rule(
+    "Mul",
+    "a Max keeps its factor out of the weights before it",
+    fault="its factor is taken into the weights before it, which then leave fp16's range",
+)
+def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    pair = _split_constant(op, a, b)
+    if pair is None:
+        return None
+    source, gain = op.node.outputs[0], 1.0
+    while (earlier := _step_towards_product(source)) is not None:
+        if op_of(source) == "Mul":
+            gain *= peak_of(_find_constants(source)[0])
+        source = earlier
+    weights = _find_constants(source) if op_of(source) in SUMS_OF_PRODUCTS else []
+    if not weights or _SMALLEST_WEIGHT <= gain * peak_of(weights[0]) <= FP16_MAX:
+        return None
+    return op.again(_fence(pair[0]), pair[1])
+
+
+def _step_towards_product(value: ir.Value) -> ir.Value | None:
+    """The one variable behind a node that could be folded into a product before it."""
+    if op_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+        return None
+    variables = [x for x in operands(value) if constant_of(x) is None]
+    return variables[0] if len(variables) == 1 and len(variables[0].uses()) == 1 else None
+
+
+def _fence(x: Tensor) -> Tensor:
+    """The same numbers, from a node that the compiler neither drops nor fuses."""
+    return x.at_least(x)
+
+
+def _look_behind_moves(value: ir.Value) -> ir.Value:
+    while op_of(value) in MOVES:
+        value = operands(value)[0]
+    return value
+
+
+def _find_constants(result: ir.Value) -> list[Array]:
+    return [contents for x in operands(result) if (contents := constant_of(x)) is not None]
+
+
+def _is_bordered(value: ir.Value) -> bool:
+    """Whether it comes from a Pad, or from a Concat that the compiler turns into one."""
+    if op_of(value) != "Concat":
+        return op_of(value) == "Pad"
+    return any(each.size and each.min() == each.max() for each in _find_constants(value))
+
+
+def _has_filling(padded: ir.Value) -> bool:
+    return any(each.dtype.kind == "f" and each.any() for each in _find_constants(padded))
