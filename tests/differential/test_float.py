@@ -19,6 +19,19 @@ def test_a_random_graph_is_right(trials, seed):
     assert trials.run_seed(seed) == Outcome("right")
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_large_random_graph_is_right(trials, seed):
+    assert trials.run(*generate(seed, large=True)) == Outcome("right")
+
+
+def test_the_oracle_sees_an_error_of_a_tenth_in_most_graphs():
+    seen = 0
+    for model, inputs in map(generate, range(50)):
+        result = {name: array * np.float32(1.1) for name, array in evaluate(model, inputs).items()}
+        seen += find_float_fault(model, inputs, result) is not None
+    assert seen >= 45
+
+
 def test_a_seed_always_gives_the_same_graph():
     (first, inputs), (second, again) = generate(7), generate(7)
     assert first == second != generate(8)[0]

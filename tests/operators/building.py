@@ -1,5 +1,7 @@
 """One-line models for the operator tests, and the repaired form of them."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -30,6 +32,8 @@ def _declared(arrays):
 
 def model_of(body, inputs, outputs="y", opset=21, **weights):
     """A model whose inputs, and outputs, are declared as the CPU finds them for `inputs`."""
+
+    weights = {name: array for name, array in weights.items() if re.search(rf"\b{name}\b", body)}
 
     def build(declared_outputs):
         model = parse(

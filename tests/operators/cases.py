@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.operators.building import floats, ints, model_of
+from tests.support.graphs import normal
 
 _RANDOM = np.random.default_rng(0)
 
@@ -84,8 +85,59 @@ add(_, "negative-zero", "n = Neg(x)  y = Pow(n, e)", floats(0, 1, -2), e=np.floa
 add(_, "tiny-power", "y = Pow(x, e)", {"x": floats(1e-3, -0.0, 0, -2), "e": floats(20, 2, 0, 3)},
     without="wrong")
 add(_, "clip", "y = Clip(x, a, b)", {"x": noise(9), "a": np.array(0, "f"), "b": np.array(1, "f")})
+add(_, "slope-along-a-line", "c = Conv<pads=[1,1]>(x, w)  y = PRelu(c, s)", normal(1, 8, 8),
+    w=normal(8, 8, 3), s=normal(8))
+add(_, "inverse-root", "y = Pow(x, e)", floats(0.01, 4, 900), e=np.float32(-0.5), without=None)
+
+_ = "guard-logarithms"
+for name, (body, data) in {
+    "floored-square": ("q = Mul(x, x)  m = Max(q, c)", floats(0, 1e-4, -0.01, 3, 300)),
+    "raised-square": ("q = Mul(x, x)  m = Add(q, c)", floats(0, 1e-5, -1e-4, 3, 300)),
+    "clipped": ("m = Clip(x, c)", floats(0, -1, 1e-4, 3)),
+    "raised": ("m = Add(c, x)", floats(0, 1e-4, 3)),
+    "softmax": ("m = Softmax(x)", floats(0, -1, -25)),
+}.items():
+    add(_, name, f"{body}  y = Log(m)", data, without="wrong", c=np.float32(1e-10))
+add(_, "zero", "l = Log(x)  y = Max(l, c)", floats(0, 0.5, 3), without="wrong", c=np.float32(-100))
+add(_, "sigmoid", "s = Sigmoid(x)  y = Log(s)", floats(-9, -8, 0, 4), without="wrong")
+
+_ = "reduce-angles"
+FREQUENCIES = np.geomspace(1, 1e-4, 64, dtype=np.float32)
+add(_, "time-step", "a = Mul(x, f)  y = Sin(a)", floats([999], [37.5]), without="wrong",
+    f=FREQUENCIES)
+add(_, "rotary", """a = MatMul(f, x)  t = Transpose(a)  c = Concat<axis=1>(t, t)  y = Cos(c)""",
+    floats([0, 5, 500, 777]), without="wrong", f=FREQUENCIES[:, None])
+add(_, "phase", "s = Mul(x, k)  a = Div(s, f)  p = Add(a, f)  y = Sin(p)", floats([0.75]),
+    without="wrong", k=np.float32(1000), f=np.geomspace(1, 100, 16, dtype=np.float32))
+
+_ = "prevent-fusions"
+IMAGE, MIXER = normal(1, 9, 12, 14), normal(9, 9, 1, 1) / 3
+add(_, "offsets", "a = Add(x, c)  y = Mul(a, k)", normal(4, 10), c=normal(10), k=np.float32(3))
+add(_, "softmax", "m = Mul(x, k)  y = Softmax<axis=0>(m)", normal(3, 4), k=np.float32(2))
+add(_, "tanh", "m = MatMul(x, w)  y = Tanh(m)", normal(8, 16) / 20, without="wrong",
+    w=normal(16, 16) / 4)
+for name, (body, weights) in {
+    "border-then-mean": ("p = Pad(c, n)  y = GlobalAveragePool(p)", {}),
+    "border-then-transpose": ("p = Pad(c, n)  y = ConvTranspose(p, v)", {}),
+    "filling-then-conv": ("p = Pad(c, n, k)  y = Conv(p, v)", {}),
+    "joined-then-conv": ("p = Concat<axis=3>(z, c)  y = Conv(p, v)",
+                         {"z": np.ones((1, 9, 12, 2), "f")}),
+    "two-borders": ("p = Pad(c, n)  y = Pad(p, n, k)", {}),
+    "crop": ("p = Slice(c, i, j, a)  y = Conv(p, v)", {"a": ints(2)}),
+    "turned-crop": ("""t = Transpose<perm=[0,2,3,1]>(c)  s = Slice(t, i, j, i)
+        p = Transpose<perm=[0,3,1,2]>(s)  y = Conv(p, v)""", {}),
+    "hard-sigmoid": ("p = Mul(c, f)  y = HardSigmoid(p)", {"f": normal(12, 14)}),
+    "lost-factor": ("p = Conv<group=9>(c, d)  y = Mul(p, f)",
+                    {"d": normal(9, 1, 1, 9), "f": floats([5])}),
+}.items():
+    add(_, name, f"c = Conv(x, w)  {body}", IMAGE, w=MIXER, v=normal(9, 9, 2, 2),
+        n=ints(0, 0, 0, 2, 0, 0, 0, 0), k=np.float32(1.5), i=ints(1), j=ints(-1), **weights)
+add(_, "overflowing-weights", "c = Conv(x, w)  y = Mul(c, k)", IMAGE / 100, w=MIXER * 1000,
+    k=np.float32(500))
 
 _ = "rewrite-reductions"
+add(_, "length-of-one", "y = ReduceL2(x, axes)", floats([515], [-3]), without="wrong", axes=ints(1))
+add(_, "one-class", "y = Softmax(x)", floats([1], [-3]), without=None)
 add(_, "product", "y = ReduceProd<keepdims=0>(x, axes)", noise(3, 2, 5) / 2, axes=ints(0, -1))
 add(_, "log-sum-exp", "y = ReduceLogSumExp<axes=[1]>(x)", noise(2, 9, scale=40), opset=13)
 add(_, "confident-log-softmax", "y = LogSoftmax(x)", floats(0, -30, -100))
@@ -110,6 +162,9 @@ add(_, "batch", "y = BatchNormalization(x, g, b, m, v)", {"x": noise(2, 3, 4), "
     b=noise(3), m=noise(3), v=floats(1, 2, 0.5))
 add(_, "group", "y = GroupNormalization<num_groups=2>(x, g, b)", noise(1, 4, 2, 3, 2),
     g=noise(4), b=noise(4))
+add(_, "row-of-one", "y = LayerNormalization(x, g, b)", normal(3, 1), without=None, g=floats(2),
+    b=floats(3))
+add(_, "unit-of-one", "y = LpNormalization(x)", floats([1e-6], [-3], [0]), without=None)
 add(_, "l1", "y = LpNormalization<p=1>(x)", noise(2, 64, scale=1000))
 
 _ = "rewrite-indexing"
@@ -132,11 +187,15 @@ for mode in ("edge", "wrap"):
     add(_, mode, f'y = Pad<mode="{mode}">(x, p)', noise(1, 2, 3, 4), p=ints(0, 0, 1, 2, 0, 0, 2, 0))
 add(_, "crop", "y = Pad(x, p, v, axes)", noise(3, 4), p=ints(-1, 2), v=floats(7)[0], axes=ints(1))
 add(_, "trailing", "p = Pad(x, n)  y = Mul(p, p)", noise(24, 33), n=ints(0, 0, 0, 1))
+add(_, "trailing-output", "a = Add(x, c)  y = Pad(a, n)", normal(1, 7, 2, 3), c=floats(2),
+    n=ints(0, 0, 2, 0, 0, 0, 1, 1))
 add(_, "integer-pad", "y = Pad(x, p)", whole(-9, 9, 2, 2), p=ints(1, 0, 0, 2))
 add(_, "empty-part", "a, b = Split(x, n)  y = Neg(a)", noise(3), n=ints(3, 0))
 add(_, "crd", 'y = SpaceToDepth<blocksize=2, mode="CRD">(x)', noise(2, 3, 4, 6), opset=28)
 
 _ = "rewrite-linear-algebra"
+add(_, "outer-product", "u = Unsqueeze(x, a)  y = MatMul(u, w)", normal(32), without=None,
+    a=ints(1), w=floats(2))
 add(_, "gemm", "y = Gemm<alpha=0.5, beta=2.0, transA=1>(x, w, c)", noise(3, 2), w=noise(3, 4),
     c=noise(2, 1))
 for equation, shapes in {
@@ -163,6 +222,12 @@ for name, (node, shape) in {
     "global-lp": ("GlobalLpPool<p=3>", (3, 3)),
 }.items():
     add(_, name, f"y = {node}(x)", noise(1, 2, *shape) - 2)
+for name, (node, shape) in {
+    "sliding-mean": ("AveragePool<kernel_shape=[1,2]>", (21, 4)),
+    "wide-mean": ("AveragePool<kernel_shape=[8,8], strides=[8,8]>", (20, 40)),
+    "shifted-max": ("MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]>", (12, 8)),
+}.items():
+    add(_, name, f"y = {node}(x)", normal(1, 2, *shape) - 1)
 add(_, "pad-then-mean", "p = Pad(x, n)  y = AveragePool<kernel_shape=[2,2]>(p)", noise(1, 2, 5, 5),
     n=ints(0, 0, 1, 1, 0, 0, 1, 1))
 add(_, "unpool", """p, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
@@ -175,6 +240,16 @@ add(_, "wide-padding", "y = Conv<pads=[2,0]>(x, w)", noise(1, 2, 9), w=noise(2, 
 add(_, "pad-then-conv", "p = Pad(x, n)  y = Conv(p, w)", noise(1, 2, 9), w=noise(2, 2, 2),
     n=ints(0, 0, 2, 0, 0, 0))
 add(_, "one-window", "y = Conv<pads=[1,1], strides=[3]>(x, w)", noise(1, 2, 4), w=noise(2, 2, 4))
+for name, (settings, image, kernel) in {
+    "idle-stride": ("strides=[1,2]", (7, 5, 1), (8, 7, 1, 1)),
+    "one-dilated-window": ("dilations=[2], pads=[1,0]", (3, 2), (4, 3, 2)),
+    "one-pixel": ("pads=[8,8]", (1, 1), (3, 1, 9)),
+    "nine-by-nine": ("group=32, strides=[2,2]", (32, 17, 18), (32, 1, 9, 9)),
+    "strided-factors": ("group=40, strides=[2]", (40, 40), (40, 1, 1)),
+}.items():
+    add(_, name, f"y = Conv<{settings}>(x, w)", normal(1, *image), w=normal(*kernel))
+add(_, "wide-padding-second", "c = Conv(x, w)  y = Conv<pads=[2,2]>(c, w)", normal(1, 9, 8),
+    w=normal(9, 9, 2))
 add(_, "one-channel", "y = Conv<strides=[3,3]>(x, w, b)", noise(1, 1, 9, 8), w=noise(1, 1, 3, 3),
     b=noise(1))
 add(_, "strided-depthwise", "y = Conv<group=4, strides=[2,2], dilations=[2,2]>(x, w)",
@@ -296,6 +371,8 @@ add(_, "image", "t = Transpose<perm=[2,0,1]>(x)  y = Cast<to=1>(t)",
     whole(0, 255, 4, 4, 3, dtype="u1"))
 
 _ = "reduce-rank"
+add(_, "broadcast-choice", "m = Less(x, c)  y = Where(m, c, x)", normal(2, 3, 4, 2, 2),
+    without=None, c=floats(0.5))
 _SIX = noise(2, 2, 3, 2, 3, 4)
 add(_, "relu-transpose", "r = Relu(x)  y = Transpose<perm=[0,1,4,5,2,3]>(r)", _SIX)
 add(_, "full-reversal", "y = Transpose(x)", _SIX)

@@ -41,6 +41,10 @@ _ROOM_BELOW = 2
 _WIDEST_SPAN = 28
 # A need this near the peak counts as the peak, or it would sink with each layer that it passes.
 _NEAR_THE_PEAK = 6
+# A convolution takes all under -14 for zero, so it needs this much more room below.
+_FLUSHED_BITS = 4
+# What looks like a mask may be data. Up to this size, it does no harm to rescale it.
+_LARGEST_DATA = 2**22
 # In deviations. The NPU's norms take the variance as a difference of squares, which then cancel.
 _FARTHEST_MEAN = 100
 # An element decides these however small it is, but needs none of its digits.
@@ -112,10 +116,14 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
         needs = _find_needs(graph, sizes)
         for value, extent in extents.items():
             extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
+    convolutions = [node for node in graph if operator_of(node) in ("Conv", "ConvTranspose")]
+    for value in {v for n in convolutions for v in (*n.inputs[:2], *n.outputs) if v in extents}:
+        assert value is not None
+        extents[value] = extents[value]._replace(low=extents[value].low - _FLUSHED_BITS)
     peaks = {value: 2 ** extents[value].high for value in [*fed, *made]}
-    # One large negative number that fp16 holds may as well be data.
-    masks = {name_of(v) for v in fed if peaks[v] > FP16_MAX} & find_fed_masks(samples)
-    return Measurements(extents, masked_among(peaks, masks), off_centre)
+    masked = masked_among(peaks, find_fed_masks(samples))
+    masked -= {value for value in masked if FP16_MAX < peaks[value] < _LARGEST_DATA}
+    return Measurements(extents, masked, off_centre)
 
 
 def find_centred_axes(node: ir.Node) -> tuple[int, ...]:

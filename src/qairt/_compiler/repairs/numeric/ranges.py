@@ -102,7 +102,8 @@ class _Rescaler:
     def _plan(self, node: ir.Node) -> tuple[dict[int, float], float]:
         """The shift of each input that should have one, and the shift of the result."""
         operator, inputs, result = operator_of(node), find_float_inputs(node), node.outputs[0]
-        if not self._masked.isdisjoint([result, *inputs.values()]):
+        huge = [value for value in inputs.values() if 2 ** self._extents[value].high > FP16_MAX]
+        if not self._masked.isdisjoint([result, *huge]):
             return {}, 0
         if (1 if operator == "Where" else 0) not in inputs:
             return {}, 0

@@ -62,7 +62,8 @@ def _gelu(op: Site, x: Tensor) -> Tensor:
 
 
 def _hard_swish(op: Site, x: Tensor) -> Tensor:
-    return x * ((x + 3).clip(0, 6) / 6)
+    # The compiler would know the usual formula, and fuse it again.
+    return op.where(abs(x) < 3, x * (x.clip(-3, 3) / 6 + 0.5), op("Relu", x))
 
 
 def _whole_number(op: Site, x: Tensor) -> Tensor:

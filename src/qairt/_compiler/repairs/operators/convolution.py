@@ -61,7 +61,7 @@ def _wide_padding(
         w._replace(length=w.length - a - b, before=w.before + a, after=w.after + b)
         for w, (a, b) in zip(windows_of(op, lengths, weights.shape[2:]), earlier, strict=True)
     ]
-    is_lone = math.prod(x.shape[1:]) == 1 and any(w.before + w.after for w in windows)
+    is_lone = math.prod(x.shape[2:]) == 1 and any(w.before + w.after for w in windows)
     if not (is_lone or any(map(_is_misplaced, windows))) or math.prod(weights.shape[2:]) == 1:
         return None
     padded = bordered(op, x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], x.like(0))
@@ -140,12 +140,12 @@ def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None) -
 @CONVOLUTION.rule(
     "Conv",
     "its kernel is widened with a column of zeros",
-    fault="the NPU's depthwise Conv of 9 by 9 with a stride of 2 is wrong from 32 channels",
+    fault="the NPU's Conv of 9 by 9 with a stride of 2 is wrong from 32 channels",
 )
-def _depthwise_of_nine(
+def _nine_by_nine(
     op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
 ) -> Tensor | None:
-    if weights.shape[1:] != (1, 9, 9) or op.quantized:
+    if weights.shape[2:] != (9, 9) or op.quantized:
         return None
     rows, columns = windows_of(op, x.shape[2:], weights.shape[2:])
     if (rows.stride, columns.stride) != (2, 2):
@@ -153,6 +153,23 @@ def _depthwise_of_nine(
     pads = [rows.before, columns.before, rows.after, columns.after + 1]
     wider = weights.pad([0], [1])
     return op.again(x, wider, bias, pads=pads, auto_pad=None, kernel_shape=None)
+
+
+@CONVOLUTION.rule(
+    "Conv",
+    "its stride is taken by a Slice before it",
+    fault="the NPU's depthwise Conv with a kernel of one element is wrong with a stride",
+)
+def _strided_factors(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    if math.prod(weights.shape[1:]) > 1 or all(w.stride == 1 for w in windows):
+        return None
+    x = x.pad([w.before for w in windows], [w.after for w in windows])
+    for axis, window in enumerate(windows, start=2):
+        x = window.element(x, axis, 0)
+    return op.again(x, weights, bias, strides=None, pads=None, auto_pad=None)
 
 
 def _crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import constant_of, operator_of
+from qairt._compiler.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._compiler.repairs.numeric.expressions import MOVES, op_of, operands, with_scalar
 from qairt._compiler.repairs.numeric.homogeneity import SUMS_OF_PRODUCTS
 from qairt._compiler.repairs.numeric.measuring import peak_of
@@ -20,10 +20,13 @@ FUSIONS = RuleSet("prevent-fusions")
 # Any of these may turn out to do nothing, and be dropped from between the pair.
 _DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
 _FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
+_FUSED_ACTIVATIONS = {"Clip", "LeakyRelu", "PRelu", "Relu"}
 # In fp16, Sigmoid and Tanh are constant beyond this.
 _FLAT_FROM = 20
-# The peak under which most weights would lose digits.
-_SMALLEST_WEIGHT = 2.0**-12
+# A depthwise Conv with a wider kernel loses a factor that the compiler takes into it.
+_WIDEST_SCALED = 8
+# The peak under which most weights would lose digits, or in a Conv be taken for zero.
+_SMALLEST_WEIGHT = 2.0**-8
 
 
 def _follow(value: ir.Value) -> Iterator[ir.Value]:
@@ -116,6 +119,36 @@ def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
 
 
 @FUSIONS.rule(
+    "Conv ConvTranspose",
+    "a Max keeps it apart from the crop of its input",
+    fault="the NPU reads a cropped result of another Conv at the wrong places",
+)
+def _convolution_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    if op.quantized or not x.is_float:
+        return None
+    source, first_axis = x.value, 2
+    while not _is_cropped(source, first_axis):
+        if op_of(source) not in MOVES | _FUSED_ACTIVATIONS:
+            return None
+        if op_of(source) == "Transpose":
+            first_axis = 1
+        source = operands(source)[0]
+    return op.again(_fence(x), *others)
+
+
+def _is_cropped(value: ir.Value, first_axis: int) -> bool:
+    """`first_axis` is the first that may be a side of the image."""
+    node = value.producer()
+    if node is not None and op_of(value) == "ConvTranspose":
+        strides, pads = (node.attributes.get_ints(name, ()) for name in ("strides", "pads"))
+        return any(pads) and max(strides, default=1) == 1
+    if op_of(value) not in ("Slice", "Split"):
+        return False
+    before, after = fixed_shape_of(operands(value)[0]) or (), fixed_shape_of(value) or ()
+    return before[first_axis:] != after[first_axis:]
+
+
+@FUSIONS.rule(
     "Pad",
     "a Max keeps it apart from the border before it",
     fault="the NPU may fill two borders in a row with one value",
@@ -131,7 +164,7 @@ def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
 @FUSIONS.rule(
     "Mul",
     "a Max keeps its factor out of the weights before it",
-    fault="its factor is taken into the weights before it, which then leave fp16's range",
+    fault="its factor is taken into the weights before it, and is lost or leaves fp16's range",
 )
 def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     pair = _split_constant(op, a, b)
@@ -142,10 +175,25 @@ def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
         if op_of(source) == "Mul":
             gain *= peak_of(_find_constants(source)[0])
         source = earlier
-    weights = _find_constants(source) if op_of(source) in SUMS_OF_PRODUCTS else []
-    if not weights or _SMALLEST_WEIGHT <= gain * peak_of(weights[0]) <= FP16_MAX:
+    factors = operands(source)[:2] if op_of(source) in SUMS_OF_PRODUCTS else []
+    weights = [contents for x in factors[::-1] if (contents := constant_of(x)) is not None]
+    if not weights:
         return None
-    return op.again(_fence(pair[0]), pair[1])
+    shape = weights[0].shape
+    is_lost = op_of(source) == "Conv" and shape[1] == 1 and max(shape[2:]) > _WIDEST_SCALED
+    fits = _SMALLEST_WEIGHT <= gain * peak_of(weights[0]) <= FP16_MAX
+    return op.again(_fence(pair[0]), pair[1]) if is_lost or not fits else None
+
+
+@FUSIONS.rule(
+    "HardSigmoid",
+    "a Max keeps it apart from the factors before it",
+    fault="behind a Conv, the NPU's HardSigmoid is wrong after factors that vary across the image",
+)
+def _hard_sigmoid_after_factors(op: Site, x: Tensor) -> Tensor | None:
+    source = _look_behind_moves(x.value)
+    has_factors = op_of(source) == "Mul" and any(c.size > 1 for c in _find_constants(source))
+    return op.again(_fence(x)) if has_factors and not op.quantized else None
 
 
 def _step_towards_product(value: ir.Value) -> ir.Value | None:

@@ -102,7 +102,7 @@ def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
     windows = _windows(op, x)
     is_native = len(windows) <= 2 and all(w.dilation == 1 for w in windows) and x.is_float
     is_thin = len(windows) == 2 and any(w.kernel == 1 < w.stride for w in windows)
-    is_shifted = any(w.kernel == w.stride == 2 and w.before for w in windows)
+    is_shifted = any(w.stride == 2 and w.kernel % 2 == 0 and w.before for w in windows)
     if is_native and not is_thin and not is_shifted and not op.wants(1):
         return None
     # Repeating an element of the same window leaves its maximum alone, in any type or encoding.
