@@ -2,6 +2,7 @@ import pytest
 
 import qairt
 from qairt._compiler.repairs import numeric
+from qairt._compiler.repairs.operators.quantized import QUANTIZED
 from qairt._compiler.repairs.registry import repair_names
 from qairt._errors import CompileError
 from tests.operators.building import assert_agrees, evaluate, repaired
@@ -43,5 +44,6 @@ def test_it_is_right_on_the_npu_and_not_without_repairs(case):
 
 def test_every_operator_repair_has_cases():
     others = {step.name for step in numeric.BEFORE_DECOMPOSITION + numeric.AFTER_DECOMPOSITION}
+    others |= {rules.name for rules in QUANTIZED}  # See tests/quantization/test_npu_faults.py.
     tested = {case.repair for case in CASES.values()}
     assert set(repair_names()) - others == tested
