@@ -56,14 +56,12 @@ def test_a_computed_index_is_exact():
 
 
 def test_indices_given_as_floats_are_exact():
-    body = "at = Cast<to=7>(x)  g = Gather(table, at)  y = Add(g, x)"
-    assert_right(body, {"x": floats(0, 17, 333, 598, 599)}, table=1000 * normal(600))
+    body = "at = Cast<to=7>(x)  y = Gather(table, at)  n = Neg(x)"
+    assert_right(body, {"x": floats(0, 17, 333, 598, 599)}, table=normal(600), outputs="y, n")
 
 
 def test_peaks_are_found_on_integers():
-    body = (
-        "p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)  m = Equal(p, x)  y = Where(m, x, c)"
-    )
+    body = "p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)  m = Equal(p, x)  y = Where(m, x, c)"
     x = np.random.default_rng(0).permutation(64).reshape(1, 1, 8, 8).astype(np.float32) / 7
     assert not assert_right(body, {"x": x}, [*PLACES, WITHOUT_FLOATS], c=np.float32(0))
 

@@ -97,6 +97,7 @@ add("largest-of-a-column", BOTH, "y = ReduceMax<keepdims=0>(x, axes)", between(1
 add("constant-of-the-same-range", NARROW, "y = Max(x, c)", abs(ROWS), c=abs(ROWS)[::-1])
 add("choice-of-a-sum", WIDE, "t = Add(x, z)  y = Where(m, t, z)",
     {"x": ROWS, "z": OTHER, "m": normal(8, 16, seed=5) > 0})
+add("straight-through", BOTH, "d = Sub(z, x)  y = Add(x, d)", {"x": ROWS, "z": OTHER / 2})
 add("difference-undone", WIDE, "d = Sub(c, x)  t = Add(d, x)  y = Concat<axis=0>(t, x)", ROWS,
     c=floats(-1.5))
 
@@ -121,6 +122,9 @@ add("clip-then-concat", NARROW, "t = Add(x, z)  c = Clip(t, low, high)  y = Conc
     {"x": ROWS, "z": OTHER}, **scalars(low=-0.5, high=0.5))
 add("norm-of-large-values", NARROW, "y = LayerNormalization(x, g, b)", ROWS * 1e4,
     g=normal(16), b=normal(16, seed=1))
+add("faint-slope", NARROW, "y = PRelu(x, s)", ROWS / 1e6, s=normal(16))
+add("tanh-of-16-rows", WIDE, "t = MatMul(x, w)  y = Tanh(t)", normal(16, 8), w=normal(8, 8, seed=1))
+add("input-to-channels-last", NARROW, "y = Transpose<perm=[0,2,3,1]>(x)", IMAGE)
 # fmt: on
 
 
@@ -129,6 +133,7 @@ def _stop_runaways_early(monkeypatch):
     monkeypatch.setenv("QAIRT_COMPILE_MAX_GB", "1")
 
 
+@pytest.mark.filterwarnings("ignore:The Concat .* joins unlike ranges")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_it_is_right_on_the_npu(case):
     source = model_of(case.body, case.inputs, **case.constants)

@@ -86,7 +86,7 @@ def _trace_arithmetic(network: Network, reader: ir.Node) -> set[ir.Node] | None:
     found, waiting = {reader}, [reader]
     while waiting:
         for value in waiting.pop().inputs:
-            node = value.producer() if value in network.signal_of and value else None
+            node = value.producer() if value and value.dtype == ir.DataType.FLOAT else None
             if node is None or node in found or operator_of(node) == "Cast":
                 continue
             if node not in network.movers and operator_of(node) not in _ARITHMETIC:

@@ -25,7 +25,8 @@ from qairt._compiler.quantization.ranges import (
     symmetric,
 )
 from qairt._compiler.quantization.recipe import Recipe
-from qairt._compiler.repairs.operators.quantized_ranges import FIXED_RESULTS
+from qairt._compiler.repairs.operators.quantized.functions import FIXED_RESULTS
+from qairt._compiler.repairs.rewriting.rounding import MOST_SCALE_RATIO
 from qairt._errors import ArgumentError
 from qairt._formats.encodings import Encoding
 from qairt._formats.tensors import Array
@@ -38,7 +39,7 @@ _TABLE_ENCODINGS = {
 }
 # A result of these has no finer detail than one step of its input.
 _KEEPING_STEPS = frozenset({"Add", "ReduceSum", "Relu", "Sub"})
-_MOST_REFINEMENT = 256
+_MOST_REFINEMENT = 16
 
 
 class Precision(NamedTuple):
@@ -193,7 +194,7 @@ class Planner:
             return min(spans) / _MOST_REFINEMENT
         if layer.weight and layer.node.op_type not in NORMS:
             largest = max(map(abs, extremes_of(layer.weight.value)))
-            return spans[0] * largest / 2**7 / _MOST_REFINEMENT
+            return spans[0] * largest / 2**7 / MOST_SCALE_RATIO
         return 0
 
     def absorbs_activation(self, layer: Layer, bits: int) -> bool:

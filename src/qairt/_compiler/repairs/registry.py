@@ -28,7 +28,6 @@ from qairt._compiler.repairs.operators.logarithms import LOGARITHMS
 from qairt._compiler.repairs.operators.normalization import NORMALIZATION
 from qairt._compiler.repairs.operators.pooling import POOLING
 from qairt._compiler.repairs.operators.quantized import QUANTIZED
-from qairt._compiler.repairs.operators.quantized_ranges import QUANTIZED_RANGES
 from qairt._compiler.repairs.operators.recurrent import RECURRENT
 from qairt._compiler.repairs.operators.reductions import REDUCTIONS
 from qairt._compiler.repairs.operators.resize import RESIZE
@@ -41,8 +40,7 @@ from qairt._errors import ArgumentError, suggest
 
 _DECOMPOSITIONS = (
     # These see each node with its quantizers, before others compute it in floats.
-    QUANTIZED_RANGES,
-    QUANTIZED,
+    *QUANTIZED,
     STANDARD_FUNCTIONS,
     CONTROL_FLOW,
     FUSED,

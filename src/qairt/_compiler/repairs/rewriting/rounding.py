@@ -1,5 +1,6 @@
 """Builds quantized tensors within a rewrite, so that its new nodes run on integers too."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from qairt._formats.tensors import Array, Quantization
 
 WITHIN_FP16 = 6e4
 """Some integer kernels compute in fp16, and hold no larger magnitude."""
+MOST_SCALE_RATIO = 256
+"""A conversion to steps that are finer by more than this may overflow."""
+_MOST_AXES = 4
 _FIRST_OPSET_WITH_16_BITS = 21
 
 
@@ -95,6 +99,14 @@ def copy(x: Tensor) -> Tensor:
     return x + store(x.site, 0, encoding)
 
 
+def zero_out(x: Tensor, result: Quantization) -> Tensor:
+    """Zeros in place of a quantized tensor. Unlike a constant, they keep the graph connected."""
+    own = find_encoding(x)
+    assert own is not None
+    zero = store(x.site, 0, replace(own, scale=result.scale / measure_peak(own)))
+    return round_to(x * zero, result)
+
+
 def widen(encoding: Quantization) -> Quantization:
     """The 16-bit encoding of the same range."""
     return span(*measure_range(encoding), np.dtype(np.uint16))
@@ -109,6 +121,25 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
         return store(x.site, contents, encoding)
     # ONNX Runtime would merge two pairs of quantizers of one type that nothing separates.
     return round_to(copy(x) if own.dtype == encoding.dtype else x, encoding)
+
+
+def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
+    """The entry of `table` for each element of `x`. It has one for each level, from the lowest."""
+    own = find_encoding(x)
+    assert own is not None
+    if x.rank > _MOST_AXES:
+        return round_to(look_up(round_to(x.reshape(-1), own), table, result), result).reshape(
+            *x.shape
+        )
+    lowest = int(np.iinfo(own.dtype).min) + own.offset
+    counting = Quantization(1.0, lowest, np.dtype(f"uint{count_bits(own)}"))
+    steps = multiply(requantize(x, replace(counting, scale=own.scale)), 1 / own.scale)
+    # The NPU casts 8 bits as they are stored, and 16 bits only by the values that they stand for.
+    if count_bits(own) == 8:
+        index = quantize(steps, counting).cast(np.int32)
+    else:
+        index = round_to(steps, counting).cast(np.int32) - lowest
+    return store(x.site, table, result).take(index)
 
 
 def _add_quantizer(op: Site, op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
