@@ -87,6 +87,8 @@ add(_, "tiny-power", "y = Pow(x, e)", {"x": floats(1e-3, -0.0, 0, -2), "e": floa
 add(_, "clip", "y = Clip(x, a, b)", {"x": noise(9), "a": np.array(0, "f"), "b": np.array(1, "f")})
 add(_, "slope-along-a-line", "c = Conv<pads=[1,1]>(x, w)  y = PRelu(c, s)", normal(1, 8, 8),
     w=normal(8, 8, 3), s=normal(8))
+add(_, "hard-sigmoid", "c = Conv(x, w)  p = Mul(c, x)  y = HardSigmoid(p)", normal(1, 9, 12, 14),
+    w=normal(9, 9, 1, 1) / 3)
 add(_, "inverse-root", "y = Pow(x, e)", floats(0.01, 4, 900), e=np.float32(-0.5), without=None)
 
 _ = "guard-logarithms"
@@ -126,7 +128,6 @@ for name, (body, weights) in {
     "crop": ("p = Slice(c, i, j, a)  y = Conv(p, v)", {"a": ints(2)}),
     "turned-crop": ("""t = Transpose<perm=[0,2,3,1]>(c)  s = Slice(t, i, j, i)
         p = Transpose<perm=[0,3,1,2]>(s)  y = Conv(p, v)""", {}),
-    "hard-sigmoid": ("p = Mul(c, f)  y = HardSigmoid(p)", {"f": normal(12, 14)}),
     "lost-factor": ("p = Conv<group=9>(c, d)  y = Mul(p, f)",
                     {"d": normal(9, 1, 1, 9), "f": floats([5])}),
 }.items():

@@ -123,6 +123,17 @@ def spell_out_prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor:
     return op("Relu", x) + x.at_most(0) * slope
 
 
+@ELEMENTWISE.rule(
+    "HardSigmoid",
+    "written as Clip",
+    fault="the NPU's HardSigmoid is wrong on many results that derive from a Conv",
+)
+def _hard_sigmoid(op: Site, x: Tensor) -> Tensor | None:
+    if op.quantized:
+        return None
+    return (x * op.attribute("alpha", 0.2) + op.attribute("beta", 0.5)).clip(0, 1)
+
+
 @ELEMENTWISE.rule("Softsign", "written as a quotient")
 def _softsign(op: Site, x: Tensor) -> Tensor:
     near = x.clip(-8192, 8192)  # The NPU's Div gives 0 for divisors from 16384.

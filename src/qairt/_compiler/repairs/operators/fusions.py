@@ -185,17 +185,6 @@ def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     return op.again(_fence(pair[0]), pair[1]) if is_lost or not fits else None
 
 
-@FUSIONS.rule(
-    "HardSigmoid",
-    "a Max keeps it apart from the factors before it",
-    fault="behind a Conv, the NPU's HardSigmoid is wrong after factors that vary across the image",
-)
-def _hard_sigmoid_after_factors(op: Site, x: Tensor) -> Tensor | None:
-    source = _look_behind_moves(x.value)
-    has_factors = op_of(source) == "Mul" and any(c.size > 1 for c in _find_constants(source))
-    return op.again(_fence(x)) if has_factors and not op.quantized else None
-
-
 def _step_towards_product(value: ir.Value) -> ir.Value | None:
     """The one variable behind a node that could be folded into a product before it."""
     if op_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
