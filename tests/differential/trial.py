@@ -208,22 +208,23 @@ def _run_rounded(model, inputs):
         for index, name in enumerate(source.input):
             if (node.op_type, index) not in _EXACT_OPERANDS:
                 node.input[index] = round_tensor(name, index)
-        nodes += _spell_out_sigmoid(node) if node.op_type == "Sigmoid" else [node]
+        nodes += _spell_out(node, values[source.output[0]].shape)
     outputs = [round_tensor(output.name) for output in model.graph.output]
     session = open_session(assemble("rounded", nodes, values, [*inputs, "grid"], outputs))
     return [session.run(None, inputs | {"grid": np.array(grid, np.float32)}) for grid in _GRIDS]
 
 
-def _spell_out_sigmoid(node):
-    """The CPU's own Sigmoid is off by 1e-7, which is all of a small result."""
-    (x,), (y,) = node.input, node.output
-    names = [x, f"{y}/negated", f"{y}/softplus", f"{y}/log", y]
-    return [
-        onnx.helper.make_node(op_type, [source], [target])
-        for op_type, source, target in zip(
-            ("Neg", "Softplus", "Neg", "Exp"), names, names[1:], strict=False
-        )
-    ]
+def _spell_out(node, shape):
+    """A node without the errors of the CPU's own kernel, which can be all of a small result."""
+    x, y, make = node.input[0], node.output[0], onnx.helper.make_node
+    if node.op_type == "Sigmoid":
+        names = [x, f"{y}/negated", f"{y}/softplus", f"{y}/log", y]
+        steps = enumerate(("Neg", "Softplus", "Neg", "Exp"))
+        return [make(op_type, [names[index]], [names[index + 1]]) for index, op_type in steps]
+    if node.op_type == "InstanceNormalization" and max(shape[2:]) == 1:
+        node.input[0] = f"{y}/centred"
+        return [make("Sub", [x, x], [node.input[0]]), node]
+    return [node]
 
 
 def trace(model, inputs):

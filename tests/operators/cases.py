@@ -226,6 +226,7 @@ for name, (node, shape) in {
 for name, (node, shape) in {
     "sliding-mean": ("AveragePool<kernel_shape=[1,2]>", (21, 4)),
     "wide-mean": ("AveragePool<kernel_shape=[8,8], strides=[8,8]>", (20, 40)),
+    "wide-max": ("MaxPool<kernel_shape=[7,7], strides=[2,2]>", (9, 40)),
     "shifted-max": ("MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]>", (12, 8)),
 }.items():
     add(_, name, f"y = {node}(x)", normal(1, 2, *shape) - 1)

@@ -16,9 +16,8 @@ from qairt._formats.tensors import Array
 
 POOLING = RuleSet("rewrite-pooling")
 
-# In floats, the NPU's AveragePool is wrong for some windows that are wider than this, that leave
-# gaps, or that have no stride.
-_WIDEST_MEAN = 5
+# The NPU's pools are wrong for some windows that are wider than this.
+_WIDEST_WINDOW = 5
 
 
 def _windows(op: Site, x: Tensor) -> list[Window]:
@@ -63,9 +62,10 @@ def _average_pool(op: Site, x: Tensor) -> Tensor | None:
     producer = x.value.producer()
     follows_pad = producer is not None and operator_of(producer) == "Pad"
     is_plain = all(w.dilation == 1 and w.before == w.after == w.reach == 0 for w in windows)
+    # In floats it is also wrong for some windows that leave gaps, and some without a stride.
     is_sound = all(w.outputs == 1 for w in windows) or (
         any(w.stride > 1 for w in windows)
-        and all(w.stride <= w.kernel <= _WIDEST_MEAN for w in windows)
+        and all(w.stride <= w.kernel <= _WIDEST_WINDOW for w in windows)
     )
     if is_plain and not follows_pad and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
@@ -102,8 +102,8 @@ def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
     windows = _windows(op, x)
     is_native = len(windows) <= 2 and all(w.dilation == 1 for w in windows) and x.is_float
     is_thin = len(windows) == 2 and any(w.kernel == 1 < w.stride for w in windows)
-    is_shifted = any(w.stride == 2 and w.kernel % 2 == 0 and w.before for w in windows)
-    if is_native and not is_thin and not is_shifted and not op.wants(1):
+    is_faulty = any(map(_is_faulty_maximum, windows))
+    if is_native and not is_thin and not is_faulty and not op.wants(1):
         return None
     # Repeating an element of the same window leaves its maximum alone, in any type or encoding.
     largest = x
@@ -111,6 +111,10 @@ def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
         parts = [largest.take(column, axis) for column in _inside(window).T]
         largest = functools.reduce(Tensor.at_least, parts)
     return [largest, _positions_of(op, x, largest, windows) if op.wants(1) else None]
+
+
+def _is_faulty_maximum(w: Window) -> bool:
+    return w.stride == 2 and (w.kernel > _WIDEST_WINDOW or (w.kernel % 2 == 0 and w.before > 0))
 
 
 def _inside(window: Window) -> Array:
