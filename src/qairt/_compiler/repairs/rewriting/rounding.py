@@ -99,14 +99,6 @@ def copy(x: Tensor) -> Tensor:
     return x + store(x.site, 0, encoding)
 
 
-def zero_out(x: Tensor, result: Quantization) -> Tensor:
-    """Zeros in place of a quantized tensor. Unlike a constant, they keep the graph connected."""
-    own = find_encoding(x)
-    assert own is not None
-    zero = store(x.site, 0, replace(own, scale=result.scale / measure_peak(own)))
-    return round_to(x * zero, result)
-
-
 def widen(encoding: Quantization) -> Quantization:
     """The 16-bit encoding of the same range."""
     return span(*measure_range(encoding), np.dtype(np.uint16))

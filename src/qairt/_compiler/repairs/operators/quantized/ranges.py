@@ -21,7 +21,6 @@ from qairt._compiler.repairs.rewriting.rounding import (
     requantize,
     round_to,
     span,
-    zero_out,
 )
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
@@ -37,6 +36,7 @@ _DEGREES = {
 }
 _SQUARING = ("LpPool", "ReduceL2", "ReduceSumSquare")
 _SAFE_PEAK = 64
+_FEWEST_STEPS = 4
 _ABOVE_ONE = 1.05
 _FINEST_SOFTMAX_STEP = 2.0**-16
 
@@ -148,9 +148,10 @@ def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
         own = find_encoding(x)
         if not own or x.constant is not None:
             return x
-        if own.scale > MOST_SCALE_RATIO * result.scale:
+        is_faint = measure_peak(own) < _FEWEST_STEPS * result.scale
+        if is_faint or own.scale > MOST_SCALE_RATIO * result.scale:
             return round_to(look_up(x, list_levels(own), result), result)
-        return zero_out(x, result) if measure_peak(own) < result.scale / 2 else x
+        return x
 
     converted = list(map(convert, operands))
     return op.again(*converted) if op.nodes else None
