@@ -122,7 +122,8 @@ def _norm(op: Site, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tens
 
 def _batch_norm(op: Site, x: Tensor, *weights: Tensor) -> Tensor:
     gain, bias, mean, variance = (op.known(_along_channels(each, x)) for each in weights)
-    return (x + -mean) * (gain / np.sqrt(variance + op.attribute("epsilon", 1e-5))) + bias
+    factor = x.like(gain / np.sqrt(variance + op.attribute("epsilon", 1e-5)))
+    return (x + x.like(-mean)) * factor + x.like(bias)
 
 
 class _Kernel(NamedTuple):
@@ -149,10 +150,10 @@ _UNBOUNDED: dict[str, _Formula] = {
     **{operator: _KERNELS[operator].formula for operator in ("Elu", "Gelu", "HardSwish", "Selu")},
 }
 _WITH_WEIGHTS: dict[str, _Formula] = {
-    **dict.fromkeys(WITH_EPSILON, _norm),
     "BatchNormalization": _batch_norm,
     "PRelu": spell_out_prelu,
 }
+_WITH_WEIGHTS |= dict.fromkeys(WITH_EPSILON, _norm)
 
 
 def refine(model: ir.Model, context: PassContext, measured: Measurements) -> bool:

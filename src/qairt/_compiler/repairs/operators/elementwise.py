@@ -131,7 +131,8 @@ def spell_out_prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor:
 def _hard_sigmoid(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized:
         return None
-    return (x * op.attribute("alpha", 0.2) + op.attribute("beta", 0.5)).clip(0, 1)
+    alpha, beta = float(op.attribute("alpha", 0.2)), float(op.attribute("beta", 0.5))
+    return (x * alpha + beta).clip(0, 1)
 
 
 @ELEMENTWISE.rule("Softsign", "written as a quotient")

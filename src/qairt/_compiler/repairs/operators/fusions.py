@@ -119,11 +119,11 @@ def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
 
 
 @FUSIONS.rule(
-    "Conv ConvTranspose",
+    "AveragePool Conv ConvTranspose",
     "a Max keeps it apart from the crop of its input",
-    fault="the NPU reads a cropped result of another Conv at the wrong places",
+    fault="the NPU reads a cropped result of a Conv at the wrong places",
 )
-def _convolution_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+def _window_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     if op.quantized or not x.is_float:
         return None
     source, first_axis = x.value, 2
