@@ -63,7 +63,8 @@ def _gelu(op: Site, x: Tensor) -> Tensor:
 
 def _hard_swish(op: Site, x: Tensor) -> Tensor:
     # The compiler would know the usual formula, and fuse it again.
-    return op.where(abs(x) < 3, x * (x.clip(-3, 3) / 6 + 0.5), op("Relu", x))
+    near = abs(x).at_most(3)
+    return op("Relu", x) - near * ((3 - near) / 6)
 
 
 def _whole_number(op: Site, x: Tensor) -> Tensor:
