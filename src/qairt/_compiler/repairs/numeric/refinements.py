@@ -63,7 +63,8 @@ def _gelu(op: Site, x: Tensor) -> Tensor:
 
 def _hard_swish(op: Site, x: Tensor) -> Tensor:
     # The compiler would know the usual formula, and fuse it again.
-    return op.where(abs(x) < 3, x * (x.clip(-3, 3) / 6 + 0.5), op("Relu", x))
+    near = abs(x).at_most(3)
+    return op("Relu", x) - near * ((3 - near) / 6)
 
 
 def _whole_number(op: Site, x: Tensor) -> Tensor:
@@ -122,7 +123,8 @@ def _norm(op: Site, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tens
 
 def _batch_norm(op: Site, x: Tensor, *weights: Tensor) -> Tensor:
     gain, bias, mean, variance = (op.known(_along_channels(each, x)) for each in weights)
-    return (x + -mean) * (gain / np.sqrt(variance + op.attribute("epsilon", 1e-5))) + bias
+    factor = x.like(gain / np.sqrt(variance + op.attribute("epsilon", 1e-5)))
+    return (x + x.like(-mean)) * factor + x.like(bias)
 
 
 class _Kernel(NamedTuple):
@@ -149,10 +151,10 @@ _UNBOUNDED: dict[str, _Formula] = {
     **{operator: _KERNELS[operator].formula for operator in ("Elu", "Gelu", "HardSwish", "Selu")},
 }
 _WITH_WEIGHTS: dict[str, _Formula] = {
-    **dict.fromkeys(WITH_EPSILON, _norm),
     "BatchNormalization": _batch_norm,
     "PRelu": spell_out_prelu,
 }
+_WITH_WEIGHTS |= dict.fromkeys(WITH_EPSILON, _norm)
 
 
 def refine(model: ir.Model, context: PassContext, measured: Measurements) -> bool:
