@@ -57,7 +57,7 @@ add("faint-layer-joined", BOTH, "t = Conv(x, w)  y = Concat<axis=1>(c, t)", IMAG
     w=DENSE, c=500 * normal(1, 2, 10, 10))
 add("transposed-input", NARROW, "y = Transpose<perm=[0,2,1]>(x)", normal(1, 3, 7))
 add("two-transposes", NARROW, "t = Transpose(x)  u = Transpose(t)  y = MatMul(t, u)", ROWS)
-add("gather-of-short-rows", WIDE, "y = Gather(x, at)", normal(21, 8), at=np.arange(42) // 2)
+add("gather-of-short-rows", BOTH, "y = Gather(x, at)", normal(16, 8), at=np.arange(32) // 2)
 
 add("one-number-times-a-row", BOTH, "y = MatMul(x, w)", floats([0.7]), w=normal(1, 8))
 add("one-number-in-a-gemm", NARROW, "y = Gemm<transB=1>(x, w, b)", floats([0.7]),
@@ -125,6 +125,12 @@ add("norm-of-large-values", NARROW, "y = LayerNormalization(x, g, b)", ROWS * 1e
 add("faint-slope", NARROW, "y = PRelu(x, s)", ROWS / 1e6, s=normal(16))
 add("tanh-of-16-rows", WIDE, "t = MatMul(x, w)  y = Tanh(t)", normal(16, 8), w=normal(8, 8, seed=1))
 add("input-to-channels-last", NARROW, "y = Transpose<perm=[0,2,3,1]>(x)", IMAGE)
+add("column-plus-row", BOTH, "t = Add(x, c)  y = Add(t, z)",
+    {"x": normal(16, 1), "z": normal(1, 8, seed=3)}, c=normal(16, 1, seed=1))
+add("least-joined", NARROW, "t = ReduceMin(x, axes)  y = Concat<axis=0>(c, t)", ROWS,
+    axes=ints(1), c=3 * normal(8, 1, seed=1))
+add("compared-with-a-far-scale", NARROW, "m = Greater(x, c)  y = Cast<to=1>(m)",
+    between(0.1, 1) * np.sign(ROWS), c=np.where(OTHER > 0, 0, 1e4 * ROWS[::-1]))
 # fmt: on
 
 

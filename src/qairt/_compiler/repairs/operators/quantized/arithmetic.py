@@ -101,3 +101,21 @@ def _tanh_of_rows(op: Site, x: Tensor) -> Tensor | None:
     if not encodings or count_bits(encodings[0]) == 8 or math.prod(x.shape[:-1]) != _MIXED_ROWS:
         return None
     return op.again(x.reshape(-1)).reshape(*x.shape)
+
+
+@ARITHMETIC.rule(
+    "Add Div Max Min Mul Sub",
+    "its column is first repeated",
+    fault="the NPU mixes up a computed column that is combined with a row",
+)
+def _column_and_row(op: Site, *operands: Tensor) -> Tensor | None:
+    result = op.outputs[0]
+    if not find_encodings(op) or any(x.size == result.size for x in operands):
+        return None
+
+    def repeat(x: Tensor) -> Tensor:
+        is_column = x.size > 1 and x.shape[-1] < result.shape[-1]
+        return x.expand(*result.shape) if is_column and find_origin(x) else x
+
+    repeated = list(map(repeat, operands))
+    return op.again(*repeated) if op.nodes else None

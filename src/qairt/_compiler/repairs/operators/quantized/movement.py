@@ -20,7 +20,6 @@ from qairt._compiler.repairs.rewriting.encodings import (
     dequantizer_of,
 )
 from qairt._compiler.repairs.rewriting.rounding import (
-    count_bits,
     find_encoding,
     find_encodings,
     measure_range,
@@ -36,7 +35,9 @@ from qairt._formats.tensors import Array
 MOVEMENT = RuleSet("rewrite-quantized")
 
 _CONVERTING = ABSORBING | {"Clip", "Relu"}
-_PICKING = frozenset({"Expand", "Gather", "Pad", "Slice", "Split", "Tile"})
+_PICKING = frozenset(
+    {"Expand", "Gather", "Pad", "ReduceMax", "ReduceMin", "Slice", "Split", "Tile"}
+)
 _ON_IMAGES = frozenset({"AveragePool", "Conv", "MaxPool"})
 _LONGEST_SOUND_GATHER = 31
 _SHORT_ROWS = (2, 4, 8, 16)
@@ -104,11 +105,10 @@ def _transposed_output(op: Site, x: Tensor) -> Tensor | None:
 @MOVEMENT.rule(
     "Gather",
     "its axis is moved to the end",
-    fault="the NPU's 16-bit Gather is wrong from the 32nd of short rows on",
+    fault="the NPU's Gather is wrong from the 32nd of short rows on",
 )
 def _gather_of_short_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
-    encoding = find_encoding(x)
-    if not encoding or count_bits(encoding) == 8 or indices.size <= _LONGEST_SOUND_GATHER:
+    if not find_encoding(x) or indices.size <= _LONGEST_SOUND_GATHER:
         return None
     axis = op.attribute("axis", 0) % x.rank
     if math.prod(x.shape[axis + 1 :]) not in _SHORT_ROWS:

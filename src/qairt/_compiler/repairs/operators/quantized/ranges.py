@@ -13,6 +13,7 @@ from qairt._compiler.repairs.rewriting.rounding import (
     count_bits,
     find_encoding,
     find_encodings,
+    find_result_encoding,
     list_levels,
     look_up,
     measure_peak,
@@ -21,6 +22,7 @@ from qairt._compiler.repairs.rewriting.rounding import (
     requantize,
     round_to,
     span,
+    widen,
 )
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
@@ -135,14 +137,13 @@ def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
 
 
 @RANGES.rule(
-    "Concat Max Min",
+    "Concat Max Min Where",
     "an input on a far other scale than its result is converted first",
     fault="the NPU overflows when it converts between such scales",
 )
 def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
-    if not (encodings := find_encodings(op)):
+    if not (result := find_result_encoding(op)):
         return None
-    result = encodings[1]
 
     def convert(x: Tensor) -> Tensor:
         own = find_encoding(x)
@@ -155,3 +156,17 @@ def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
 
     converted = list(map(convert, operands))
     return op.again(*converted) if op.nodes else None
+
+
+@RANGES.rule(
+    "Equal Greater GreaterOrEqual Less LessOrEqual",
+    "compared in 16 bits",
+    fault="the NPU compares 8-bit operands in the steps of the coarser one",
+)
+def _comparison(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    first, second = find_encoding(a), find_encoding(b)
+    if not first or not second or count_bits(first) == 16 or count_bits(second) == 16:
+        return None
+    if max(first.scale / second.scale, second.scale / first.scale) <= _FEWEST_STEPS:
+        return None
+    return op.again(requantize(a, widen(first)), requantize(b, widen(second)))
