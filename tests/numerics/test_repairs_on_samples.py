@@ -50,7 +50,7 @@ CHANNELS = {"g": 1e5 * normal(4), "b": 1e5 * normal(4, seed=1), "m": normal(4), 
 DEMANDING = {
     **{
         f"small {op}": magnify(f"{op}(x)", X / 2000, 1e3)
-        for op in ("Atan", "Elu", "HardSwish", "Selu")
+        for op in ("Atan", "Elu", "HardSwish", "Selu", "Sin")
     },
     **{f"tail of {op}": magnify(f"{op}(x)", X / 4 - 12, 1e5) for op in ("Softplus", "Exp")},
     **{
@@ -68,6 +68,7 @@ DEMANDING = {
         "s = Softmax(x) t = Gather<axis=1>(s, i) y = Mul(t, k)",
         np.float32([[0, -17, -18, -19]]), i=[1, 2, 3], k=1e7,
     ),
+    "floor of zero": case("e = Elu(x) y = Floor(e)", np.float32([0, 1.5, -2])),
     "tiny floor": case("s = Mul(x, c) y = Floor(s)", X, c=1e-8),
     "large angle": magnify("Cos(x)", 500 * X, 1.5),
     "large scores": case("s = Mul(x, c) y = Softmax(s)", X - 4, c=1e5),

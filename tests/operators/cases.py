@@ -190,6 +190,7 @@ add(_, "crop", "y = Pad(x, p, v, axes)", noise(3, 4), p=ints(-1, 2), v=floats(7)
 add(_, "trailing", "p = Pad(x, n)  y = Mul(p, p)", noise(24, 33), n=ints(0, 0, 0, 1))
 add(_, "trailing-output", "a = Add(x, c)  y = Pad(a, n)", normal(1, 7, 2, 3), c=floats(2),
     n=ints(0, 0, 2, 0, 0, 0, 1, 1))
+add(_, "tile-of-one", "t = Tile(x, n)  y = Mul(t, k)", floats([1], [2]), n=ints(2, 3), k=floats(3))
 add(_, "integer-pad", "y = Pad(x, p)", whole(-9, 9, 2, 2), p=ints(1, 0, 0, 2))
 add(_, "empty-part", "a, b = Split(x, n)  y = Neg(a)", noise(3), n=ints(3, 0))
 add(_, "crd", 'y = SpaceToDepth<blocksize=2, mode="CRD">(x)', noise(2, 3, 4, 6), opset=28)

@@ -48,7 +48,7 @@ _LARGEST_DATA = 2**22
 # In deviations. The NPU's norms take the variance as a difference of squares, which then cancel.
 _FARTHEST_MEAN = 100
 # An element decides these however small it is, but needs none of its digits.
-_BY_SIGN = frozenset("Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Sign".split())
+BY_SIGN = frozenset("Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Sign".split())
 _DIGITS = 10
 # Functions that are about proportional to a small input.
 _THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "Tanh"})
@@ -189,7 +189,7 @@ def _pass_back(
         own = _share_among(need, sizes[result], [sizes[v] for v in factors], powers, is_mixed)
         yield from zip(factors, own, strict=True)
         yield from ((value, need) for index, value in inputs.items() if index >= len(powers))
-    elif operator in _BY_SIGN:
+    elif operator in BY_SIGN:
         yield from ((v, min(sizes[v].peak, sizes[v].smallest + _DIGITS)) for v in inputs.values())
     elif operator == "PRelu" and len(inputs) == 2:
         yield inputs[0], need - max(sizes[inputs[1]].peak, 0)

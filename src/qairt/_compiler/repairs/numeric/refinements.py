@@ -14,7 +14,7 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.repairs.numeric.expressions import op_of, operands, scalar_of
-from qairt._compiler.repairs.numeric.extents import Extent, Measurements, find_centred_axes
+from qairt._compiler.repairs.numeric.extents import BY_SIGN, Extent, Measurements, find_centred_axes
 from qairt._compiler.repairs.numeric.homogeneity import WITH_EPSILON
 from qairt._compiler.repairs.operators.angles import reduce_angle
 from qairt._compiler.repairs.operators.elementwise import spell_out_prelu
@@ -141,7 +141,7 @@ _KERNELS = {
     "Log": _Kernel(-11, _log_near_one),
     "Selu": _Kernel(-12, _exponential_unit),
     "Sigmoid": _Kernel(-11, _sigmoid),
-    "Sin": _Kernel(-20, _odd_curve),
+    "Sin": _Kernel(-13, _odd_curve),
     "Softmax": _Kernel(-20, _softmax),
     "Tanh": _Kernel(-22, _odd_curve),
 }
@@ -201,6 +201,10 @@ def _overflows(value: ir.Value, measured: Measurements) -> bool:
 def _is_too_coarse(node: ir.Node, result: Extent) -> bool:
     if node.op_type == "Log" and not _find_step_from_one(operands(node.outputs[0])[0]):
         return False
+    # These miss zero by a little, which turns a sign.
+    readers = map(operator_of, node.outputs[0].consumers())
+    if node.op_type in ("Atan", "Elu", "Selu") and not BY_SIGN.isdisjoint(readers):
+        return True
     # A result of zeros shows any error.
     return result == Extent() or result.low < _KERNELS[node.op_type].error + _LEAST_BITS
 

@@ -104,6 +104,21 @@ def _trailing_pad(
     return bordered(op, *_cropped(x, padding), fill if fill and fill.size else x.like(0))
 
 
+@LAYOUT.rule(
+    "Tile",
+    "an axis of one element is repeated with Expand",
+    fault="the NPU may drop a Tile of an axis of one element that comes before arithmetic",
+)
+def _tile_of_one(op: Site, x: Tensor, _: Tensor) -> Tensor | None:
+    shape = op.outputs[0].shape
+    widened = tuple(new if old == 1 else old for old, new in zip(x.shape, shape, strict=True))
+    if widened == x.shape or not x.is_float or op.quantized or x.size == 0:
+        return None
+    x = x.expand(*widened)
+    repeats = [new // old for old, new in zip(widened, shape, strict=True)]
+    return x if widened == shape else op.again(x, repeats)
+
+
 @LAYOUT.rule("Concat", "its empty inputs are dropped")
 def _concat(op: Site, *parts: Tensor) -> Tensor | None:
     filled = [part for part in parts if part.size]
