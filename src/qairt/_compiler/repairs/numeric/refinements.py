@@ -14,7 +14,7 @@ import onnx_ir as ir
 from qairt._compiler.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.repairs.numeric.expressions import op_of, operands, scalar_of
-from qairt._compiler.repairs.numeric.extents import Extent, Measurements, find_centred_axes
+from qairt._compiler.repairs.numeric.extents import BY_SIGN, Extent, Measurements, find_centred_axes
 from qairt._compiler.repairs.numeric.homogeneity import WITH_EPSILON
 from qairt._compiler.repairs.operators.angles import reduce_angle
 from qairt._compiler.repairs.operators.elementwise import spell_out_prelu
@@ -62,7 +62,9 @@ def _gelu(op: Site, x: Tensor) -> Tensor:
 
 
 def _hard_swish(op: Site, x: Tensor) -> Tensor:
-    return x * ((x + 3).clip(0, 6) / 6)
+    # The compiler would know the usual formula, and fuse it again.
+    near = abs(x).at_most(3)
+    return op("Relu", x) - near * ((3 - near) / 6)
 
 
 def _whole_number(op: Site, x: Tensor) -> Tensor:
@@ -121,7 +123,8 @@ def _norm(op: Site, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tens
 
 def _batch_norm(op: Site, x: Tensor, *weights: Tensor) -> Tensor:
     gain, bias, mean, variance = (op.known(_along_channels(each, x)) for each in weights)
-    return (x + -mean) * (gain / np.sqrt(variance + op.attribute("epsilon", 1e-5))) + bias
+    factor = x.like(gain / np.sqrt(variance + op.attribute("epsilon", 1e-5)))
+    return (x + x.like(-mean)) * factor + x.like(bias)
 
 
 class _Kernel(NamedTuple):
@@ -138,7 +141,7 @@ _KERNELS = {
     "Log": _Kernel(-11, _log_near_one),
     "Selu": _Kernel(-12, _exponential_unit),
     "Sigmoid": _Kernel(-11, _sigmoid),
-    "Sin": _Kernel(-20, _odd_curve),
+    "Sin": _Kernel(-13, _odd_curve),
     "Softmax": _Kernel(-20, _softmax),
     "Tanh": _Kernel(-22, _odd_curve),
 }
@@ -148,10 +151,10 @@ _UNBOUNDED: dict[str, _Formula] = {
     **{operator: _KERNELS[operator].formula for operator in ("Elu", "Gelu", "HardSwish", "Selu")},
 }
 _WITH_WEIGHTS: dict[str, _Formula] = {
-    **dict.fromkeys(WITH_EPSILON, _norm),
     "BatchNormalization": _batch_norm,
     "PRelu": spell_out_prelu,
 }
+_WITH_WEIGHTS |= dict.fromkeys(WITH_EPSILON, _norm)
 
 
 def refine(model: ir.Model, context: PassContext, measured: Measurements) -> bool:
@@ -198,6 +201,10 @@ def _overflows(value: ir.Value, measured: Measurements) -> bool:
 def _is_too_coarse(node: ir.Node, result: Extent) -> bool:
     if node.op_type == "Log" and not _find_step_from_one(operands(node.outputs[0])[0]):
         return False
+    # These miss zero by a little, which turns a sign.
+    readers = map(operator_of, node.outputs[0].consumers())
+    if node.op_type in ("Atan", "Elu", "Selu") and not BY_SIGN.isdisjoint(readers):
+        return True
     # A result of zeros shows any error.
     return result == Extent() or result.low < _KERNELS[node.op_type].error + _LEAST_BITS
 

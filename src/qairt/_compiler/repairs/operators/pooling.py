@@ -16,6 +16,9 @@ from qairt._formats.tensors import Array
 
 POOLING = RuleSet("rewrite-pooling")
 
+# The NPU's pools are wrong for some windows that are wider than this.
+_WIDEST_WINDOW = 5
+
 
 def _windows(op: Site, x: Tensor) -> list[Window]:
     return windows_of(op, x.shape[2:], op.attribute("kernel_shape"))
@@ -52,15 +55,19 @@ def _mean(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
 @POOLING.rule(
     "AveragePool",
     "written as a sum, with each window's own divisor",
-    fault="the NPU divides padded windows wrongly, crashes on some, and mixes up tall images",
+    fault="the NPU divides padded windows by the wrong count, and is wrong for some others",
 )
 def _average_pool(op: Site, x: Tensor) -> Tensor | None:
     windows = _windows(op, x)
     producer = x.value.producer()
     follows_pad = producer is not None and operator_of(producer) == "Pad"
     is_plain = all(w.dilation == 1 and w.before == w.after == w.reach == 0 for w in windows)
-    slides = all(w.stride == 1 for w in windows) and any(w.outputs > 1 for w in windows)
-    if is_plain and not follows_pad and (op.quantized or not slides):
+    # In floats it is also wrong for some windows that leave gaps, and some without a stride.
+    is_sound = all(w.outputs == 1 for w in windows) or (
+        any(w.stride > 1 for w in windows)
+        and all(w.stride <= w.kernel <= _WIDEST_WINDOW for w in windows)
+    )
+    if is_plain and not follows_pad and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
     # The integer kernel pads rightly, as long as the image is no smaller than a window.
     is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)
@@ -95,8 +102,8 @@ def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
     windows = _windows(op, x)
     is_native = len(windows) <= 2 and all(w.dilation == 1 for w in windows) and x.is_float
     is_thin = len(windows) == 2 and any(w.kernel == 1 < w.stride for w in windows)
-    is_shifted = any(w.kernel == w.stride == 2 and w.before for w in windows)
-    if is_native and not is_thin and not is_shifted and not op.wants(1):
+    is_faulty = any(map(_is_faulty_maximum, windows))
+    if is_native and not is_thin and not is_faulty and not op.wants(1):
         return None
     # Repeating an element of the same window leaves its maximum alone, in any type or encoding.
     largest = x
@@ -104,6 +111,10 @@ def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
         parts = [largest.take(column, axis) for column in _inside(window).T]
         largest = functools.reduce(Tensor.at_least, parts)
     return [largest, _positions_of(op, x, largest, windows) if op.wants(1) else None]
+
+
+def _is_faulty_maximum(w: Window) -> bool:
+    return w.stride == 2 and (w.kernel > _WIDEST_WINDOW or (w.kernel % 2 == 0 and w.before > 0))
 
 
 def _inside(window: Window) -> Array:
