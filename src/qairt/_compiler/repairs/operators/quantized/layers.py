@@ -124,4 +124,6 @@ def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
     if is_moderate and is_gentle and (count_bits(own) == 8 or slope.size == 1):
         return None
     negative = round_to(op("Min", x, store(op, 0, own)), own)
-    return round_to(op("Relu", x), own) + round_to(negative * slope, result)
+    # Relu overflows on its way to far coarser steps, and Add on its way to far finer ones.
+    finer = min(own, result, key=lambda encoding: encoding.scale)
+    return round_to(op("Relu", x), finer) + round_to(negative * slope, result)
