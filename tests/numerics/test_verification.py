@@ -160,6 +160,22 @@ def test_a_result_far_below_the_same_integers_on_the_cpu_fails(monkeypatch):
     assert re.search(r"SQNR 2\d\.\d dB, where the same integers give [34]\d", reason)
 
 
+def test_a_lone_number_is_not_excused_by_a_wide_range_of_fine_steps(monkeypatch):
+    model, inputs = case("y = Relu(x)", np.float32([1]))
+    config = qairt.CalibrationConfig(dataset=[np.float32([1000])], act_precision=16)
+    assert verdict_of(model, inputs, calibration_config=config).status == "passed"
+    run = LoadedGraph.run
+
+    def lose_the_result(graph, *given):
+        inference = run(graph, *given)
+        if graph.prepared.program.backend == "HTP":
+            inference.outputs[0][:] = 0
+        return inference
+
+    monkeypatch.setattr(LoadedGraph, "run", lose_the_result)
+    assert "0 for 1" in failure_of(model, inputs, calibration_config=config)
+
+
 def test_the_verdict_names_its_reference(tmp_path):
     calibration = qairt.CalibrationConfig(dataset=[LAYERS.inputs])
     assert verdict_of(*LAYERS, calibration_config=calibration).reason.endswith("float result")

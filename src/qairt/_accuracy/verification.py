@@ -193,7 +193,13 @@ class _Case:
             return False
         span = encoding.scale * 2 ** (8 * encoding.dtype.itemsize)
         error = signal_and_error(self._expected[output], actual)[1].max()
-        return bool(error <= tolerances.SHARE_OF_RANGE * span)
+        if not error <= tolerances.SHARE_OF_RANGE * span:
+            return False
+        # At 16 bits that share is thousands of steps, which only the weights' rounding explains.
+        most = tolerances.MOST_STEPS * encoding.scale
+        if error <= most or self._quantized_on_cpu is None:
+            return True
+        return bool(signal_and_error(self._quantized_on_cpu[output], actual)[1].max() <= most)
 
     def _compare_with_integers(self, output: str, actual: Array) -> _Doubt | None:
         """Noise that would do for 8 bits is a fault if the same integers do far better on a CPU."""
