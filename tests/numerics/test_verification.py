@@ -176,6 +176,17 @@ def test_a_lone_number_is_not_excused_by_a_wide_range_of_fine_steps(monkeypatch)
     assert "0 for 1" in failure_of(model, inputs, calibration_config=config)
 
 
+def test_a_faint_output_is_quiet_unless_the_input_was_lost_in_its_range():
+    model, _ = case("s = MatMul(x, w) y = Relu(s)", normal(1, 4), w=np.eye(4) + 0.001)
+    faint = {"x": np.float32([[-2, 0.006, -1, -1]])}
+    fitting, too_wide = (
+        qairt.CalibrationConfig(dataset=[size * np.float32([[-3, 3, 1, 1]])]) for size in (1, 100)
+    )
+    assert verdict_of(model, faint, calibration_config=fitting).status == "passed"
+    lost = {"x": np.float32([[1, 0.5, 0.2, 0.9]])}
+    assert "Calibrate on data like" in failure_of(model, lost, calibration_config=too_wide)
+
+
 def test_the_verdict_names_its_reference(tmp_path):
     calibration = qairt.CalibrationConfig(dataset=[LAYERS.inputs])
     assert verdict_of(*LAYERS, calibration_config=calibration).reason.endswith("float result")

@@ -28,8 +28,6 @@ INTEGERS = Tolerance("quantization", 12.0, 6.0, 15.0, math.inf, 0.1, 0.15)
 BEHIND_CPU_DB = 6.0
 # At three times, the result fails even if no single node is at fault.
 FAR_BEHIND_CPU_DB = 10.0
-# Under this many elements, two roundings of one result differ that much by chance.
-FEWEST_TO_RANK = 16
 
 # A slice is lost when its error is half its signal, and far worse than the tensor's as a whole.
 LOST_DB, FAR_WORSE_DB = 6.0, 20.0
@@ -37,7 +35,7 @@ LOST_DB, FAR_WORSE_DB = 6.0, 20.0
 LOST_SHARE = 0.1
 
 # A few numbers have no statistics, so they may be off by this share of their quantized range.
-FEW_ELEMENTS, SHARE_OF_RANGE = 4, 0.04
+FEW_ELEMENTS, SHARE_OF_RANGE = 16, 0.04
 # They must also lie within this many steps of the float result, or of the same integers on the CPU.
 MOST_STEPS = 32
 

@@ -18,7 +18,7 @@ from qairt._accuracy.tolerances import FP16, INTEGERS, Tolerance
 from qairt._compiler.conversion import derive, load_graph, specialize
 from qairt._compiler.source import Source
 from qairt._errors import QairtError, UnsupportedError
-from qairt._formats.accuracy import signal_and_error, sqnr_db
+from qairt._formats.accuracy import FEWEST_LEVELS, signal_and_error, sqnr_db
 from qairt._formats.findings import Verification
 from qairt._formats.tensors import Array, TensorSpec
 
@@ -187,9 +187,18 @@ class _Case:
         graph = load_graph(self._verifier.reference)
         return Layers(graph, self._inputs, *self._every_layer, tolerance)
 
+    @property
+    def _has_faint_input(self) -> bool:
+        """Whether an input is lost in its calibrated range, which no small output excuses."""
+        return any(
+            0 < np.abs(array).max(initial=0) < FEWEST_LEVELS * encoding.scale
+            for name, array in self._inputs.items()
+            if (encoding := self._verifier.encodings.get(name))
+        )
+
     def _is_within_steps(self, output: str, actual: Array) -> bool:
         encoding = self._verifier.encodings.get(output)
-        if encoding is None or actual.size >= tolerances.FEW_ELEMENTS:
+        if encoding is None or actual.size >= tolerances.FEW_ELEMENTS or self._has_faint_input:
             return False
         span = encoding.scale * 2 ** (8 * encoding.dtype.itemsize)
         error = signal_and_error(self._expected[output], actual)[1].max()
@@ -212,7 +221,7 @@ class _Case:
             return None
         description = f"SQNR {reached:.1f} dB, where the same integers give {possible:.1f} on a CPU"
         is_far = reached < possible - tolerances.FAR_BEHIND_CPU_DB
-        defect = Defect(description, is_far and actual.size >= tolerances.FEWEST_TO_RANK)
+        defect = Defect(description, is_far and actual.size >= tolerances.FEW_ELEMENTS)
         least_db = min(possible - tolerances.BEHIND_CPU_DB, FP16.quiet_db)
         return _Doubt(output, defect, INTEGERS._replace(quiet_db=least_db))
 
