@@ -115,6 +115,8 @@ add(_, "phase", "s = Mul(x, k)  a = Div(s, f)  p = Add(a, f)  y = Sin(p)", float
 _ = "prevent-fusions"
 IMAGE, MIXER = normal(1, 9, 12, 14), normal(9, 9, 1, 1) / 3
 add(_, "offsets", "a = Add(x, c)  y = Mul(a, k)", normal(4, 10), c=normal(10), k=np.float32(3))
+add(_, "condition", "g = Less(x, k)  c = Cast<to=1>(g)  y = Mul(c, z)",
+    {"x": normal(8, 1, 4, 3), "z": normal(8, 1, 1, 3, seed=1)}, k=np.float32(0))
 add(_, "softmax", "m = Mul(x, k)  y = Softmax<axis=0>(m)", normal(3, 4), k=np.float32(2))
 add(_, "tanh", "m = MatMul(x, w)  y = Tanh(m)", normal(8, 16) / 20, without="wrong",
     w=normal(16, 16) / 4)
@@ -246,6 +248,7 @@ add(_, "one-window", "y = Conv<pads=[1,1], strides=[3]>(x, w)", noise(1, 2, 4), 
 for name, (settings, image, kernel) in {
     "idle-stride": ("strides=[1,2]", (7, 5, 1), (8, 7, 1, 1)),
     "one-dilated-window": ("dilations=[2], pads=[1,0]", (3, 2), (4, 3, 2)),
+    "short-row": ("pads=[3,3]", (8, 16), (8, 8, 7)),
     "one-pixel": ("pads=[8,8]", (1, 1), (3, 1, 9)),
     "nine-by-nine": ("group=32, strides=[2,2]", (32, 17, 18), (32, 1, 9, 9)),
     "strided-factors": ("group=40, strides=[2]", (40, 40), (40, 1, 1)),

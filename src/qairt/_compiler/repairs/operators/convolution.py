@@ -15,6 +15,8 @@ CONVOLUTION = RuleSet("rewrite-convolution")
 
 # How many times larger a kernel may become when zeros stand in for its dilation.
 _MOST_GROWTH = 16
+# A padded row is wrong where its length divides by this, as if it were cut into so many pieces.
+_PIECES_OF_A_ROW = 8
 
 
 def _spread(x: Tensor, steps: list[int]) -> Tensor:
@@ -49,7 +51,7 @@ def _same_padding(
 @CONVOLUTION.rule(
     "Conv",
     "its zeros are joined on before it",
-    fault="the NPU misplaces padding that is as wide as the kernel, or lies in a single window",
+    fault="the NPU misplaces padding that is wide for the kernel or the row, or in one window",
 )
 def _wide_padding(
     op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
@@ -62,7 +64,8 @@ def _wide_padding(
         for w, (a, b) in zip(windows_of(op, lengths, weights.shape[2:]), earlier, strict=True)
     ]
     is_lone = math.prod(x.shape[2:]) == 1 and any(w.before + w.after for w in windows)
-    if not (is_lone or any(map(_is_misplaced, windows))) or math.prod(weights.shape[2:]) == 1:
+    is_faulty = is_lone or _is_folded_too_short(windows) or any(map(_is_misplaced, windows))
+    if not is_faulty or math.prod(weights.shape[2:]) == 1:
         return None
     padded = bordered(op, x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], x.like(0))
     return op.again(padded, weights, bias, pads=None, auto_pad=None)
@@ -80,6 +83,13 @@ def _idle_stride(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = Non
         return None
     pads = [w.before for w in windows] + [w.after for w in windows]
     return op.again(x, weights, bias, strides=strides, pads=pads, auto_pad=None)
+
+
+def _is_folded_too_short(windows: list[Window]) -> bool:
+    """Whether a single row, once cut into pieces, has padding that is longer than a piece."""
+    *others, row = windows
+    piece, rest = divmod(row.length, _PIECES_OF_A_ROW)
+    return all(w.length == 1 for w in others) and not rest and max(row.before, row.after) > piece
 
 
 def _is_misplaced(w: Window) -> bool:

@@ -185,6 +185,21 @@ def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     return op.again(_fence(pair[0]), pair[1]) if is_lost or not fits else None
 
 
+@FUSIONS.rule(
+    "Mul",
+    "written as Where, since one factor is a cast condition",
+    fault="the NPU is wrong when it broadcasts a factor over a cast condition",
+)
+def _factor_over_condition(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    shape = op.outputs[0].shape
+    for switch, factor in ((a, b), (b, a)):
+        if op_of(switch.value) == "Cast" and factor.is_float and 1 < factor.size < switch.size:
+            condition = Tensor(op, operands(switch.value)[0])
+            if condition.dtype == bool and not op.quantized:
+                return op.where(condition, factor.expand(*shape), 0)
+    return None
+
+
 def _step_towards_product(value: ir.Value) -> ir.Value | None:
     """The one variable behind a node that could be folded into a product before it."""
     if op_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
