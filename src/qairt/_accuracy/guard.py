@@ -1,9 +1,12 @@
 """Tells, in microseconds, whether a call is like those that were verified before."""
 
 import math
+import operator
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from qairt._formats.accuracy import FP16_SMALLEST_NORMAL
 from qairt._formats.range_proof import Interval, RangeProof, measure_peak
@@ -16,80 +19,83 @@ _FAINTER = 1 / 16
 
 
 class Reading(NamedTuple):
-    """The extremes of one call's tensors."""
+    """One call's tensors, in brief."""
 
-    inputs: dict[str, Interval]
-    results: dict[str, Interval]
-    """Of the outputs and the watched tensors."""
-    sizes: dict[str, float]
-    """The spread of each input and output, or the value of a uniform one."""
-    floor: float
-    """The smallest magnitude on its way into a Log or a division."""
+    extremes: list[Interval]
+    """Of each input, and then of each output."""
+    peaks: list[float]
+    floors: list[float]
+    """The smallest magnitudes on their way into a Log or a division."""
 
 
 class _Envelope(NamedTuple):
-    verified: Reading
-    allowed: dict[str, Interval]
+    extremes: list[Interval]
+    peaks: list[float]
+    faintest: list[float]
 
 
 class Guard:
     """The range verified so far. Without a `proof`, only inputs and outputs count."""
 
     def __init__(self, proof: RangeProof | None) -> None:
-        self._proof = proof
-        self._envelope: _Envelope | None = None
+        self._proof, self._watched = proof, proof.peaks if proof else ()
+        self._verified: _Envelope | None = None
+        self._allowed: _Envelope | None = None
         self._extending = threading.Lock()
 
     def read(
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], watches: list[float]
     ) -> Reading:
-        given = {name: _find_extremes(array) for name, array in inputs.items()}
-        results = {name: _find_extremes(array) for name, array in outputs.items()}
-        sizes = {name: high - low or abs(high) for name, (low, high) in (given | results).items()}
-        peaks = self._proof.peaks if self._proof else ()
-        results |= {name: (-peak, peak) for name, peak in zip(peaks, watches, strict=False)}
-        return Reading(given, results, sizes, min(watches[len(peaks) :], default=math.inf))
+        extremes = [*map(_find_extremes, inputs.values()), *map(_find_extremes, outputs.values())]
+        return Reading(extremes, watches[: len(self._watched)], watches[len(self._watched) :])
 
     def admits(self, reading: Reading) -> bool:
-        envelope = self._envelope
-        if envelope is None or not reading.floor >= FP16_SMALLEST_NORMAL:
+        if (allowed := self._allowed) is None:
             return False
-        for name, (low, high) in (reading.inputs | reading.results).items():
-            least, most = envelope.allowed[name]
-            if not (least <= low and high <= most):
-                return False
-        faintest = envelope.verified.sizes
-        return not any(0 < size < faintest[name] * _FAINTER for name, size in reading.sizes.items())
-
-    def extend(self, reading: Reading) -> None:
-        """Take in a call that passed, unless nothing can be proven for a range that holds it."""
-        if any(
-            math.isnan(end) for ends in (reading.inputs | reading.results).values() for end in ends
+        for (low, high), (least, most), faintest in zip(
+            reading.extremes, allowed.extremes, allowed.faintest, strict=True
         ):
+            if not (least <= low and high <= most) or _measure_size(low, high) < faintest:
+                return False
+        fits = all(map(operator.le, reading.peaks, allowed.peaks))
+        return fits and all(floor >= FP16_SMALLEST_NORMAL for floor in reading.floors)
+
+    def extend(self, reading: Reading, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """Take in a call that passed, unless nothing can be proven for a range that holds it."""
+        if np.isnan(reading.extremes).any() or np.isnan(reading.peaks).any():
             return
+        sizes = [_measure_size(*ends) for ends in reading.extremes]
         with self._extending:
-            sizes = {name: size or math.inf for name, size in reading.sizes.items()}
-            merged = reading._replace(sizes=sizes)
-            if self._envelope is not None:
-                merged = _merge(self._envelope.verified, merged)
+            verified = _merge(self._verified, _Envelope(reading.extremes, reading.peaks, sizes))
+            given, results = verified.extremes[: len(inputs)], verified.extremes[len(inputs) :]
             for headroom in _HEADROOMS:
-                peaks = {
-                    name: measure_peak(ends) * headroom for name, ends in merged.results.items()
-                }
-                allowed = {name: (-peak, peak) for name, peak in peaks.items()} | merged.inputs
-                if self._proof is None or self._proof.holds(allowed):
-                    self._envelope = _Envelope(merged, allowed)
+                peaks = [peak * headroom for peak in (*map(measure_peak, results), *verified.peaks)]
+                ranges = [*given, *((-peak, peak) for peak in peaks)]
+                named = dict(zip((*inputs, *outputs, *self._watched), ranges, strict=True))
+                if self._proof is None or self._proof.holds(named):
+                    faintest = [size * _FAINTER for size in verified.faintest]
+                    self._verified = verified
+                    self._allowed = _Envelope(ranges[: len(sizes)], peaks[len(outputs) :], faintest)
                     return
 
 
-def _merge(old: Reading, new: Reading) -> Reading:
-    inputs, results = (
-        {n: (min(low, other[n][0]), max(high, other[n][1])) for n, (low, high) in one.items()}
-        for one, other in ((old.inputs, new.inputs), (old.results, new.results))
+def _merge(old: _Envelope | None, new: _Envelope) -> _Envelope:
+    if old is None:
+        return new
+    pairs = zip(old.extremes, new.extremes, strict=True)
+    return _Envelope(
+        [(min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs],
+        list(map(max, old.peaks, new.peaks)),
+        list(map(min, old.faintest, new.faintest)),
     )
-    sizes = {name: min(size, new.sizes[name]) for name, size in old.sizes.items()}
-    return Reading(inputs, results, sizes, min(old.floor, new.floor))
+
+
+def _measure_size(low: float, high: float) -> float:
+    """A tensor's spread, or the value of a uniform one. Zeros have no digits to lose."""
+    return high - low or abs(high) or math.inf
 
 
 def _find_extremes(array: Array) -> Interval:
-    return (float(array.min()), float(array.max())) if array.size else (0.0, 0.0)
+    if not array.size:
+        return 0.0, 0.0
+    return float(np.minimum.reduce(array, None)), float(np.maximum.reduce(array, None))

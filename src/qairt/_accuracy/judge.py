@@ -73,18 +73,16 @@ class Judge:
                 return _GUARDED
         verdict = self._verify(graph, inputs, outputs, breach)
         if verdict.status == "passed":
-            self._record_pass(graph, verdict, reading)
+            if self._guard and reading:
+                self._guard.extend(reading, list(inputs), list(outputs))
+            self._record_pass(graph, verdict)
         return verdict
 
     def list_samples(self, inputs: Values) -> list[Values]:
         """A call's inputs as samples of the source."""
         return list(_split(self._make_real(inputs), self._options.engine.batch_multiplier))
 
-    def _record_pass(
-        self, graph: LoadedGraph, verdict: Verification, reading: Reading | None
-    ) -> None:
-        if self._guard and reading:
-            self._guard.extend(reading)
+    def _record_pass(self, graph: LoadedGraph, verdict: Verification) -> None:
         if self._options.verify == "first" and not self._excuse:
             self._excuse = _NOT_FIRST
         if not self._has_passed:

@@ -185,15 +185,20 @@ def save_model(model: ir.Model, path: Path, weights_file: str = WEIGHTS_FILE) ->
 
 
 @contextlib.contextmanager
-def open_on_cpu(model: ir.Model, tensors: Sequence[str] = ()) -> Iterator[CpuSession]:
-    """Evaluates the graph as written, giving its outputs and the named intermediate tensors."""
+def open_on_cpu(
+    model: ir.Model, tensors: Sequence[str] = (), optimize: bool = False
+) -> Iterator[CpuSession]:
+    """Evaluates the graph, by default as written, giving its outputs and the named intermediate tensors."""
     import onnxruntime
 
     values = ir.convenience.create_value_mapping(model.graph)
     outputs = list(model.graph.outputs)
     extra = [values[name] for name in tensors if values[name] not in outputs]
     options: Any = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Several sessions may take turns, and idle threads would spin in each other's way.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 4
     with scratch_folder() as folder:
         path = Path(folder, "model.onnx")

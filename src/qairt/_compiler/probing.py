@@ -41,7 +41,10 @@ def find_safe_ranges(
     if not floats or not len(model.graph) or not all(map(_can_probe, model.graph)):
         return {}
     try:
-        with open_on_cpu(model) as exact, open_on_cpu(_saturate(model)) as saturating:
+        with (
+            open_on_cpu(model, optimize=True) as exact,
+            open_on_cpu(_saturate(model), optimize=True) as saturating,
+        ):
             ranges = _Prober(exact, saturating, _make_base(model, samples)).probe_all(floats)
     except _CPU_ERRORS:
         # Such as an operator that only the NPU has. The manifest then shows no range.
