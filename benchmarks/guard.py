@@ -7,6 +7,7 @@ estimate of cycles, with and without them, and the host's cost is measured apart
 """
 
 import argparse
+import functools
 import statistics
 import timeit
 from dataclasses import replace
@@ -37,20 +38,22 @@ def estimate_watch_cost(model):
 
 def time_guarded_calls(model, inputs, state):
     """The number of calls, and the host's seconds for each that the guard admitted."""
-    seconds, judge = [], Judge.judge
+    admitted, judge = [], Judge.judge
 
-    def judge_timed(*given):
+    def judge_and_keep(*given):
         verdict = judge(*given)
         if verdict.status == "skipped":
-            # The emulator has just emptied the host's caches, which a device does not.
-            seconds.append(timeit.timeit(lambda: judge(*given), number=20) / 20)
+            admitted.append(functools.partial(judge, *given))
         return verdict
 
-    Judge.judge, LOCAL.is_device = judge_timed, True
+    Judge.judge, LOCAL.is_device = judge_and_keep, True
     try:
-        return sum(1 for _ in model.map(iter(inputs), state=state, backend="HTP")), seconds
+        calls = sum(1 for _ in model.map(iter(inputs), state=state, backend="HTP"))
     finally:
         Judge.judge, LOCAL.is_device = judge, False
+    # The emulator's threads would compete for the host's cores, as a device's do not.
+    LOCAL.stop_workers()
+    return calls, [timeit.timeit(again, number=20) / 20 for again in admitted]
 
 
 def main():

@@ -188,7 +188,7 @@ def save_model(model: ir.Model, path: Path, weights_file: str = WEIGHTS_FILE) ->
 def open_on_cpu(
     model: ir.Model, tensors: Sequence[str] = (), optimize: bool = False
 ) -> Iterator[CpuSession]:
-    """Evaluates the graph, by default as written, giving its outputs and the named intermediate tensors."""
+    """Evaluates the graph, by default as written, giving its outputs and the named tensors."""
     import onnxruntime
 
     values = ir.convenience.create_value_mapping(model.graph)
