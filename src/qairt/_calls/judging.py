@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TypeAlias
 
 from qairt._accuracy.judge import Judge
 from qairt._calls.result import ExecutionResult
@@ -17,17 +17,9 @@ from qairt._runtime.lanes import Step
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.options import RunOptions
 
-
-class Judged(NamedTuple):
-    """A step with its outputs as the caller gets them. Outputs left on a device have no verdict."""
-
-    step: Step
-    outputs: dict[str, Array] | None
-    verdict: Verification | None
-
-    @property
-    def has_failed(self) -> bool:
-        return self.verdict is not None and self.verdict.status == "failed"
+Judged: TypeAlias = tuple[Step, dict[str, Array] | None, Verification | None]
+"""A step, its outputs as the caller gets them, and their verdict. Outputs that stayed on a device
+have none. It is a plain tuple, since making a named one would show in the quickest calls."""
 
 
 class Judges:
@@ -52,31 +44,39 @@ class Judges:
     def judge(self, step: Step, options: RunOptions) -> Judged:
         """The step with its verdict, or in place of a wrong one, that of a repaired graph."""
         judged = self._judge_as_it_is(step)
-        if not judged.has_failed:
-            return judged
+        return self._repair(judged, options) if has_failed(judged[2]) else judged
+
+    def _repair(self, failed: Judged, options: RunOptions) -> Judged:
         from qairt._accuracy.repair import load_repaired
 
+        step = failed[0]
         samples = self._find_judge(step.graph).list_samples(step.inputs)
         for graph in load_repaired(step.graph, samples):
-            again = self._judge_as_it_is(steps.run_once(graph, step.inputs, options))
-            if again.verdict is not None and again.verdict.status == "passed":
+            again, outputs, verdict = self._judge_as_it_is(
+                steps.run_once(graph, step.inputs, options)
+            )
+            if verdict is not None and verdict.status == "passed":
                 assert isinstance(graph.model, Source)
                 remember_learnt_samples(graph.model)
                 self._executor.swap(step.graph, graph)
-                reason = f"{again.verdict.reason}, after rescaling the model for this input"
-                return again._replace(verdict=Verification("passed", reason))
-        return judged
+                reason = f"{verdict.reason}, after rescaling the model for this input"
+                return again, outputs, Verification("passed", reason)
+        return failed
 
     def _judge_as_it_is(self, step: Step) -> Judged:
         graph, inputs, inference = step
         if inference.outputs is None:
-            return Judged(step, None, None)
+            return step, None, None
         judge, outputs = self._find_judge(graph), graph.decode(inference.outputs)
         verdict = judge.settled or judge.judge(graph, inputs, inference.outputs, outputs)
-        return Judged(step, outputs, verdict)
+        return step, outputs, verdict
 
     def _find_judge(self, graph: LoadedGraph) -> Judge:
         return self._judges.get(graph) or self._judges.setdefault(graph, Judge(graph))
+
+
+def has_failed(verdict: Verification | None) -> bool:
+    return verdict is not None and verdict.status == "failed"
 
 
 def make_error(graph: LoadedGraph, result: ExecutionResult, index: int | None) -> AccuracyError:

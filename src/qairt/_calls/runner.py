@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from qairt._calls.account import Account
-from qairt._calls.judging import Judged, Judges, make_error
+from qairt._calls.judging import Judged, Judges, has_failed, make_error
 from qairt._calls.result import ExecutionResult, make_result
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
@@ -117,14 +117,15 @@ class Runner:
             inputs = list(dispatcher.form.each(inputs))
         results, clock, is_list = [], steps.Clock(), several or schedule.repeats
         found = steps.run_steps(dispatcher, inputs, options, clock)
-        for index, judged in enumerate(self._judges.judge_each(found, options, clock)):
-            account.add(judged.step, judged.verdict)
-            if schedule.keeps(index) or judged.has_failed:
-                results.append(judged.outputs)
-            if judged.has_failed:
+        judged = self._judges.judge_each(found, options, clock)
+        for index, (step, outputs, verdict) in enumerate(judged):
+            account.add(step, verdict)
+            if schedule.keeps(index) or has_failed(verdict):
+                results.append(outputs)
+            if has_failed(verdict):
                 data = results if is_list else results[0]
                 result = make_result(data, account.make_record(), account.profile)
-                raise make_error(judged.step.graph, result, index if several else None)
+                raise make_error(step.graph, result, index if several else None)
         return results if is_list or not results else results[0]
 
     def stream(
@@ -168,8 +169,7 @@ class Runner:
     ) -> Iterator[ExecutionResult]:
         whole = Account(self.model.name)
         try:
-            for index, judged in enumerate(found):
-                step, outputs, verdict = judged
+            for index, (step, outputs, verdict) in enumerate(found):
                 if verdict is not None and options.profiling_level is None:
                     record, profile = (
                         step.graph.record(Latency(step.inference.seconds), verdict),
@@ -179,7 +179,7 @@ class Runner:
                     whole.add(step, verdict)
                     (alone := Account(self.model.name)).add(step, verdict)
                     record, profile = alone.make_record(), alone.profile
-                if judged.has_failed:
+                if has_failed(verdict):
                     raise make_error(step.graph, make_result(outputs, record, profile), index)
                 if feedback is not None:
                     feedback.carry(outputs or {})
