@@ -7,6 +7,7 @@ import numpy as np
 
 from qairt._accuracy.tolerances import BADLY_CLIPPED_DB, CLIPPED_DB, CLIPPED_SHARE
 from qairt._formats.accuracy import sqnr_db
+from qairt._formats.fixed_point import find_real_range
 from qairt._formats.manifest import GraphManifest
 from qairt._formats.tensors import Array
 
@@ -46,11 +47,7 @@ class Limits:
             if binding.safe_range is not None:
                 self._limits.append(_Limit(tensor.name, *binding.safe_range, False))
             elif encoding is not None and calibrated:
-                stored = np.iinfo(encoding.dtype)
-                low, high = (
-                    (n + encoding.offset) * encoding.scale for n in (stored.min, stored.max)
-                )
-                self._limits.append(_Limit(tensor.name, low, high, True))
+                self._limits.append(_Limit(tensor.name, *find_real_range(encoding), True))
 
     def __bool__(self) -> bool:
         return bool(self._limits)

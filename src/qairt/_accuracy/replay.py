@@ -18,6 +18,7 @@ from qairt._compiler.graphs import (
 from qairt._compiler.passes.pipeline import PassContext
 from qairt._compiler.repairs.numeric.editing import Writer, replace
 from qairt._compiler.repairs.numeric.expressions import op_of, operands
+from qairt._formats.fixed_point import find_real_range
 from qairt._formats.tensors import Array
 
 
@@ -103,8 +104,7 @@ def remove_rounding(model: ir.Model, _: PassContext) -> None:
         stored = node.inputs[0] if node.op_type == "DequantizeLinear" else None
         encoding = quantization_of(stored.producer(), "QuantizeLinear") if stored else None
         if stored and encoding and encoding == quantization_of(node, "DequantizeLinear"):
-            limits, writer = np.iinfo(encoding.dtype), Writer(node)
-            low, high = ((n + encoding.offset) * encoding.scale for n in (limits.min, limits.max))
+            (low, high), writer = find_real_range(encoding), Writer(node)
             real = operands(stored)[0]
             if writer.opset < 11:
                 replace(result, writer.add("Clip", real, min=low, max=high))

@@ -20,6 +20,7 @@ from qairt._errors import (
     listed,
     suggest,
 )
+from qairt._formats.fixed_point import find_real_range
 from qairt._formats.input_files import read_input_file
 from qairt._formats.tensors import Array, GraphSpec, TensorSpec
 from qairt.api._paths import readable_file
@@ -153,10 +154,7 @@ def random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
         if tensor.dtype.kind != "f":
             return generator.integers(0, 2, shape).astype(tensor.dtype)
         if encoding := tensor.quantization:
-            limits = np.iinfo(encoding.dtype)
-            low, high = (
-                (end + encoding.offset) * encoding.scale for end in (limits.min, limits.max)
-            )
+            low, high = find_real_range(encoding)
             drawn = generator.normal((low + high) / 2, (high - low) / 6, shape)
             return np.asarray(np.clip(drawn, low, high), tensor.dtype)
         return np.asarray(generator.standard_normal(shape), tensor.dtype)

@@ -46,6 +46,11 @@ class Artifact:
         files = (self.entry.folder / name for name in self.entry.facts.get("files", [WEIGHTS_FILE]))
         return tuple(file for file in files if file.exists())
 
+    @property
+    def recipe(self) -> CompileOptions | None:
+        """The options with which `sources` give it again; None if a graph has no source."""
+        return self.options if len(self.sources) == len(self.manifest.graphs) else None
+
     def note_verified(self, graph: str, verdict: Verification) -> None:
         """Remember that a graph has given a right result, for the manifest that `save` writes."""
         if self.find_verified(graph) is None:

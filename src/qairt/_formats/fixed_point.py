@@ -33,6 +33,12 @@ def dequantize(stored: Array, encoding: Quantization) -> Array:
     return real.astype(np.float32, copy=False)
 
 
+def find_real_range(encoding: Quantization) -> tuple[float, float]:
+    """The lowest and the highest real value that an encoding holds."""
+    stored, offset, scale = np.iinfo(encoding.dtype), encoding.offset, encoding.scale
+    return (stored.min + offset) * scale, (stored.max + offset) * scale
+
+
 def _exact_float(encoding: Quantization) -> type[np.floating[Any]]:
     return np.float32 if encoding.dtype.itemsize <= 2 else np.float64
 

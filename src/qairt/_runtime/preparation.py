@@ -231,9 +231,8 @@ def _on_qnn(
 
 def _with_watches(artifact: Artifact) -> Artifact:
     """The same compilation with the output that a guard reads, where there can be one."""
-    options, manifest = artifact.options, artifact.manifest
-    has_sources = options is not None and len(artifact.sources) == len(manifest.graphs)
-    if not (options and has_sources) or manifest.quantized or artifact.kind != "binary":
+    options, manifest = artifact.recipe, artifact.manifest
+    if options is None or manifest.quantized or artifact.kind != "binary":
         return artifact
     options = replace(options, watch=True, backend_binary=None)
     return compile_sources(list(artifact.sources.values()), options, manifest.chosen_by_shape)
@@ -302,8 +301,7 @@ def _as_dlc(model: Source | Artifact, options: CompileOptions) -> Artifact:
 
 def _without_shared_weights(artifact: Artifact, unapplied: dict[str, str]) -> Artifact:
     reason = "the emulator cannot load a binary with shared weights"
-    options, graphs = artifact.options, artifact.manifest.graphs
-    if options is None or len(artifact.sources) != len(graphs):
+    if (options := artifact.recipe) is None:
         raise UnsupportedError(
             f"Cannot run {artifact.name!r} here: {reason}. Run it on a device, or compile it "
             "without weight_sharing_enabled, which gives the same results."

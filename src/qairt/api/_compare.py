@@ -190,9 +190,9 @@ def _with_layers(program: Source | Artifact) -> Source | Artifact | None:
     """The same program in a form that can give every layer, if there is one."""
     if isinstance(program, Source) or _exposes_layers(program):
         return program
-    if program.options is None or len(program.sources) != len(program.manifest.graphs):
+    if program.recipe is None:
         return None
-    options = replace(program.options, debug=True)
+    options = replace(program.recipe, debug=True)
     return compile_sources(
         list(program.sources.values()), options, program.manifest.chosen_by_shape
     )

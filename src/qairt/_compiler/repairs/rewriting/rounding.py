@@ -10,6 +10,7 @@ from qairt._compiler.graphs import MICROSOFT, quantization_of
 from qairt._compiler.repairs.rewriting.encodings import dequantizer_of, find_quantizer_after
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.fixed_point import find_real_range
 from qairt._formats.tensors import Array, Quantization
 
 WITHIN_FP16 = 6e4
@@ -48,14 +49,8 @@ def list_levels(encoding: Quantization) -> Array:
     return np.asarray(steps.astype(np.float32) * np.float32(encoding.scale))
 
 
-def measure_range(encoding: Quantization) -> tuple[float, float]:
-    stored = np.iinfo(encoding.dtype)
-    low, high = ((end + encoding.offset) * encoding.scale for end in (stored.min, stored.max))
-    return low, high
-
-
 def measure_peak(encoding: Quantization) -> float:
-    return max(map(abs, measure_range(encoding)))
+    return max(map(abs, find_real_range(encoding)))
 
 
 def span(low: float, high: float, dtype: np.dtype[Any]) -> Quantization:
@@ -101,7 +96,7 @@ def copy(x: Tensor) -> Tensor:
 
 def widen(encoding: Quantization) -> Quantization:
     """The 16-bit encoding of the same range."""
-    return span(*measure_range(encoding), np.dtype(np.uint16))
+    return span(*find_real_range(encoding), np.dtype(np.uint16))
 
 
 def requantize(x: Tensor, encoding: Quantization) -> Tensor:

@@ -15,12 +15,12 @@ from qairt._compiler.repairs.rewriting.rounding import (
     list_levels,
     look_up,
     measure_peak,
-    measure_range,
     round_to,
 )
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.fixed_point import find_real_range
 from qairt._formats.tensors import Array, Quantization
 
 FUNCTIONS = RuleSet("fit-quantized-ranges")
@@ -106,7 +106,7 @@ def _clip(
     if not (encodings := find_encodings(op)) or bounds[0] is None or bounds[1] is None:
         return None
     own, result = encodings
-    least, most = measure_range(result)
+    least, most = find_real_range(result)
     # The NPU leaves the clipping to the ends of the result's range.
     is_sound = bounds[0] <= least + result.scale and most - result.scale <= bounds[1]
     if not is_sound or own.scale > MOST_SCALE_RATIO * result.scale:

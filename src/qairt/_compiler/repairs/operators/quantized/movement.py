@@ -22,7 +22,6 @@ from qairt._compiler.repairs.rewriting.encodings import (
 from qairt._compiler.repairs.rewriting.rounding import (
     find_encoding,
     find_encodings,
-    measure_range,
     requantize,
     span,
     store,
@@ -30,6 +29,7 @@ from qairt._compiler.repairs.rewriting.rounding import (
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.fixed_point import find_real_range
 from qairt._formats.tensors import Array
 
 MOVEMENT = RuleSet("rewrite-quantized")
@@ -62,7 +62,7 @@ def _pad(
     is_margin = readers and readers <= _ON_IMAGES and not value and not np.any(padding[:2])
     if is_margin and find_origin(x) not in ("Concat", "Pad", "Slice", "Split"):
         return None
-    border = np.clip(value, *measure_range(encodings[1]))
+    border = np.clip(value, *find_real_range(encodings[1]))
     return bordered(op, requantize(x, encodings[1]), padding, x.like(border))
 
 

@@ -17,7 +17,6 @@ from qairt._compiler.repairs.rewriting.rounding import (
     list_levels,
     look_up,
     measure_peak,
-    measure_range,
     multiply,
     requantize,
     round_to,
@@ -27,6 +26,7 @@ from qairt._compiler.repairs.rewriting.rounding import (
 from qairt._compiler.repairs.rewriting.rules import RuleSet
 from qairt._compiler.repairs.rewriting.site import Site
 from qairt._compiler.repairs.rewriting.tensor import Tensor
+from qairt._formats.fixed_point import find_real_range
 
 RANGES = RuleSet("fit-quantized-ranges")
 
@@ -69,7 +69,7 @@ def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | Non
     count = math.prod(x.shape[axis] for axis in chosen)
     if count == 1 and not is_softmax:
         return copy(x).reshape(*op.outputs[0].shape)
-    low, high = measure_range(own)
+    low, high = find_real_range(own)
     is_pair = is_softmax and count == 2 and count_bits(own) == 16
     is_narrow = is_softmax and own.scale > 8 * encodings[1].scale
     if high - low <= WITHIN_FP16 and not is_pair and not is_narrow:
@@ -120,7 +120,7 @@ def _sum(op: Site, *terms: Tensor) -> Tensor | None:
     encodings = [encoding for term in terms if (encoding := find_encoding(term))]
     if len(terms) < 3 or len(encodings) < len(terms) or not (ends := find_encodings(op)):
         return None
-    lows, highs = np.cumsum([measure_range(each) for each in encodings], axis=0).T
+    lows, highs = np.cumsum([find_real_range(each) for each in encodings], axis=0).T
     total = terms[0]
     for term, low, high in zip(terms[1:-1], lows[1:], highs[1:], strict=False):
         total = round_to(total + term, span(low, high, ends[1].dtype))
