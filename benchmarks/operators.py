@@ -121,7 +121,7 @@ def with_qairt(case: Case) -> Outcome:
     import onnx
 
     import qairt
-    from qairt._errors import WorkerLostError
+    from qairt._core.errors import WorkerLostError
 
     try:
         with qairt.convert(onnx.load_from_string(case.model)) as model:

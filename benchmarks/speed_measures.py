@@ -162,8 +162,8 @@ def htp_throughput(model: str, *sides: str) -> dict[str, float]:
 
 def quantizing(direction: str, *sides: str) -> dict[str, float]:
     """The peer here is the plain numpy expression."""
-    from qairt._formats.fixed_point import dequantize, quantize
-    from qairt._formats.tensors import Quantization
+    from qairt._core.fixed_point import dequantize, quantize
+    from qairt._core.tensors import Quantization
 
     scale, offset = np.float32(0.03), -128
     encoding = Quantization(float(scale), offset, np.dtype(np.uint8))
@@ -194,7 +194,7 @@ def ready_with_imports(model: str, side: str) -> dict[str, float]:
 def compiled_cold(model: str, side: str) -> dict[str, float]:
     if side == "stock":
         return ready_warm(model, side)
-    for module in ("filelock", "qairt._compiler.lowering", "qairt._compiler.passes.convert"):
+    for module in ("filelock", "qairt._compiler.lower.lowering", "qairt._compiler.convert.steps"):
         importlib.import_module(module)
     with tempfile.TemporaryDirectory() as os.environ["QAIRT_CACHE_DIR"]:
         return {side: _seconds_to_open(our_opener("HTP", load=False), model)}

@@ -23,12 +23,12 @@ from pydantic import ValidationError
 
 with atheris.instrument_imports(include=["qairt"]):
     import qairt
+    from qairt._core.tensors import TensorSpec
     from qairt._formats import manifest
     from qairt._formats.encodings import read_encodings
     from qairt._formats.input_list import read_input_list
-    from qairt._formats.tensors import TensorSpec
+    from qairt._protocol import frames
     from qairt._targets.remote import adb_protocol
-    from qairt._worker import protocol
     from qairt.api._backend_json import fields_from_config_file
     from qairt.api.configs.device import soc_details_from_str, split_adb_target
 
@@ -79,8 +79,8 @@ def manifests(data: bytes) -> None:
 
 
 def worker_frames(data: bytes) -> None:
-    reader = protocol.FrameReader(io.BytesIO(data).readinto)
-    with contextlib.suppress(protocol.ProtocolError, EOFError):
+    reader = frames.FrameReader(io.BytesIO(data).readinto)
+    with contextlib.suppress(frames.ProtocolError, EOFError):
         while True:
             reader.read(most_blob_bytes=1 << 16)
 
@@ -116,7 +116,7 @@ EXAMPLES = {
         b' "offset": [-128, -128]}]}',
     ],
     manifests: [(ROOT / "tests/release/stored/format_1.bin.json").read_bytes()],
-    worker_frames: protocol.encode({"op": "run", "sizes": [4]}, [b"data"]),
+    worker_frames: frames.encode({"op": "run", "sizes": [4]}, [b"data"]),
     adb_replies: [b"OKAY0014serial device model:M\n", b"DATA\2\0\0\0hiDONE\0\0\0\0"],
 }
 TARGETS = {target.__name__: target for target in EXAMPLES}

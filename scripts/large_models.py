@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import qairt
-from qairt._analysis.compare_tally import Tally
+from qairt._accuracy.compare.tally import Tally
 
 TARGET_DB = 30
 

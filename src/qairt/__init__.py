@@ -4,7 +4,7 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from qairt._errors import AccuracyError, AccuracyWarning, QairtError, QairtWarning
+from qairt._core.errors import AccuracyError, AccuracyWarning, QairtError, QairtWarning
 from qairt._version import __version__
 
 # ONNX Runtime reads this once, when it loads.

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._chips import resolve_chip
 from qairt._compiler.compilation import compile_sources
-from qairt._compiler.lowering import load_repaired_graph
-from qairt._compiler.repairs.numeric.measuring import tensors_on
+from qairt._compiler.guards.watches import add_watches
+from qairt._compiler.legalize.numeric.measuring import tensors_on
+from qairt._compiler.lower.lowering import load_repaired_graph
 from qairt._compiler.request import CompileOptions
-from qairt._compiler.watches import add_watches
-from qairt._formats.accuracy import FP16_SMALLEST_NORMAL
-from qairt._formats.range_proof import WATCHES
+from qairt._core.chips import resolve_chip
+from qairt._core.metrics import FP16_SMALLEST_NORMAL
+from qairt._core.range_proof import WATCHES
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.options import RunOptions
 from qairt._runtime.sessions import SessionPool

@@ -9,8 +9,8 @@ import subprocess
 
 import pytest
 
-from qairt._analysis.compare_report import Comparison, Difference, LayerComparison, OutputComparison
-from qairt._formats.accuracy import Slice
+from qairt._accuracy.compare.report import Comparison, Difference, LayerComparison, OutputComparison
+from qairt._core.metrics import Slice
 from tests.support.rigs import require_rig
 
 ODD_NAME = '<img src="x.png">[bold]&amp;' + "/encoder" * 20

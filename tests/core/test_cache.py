@@ -7,8 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import qairt
-from qairt._compiler import cache
-from qairt._formats import digests
+from qairt._core import cache, digests
 from tests.support.graphs import conv
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import qairt
 from qairt import CompileConfig
-from qairt._compiler import settings
+from qairt._compiler.lower import settings
 from qairt.api.common.backends.htp.config import (
     HtpContextConfig,
     HtpDeviceConfig,
@@ -124,7 +124,7 @@ def test_a_refused_node_is_kept_from_the_provider(monkeypatch, cache_dir):
     def refuse_tanh(model, context, names):
         context.refuse(model.graph.node("Tanh_t"), "Its lowering is wrong")
 
-    monkeypatch.setattr("qairt._compiler.lowering.repair", refuse_tanh)
+    monkeypatch.setattr("qairt._compiler.lower.lowering.repair", refuse_tanh)
     proto = parse("g (float[1,8] x) => (float[1,8] y) { r = Neg(x)  t = Tanh(r)  y = Abs(t) }")
     with pytest.raises(qairt.QairtError, match=r"1 node .*\n.*'Tanh_t': Its lowering is wrong"):
         qairt.compile(qairt.convert(proto))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 import qairt
 from qairt import BackendType, CompileConfig, ExecutionConfig, ExecutionResult
-from qairt._chips import all_chips, chip_named
+from qairt._core.chips import all_chips, chip_named
 from qairt.api.common.backends.htp.config import HtpContextConfig
 from qairt.api.configs.common import ContextExecuteConfig, DspArchitecture, PerfProfile
 from qairt.api.configs.device import (

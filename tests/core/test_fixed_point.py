@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from qairt._formats.fixed_point import quantize
-from qairt._formats.tensors import Quantization
+from qairt._core.fixed_point import quantize
+from qairt._core.tensors import Quantization
 
 
 @pytest.mark.filterwarnings("error")

@@ -12,7 +12,8 @@ from distributed import Client, LocalCluster
 
 import qairt
 from qairt._cli.main import main
-from qairt._runtime import executor_target, tuning
+from qairt._runtime import tuning
+from qairt._targets import executor as executor_target
 from tests.support.graphs import parse
 from tests.support.processes import ROOT
 

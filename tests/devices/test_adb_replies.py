@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qairt._cli.main import main
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.remote import adb_protocol as wire
 from qairt.api.configs._device_target import target_of
 from qairt.api.configs.device import Device

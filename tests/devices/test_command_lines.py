@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.remote.address import System
 from qairt._targets.remote.posix import PosixShell
 from qairt._targets.remote.powershell import PowerShell

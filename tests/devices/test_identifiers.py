@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 from qairt.api.configs._device_target import target_of
 from qairt.api.configs._device_text import device_from_text
 from qairt.api.configs.device import (

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qairt._errors import ArgumentError, DeviceError
+from qairt._core.errors import ArgumentError, DeviceError
 from qairt._targets.chip_names import chip_among
 from qairt._targets.remote.failures import diagnose
 from qairt._targets.remote.logs import Clock, LogQuery, select

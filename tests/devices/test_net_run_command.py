@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qairt._errors import ExecutionError
-from qairt._formats.tensors import GraphSpec, TensorSpec
+from qairt._core.errors import ExecutionError
+from qairt._core.tensors import GraphSpec, TensorSpec
+from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
 from qairt._targets.interface import Program, Schedule
 from qairt._targets.remote import net_run_command as command
 from qairt._targets.remote.net_run_profile import UnreadableProfileError, parse_profile
-from qairt._worker.options import EngineOptions, GraphOptions, OpPackage
 
 # A value for each option, and what it must put in the flags or the JSON.
 TRANSLATIONS = {

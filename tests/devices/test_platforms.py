@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from qairt._worker import platforms
+from qairt._protocol import platforms
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from qairt._chips import chip_named
 from qairt._cli.main import main
-from qairt._errors import ArgumentError, DeviceError, QairtError, UnsupportedError
+from qairt._core.chips import chip_named
+from qairt._core.errors import ArgumentError, DeviceError, QairtError, UnsupportedError
 from qairt._targets.interface import Program
 from qairt._targets.remote import wheels
 from qairt._targets.remote.address import System

@@ -1,6 +1,6 @@
 import pytest
 
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.remote.ssh_config import settings_for
 
 

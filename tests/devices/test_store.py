@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from qairt._errors import ArgumentError, DeviceError
+from qairt._core.errors import ArgumentError, DeviceError
 from qairt._targets.remote.local import LocalTransport
 from qairt._targets.remote.posix import PosixShell
 from qairt._targets.remote.store import Store

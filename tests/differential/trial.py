@@ -13,7 +13,7 @@ import onnx
 import psutil
 
 import qairt
-from qairt._errors import ExecutionError
+from qairt._core.errors import ExecutionError
 from tests.differential.graphs import assemble, evaluate, fits_fp16, generate, open_session
 from tests.differential.quantized import judge_quantized
 

@@ -63,7 +63,7 @@ def test_a_kill_during_save_leaves_the_old_files_whole(saved, tmp_path, scratch)
 def test_a_kill_during_a_cache_write_is_swept_up(saved, cache_dir, scratch):
     script = """
         import os, sys
-        from qairt._compiler import cache
+        from qairt._core import cache
         if sys.argv[2] == "die":
             cache._checksum = lambda path: os.kill(os.getpid(), 9)
         print(qairt.load(sys.argv[1])(np.ones((1, 3, 8, 8))).run.backend)
@@ -131,7 +131,7 @@ def test_eight_processes_compile_one_model_once(saved, cache_dir, scratch):
     script = """
         import sys
         compiled = qairt.compile(qairt.convert(sys.argv[1]))
-        print("qairt._compiler.lowering" in sys.modules)
+        print("qairt._compiler.lower.lowering" in sys.modules)
         print(compiled(np.ones((1, 3, 8, 8)), verify="off")["y"].tobytes().hex())
     """
     crowd = [start_python(script, saved / "conv.onnx", TMPDIR=scratch) for _ in range(8)]

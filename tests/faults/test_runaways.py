@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import qairt
-from qairt._compiler.budget import Budget, ModelSize
-from qairt._errors import CompileError
+from qairt._compiler.lower.budget import Budget, ModelSize
+from qairt._core.errors import CompileError
 from qairt._targets.watchdog import watch
 from tests.support.graphs import conv, normal, on_cpu, parse, sqnr_db
 
@@ -60,7 +60,7 @@ def test_both_steps_measure_the_model_that_they_compile(cache_dir, monkeypatch):
         sizes.append(measure())
         return Budget(action, measure)
 
-    monkeypatch.setattr("qairt._compiler.toolchain.Budget", measure_at_once)
+    monkeypatch.setattr("qairt._compiler.lower.toolchain.Budget", measure_at_once)
     qairt.compile(qairt.convert(conv()), backend="HTP")
     assert len(sizes) == 2
     for size in sizes:

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qairt._compiler.graphs import infer_shapes, tidy
-from qairt._compiler.passes.pipeline import PassContext, run_passes
+from qairt._graph.graphs import infer_shapes, tidy
+from qairt._graph.passes import PassContext, run_passes
 from tests.support.graphs import normal, parse
 
 LOWEST = float(np.finfo(np.float32).min)

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from qairt._accuracy.compare.tally import Tally
 from qairt._accuracy.defects import defect_of
 from qairt._accuracy.tolerances import FP16, INTEGERS
-from qairt._analysis.compare_tally import Tally
-from qairt._formats.accuracy import signal_and_error, sqnr_db
+from qairt._core.metrics import signal_and_error, sqnr_db
 from tests.support.graphs import normal
 
 X = normal(1, 20, 500)

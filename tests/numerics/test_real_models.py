@@ -10,10 +10,10 @@ import pytest
 
 import qairt
 from qairt._compiler.conversion import load_graph
-from qairt._compiler.passes.pipeline import PassContext
-from qairt._compiler.repairs.numeric.measuring import peaks_on
-from qairt._compiler.repairs.registry import repair
-from qairt._formats.accuracy import FP16_MAX
+from qairt._compiler.legalize.numeric.measuring import peaks_on
+from qairt._compiler.legalize.registry import repair
+from qairt._core.metrics import FP16_MAX
+from qairt._graph.passes import PassContext
 from tests.support import real_models
 from tests.support.graphs import on_cpu, sqnr_db
 from tests.support.rigs import require_rig

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qairt._compiler.repairs.numeric import (
+from qairt._compiler.legalize.numeric import (
     AFTER_DECOMPOSITION,
     BEFORE_DECOMPOSITION,
     BEFORE_QUANTIZATION,

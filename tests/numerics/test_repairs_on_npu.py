@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._compiler.repairs.registry import repair_names
+from qairt._compiler.legalize.registry import repair_names
 from tests.numerics import cases
 from tests.support.graphs import on_cpu, sqnr_db
 

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qairt._compiler.graphs import run_on_cpu
-from qairt._compiler.passes.pipeline import PassContext
-from qairt._compiler.passes.simplify import simplify
-from qairt._compiler.repairs.registry import repair
+from qairt._compiler.legalize.registry import repair
+from qairt._graph.graphs import run_on_cpu
+from qairt._graph.passes import PassContext
+from qairt._graph.simplify import simplify
 from tests.support.graphs import on_cpu, parse
 
 _TYPE_NAMES = {"float32": "float", "float64": "double"}

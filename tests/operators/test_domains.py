@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._errors import ArgumentError, CompileError
+from qairt._core.errors import ArgumentError, CompileError
 from tests.operators.building import assert_agrees, ints, repaired
 from tests.support.graphs import normal, on_cpu, parse
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import qairt
-from qairt._errors import ArgumentError, CompileError
+from qairt._core.errors import ArgumentError, CompileError
 from tests.operators.building import floats, ints, model_of, repaired
 from tests.support.graphs import normal, on_cpu
 

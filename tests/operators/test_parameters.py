@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 import qairt
-from qairt._compiler.parameters import parameter_inputs
+from qairt._graph.parameters import parameter_inputs
 from tests.operators.building import assert_agrees, floats, ints, model_of
 from tests.support.graphs import normal, on_cpu, parse
 

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import qairt
-from qairt._compiler.repairs.projections import join_projections
+from qairt._compiler.lower.projections import join_projections
 from tests.operators.building import assert_agrees, evaluate, model_of, repaired
 from tests.support.graphs import normal, on_cpu, sqnr_db
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._errors import CompileError
+from qairt._core.errors import CompileError
 from tests.operators.building import model_of
 
 X = np.full(64, 0.5, np.float32)

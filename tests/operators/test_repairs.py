@@ -1,10 +1,10 @@
 import pytest
 
 import qairt
-from qairt._compiler.repairs import numeric
-from qairt._compiler.repairs.operators.quantized import QUANTIZED
-from qairt._compiler.repairs.registry import repair_names
-from qairt._errors import CompileError
+from qairt._compiler.legalize import numeric
+from qairt._compiler.legalize.operators.quantized import QUANTIZED
+from qairt._compiler.legalize.registry import repair_names
+from qairt._core.errors import CompileError
 from tests.operators.building import assert_agrees, evaluate, repaired
 from tests.operators.cases import CASES
 from tests.support.graphs import on_cpu

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import qairt
-from qairt._errors import CompileError
+from qairt._core.errors import CompileError
 from tests.operators.building import assert_agrees, evaluate, floats, ints, model_of, repaired
 from tests.support.graphs import normal, on_cpu, parse
 

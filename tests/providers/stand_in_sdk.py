@@ -55,7 +55,7 @@ def _flags(arguments):
 
 
 def _generate(flags):
-    from qairt._worker.options import EngineOptions
+    from qairt._protocol.options import EngineOptions
     from qairt._worker.qnn.backend import Libraries
     from qairt._worker.qnn.prepare import Dlc, compile_binary
 

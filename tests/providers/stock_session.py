@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from qairt._errors import QairtError
+from qairt._core.errors import QairtError
 from qairt.providers import append_execution_provider
 
 request = json.loads(sys.argv[1])

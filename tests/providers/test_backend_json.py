@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from pydantic import ValidationError
 
-from qairt._errors import ArgumentError, QairtWarning, UnsupportedError
+from qairt._core.errors import ArgumentError, QairtWarning, UnsupportedError
 from qairt.api.common.backends._extensions import extension_of
 from qairt.api.common.backends.aic import AicCompilerConfig, AicConfigHelper, AicRuntimeConfig
 from qairt.api.common.backends.htp.config import HtpGraphConfig

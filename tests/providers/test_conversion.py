@@ -3,7 +3,7 @@
 import pytest
 
 from qairt import ExecutionConfig
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 from qairt.api.common.backends.htp.config import HtpGraphConfig
 from qairt.providers import QnnOptions, to_execution_config, to_qnn_options
 

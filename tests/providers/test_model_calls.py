@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._chips import chip_named
-from qairt._compiler.webgpu import safe_options
+from qairt._backends.webgpu import safe_options
+from qairt._core.chips import chip_named
 from qairt._targets import chip_names, gpu
 from qairt._targets.local import LOCAL
 from qairt._worker import vulkan

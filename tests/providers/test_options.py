@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from qairt._errors import ArgumentError, QairtWarning
+from qairt._core.errors import ArgumentError, QairtWarning
 from qairt.api.configs.common import BackendType, DspArchitecture, PerfProfile
 from qairt.providers import QnnOptions, XnnpackOptions
 from qairt.providers._resolve import resolved
@@ -204,7 +204,7 @@ values = st.one_of(
 )
 
 
-@pytest.mark.filterwarnings("ignore::qairt._errors.QairtWarning")
+@pytest.mark.filterwarnings("ignore::qairt._core.errors.QairtWarning")
 @given(st.dictionaries(st.sampled_from(sorted(QnnOptions.model_fields)), values, max_size=2))
 def test_any_options_are_refused_or_become_text_that_reads_back(options):
     try:

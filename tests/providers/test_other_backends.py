@@ -5,8 +5,8 @@ import tempfile
 import pytest
 
 import qairt
-from qairt._chips import chip_named
-from qairt._errors import CompileError, ExecutionError, UnsupportedError
+from qairt._core.chips import chip_named
+from qairt._core.errors import CompileError, ExecutionError, UnsupportedError
 from qairt._targets.local import LOCAL
 from qairt.api.common.backends.aic import AicCompilerConfig, AicRuntimeConfig
 from qairt.api.common.backends.htp_mcp import HtpMcpContextConfig, HtpMcpGraphConfig

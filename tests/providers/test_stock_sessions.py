@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 
 import qairt
-from qairt._compiler.toolchain import describe
-from qairt._errors import ArgumentError, UnsupportedError
+from qairt._compiler.lower.toolchain import describe
+from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt.providers import append_execution_provider
 from tests.support import graphs
 

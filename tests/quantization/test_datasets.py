@@ -67,7 +67,7 @@ def test_the_cache_goes_by_the_content_of_the_data(tmp_path, monkeypatch):
     first = scale()
     np.save(tmp_path / "a.npy", ARRAYS[0] * 2)
     assert scale() == pytest.approx(2 * first)
-    monkeypatch.setattr("qairt._compiler.quantization.quantizer.quantize", None)
+    monkeypatch.setattr("qairt._quantization.quantizer.quantize", None)
     np.save(tmp_path / "a.npy", ARRAYS[0])
     assert scale() == first
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 from qairt._formats.encodings import parse_encodings, read_encodings
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import qairt
 from qairt._compiler.origin import read_steps
-from qairt._formats.digests import compute_digest
+from qairt._core.digests import compute_digest
 from qairt._formats.manifest import Manifest, _digest
 from tests.support.graphs import normal, quantized_conv
 

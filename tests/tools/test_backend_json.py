@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from qairt import CompileConfig, ExecutionConfig
-from qairt._chips import chip_named
-from qairt._errors import ArgumentError, QairtWarning
+from qairt._core.chips import chip_named
+from qairt._core.errors import ArgumentError, QairtWarning
 from qairt._formats.backend_json import config_file_json, context_json, htp_json
-from qairt._worker.options import EngineOptions, GraphOptions
+from qairt._protocol.options import EngineOptions, GraphOptions
 from qairt.api._backend_json import backend_json_of, config_from_file, fields_from_config_file
 from qairt.api.common.backends.aic import AicCompilerConfig, AicRuntimeConfig
 from qairt.api.common.backends.htp import list_options

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from qairt._errors import ArgumentError, UnsupportedError
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.tensors import Quantization, TensorSpec
 from qairt._formats.input_list import read_input_list, sanitized
-from qairt._formats.tensors import Quantization, TensorSpec
 from tests.support.graphs import normal
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

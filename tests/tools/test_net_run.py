@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 import qairt
 from qairt._cli import net_run, net_run_flags, net_run_job
-from qairt._errors import QairtError, QairtWarning
+from qairt._core.errors import QairtError, QairtWarning
 from qairt._formats.result_tree import file_names
 from qairt._targets.remote.net_run_profile import parse_profile
 from tests.support.graphs import conv, normal, on_cpu, parse, sqnr_db

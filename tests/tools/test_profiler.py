@@ -7,8 +7,8 @@ import pytest
 
 import qairt
 from qairt._cli.main import main
+from qairt._protocol.profile import ProfileEvent
 from qairt._runtime.record import ProfilingData
-from qairt._worker.profile import ProfileEvent
 from qairt.api.common.backends.common import tuner
 from qairt.api.common.backends.htp.config import HtpDeviceConfig
 from qairt.api.profiler.report import OpTraceReport, ProfilingReport

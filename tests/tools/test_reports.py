@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from qairt._errors import ArgumentError, UnsupportedError
-from qairt._formats.source_map import Node, NodeOrigin, SourceMap
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.source_map import Node, NodeOrigin, SourceMap
+from qairt._protocol.profile import ProfileEvent
 from qairt._runtime.record import GraphProfile, ProfilingData
-from qairt._worker.profile import ProfileEvent
 from qairt.api.common.backends.common import tuner
 from qairt.api.profiler.profiler import Profiler
 from qairt.api.profiler.report import EventType, OpTraceReport, ProfilingReport, ReportGenerator

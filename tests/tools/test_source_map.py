@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qairt._formats.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
+from qairt._core.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
 
 
 def nodes(text):

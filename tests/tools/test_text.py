@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 from qairt._formats import text
 from qairt._formats.text import read_config, read_lines, read_text
 

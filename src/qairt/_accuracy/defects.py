@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._accuracy.tolerances import FAR_WORSE_DB, FP16, LOST_DB, LOST_SHARE, Tolerance
-from qairt._formats.accuracy import signal_and_error, slices, sqnr_db
-from qairt._formats.tensors import Array
+from qairt._core.metrics import signal_and_error, slices, sqnr_db
+from qairt._core.tensors import Array
 
 PROBABILITIES = frozenset({"Softmax", "Sigmoid"})
 # Operators whose output holds each element of their first input once, rounded or bounded at most.

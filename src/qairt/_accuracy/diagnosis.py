@@ -12,12 +12,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from qairt._accuracy.defects import PROBABILITIES, Defect, defect_of
 from qairt._accuracy.replay import operator_behind, replay
 from qairt._accuracy.tolerances import FEW_ELEMENTS, INTEGERS, Tolerance
-from qairt._compiler.graphs import constant_of, name_of
-from qairt._compiler.repairs.numeric.expressions import op_of, operands
-from qairt._compiler.repairs.numeric.masks import MASK_SIZE
-from qairt._compiler.repairs.numeric.measuring import peak_of
-from qairt._formats.accuracy import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
-from qairt._formats.tensors import Array
+from qairt._compiler.legalize.numeric.masks import MASK_SIZE
+from qairt._compiler.legalize.numeric.measuring import peak_of
+from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
+from qairt._core.tensors import Array
+from qairt._graph.expressions import op_of, operands
+from qairt._graph.graphs import constant_of, name_of
 
 _CHOICES = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
 _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})

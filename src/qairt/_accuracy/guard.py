@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qairt._formats.accuracy import FP16_SMALLEST_NORMAL
-from qairt._formats.range_proof import Interval, RangeProof, measure_peak
-from qairt._formats.tensors import Array
+from qairt._core.metrics import FP16_SMALLEST_NORMAL
+from qairt._core.range_proof import Interval, RangeProof, measure_peak
+from qairt._core.tensors import Array
 
 # How far outputs and watches may outgrow the verified ones: the most that the proof allows.
 _HEADROOMS = (4.0, 2.0, 1.25, 1.0)

@@ -11,10 +11,10 @@ import numpy as np
 from qairt._accuracy.guard import Guard, Reading
 from qairt._accuracy.limits import Breach, Limits
 from qairt._compiler.source import Source
-from qairt._formats.findings import Verification
-from qairt._formats.fixed_point import dequantize
-from qairt._formats.range_proof import WATCHES
-from qairt._formats.tensors import Array
+from qairt._core.findings import Verification
+from qairt._core.fixed_point import dequantize
+from qairt._core.range_proof import WATCHES
+from qairt._core.tensors import Array
 from qairt._runtime.codec import Codec, native_input_names
 from qairt._runtime.loaded import LoadedGraph
 
@@ -110,7 +110,7 @@ class Judge:
         if not self._has_looked_for_source:
             from qairt._accuracy.reference import Runs
             from qairt._accuracy.verification import Verifier
-            from qairt._compiler.finding import find_source
+            from qairt._compiler.storage.sources import find_source
 
             model = graph.model
             source = model if isinstance(model, Source) else find_source(model, graph.manifest)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._accuracy.tolerances import BADLY_CLIPPED_DB, CLIPPED_DB, CLIPPED_SHARE
-from qairt._formats.accuracy import sqnr_db
-from qairt._formats.fixed_point import find_real_range
+from qairt._core.fixed_point import find_real_range
+from qairt._core.metrics import sqnr_db
+from qairt._core.tensors import Array
 from qairt._formats.manifest import GraphManifest
-from qairt._formats.tensors import Array
 
 # From here down, a number beside zeros stands for minus infinity.
 _MASK = -500.0

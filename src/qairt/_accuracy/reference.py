@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qairt._compiler.source import Source
-from qairt._formats.tensors import Array
+from qairt._core.tensors import Array
+from qairt._protocol.options import EngineOptions
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.options import RunOptions
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.local import LOCAL
-from qairt._worker.options import EngineOptions
 
 
 class Runs:

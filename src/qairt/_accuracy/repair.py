@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from qairt._compiler.learnt import MOST_LEARNT, with_learnt_samples
-from qairt._compiler.lowering import list_repairs
+from qairt._compiler.lower.lowering import list_repairs
 from qairt._compiler.source import Source
-from qairt._errors import QairtError
-from qairt._formats.tensors import Array
+from qairt._core.errors import QairtError
+from qairt._core.tensors import Array
 from qairt._runtime.inputs import detached
 from qairt._runtime.loaded import LoadedGraph
 

@@ -7,7 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._accuracy.defects import KEEPS_ELEMENTS, KEEPS_SCALE
-from qairt._compiler.graphs import (
+from qairt._core.fixed_point import find_real_range
+from qairt._core.tensors import Array
+from qairt._graph.editing import Writer, replace
+from qairt._graph.expressions import op_of, operands
+from qairt._graph.graphs import (
     constant_of,
     fixed_shape_of,
     name_of,
@@ -15,11 +19,7 @@ from qairt._compiler.graphs import (
     run_on_cpu,
     tidy,
 )
-from qairt._compiler.passes.pipeline import PassContext
-from qairt._compiler.repairs.numeric.editing import Writer, replace
-from qairt._compiler.repairs.numeric.expressions import op_of, operands
-from qairt._formats.fixed_point import find_real_range
-from qairt._formats.tensors import Array
+from qairt._graph.passes import PassContext
 
 
 def replay(

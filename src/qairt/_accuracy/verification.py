@@ -17,10 +17,10 @@ from qairt._accuracy.reference import Runs
 from qairt._accuracy.tolerances import FP16, INTEGERS, Tolerance
 from qairt._compiler.conversion import derive, load_graph, specialize
 from qairt._compiler.source import Source
-from qairt._errors import QairtError, UnsupportedError
-from qairt._formats.accuracy import FEWEST_LEVELS, signal_and_error, sqnr_db
-from qairt._formats.findings import Verification
-from qairt._formats.tensors import Array, TensorSpec
+from qairt._core.errors import QairtError, UnsupportedError
+from qairt._core.findings import Verification
+from qairt._core.metrics import FEWEST_LEVELS, signal_and_error, sqnr_db
+from qairt._core.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
     from qairt._accuracy.diagnosis import Layers

@@ -1,8 +1,8 @@
 """Adds up the inferences of one call."""
 
 from qairt._accuracy.judge import find_least_sure
-from qairt._errors import ArgumentError
-from qairt._formats.findings import Verification
+from qairt._core.errors import ArgumentError
+from qairt._core.findings import Verification
 from qairt._runtime.lanes import Step
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.record import GraphProfile, Latency, ProfilingData, RunRecord

@@ -8,9 +8,9 @@ from qairt._accuracy.judge import Judge
 from qairt._calls.result import ExecutionResult
 from qairt._compiler.learnt import remember_learnt_samples
 from qairt._compiler.source import Source
-from qairt._errors import AccuracyError
-from qairt._formats.findings import Verification
-from qairt._formats.tensors import Array
+from qairt._core.errors import AccuracyError
+from qairt._core.findings import Verification
+from qairt._core.tensors import Array
 from qairt._runtime import steps
 from qairt._runtime.executor import Executor
 from qairt._runtime.lanes import Step

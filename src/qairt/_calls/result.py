@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from qairt._errors import ArgumentError, QairtError, suggest
-from qairt._formats.tensors import Array
+from qairt._core.errors import ArgumentError, QairtError, suggest
+from qairt._core.tensors import Array
 from qairt._runtime.record import ProfilingData, RunRecord
 
 _Outputs: TypeAlias = dict[str, Array]

@@ -9,7 +9,7 @@ from qairt._calls.judging import Judged, Judges, has_failed, make_error
 from qairt._calls.result import ExecutionResult, make_result
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
-from qairt._errors import (
+from qairt._core.errors import (
     AccuracyError,
     ArgumentError,
     DeviceError,
@@ -18,7 +18,7 @@ from qairt._errors import (
     listed,
     suggest,
 )
-from qairt._formats.tensors import Array, GraphSpec
+from qairt._core.tensors import Array, GraphSpec
 from qairt._runtime import steps
 from qairt._runtime.dispatch import Dispatcher
 from qairt._runtime.executor import Executor

@@ -9,11 +9,11 @@ import numpy as np
 from qairt._accuracy.judge import find_least_sure
 from qairt._calls.runner import Runner
 from qairt._compiler.artifact import Artifact
-from qairt._compiler.safe_ranges import add_safe_ranges
+from qairt._compiler.guards.safe_ranges import add_safe_ranges
 from qairt._compiler.source import Source
-from qairt._errors import AccuracyError, QairtError, warn
-from qairt._formats.findings import Verification
-from qairt._formats.tensors import Array
+from qairt._core.errors import AccuracyError, QairtError, warn
+from qairt._core.findings import Verification
+from qairt._core.tensors import Array
 from qairt._runtime.options import RunOptions
 
 _NEVER_RUN = Verification("skipped", "it had no samples and had never run")

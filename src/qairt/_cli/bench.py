@@ -39,8 +39,8 @@ def command(
     An ONNX model runs on the CPU, unless --backend, --chip or --device is given; the last two
     imply HTP. Times are the engine's: compiling and transfers are left out.
     """
-    from qairt._analysis.profile_text import steady_seconds
     from qairt._cli import loading, output
+    from qairt._profiling.text import steady_seconds
     from qairt.api.profiler.report import ProfilingReport
 
     conversion = loading.conversion_fields(dimensions, shapes, constants, batch)

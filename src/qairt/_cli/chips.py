@@ -15,8 +15,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """List the known chips. An empty cell is unknown."""
-    from qairt._chips import all_chips, chip_named
     from qairt._cli import output
+    from qairt._core.chips import all_chips, chip_named
 
     wanted = (search or "").casefold()
     chips = [

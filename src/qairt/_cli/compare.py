@@ -47,8 +47,8 @@ def command(
     The exit status is 0 if nothing goes wrong, 3 if something does, and 1 if it cannot run.
     """
     import qairt
-    from qairt._analysis.compare_report import report_path
-    from qairt._analysis.compare_text import as_text
+    from qairt._accuracy.compare.report import report_path
+    from qairt._accuracy.compare.text import as_text
     from qairt._cli import loading, output
 
     paths = [report_path(file) for file in files or ()]

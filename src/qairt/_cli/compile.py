@@ -63,7 +63,7 @@ def command(
     import qairt
     from qairt._cli import loading
     from qairt._cli import output as printing
-    from qairt._errors import ArgumentError
+    from qairt._core.errors import ArgumentError
     from qairt.api.common.backends.htp.config import HtpContextConfig, HtpGraphConfig
 
     conversion = loading.conversion_fields(dimensions, shapes, constants, batch)

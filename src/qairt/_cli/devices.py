@@ -13,7 +13,7 @@ app = Typer()
 
 
 def named_target(device: str) -> "RemoteTarget":
-    from qairt._errors import ArgumentError
+    from qairt._core.errors import ArgumentError
     from qairt.api.configs._device_target import target_of
     from qairt.api.configs._device_text import device_from_text
 
@@ -48,7 +48,7 @@ def _seen_by(server_text: str | None) -> list[dict[str, str | None]]:
     import dataclasses
     from concurrent.futures import ThreadPoolExecutor
 
-    from qairt._errors import ArgumentError, DeviceError
+    from qairt._core.errors import ArgumentError, DeviceError
     from qairt._targets.remote.adb import server_of
     from qairt._targets.remote.adb_protocol import ListedDevice
     from qairt._targets.remote.address import System, split_host

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from qairt._cli import options
-from qairt._errors import QairtError
+from qairt._core.errors import QairtError
 
 _PACKAGES = ("open-qairt", "onnxruntime", "onnxruntime-qnn", "onnx", "numpy", "pydantic")
 _SELF_TEST = """
@@ -26,10 +26,10 @@ _TOLERANCE = 0.07
 def command(device: options.Device = None, as_json: options.Json = False) -> None:
     """Show versions and libraries, and run a small model on the CPU and on the NPU."""
     from qairt._cli import loading, output
-    from qairt._formats.digests import cache_folder
+    from qairt._core.digests import cache_folder
+    from qairt._protocol.platforms import is_arm
     from qairt._targets import libraries
     from qairt._targets.chip_names import own_chip
-    from qairt._worker.platforms import is_arm
     from qairt.api._runnable import target_of
 
     wheel, chip = libraries.installed_wheel(), own_chip()

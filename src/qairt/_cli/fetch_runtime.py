@@ -29,7 +29,7 @@ def command(
     """Download Qualcomm's libraries for a platform, or for a device's, to send to devices."""
     from qairt._cli.devices import named_target
     from qairt._cli.output import print_json, working
-    from qairt._errors import ArgumentError
+    from qairt._core.errors import ArgumentError
     from qairt._targets.remote import wheels
 
     if (platform is None) == (device is None):

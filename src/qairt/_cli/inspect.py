@@ -15,8 +15,8 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
     import qairt
     from qairt._cli import output
     from qairt._compiler.artifact import Artifact
+    from qairt._core.tensors import format_shape
     from qairt._formats.manifest import spec_to_json
-    from qairt._formats.tensors import format_shape
 
     with output.working(f"Reading {model_path.name}"):
         model = qairt.load(model_path)

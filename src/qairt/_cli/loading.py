@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import qairt
-from qairt._errors import (
+from qairt._core.errors import (
     AccuracyError,
     ArgumentError,
     CompileError,
@@ -20,9 +20,9 @@ from qairt._errors import (
     listed,
     suggest,
 )
-from qairt._formats.fixed_point import find_real_range
+from qairt._core.fixed_point import find_real_range
+from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt._formats.input_files import read_input_file
-from qairt._formats.tensors import Array, GraphSpec, TensorSpec
 from qairt.api._paths import readable_file
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from qairt._errors import QairtError, suggest
+from qairt._core.errors import QairtError, suggest
 from qairt._version import __version__
 
 if TYPE_CHECKING:

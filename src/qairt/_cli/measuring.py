@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 if TYPE_CHECKING:
-    from qairt._formats.tensors import GraphSpec
+    from qairt._core.tensors import GraphSpec
 
 PerfProfile = Annotated[
     str | None, Option(metavar="NAME", help="burst, balanced, power_saver and others.")

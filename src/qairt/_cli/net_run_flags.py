@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NoReturn
 
-from qairt._errors import ArgumentError, UnsupportedError, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt._formats.text import read_text
+from qairt._protocol.platforms import library_name, stem_of
 from qairt._version import __version__
-from qairt._worker.platforms import library_name, stem_of
 
 _SAME_NAMES = (
     "batch_multiplier", "duration", "keep_num_outputs", "log_level", "num_inferences",

@@ -15,14 +15,14 @@ import yaml
 import qairt
 from qairt._cli import net_run_flags
 from qairt._cli.net_run_flags import items, names_by_graph
-from qairt._errors import ArgumentError, listed, warn
-from qairt._formats.atomic import write_atomically
+from qairt._core.atomic import write_atomically
+from qairt._core.errors import ArgumentError, listed, warn
+from qairt._core.progress import tracked
+from qairt._core.tensors import Array, TensorSpec, format_shape
 from qairt._formats.input_list import Batch, read_input_list
 from qairt._formats.profile_log import ProfileLog
 from qairt._formats.result_tree import ResultTree, file_names, writing_to
-from qairt._formats.tensors import Array, TensorSpec, format_shape
 from qairt._formats.text import read_lines
-from qairt._progress import tracked
 from qairt._runtime.codec import native_input_names
 from qairt._runtime.options import RunOptions
 from qairt._runtime.record import ProfilingData, RunRecord

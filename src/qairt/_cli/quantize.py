@@ -11,7 +11,7 @@ from typer import Argument, Option
 from qairt._cli import options
 
 if TYPE_CHECKING:
-    from qairt._formats.tensors import GraphSpec
+    from qairt._core.tensors import GraphSpec
 
 Dataset = Annotated[
     list[str] | None,
@@ -68,7 +68,7 @@ def command(
     import qairt
     from qairt._cli import loading
     from qairt._cli import output as printing
-    from qairt._errors import ArgumentError
+    from qairt._core.errors import ArgumentError
     from qairt.api._paths import destination
 
     bits = re.fullmatch(r"w(4|8|16)a(8|16)", precision.lower())

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from qairt._cli import options
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from qairt._formats.tensors import Array
+    from qairt._core.tensors import Array
 
 
 def command(
@@ -145,7 +145,7 @@ def _summary(name: str, array: "Array") -> dict[str, Any]:
 @contextlib.contextmanager
 def _archive(path: Path | None) -> Iterator[Any]:
     """Results go into the file as they come, so that memory stays flat."""
-    from qairt._formats.atomic import replacing
+    from qairt._core.atomic import replacing
 
     if path is None:
         yield None

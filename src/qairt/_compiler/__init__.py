@@ -1,1 +1,1 @@
-"""From ONNX to a context binary: passes, quantization, lowering and the cache."""
+"""From a graph to a context binary: conversion, legalization, lowering and storage."""

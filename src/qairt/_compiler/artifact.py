@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from qairt._compiler.cache import Entry
 from qairt._compiler.request import CompileOptions
-from qairt._compiler.source import WEIGHTS_FILE, Source
-from qairt._formats.findings import Verification
+from qairt._compiler.source import Source
+from qairt._core.cache import Entry
+from qairt._core.findings import Verification
+from qairt._core.range_proof import RangeProof
+from qairt._formats.external_data import WEIGHTS_FILE
 from qairt._formats.manifest import Manifest
-from qairt._formats.range_proof import RangeProof
-from qairt._worker.profile import ProfileEvent
+from qairt._protocol.profile import ProfileEvent
 
 Kind = Literal["binary", "dlc", "onnx"]
 FILE_NAMES: dict[Kind, str] = {"binary": "model.bin", "dlc": "model.dlc", "onnx": "model.onnx"}

@@ -6,7 +6,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.graphs import (
+from qairt._core.errors import ArgumentError, suggest
+from qairt._core.source_map import SourceMap, TensorOrigin
+from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
+from qairt._formats.manifest import Binding
+from qairt._graph.graphs import (
     TensorNotes,
     constant_of,
     fixed_shape_of,
@@ -14,10 +18,6 @@ from qairt._compiler.graphs import (
     quantization_of,
     spec_of,
 )
-from qairt._errors import ArgumentError, suggest
-from qairt._formats.manifest import Binding
-from qairt._formats.source_map import SourceMap, TensorOrigin
-from qairt._formats.tensors import GraphSpec, Quantization, TensorSpec
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _MOST_CONSTANT_ELEMENTS = 1 << 20

@@ -6,16 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._compiler import settings
 from qairt._compiler.artifact import FILE_NAMES, Artifact, facts_of
-from qairt._compiler.built import as_built
-from qairt._compiler.cache import cached, key_of
 from qairt._compiler.conversion import load_graph
+from qairt._compiler.lower import settings
+from qairt._compiler.lower.binding import as_built
+from qairt._compiler.lower.toolchain import BACKEND_BINARY, Toolchain, describe, require_compilable
 from qairt._compiler.request import CompileOptions
-from qairt._compiler.source import GRAPH_FILE, WEIGHTS_FILE, Source
-from qairt._compiler.toolchain import BACKEND_BINARY, Toolchain, describe, require_compilable
-from qairt._errors import ArgumentError, UnsupportedError, listed, suggest
-from qairt._formats.atomic import copy_into, replacing
+from qairt._compiler.source import Source
+from qairt._core.atomic import copy_into, replacing
+from qairt._core.cache import cached, key_of
+from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import Binding, GraphManifest, Manifest
 from qairt._targets.libraries import require_wheel
 from qairt._worker.qnn.prepare import Dlc
@@ -45,7 +46,7 @@ def compile_sources(
                 dlcs.append(_dlc_of(model, options))
                 continue
             toolchain.start()
-            from qairt._compiler.lowering import lower
+            from qairt._compiler.lower.lowering import lower
 
             (scratch / str(index)).mkdir(parents=True)
             lowered = lower(model, _for_graph(options, model, sources), scratch / str(index))
@@ -96,7 +97,7 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
 
     def build(folder: Path) -> dict[str, Any]:
         Toolchain(options).start()
-        from qairt._compiler.lowering import lower
+        from qairt._compiler.lower.lowering import lower
 
         (folder / "scratch").mkdir()
         lowered = lower(source, replace(options, allow_cpu_fallback=False), folder / "scratch")
@@ -121,7 +122,7 @@ def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[s
 
     def build(folder: Path) -> dict[str, Any]:
         from qairt._compiler import boundary
-        from qairt._compiler.graphs import infer_shapes, save_model, tidy
+        from qairt._graph.graphs import infer_shapes, save_model, tidy
 
         model, source_map = load_graph(source), source.source_map
         infer_shapes(model)

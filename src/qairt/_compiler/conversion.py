@@ -9,22 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qairt._compiler.cache import cached, key_of
 from qairt._compiler.origin import add_step
 from qairt._compiler.request import ConvertOptions, TensorRequest
-from qairt._compiler.source import GRAPH_FILE, WEIGHTS_FILE, Source, arrays_key
-from qairt._errors import ArgumentError, warn
-from qairt._formats.beside import file_beside
-from qairt._formats.digests import digest_of, file_digest
+from qairt._compiler.source import Source, arrays_key
+from qairt._core.cache import cached, key_of
+from qairt._core.digests import digest_of, file_digest
+from qairt._core.errors import ArgumentError, warn
+from qairt._core.source_map import SourceMap
+from qairt._core.tensors import Array
+from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE, file_beside
 from qairt._formats.manifest import source_map_to_json, spec_to_json
-from qairt._formats.source_map import SourceMap
-from qairt._formats.tensors import Array
 
 if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
 
-    from qairt._compiler.passes.pipeline import PassContext
+    from qairt._graph.passes import PassContext
 
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear")
 _MOST_PROTO_BYTES = (1 << 31) - 1
@@ -52,14 +52,14 @@ class OnnxFile:
 
     @functools.cached_property
     def proto(self) -> "onnx.ModelProto":
-        from qairt._compiler.reading import parse
+        from qairt._frontends.onnx_reader import parse
 
         return parse(self.path.read_bytes(), self.origin)
 
     @functools.cached_property
     def _outline(self) -> dict[str, Any]:
         def build(_: Path) -> dict[str, Any]:
-            from qairt._compiler.reading import outline
+            from qairt._frontends.onnx_reader import outline
 
             return outline(self.proto)
 
@@ -91,7 +91,7 @@ def convert_file(file: OnnxFile, options: ConvertOptions) -> Source:
 def convert_proto(proto: "onnx.ModelProto", options: ConvertOptions) -> Source:
     from google.protobuf.message import EncodeError
 
-    from qairt._compiler.reading import parse
+    from qairt._frontends.onnx_reader import parse
 
     try:
         data = proto.SerializeToString()
@@ -121,9 +121,9 @@ def _converted(
     options: ConvertOptions,
 ) -> Source:
     def build(folder: Path) -> dict[str, Any]:
-        from qairt._compiler.graphs import name_of, skeleton_of
-        from qairt._compiler.passes.convert import convert_graph
-        from qairt._compiler.reading import deserialize
+        from qairt._compiler.convert.steps import convert_graph
+        from qairt._frontends.onnx_reader import deserialize
+        from qairt._graph.graphs import name_of, skeleton_of
 
         model = deserialize(read(), path, origin)
         inputs = [name_of(v) for v in model.graph.inputs if v.name not in options.constants]
@@ -147,7 +147,7 @@ def followed(
     source_map: SourceMap, model: "ir.Model", context: "PassContext | None" = None
 ) -> SourceMap:
     """The source map of a graph that has been rewritten."""
-    from qairt._compiler.graphs import name_of, skeleton_of
+    from qairt._graph.graphs import name_of, skeleton_of
 
     inputs = map(name_of, model.graph.inputs)
     return source_map.followed_to(
@@ -168,7 +168,7 @@ def derive(
     """
 
     def build(folder: Path) -> dict[str, Any]:
-        from qairt._compiler.passes.pipeline import PassContext
+        from qairt._graph.passes import PassContext
 
         model, context = load_graph(source), PassContext(samples=source.samples())
         result = rewrite(model, context) or Rewritten()
@@ -194,7 +194,7 @@ def specialize(
     options = ConvertOptions(inputs=requests, constants=constants)
 
     def rewrite(model: "ir.Model", _: object) -> None:
-        from qairt._compiler.passes.convert import convert_graph
+        from qairt._compiler.convert.steps import convert_graph
 
         convert_graph(model, options, repr(source.name))
 
@@ -224,8 +224,8 @@ def _stored(
     model: "ir.Model", folder: Path, source_map: SourceMap, report: Mapping[str, Any]
 ) -> dict[str, Any]:
     from qairt._compiler.boundary import graph_spec_of
-    from qairt._compiler.graphs import save_model
-    from qairt._compiler.parameters import parameter_inputs
+    from qairt._graph.graphs import save_model
+    from qairt._graph.parameters import parameter_inputs
 
     spec = graph_spec_of(model)
     save_model(model, folder / GRAPH_FILE)

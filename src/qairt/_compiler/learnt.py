@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qairt._compiler.cache import Entry, cached, existing, key_of
 from qairt._compiler.source import Source, arrays_key
-from qairt._formats.tensors import Array
+from qairt._core.cache import Entry, cached, existing, key_of
+from qairt._core.tensors import Array
 
 MOST_LEARNT = 8
 _FILE = "sample.npz"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qairt._chips import Chip
-from qairt._formats.tensors import Array
-from qairt._worker.options import EngineOptions
+from qairt._core.chips import Chip
+from qairt._core.tensors import Array
+from qairt._protocol.options import EngineOptions
 
 
 class TensorRequest(NamedTuple):

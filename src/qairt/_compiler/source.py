@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from qairt._compiler.cache import Entry
-from qairt._formats.digests import digest_of
+from qairt._core.cache import Entry
+from qairt._core.digests import digest_of
+from qairt._core.source_map import SourceMap
+from qairt._core.tensors import Array, GraphSpec
+from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import source_map_from_json, spec_from_json
-from qairt._formats.source_map import SourceMap
-from qairt._formats.tensors import Array, GraphSpec
-
-GRAPH_FILE = "model.onnx"
-WEIGHTS_FILE = "weights.bin"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""Tensors, manifests and the other files that are read and written."""
+"""The files that are read and written: manifests, input lists, encodings and backend JSON."""

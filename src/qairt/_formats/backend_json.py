@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qairt._chips import Chip
-from qairt._worker.options import EngineOptions
+from qairt._core.chips import Chip
+from qairt._protocol.options import EngineOptions
 
 JSON_KEYS = {
     "name": "graph_names",

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from qairt._errors import ArgumentError
-from qairt._formats.tensors import Array
+from qairt._core.errors import ArgumentError
+from qairt._core.tensors import Array
 from qairt._formats.text import read_config
 
 _SECTIONS = ("activation_encodings", "param_encodings")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qairt._errors import ArgumentError, UnsupportedError
-from qairt._formats.tensors import Array, TensorSpec, format_shape
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.tensors import Array, TensorSpec, format_shape
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 

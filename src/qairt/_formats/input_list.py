@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qairt._errors import ArgumentError, QairtError, listed, suggest
+from qairt._core.errors import ArgumentError, QairtError, listed, suggest
+from qairt._core.tensors import Array, TensorSpec
 from qairt._formats.input_files import read_input_file
-from qairt._formats.tensors import Array, TensorSpec
 from qairt._formats.text import find_file, read_lines
 
 _QUOTED = r""""[^"]*+"|'[^']*+'|“[^“”]*+”|‘[^‘’]*+’"""  # noqa: RUF001

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qairt._chips import Chip, chip_with_soc_model, find_chip
-from qairt._errors import ArgumentError, UnsupportedError
-from qairt._formats.digests import digest_of
-from qairt._formats.findings import AppliedRepair, InputLimit, Verification
-from qairt._formats.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
-from qairt._formats.tensors import GraphSpec, Quantization, TensorSpec
+from qairt._core.chips import Chip, chip_with_soc_model, find_chip
+from qairt._core.digests import digest_of
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.findings import AppliedRepair, InputLimit, Verification
+from qairt._core.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
+from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 
 FORMAT_VERSION = 2
 MOST_BYTES = 256 << 20

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from qairt._errors import QairtError
+from qairt._core.errors import QairtError
+from qairt._core.tensors import Array
 from qairt._formats.input_list import sanitized
-from qairt._formats.tensors import Array
 
 _LONGEST_NAME = 200
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)

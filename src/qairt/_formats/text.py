@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 
 MOST_BYTES = 256 * 2**20
 MOST_LINE_LENGTH = 2**20

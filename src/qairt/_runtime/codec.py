@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from qairt._errors import ArgumentError, UnsupportedError, listed, suggest
-from qairt._formats.fixed_point import dequantize, quantize
+from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._core.fixed_point import dequantize, quantize
+from qairt._core.tensors import Array, TensorSpec
 from qairt._formats.manifest import Binding, GraphManifest
-from qairt._formats.tensors import Array, TensorSpec
 from qairt._runtime.inputs import multiplied
 from qairt._runtime.options import RunOptions
 

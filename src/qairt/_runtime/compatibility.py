@@ -5,9 +5,9 @@ The emulator checks none of this, and a device says only "error 5000".
 
 import re
 
-from qairt._chips import Chip
 from qairt._compiler.artifact import Artifact
-from qairt._errors import ArgumentError, UnsupportedError, suggest
+from qairt._core.chips import Chip
+from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt._formats.manifest import GraphManifest
 from qairt._runtime.options import RunOptions
 from qairt._targets.interface import TargetFacts

@@ -9,8 +9,8 @@ import numpy as np
 
 from qairt._compiler.conversion import specialize
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError
-from qairt._formats.tensors import Array, GraphSpec, format_shape
+from qairt._core.errors import ArgumentError
+from qairt._core.tensors import Array, GraphSpec, format_shape
 from qairt._runtime.codec import native_input_names
 from qairt._runtime.inputs import InputForm, multiplied
 from qairt._runtime.loaded import LoadedGraph

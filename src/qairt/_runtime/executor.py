@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError, ExecutionError, suggest
+from qairt._core.errors import ArgumentError, ExecutionError, suggest
 from qairt._runtime.dispatch import Dispatcher, common_spec, make_room
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.loader import Loader

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from qairt._errors import ArgumentError, suggest
-from qairt._formats.tensors import Array
+from qairt._core.errors import ArgumentError, suggest
+from qairt._core.tensors import Array
 from qairt._runtime.inputs import InputForm, Replay
 
 

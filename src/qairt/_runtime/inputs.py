@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from qairt._errors import ArgumentError, listed, suggest
-from qairt._formats.casting import cast_keeping_values
-from qairt._formats.tensors import Array, GraphSpec, TensorSpec, format_shape
+from qairt._core.casting import cast_keeping_values
+from qairt._core.errors import ArgumentError, listed, suggest
+from qairt._core.tensors import Array, GraphSpec, TensorSpec, format_shape
 
 _LAYOUT_HINTS = {
     (0, 3, 1, 2): "It looks like NHWC where NCHW is expected",

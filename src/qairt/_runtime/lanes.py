@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
-from qairt._errors import DeviceError, WorkerLostError, warn
-from qairt._formats.tensors import Array
+from qairt._core.errors import DeviceError, WorkerLostError, warn
+from qairt._core.parallel import in_order
+from qairt._core.tensors import Array
 from qairt._runtime.loaded import LoadedGraph
 from qairt._targets.interface import Inference, Schedule
-from qairt._targets.spread import in_order
 
 Inputs = Mapping[str, Array]
 

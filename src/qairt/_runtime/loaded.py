@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
-from qairt._errors import UnsupportedError
-from qairt._formats.findings import Rejection, Verification, placement_error
-from qairt._formats.source_map import SourceMap
-from qairt._formats.tensors import Array
+from qairt._core.errors import UnsupportedError
+from qairt._core.findings import Rejection, Verification, placement_error
+from qairt._core.source_map import SourceMap
+from qairt._core.tensors import Array
 from qairt._runtime.codec import Codec
 from qairt._runtime.options import RunOptions
 from qairt._runtime.preparation import prepare

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from qairt._chips import Chip
 from qairt._compiler.request import CompileOptions
+from qairt._core.chips import Chip
+from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Schedule
-from qairt._worker.options import EngineOptions
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qairt._chips import Chip, resolve_chip
+from qairt._backends.webgpu import safe_options
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.compilation import compile_sources, for_onnx_runtime, lower_source
+from qairt._compiler.lower.sdk_tools import with_graphs_renamed
+from qairt._compiler.lower.settings import ignored
+from qairt._compiler.lower.toolchain import require_compilable
 from qairt._compiler.request import CompileOptions
-from qairt._compiler.sdk_tools import with_graphs_renamed
-from qairt._compiler.settings import ignored
 from qairt._compiler.source import Source
-from qairt._compiler.toolchain import require_compilable
-from qairt._compiler.webgpu import safe_options
-from qairt._errors import ArgumentError, UnsupportedError, listed, suggest
-from qairt._formats.findings import InputLimit
+from qairt._core.chips import Chip, resolve_chip
+from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._core.findings import InputLimit
 from qairt._formats.manifest import GraphManifest
+from qairt._protocol.options import EngineOptions, GraphOptions
 from qairt._runtime.compatibility import require_compatible, require_unchanged
 from qairt._runtime.options import RunOptions
 from qairt._targets.gpu import gpu_route
 from qairt._targets.interface import Program, Target, TargetFacts
-from qairt._worker.options import EngineOptions, GraphOptions
 
 QNN_PROVIDER = "QNNExecutionProvider"
 _WEBGPU_PROVIDER = "WebGpuExecutionProvider"

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from qairt._formats.findings import Verification
-from qairt._formats.source_map import SourceMap
-from qairt._worker.profile import ProfileEvent
+from qairt._core.findings import Verification
+from qairt._core.source_map import SourceMap
+from qairt._protocol.profile import ProfileEvent
 
 _MOST_SAMPLES = 4096
 

@@ -4,9 +4,9 @@ import threading
 import weakref
 from collections.abc import Hashable
 
+from qairt._protocol.options import EngineOptions
 from qairt._runtime.preparation import Prepared
 from qairt._targets.interface import Session, Target
-from qairt._worker.options import EngineOptions
 
 OPEN_SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from qairt._errors import ArgumentError
-from qairt._formats.tensors import Array
+from qairt._core.errors import ArgumentError
+from qairt._core.tensors import Array
 from qairt._runtime import tuning
 from qairt._runtime.dispatch import Dispatcher
 from qairt._runtime.feedback import Feedback

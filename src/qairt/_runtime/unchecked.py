@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from qairt._errors import ExecutionError, WorkerLostError
-from qairt._formats.tensors import Array
+from qairt._core.errors import ExecutionError, WorkerLostError
+from qairt._core.tensors import Array
+from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Inference, Program, Session, Target
-from qairt._worker.options import EngineOptions
 
 # Over ten times what the emulator has needed for real models, by the size of binary and tensors.
 _LEAST_SECONDS = 20.0

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qairt._chips import Chip, find_chip
-from qairt._worker.platforms import is_arm
+from qairt._core.chips import Chip, find_chip
+from qairt._protocol.platforms import is_arm
 
 _LINUX_SOURCES = (Path("/sys/devices/soc0/machine"), Path("/proc/device-tree/compatible"))
 # Windows names the processor as it is sold.

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from qairt._chips import Chip
+from qairt._core.chips import Chip
+from qairt._protocol.platforms import is_arm
 from qairt._targets.chip_names import is_snapdragon
-from qairt._worker.platforms import is_arm
 
 
 def gpu_route(chip: Chip | None, local: bool) -> Literal["qnn", "webgpu"]:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from qairt._errors import ExecutionError, UnsupportedError
-from qairt._formats.tensors import Array
+from qairt._core.errors import ExecutionError, UnsupportedError
+from qairt._core.tensors import Array
+from qairt._protocol.errors import EngineError
+from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Inference, Program, Schedule, Session
 from qairt._targets.worker import emit_native, engine_failure
 from qairt._targets.worker_session import load_report, output_forms
 from qairt._targets.worker_target import Libraries
-from qairt._worker.errors import EngineError
-from qairt._worker.options import EngineOptions
 from qairt._worker.ort_engine import OrtProgram
 from qairt._worker.qnn import log
 from qairt._worker.qnn.program import QnnProgram

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
-from qairt._chips import Chip
-from qairt._formats.source_map import Node
-from qairt._formats.tensors import Array, GraphSpec
-from qairt._worker.options import EngineOptions
-from qairt._worker.profile import ProfileEvent
+from qairt._core.chips import Chip
+from qairt._core.source_map import Node
+from qairt._core.tensors import Array, GraphSpec
+from qairt._protocol.options import EngineOptions
+from qairt._protocol.profile import ProfileEvent
 
 _Item = TypeVar("_Item")
 

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from qairt._errors import ArgumentError, UnsupportedError
-from qairt._worker.platforms import library_name, sdk_folders, stem_of
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._protocol.platforms import library_name, sdk_folders, stem_of
 
 
 class Wheel(NamedTuple):

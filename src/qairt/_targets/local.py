@@ -4,16 +4,16 @@ import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from qairt._errors import UnsupportedError
+from qairt._core.errors import UnsupportedError
+from qairt._protocol import shared_memory
+from qairt._protocol.options import EngineOptions
+from qairt._protocol.platforms import is_arm
 from qairt._targets import libraries as installed
 from qairt._targets.chip_names import own_chip
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
 from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
 from qairt._targets.worker_target import Libraries, WorkerTarget
-from qairt._worker import shared_memory
-from qairt._worker.options import EngineOptions
-from qairt._worker.platforms import is_arm
 
 
 class LocalTarget(WorkerTarget):

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from qairt._errors import ExecutionError
+from qairt._core.errors import ExecutionError
+from qairt._protocol.pipes import eager_reader, write_all
+from qairt._protocol.scratch import scratch_parent
+from qairt._targets import bundle
 from qairt._targets.interface import Channel
 from qairt._targets.watchdog import Check, watch
-from qairt._worker import bundle
-from qairt._worker.pipes import eager_reader, write_all
-from qairt._worker.scratch import scratch_parent
 
 _MOST_LOG_BYTES = 1 << 20
 _Result = TypeVar("_Result")

@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from qairt._errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._protocol import frames
+from qairt._protocol.shared_memory import SharedMemory
 from qairt._targets.interface import Channel
-from qairt._worker import protocol
-from qairt._worker.shared_memory import SharedMemory
 
 IDLE_SECONDS = 20.0
 _CLOSING_SECONDS = 30.0
@@ -59,7 +59,7 @@ class Worker:
         with self.lock:
             if self._channel is None:
                 self._channel = channel = self._start()
-                self._reader = protocol.FrameReader(
+                self._reader = frames.FrameReader(
                     lambda buffer: channel.read_into(buffer, self._deadline)
                 )
                 self._unread_replies = 0
@@ -74,7 +74,7 @@ class Worker:
         """Start the worker and set it on a request whose answer is of no interest."""
         if self._channel is None and self.lock.acquire(blocking=False):
             try:
-                self.start().write(protocol.encode(header), None)
+                self.start().write(frames.encode(header), None)
                 self._unread_replies += 1
             except OSError:
                 self.stop()
@@ -84,8 +84,8 @@ class Worker:
 
     def request(
         self,
-        header: protocol.Header | bytes,
-        blobs: Sequence[protocol.Blob] = (),
+        header: frames.Header | bytes,
+        blobs: Sequence[frames.Blob] = (),
         *,
         action: str,
         timeout: float | None = None,
@@ -98,13 +98,13 @@ class Worker:
             channel = self._channel or self.start()
             self._deadline = None if timeout is None else time.monotonic() + timeout
             try:
-                channel.write(protocol.encode(header, blobs), self._deadline)
+                channel.write(frames.encode(header, blobs), self._deadline)
                 while self._unread_replies:
                     self._reader.read(0)
                     self._unread_replies -= 1
                 reply, payload = self._reader.read(most_bytes)
                 self.has_answered = True
-            except (OSError, EOFError, protocol.ProtocolError) as error:
+            except (OSError, EOFError, frames.ProtocolError) as error:
                 raise self.lost(action, error, timeout) from error
             except BaseException:
                 # Ctrl-C: nothing else interrupts a native call.

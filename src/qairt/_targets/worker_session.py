@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qairt._errors import ExecutionError, UnsupportedError
-from qairt._formats.source_map import Node
-from qairt._formats.tensors import Array, GraphSpec
+from qairt._core.errors import ExecutionError, UnsupportedError
+from qairt._core.source_map import Node
+from qairt._core.tensors import Array, GraphSpec
+from qairt._protocol import frames
+from qairt._protocol.options import EngineOptions
+from qairt._protocol.profile import ProfileEvent
+from qairt._protocol.shared_memory import SharedMemory, offsets_of
 from qairt._targets.interface import Inference, LoadReport, Program, Session
-from qairt._worker import protocol
-from qairt._worker.options import EngineOptions
-from qairt._worker.profile import ProfileEvent
 from qairt._worker.qnn.backend import Libraries
-from qairt._worker.shared_memory import SharedMemory, offsets_of
 
 if TYPE_CHECKING:
     from qairt._targets.worker_target import WorkerTarget
@@ -118,7 +118,7 @@ class WorkerSession(Session):
     def _run(self, graph: str, inputs: Sequence[Array], timeout: float | None) -> Inference: ...
 
     def _bad_reply(self, action: str, error: Exception) -> ExecutionError:
-        return self._worker.lost(action, protocol.ProtocolError(f"bad reply: {error!r}"))
+        return self._worker.lost(action, frames.ProtocolError(f"bad reply: {error!r}"))
 
     def _shares(self, sizes: Sequence[int]) -> bool:
         return self._target.shares_memory and sum(sizes) >= _LEAST_SHARED_BYTES
@@ -166,10 +166,10 @@ class QnnWorkerSession(WorkerSession):
         request = {"op": "execute", "id": self._id, "graph": graph.name, "sizes": inputs + outputs}
         return _Layout(
             request,
-            protocol.head_of(request, inputs),
+            frames.head_of(request, inputs),
             inputs,
             output_forms(graph, multiplier),
-            protocol.SECONDS.size + sum(outputs),
+            frames.SECONDS.size + sum(outputs),
             offsets_of(inputs + outputs) if self._shares(inputs + outputs) else None,
             f"run graph {graph.name!r}",
         )
@@ -190,7 +190,7 @@ class QnnWorkerSession(WorkerSession):
             placed = zip(forms, starts[len(inputs) :], strict=False)
             outputs = [np.ndarray(*form, memory.view, start).copy() for form, start in placed]
         events = [ProfileEvent(*event) for event in reply["events"]] if "events" in reply else ()
-        return Inference(outputs, protocol.SECONDS.unpack(time)[0], events)
+        return Inference(outputs, frames.SECONDS.unpack(time)[0], events)
 
 
 class OrtWorkerSession(WorkerSession):
@@ -212,7 +212,7 @@ class OrtWorkerSession(WorkerSession):
         if self._shares(both := sizes + self._output_sizes):
             memory, blobs = self._placed(inputs, offsets_of(both)), []
             request["memory"] = (memory.name, memory.size)
-        action, most = f"run graph {graph!r}", protocol.MOST_BLOB_BYTES
+        action, most = f"run graph {graph!r}", frames.MOST_BLOB_BYTES
         reply, data = self._worker.request(
             request, blobs, action=action, timeout=timeout, most_bytes=most
         )

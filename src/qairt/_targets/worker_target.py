@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from qairt._errors import ExecutionError
+from qairt._core.errors import ExecutionError
+from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Channel, Program, Session, Target
 from qairt._targets.worker import Worker
 from qairt._targets.worker_session import OrtWorkerSession, QnnWorkerSession
-from qairt._worker.options import EngineOptions
 from qairt._worker.qnn.backend import Libraries
 
 __all__ = ["Libraries", "WorkerTarget"]

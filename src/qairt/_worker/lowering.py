@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .errors import EngineError
+from .._protocol.errors import EngineError
 from .ort_engine import import_onnxruntime, nodes_on_cpu, plain
 
 _PROVIDER = "QNNExecutionProvider"

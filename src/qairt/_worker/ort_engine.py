@@ -11,11 +11,11 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from .errors import EngineError
-from .options import EngineOptions
+from .._protocol.errors import EngineError
+from .._protocol.options import EngineOptions
+from .._protocol.profile import MICROSECONDS, ProfileEvent
+from .._protocol.scratch import scratch_folder
 from .ort_graph import NodeRow, nodes_of
-from .profile import MICROSECONDS, ProfileEvent
-from .scratch import scratch_folder
 
 CPU_PROVIDER = "CPUExecutionProvider"
 FATAL_ONLY = 4

@@ -15,9 +15,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._protocol.errors import EngineError
+from .._protocol.platforms import is_arm, library_name, sdk_folders, stem_of
 from . import vulkan
-from .errors import EngineError
-from .platforms import is_arm, library_name, sdk_folders, stem_of
 from .tiny_model import one_node
 
 QNN = "QNNExecutionProvider"

@@ -11,22 +11,22 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import protocol
+from .._protocol import frames
+from .._protocol.errors import EngineError
+from .._protocol.options import EngineOptions
+from .._protocol.pipes import eager_reader, write_all
+from .._protocol.shared_memory import SharedMemory, address_of, offsets_of
 from .allocation import keep_freed_memory, return_freed_memory
-from .errors import EngineError
 from .lifeline import follow_host
-from .options import EngineOptions
-from .pipes import eager_reader, write_all
 from .qnn import log, system
 from .qnn.backend import Libraries, build_id_of
 from .qnn.program import QnnProgram
-from .shared_memory import SharedMemory, address_of, offsets_of
 
 if TYPE_CHECKING:
     from .ort_engine import OrtProgram
 
 _Request = dict[str, Any]
-_Reply = tuple[dict[str, Any], Sequence[protocol.Blob]]
+_Reply = tuple[dict[str, Any], Sequence[frames.Blob]]
 
 
 class Server:
@@ -122,7 +122,7 @@ class Server:
             outputs = list(map(bytearray, sizes[len(blobs) :]))
             addresses = list(map(address_of, blobs + outputs))
         seconds, events = program.run(request["graph"], addresses, sizes)
-        return {"events": events} if events else {}, [protocol.SECONDS.pack(seconds), *outputs]
+        return {"events": events} if events else {}, [frames.SECONDS.pack(seconds), *outputs]
 
     def run(self, request: _Request, blobs: list[bytearray]) -> _Reply:
         """Run an ONNX model, whose outputs' sizes are not known beforehand."""
@@ -161,10 +161,10 @@ def main(lifeline: int | None = None) -> None:
     keep_freed_memory()
     follow_host(requests.fileno(), lifeline)
 
-    server, reader = Server(), protocol.FrameReader(eager_reader(requests))
+    server, reader = Server(), frames.FrameReader(eager_reader(requests))
     try:
         while True:
-            write_all(replies, protocol.encode(*server.answer(*reader.read())))
+            write_all(replies, frames.encode(*server.answer(*reader.read())))
     except (EOFError, BrokenPipeError):
         # The libraries' exit handlers can crash or hang, and there is nothing left to save.
         os._exit(0)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from qairt._errors import ArgumentError, suggest, warn
+from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._formats.backend_json import JSON_KEYS
 from qairt._formats.text import find_file, read_config
 from qairt.api.common.backends._extensions import extension_of

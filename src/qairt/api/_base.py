@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from qairt._errors import suggest
+from qairt._core.errors import suggest
 
 
 class ConfigEnum(enum.StrEnum):

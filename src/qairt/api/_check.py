@@ -3,10 +3,10 @@
 import os
 from typing import TYPE_CHECKING
 
-from qairt._analysis.check_report import CheckReport
-from qairt._chips import resolve_chip
+from qairt._accuracy.check.report import CheckReport
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError
+from qairt._core.chips import resolve_chip
+from qairt._core.errors import ArgumentError
 from qairt.api._convert import convert
 from qairt.api._runnable import Runnable
 from qairt.api.configs._soc import SocDetails, chip_of, one_soc
@@ -29,7 +29,7 @@ def check(
     Nothing is compiled or run on the NPU. With `samples`, or those that a `Model` was converted
     with, open dimensions take their sizes and the range of every tensor is measured on the CPU.
     """
-    from qairt._analysis.check import check_source
+    from qairt._accuracy.check.checker import check_source
 
     chip = resolve_chip() if soc_details is None else chip_of(one_soc(soc_details))
     source = (model if isinstance(model, Runnable) else convert(model))._runner.model

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from qairt._analysis.compare_report import HTP, QUANTIZED, Comparison
+from qairt._accuracy.compare.report import HTP, QUANTIZED, Comparison
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import derive, load_graph
-from qairt._compiler.quantization.recipe import Sample
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError, listed
-from qairt._formats.tensors import Array, GraphSpec
+from qairt._core.errors import ArgumentError, listed
+from qairt._core.tensors import Array, GraphSpec
+from qairt._quantization.recipe import Sample
 from qairt._runtime.inputs import detached
 from qairt.api._convert import convert
 from qairt.api._load import load
@@ -57,7 +57,7 @@ def compare(
     one stream. An `executor` (any `concurrent.futures.Executor`, or a Dask client) shares the runs
     on the emulator.
     """
-    from qairt._analysis.compare import Comparer, Observation, without_rounding
+    from qairt._accuracy.compare.comparer import Comparer, Observation, without_rounding
 
     source = _source_of(model)
     if state and executor is not None:
@@ -93,7 +93,7 @@ def compare(
         comparer = Comparer(load_graph(reference), source_map, state or {}, integers)
         rows: Iterable[Any] = zip(inputs, expected, *stages.values(), strict=True)
         if progress:
-            from qairt._progress import tracked
+            from qairt._core.progress import tracked
 
             rows = tracked(rows, f"Comparing {source.name}", None)
         for sample, floats, *results in rows:

@@ -9,10 +9,10 @@ from typing import Any
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import specialize
+from qairt._compiler.lower.settings import ignored
 from qairt._compiler.request import CompileOptions
-from qairt._compiler.settings import ignored
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError, suggest, warn
+from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._runtime.record import GraphProfile, ProfilingData
 from qairt.api._options import compile_options
 from qairt.api.compiled_model import CompiledModel

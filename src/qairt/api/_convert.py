@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from qairt._compiler.conversion import OnnxFile, convert_file, convert_proto
 from qairt._compiler.request import ConvertOptions, TensorRequest
-from qairt._errors import ArgumentError, listed, suggest
-from qairt._formats.tensors import Array
+from qairt._core.errors import ArgumentError, listed, suggest
+from qairt._core.tensors import Array
 from qairt.api._paths import as_path, readable_file
 from qairt.api.configs.common import ExecutionInputData
 from qairt.api.converter._calibration import quantized

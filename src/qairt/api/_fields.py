@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator
 
-from qairt._errors import suggest
+from qairt._core.errors import suggest
 from qairt.api._base import AISWBaseModel
 from qairt.api.configs._profiling import OpPackageIdentifier
 from qairt.api.configs._soc import SocDetails, get_soc_details

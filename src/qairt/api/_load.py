@@ -2,10 +2,10 @@
 
 import os
 
-from qairt._compiler import storage
 from qairt._compiler.conversion import OnnxFile, convert_file
 from qairt._compiler.request import ConvertOptions
-from qairt._errors import ArgumentError
+from qairt._compiler.storage import files as storage
+from qairt._core.errors import ArgumentError
 from qairt.api._paths import as_path, readable_file
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.model import Model

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._chips import Chip, resolve_chip
 from qairt._compiler.request import CompileOptions
-from qairt._errors import ArgumentError, UnsupportedError, listed, warn
+from qairt._core.chips import Chip, resolve_chip
+from qairt._core.errors import ArgumentError, UnsupportedError, listed, warn
+from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
 from qairt._runtime.options import RunOptions
 from qairt._targets.interface import Schedule
-from qairt._worker.options import EngineOptions, GraphOptions, OpPackage
 from qairt.api._fields import log_level_number
 from qairt.api.common.backends._extensions import extension_of
 from qairt.api.common.backends.htp.config import (

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from qairt._errors import ArgumentError, suggest
+from qairt._core.errors import ArgumentError, suggest
 
 
 def as_path(path: object, expected: str) -> Path:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 from qairt._calls.runner import Runner
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError, QairtError, listed
-from qairt._formats.tensors import GraphSpec, TensorSpec
+from qairt._core.errors import ArgumentError, QairtError, listed
+from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._runtime.dispatch import make_room
 from qairt._runtime.options import RunOptions
 from qairt._targets.interface import Target
@@ -178,7 +178,7 @@ class Runnable:
             if not targets:
                 raise ArgumentError("devices is empty. Name at least one, or leave it out.")
         elif executor is not None:
-            from qairt._runtime.executor_target import ExecutorTarget
+            from qairt._targets.executor import ExecutorTarget
 
             targets = [cluster := ExecutorTarget(executor)]
             # Twice as many, so that a worker's next task is already waiting.
@@ -193,7 +193,7 @@ class Runnable:
             iterable, options, targets, graph_names, state, recording and recording.add
         )
         if progress:
-            from qairt._progress import tracked
+            from qairt._core.progress import tracked
 
             total = options.schedule.count or (
                 len(iterable) if isinstance(iterable, list | tuple) else None

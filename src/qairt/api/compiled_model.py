@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from qairt._calls.shipping import prepare_for_saving
-from qairt._compiler import storage
 from qairt._compiler.artifact import Artifact
-from qairt._errors import UnsupportedError, listed
-from qairt._formats.findings import AppliedRepair
+from qairt._compiler.storage import files as storage
+from qairt._core.errors import UnsupportedError, listed
+from qairt._core.findings import AppliedRepair
 from qairt._formats.manifest import Manifest
 from qairt.api._paths import destination
 from qairt.api._runnable import Runnable

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from qairt._calls.shipping import prepare_for_saving
-from qairt._chips import resolve_chip
-from qairt._compiler import storage
 from qairt._compiler.compilation import lower_source
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError, UnsupportedError
+from qairt._compiler.storage import files as storage
+from qairt._core.chips import resolve_chip
+from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt.api._paths import destination
 from qairt.api._runnable import Runnable
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from qairt._errors import ArgumentError, UnsupportedError
-from qairt._worker.errors import EngineError
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._protocol.errors import EngineError
 from qairt._worker.ort_providers import attach
 from qairt.providers._resolve import Options, resolved
 

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from qairt._worker.errors import EngineError
+from qairt._protocol.errors import EngineError
+from qairt._protocol.scratch import scratch_folder
 from qairt._worker.ort_providers import PROVIDERS, check_starts
-from qairt._worker.scratch import scratch_folder
 
 _SECONDS_TO_START = 120
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel
 
-from qairt._chips import resolve_chip
-from qairt._errors import ArgumentError
+from qairt._core.chips import resolve_chip
+from qairt._core.errors import ArgumentError
 from qairt._worker.ort_providers import QNN
 from qairt.api.configs._soc import chip_of, one_soc
 from qairt.providers._options import PerformanceMode, QnnOptions, as_text

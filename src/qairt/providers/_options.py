@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, model_validator
 
-from qairt._chips import Chip, all_chips, chip_named, resolve_chip
-from qairt._errors import QairtError, suggest
+from qairt._core.chips import Chip, all_chips, chip_named, resolve_chip
+from qairt._core.errors import QairtError, suggest
 from qairt.api._base import AISWBaseModel
 
 _LARGEST = 2**31 - 1

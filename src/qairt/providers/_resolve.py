@@ -10,8 +10,8 @@ from typing import TypeAlias, TypeVar
 
 from pydantic import ValidationError
 
-from qairt._chips import Chip, resolve_chip
-from qairt._errors import ArgumentError, listed, suggest, warn
+from qairt._core.chips import Chip, resolve_chip
+from qairt._core.errors import ArgumentError, listed, suggest, warn
 from qairt._worker.ort_providers import PROVIDERS, QNN
 from qairt.providers._options import QnnOptions, XnnpackOptions, as_text
 

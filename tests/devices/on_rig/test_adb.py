@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import qairt
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.remote import wheels
 from qairt.api.configs._device_target import target_of
 from qairt.api.configs.common import ContextExecuteConfig

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import qairt
-from qairt._errors import DeviceError, ExecutionError, WorkerLostError
+from qairt._core.errors import DeviceError, ExecutionError, WorkerLostError
 from qairt.api.configs._device_target import target_of
 from tests.support import graphs
 

@@ -9,7 +9,7 @@ import paramiko
 import pytest
 
 import qairt
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.remote.address import SshAddress
 from qairt._targets.remote.powershell import PowerShell
 from qairt._targets.remote.ssh import SshTransport

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from qairt._errors import DeviceError, listed
+from qairt._core.errors import DeviceError, listed
 from qairt._targets.remote import adb_protocol as wire
 from qairt._targets.remote.address import AdbAddress, bracketed, is_ip_address
 from qairt._targets.remote.shell import Shell

@@ -5,7 +5,7 @@ import ipaddress
 import re
 from dataclasses import dataclass, field
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 
 ADB_SERVER_PORT = 5037
 SSH_PORT = 22

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from qairt._errors import ArgumentError, DeviceError, ExecutionError
+from qairt._core.errors import ArgumentError, DeviceError, ExecutionError
+from qairt._protocol.scratch import scratch_parent
 from qairt._targets.remote import failures
 from qairt._targets.remote.address import AdbAddress, SshAddress, System
 from qairt._targets.remote.logs import LogQuery, read_log
@@ -16,7 +17,6 @@ from qairt._targets.remote.shell import Shell
 from qairt._targets.remote.store import InPlaceStore, Store
 from qairt._targets.remote.survey import Survey, survey
 from qairt._targets.remote.transport import Transport, printable
-from qairt._worker.scratch import scratch_parent
 
 DEFAULT_PATIENCE = 15.0
 _PARENT_FOLDERS = {

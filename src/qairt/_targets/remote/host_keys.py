@@ -7,7 +7,7 @@ from pathlib import Path
 
 import paramiko
 
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 
 
 def _matches(patterns: str, name: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, Self
 
-from qairt._errors import ArgumentError, DeviceError, suggest
+from qairt._core.errors import ArgumentError, DeviceError, suggest
 from qairt._targets.remote.address import System
 from qairt._targets.remote.transport import Transport, describe_status, last_lines
 

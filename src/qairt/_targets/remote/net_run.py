@@ -11,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from qairt._errors import DeviceError, ExecutionError, UnsupportedError, WorkerLostError, warn
-from qairt._formats.tensors import Array, GraphSpec
+from qairt._core.errors import DeviceError, ExecutionError, UnsupportedError, WorkerLostError, warn
+from qairt._core.tensors import Array, GraphSpec
+from qairt._protocol.options import EngineOptions
+from qairt._protocol.platforms import extension_library, host_platform, library_name, tool_name
+from qairt._protocol.scratch import scratch_folder
 from qairt._targets.interface import (
     Inference,
     LoadReport,
@@ -32,9 +35,6 @@ from qairt._targets.remote.store import Store
 from qairt._targets.remote.transport import LARGEST_REPLY, describe_status, last_lines, printable
 from qairt._targets.worker import emit_native
 from qairt._targets.worker_session import output_forms
-from qairt._worker.options import EngineOptions
-from qairt._worker.platforms import extension_library, host_platform, library_name, tool_name
-from qairt._worker.scratch import scratch_folder
 
 _KEPT_OUTPUT_BYTES = 256 << 10
 _LEVEL_OF_TAG = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "VERBOSE": logging.DEBUG}

@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from qairt._errors import ExecutionError, listed
+from qairt._core.errors import ExecutionError, listed
+from qairt._core.tensors import GraphSpec
 from qairt._formats import backend_json
 from qairt._formats.input_list import sanitized
-from qairt._formats.tensors import GraphSpec
+from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Program, Schedule
-from qairt._worker.options import EngineOptions
 
 INPUT_LIST = "inputs.txt"
 OUTPUT_FOLDER = "output"

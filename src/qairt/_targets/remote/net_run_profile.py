@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qairt._protocol.profile import CYCLES, MICROSECONDS, ProfileEvent
 from qairt._targets.remote.transport import COMMAND_SECONDS, last_lines, printable
-from qairt._worker.profile import CYCLES, MICROSECONDS, ProfileEvent
 
 LOG_NAME = "qnn-profiling-data_0.log"
 LARGEST_PROFILE = 256 << 20

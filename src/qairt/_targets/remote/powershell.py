@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.remote.shell import START_MARK, Shell
 
 _LONGEST_COMMAND_LINE = 8191

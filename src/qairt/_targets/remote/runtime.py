@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qairt._errors import DeviceError, UnsupportedError
+from qairt._core.errors import DeviceError, UnsupportedError
+from qairt._protocol.platforms import SDK_TARGETS, host_platform, library_name, sdk_targets, stem_of
 from qairt._targets.interface import Program
 from qairt._targets.libraries import sdk_version_of
 from qairt._targets.remote import wheels
 from qairt._targets.remote.address import System
 from qairt._targets.remote.survey import Survey
-from qairt._worker.platforms import SDK_TARGETS, host_platform, library_name, sdk_targets, stem_of
 
 # The DSP's own C++ runtime lies in one of these.
 _DSP_FOLDERS = {

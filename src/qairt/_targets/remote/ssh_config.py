@@ -7,7 +7,7 @@ from pathlib import Path
 
 import paramiko
 
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.remote.address import SSH_PORT
 
 _DEEPEST_INCLUDE = 16

@@ -11,7 +11,7 @@ from typing import Any
 
 import paramiko
 
-from qairt._errors import DeviceError, listed
+from qairt._core.errors import DeviceError, listed
 from qairt._targets.remote.address import SSH_PORT, SshAddress, split_host
 from qairt._targets.remote.host_keys import HostKeyCheck
 from qairt._targets.remote.ssh_config import settings_for

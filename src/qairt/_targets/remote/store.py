@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from qairt._errors import ArgumentError, DeviceError
-from qairt._formats.digests import digest_of, file_digest
+from qairt._core.digests import digest_of, file_digest
+from qairt._core.errors import ArgumentError, DeviceError
 from qairt._targets.remote.transport import COMMAND_SECONDS, Transport
 
 Content: TypeAlias = Path | bytes

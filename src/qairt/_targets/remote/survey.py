@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qairt._chips import Chip
-from qairt._errors import DeviceError
+from qairt._core.chips import Chip
+from qairt._core.errors import DeviceError
 from qairt._targets.chip_names import chip_among
 from qairt._targets.remote.address import System
 from qairt._targets.remote.transport import Transport

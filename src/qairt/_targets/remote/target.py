@@ -2,13 +2,13 @@
 
 import functools
 
-from qairt._errors import UnsupportedError
+from qairt._core.errors import UnsupportedError
+from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Program, Session, Target, TargetFacts
 from qairt._targets.remote.address import AdbAddress, SshAddress, System
 from qairt._targets.remote.device import RemoteDevice, Settings, host_system
+from qairt._targets.remote.launcher import WorkerRoute
 from qairt._targets.remote.net_run import NetRunRoute
-from qairt._targets.remote.worker_route import WorkerRoute
-from qairt._worker.options import EngineOptions
 
 _targets: dict[tuple[object, ...], "RemoteTarget"] = {}
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from qairt._errors import DeviceError
+from qairt._core.errors import DeviceError
 from qairt._targets.interface import Channel
 from qairt._targets.remote.shell import START_MARK, Shell
 

@@ -10,8 +10,8 @@ import zipfile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from qairt._errors import ArgumentError, QairtError, UnsupportedError, suggest
-from qairt._formats.digests import cache_folder
+from qairt._core.digests import cache_folder
+from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, suggest
 from qairt._targets.libraries import installed_wheel
 from qairt._targets.remote.transport import last_lines
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_void_p
 from typing import NamedTuple
 
-from ..errors import EngineError
-from ..options import EngineOptions
+from ..._protocol.errors import EngineError
+from ..._protocol.options import EngineOptions
 from . import abi, configs, log
 
 _SLOTS = {

@@ -16,8 +16,8 @@ from collections.abc import Callable, Collection, Mapping
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from ..errors import EngineError
-from ..options import GraphOptions
+from ..._protocol.errors import EngineError
+from ..._protocol.options import GraphOptions
 from . import abi, configs
 from .backend import Backend, slot_of
 from .system import System, describe_graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..options import EngineOptions, GraphOptions
+from ..._protocol.options import EngineOptions, GraphOptions
 from .abi import Configs
 
 _PRIORITIES = {"low": 0, "normal": 100, "normal_high": 150, "high": 200}

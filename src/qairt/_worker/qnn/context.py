@@ -5,7 +5,7 @@ from __future__ import annotations
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
-from ..profile import ProfileEvent
+from ..._protocol.profile import ProfileEvent
 
 
 class Context(NamedTuple):

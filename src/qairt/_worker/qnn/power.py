@@ -6,7 +6,7 @@ import struct
 from ctypes import byref, c_uint32
 from typing import NamedTuple
 
-from ..options import EngineOptions
+from ..._protocol.options import EngineOptions
 from . import abi
 from .backend import Backend
 

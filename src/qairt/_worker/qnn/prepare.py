@@ -10,8 +10,8 @@ from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..options import EngineOptions
-from ..shared_memory import address_of
+from ..._protocol.options import EngineOptions
+from ..._protocol.shared_memory import address_of
 from . import configs
 from .backend import Backend, Libraries
 from .compose import Composer
@@ -95,7 +95,7 @@ def _away_from_cwd(needed: bool) -> Iterator[None]:
     if not needed:
         yield
         return
-    from ..scratch import scratch_folder
+    from ..._protocol.scratch import scratch_folder
 
     previous = Path.cwd()
     with scratch_folder() as folder:

@@ -10,9 +10,9 @@ from ctypes import byref, c_void_p
 from time import perf_counter
 from typing import Any
 
-from ..errors import EngineError
-from ..options import EngineOptions
-from ..profile import ProfileEvent
+from ..._protocol.errors import EngineError
+from ..._protocol.options import EngineOptions
+from ..._protocol.profile import ProfileEvent
 from . import abi, configs, log, power
 from .backend import Backend, Libraries
 from .context import Context

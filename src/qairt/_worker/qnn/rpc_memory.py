@@ -8,7 +8,7 @@ import struct
 import sys
 from ctypes import byref, c_int, c_uint32, c_void_p
 
-from ..errors import EngineError
+from ..._protocol.errors import EngineError
 from . import abi
 from .backend import Backend
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from ctypes import byref, c_void_p
 from typing import Any
 
-from ..errors import EngineError
-from ..shared_memory import address_of
+from ..._protocol.errors import EngineError
+from ..._protocol.shared_memory import address_of
 from . import abi, log
 
 _SLOTS = {

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr, model_validator
 
-from qairt._errors import QairtError
+from qairt._core.errors import QairtError
 from qairt.api._base import BUILT_ON_IMPORT
 from qairt.api._fields import Backend, BackendConfig, LogLevel, OpPackages, SocSpec
 from qairt.api.common.backends.aic.config import AicCompilerConfig

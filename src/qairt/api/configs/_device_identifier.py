@@ -1,6 +1,6 @@
 """Which transport an identifier stands for, and what its parts are."""
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 from qairt._targets.remote.address import (
     bracketed,
     is_ip_address,

@@ -3,11 +3,11 @@
 import os
 import platform
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
+from qairt._protocol.platforms import host_platform
 from qairt._targets.remote.address import ADB_SERVER_PORT, AdbAddress, SshAddress, System
 from qairt._targets.remote.device import RemoteDevice, Settings, host_system
 from qairt._targets.remote.target import RemoteTarget, remote_target
-from qairt._worker.platforms import host_platform
 from qairt.api.configs._device_types import (
     DeviceCredentials,
     DeviceInfo,

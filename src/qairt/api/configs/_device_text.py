@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 from qairt.api.configs._device_identifier import SSH_SCHEME
 from qairt.api.configs.device import Device, DevicePlatformType
 

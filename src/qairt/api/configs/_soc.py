@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import PositiveInt
 
-from qairt._chips import Chip, find_chip, resolve_chip
-from qairt._errors import ArgumentError, suggest
+from qairt._core.chips import Chip, find_chip, resolve_chip
+from qairt._core.errors import ArgumentError, suggest
 from qairt.api._base import AISWBaseModel, ConfigEnum
 
 _KEYS = ("chipset", "dsp_arch", "soc_model", "cores")

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from qairt._calls.result import ExecutionResult
-from qairt._errors import ArgumentError, suggest
+from qairt._core.errors import ArgumentError, suggest
+from qairt._core.tensors import Array
 from qairt._formats.manifest import BACKEND_IDS
-from qairt._formats.tensors import Array
 from qairt.api._base import AISWBaseModel, ConfigEnum, lowercase
 from qairt.api.configs._soc import DspArchitecture
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import ModelWrapValidatorHandler, ValidationError, model_validator
 
-from qairt._errors import QairtError
+from qairt._core.errors import QairtError
 from qairt._targets.remote.address import split_adb_target, split_login_identifier
 from qairt.api._base import AISWBaseModel
 from qairt.api.configs._device_identifier import describe, without_password

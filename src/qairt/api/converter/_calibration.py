@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from qairt._compiler.conversion import Rewritten, derive
-from qairt._compiler.quantization.recipe import Method, Recipe, Sample
 from qairt._compiler.source import Source, arrays_key
-from qairt._errors import AccuracyWarning, ArgumentError, listed, warn
-from qairt._formats.digests import file_digest
+from qairt._core.digests import file_digest
+from qairt._core.errors import AccuracyWarning, ArgumentError, listed, warn
 from qairt._formats.encodings import read_encodings
+from qairt._quantization.recipe import Method, Recipe, Sample
 from qairt._runtime.inputs import detached
 from qairt.api._base import AISWBaseModel, lowercase
 from qairt.api.converter._dataset import read_samples, rereadable
@@ -23,7 +23,7 @@ from qairt.api.converter._dataset import read_samples, rereadable
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from qairt._compiler.passes.pipeline import PassContext
+    from qairt._graph.passes import PassContext
 
 # On which a binary is verified when it is saved.
 _KEPT_SAMPLES = 3
@@ -115,7 +115,7 @@ def quantized(
     with rereadable(config.dataset, read) as samples:
 
         def rewrite(model: "ir.Model", context: "PassContext") -> Rewritten:
-            from qairt._compiler.quantization.quantizer import quantize, require_known_names
+            from qairt._quantization.quantizer import quantize, require_known_names
 
             nodes = source.source_map.source
             require_known_names(model, given, {name for node in nodes for name in node.outputs})

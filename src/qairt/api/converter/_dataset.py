@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from qairt._compiler.quantization.recipe import Sample
 from qairt._compiler.source import Source
-from qairt._errors import ArgumentError, listed
+from qairt._core.errors import ArgumentError, listed
+from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt._formats.input_files import IMAGE_SUFFIXES, read_input_file
-from qairt._formats.tensors import Array, GraphSpec, TensorSpec
+from qairt._protocol.scratch import scratch_folder
+from qairt._quantization.recipe import Sample
 from qairt._runtime.feedback import Feedback
 from qairt._runtime.inputs import InputForm, detached
-from qairt._worker.scratch import scratch_folder
 
 _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".raw", ".bin"}
 

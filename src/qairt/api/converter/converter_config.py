@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, NonNegativeInt, PlainSerializer, PlainValidator, PositiveInt
 
-from qairt._formats.atomic import write_atomically
-from qairt._worker.scratch import scratch_parent
+from qairt._core.atomic import write_atomically
+from qairt._protocol.scratch import scratch_parent
 from qairt.api._base import BUILT_ON_IMPORT, AISWBaseModel, lowercase, uppercase
 from qairt.api.converter._calibration import CalibrationConfig
 

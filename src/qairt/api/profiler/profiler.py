@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextvars import Token
 from typing import Any, Self, TypeVar
 
-from qairt._errors import ArgumentError, suggest
+from qairt._core.errors import ArgumentError, suggest
 from qairt.api._base import ConfigEnum
 from qairt.api.configs._profiling import ProfilingData, ProfilingLevel, ProfilingOption
 from qairt.api.profiler._active import ACTIVE, Recording

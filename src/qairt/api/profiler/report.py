@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qairt._analysis.profile import summarize
-from qairt._analysis.profile_text import as_csv, as_dict, as_text
-from qairt._analysis.profile_trace import as_trace
-from qairt._errors import ArgumentError
-from qairt._formats.atomic import write_atomically
+from qairt._core.atomic import write_atomically
+from qairt._core.errors import ArgumentError
+from qairt._profiling.summary import summarize
+from qairt._profiling.text import as_csv, as_dict, as_text
+from qairt._profiling.trace import as_trace
 from qairt.api._base import ConfigEnum
 from qairt.api.configs._profiling import ProfilingData
 

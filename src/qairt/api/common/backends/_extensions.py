@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from qairt._errors import ArgumentError, UnsupportedError, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt.api.common.backends.aic.config import AicConfigHelper
 from qairt.api.common.backends.htp_mcp.config import (
     HtpMcpConfigHelper,

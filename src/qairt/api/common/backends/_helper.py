@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import BaseModel
 
-from qairt._worker.platforms import extension_library
+from qairt._protocol.platforms import extension_library
 
 
 class ConfigHelper:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from qairt._errors import listed, warn
+from qairt._core.errors import listed, warn
 from qairt.api.common.backends._helper import ConfigHelper
 from qairt.api.common.backends._section import JsonSection
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qairt._errors import ArgumentError, UnsupportedError, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt.api._base import ConfigEnum
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.model import Model

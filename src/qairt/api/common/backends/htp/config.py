@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr
 
-from qairt._errors import ArgumentError
+from qairt._core.errors import ArgumentError
 from qairt._formats.backend_json import JSON_KEYS, OTHER_SPELLINGS, htp_entry
 from qairt.api._base import AISWBaseModel, lowercase
 from qairt.api.common.backends._helper import ConfigHelper

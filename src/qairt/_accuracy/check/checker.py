@@ -1,0 +1,130 @@
+"""Says, without compiling, whether a model will run wholly and rightly on a chip's NPU."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from qairt._accuracy.check.report import CheckReport, Risk
+from qairt._accuracy.check.risks import risks_of
+from qairt._compiler.conversion import load_graph, specialize
+from qairt._compiler.legalize.precision import require_precision
+from qairt._compiler.lower.lowering import assess
+from qairt._compiler.request import CompileOptions
+from qairt._compiler.source import Source
+from qairt._core.chips import DEFAULT_CHIPSET, Chip, chip_named
+from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, listed
+from qairt._core.tensors import TensorSpec, format_shape
+
+# Large enough for most strides and windows, and small enough to be quick.
+_ASSUMED_LENGTH = 64
+_GIVE_SHAPES = "Give `samples`, or fix the shapes in `convert` with `define_symbol` or `batch`."
+
+
+def _assumed_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]]:
+    """1 for a batch, which is a dimension that comes first in some input or is named so."""
+    batches = {tensor.shape[0] for tensor in inputs if tensor.shape} - {None}
+
+    def size_of(axis: int, size: int | str | None) -> int:
+        if isinstance(size, int):
+            return size
+        is_batch = axis == 0 or size in batches or "batch" in (size or "").lower()
+        return 1 if is_batch else _ASSUMED_LENGTH
+
+    if unknown := [tensor.name for tensor in inputs if tensor.shape is None]:
+        raise ArgumentError(f"The model gives no shape for {listed(unknown)}. {_GIVE_SHAPES}")
+    return {
+        tensor.name: tuple(size_of(*dimension) for dimension in enumerate(tensor.shape or ()))
+        for tensor in inputs
+        if not tensor.is_fixed
+    }
+
+
+def _shape_note(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    specs = {tensor.name: tensor for tensor in source.spec.inputs}
+    changes = ", ".join(
+        f"{name!r} {format_shape(specs[name].shape)} as {format_shape(shape)}"
+        for name, shape in shapes.items()
+    )
+    origin = "the first sample's sizes" if source.samples() else "assumed sizes"
+    return (
+        f"The NPU needs fixed shapes, so open dimensions were checked with {origin}: {changes}. "
+        "A call compiles for the shapes that it gets; `compile` needs them fixed, with "
+        "`define_symbol` or `shapes`."
+    )
+
+
+def _as_called(source: Source, notes: list[str]) -> Source:
+    """The graph that a call would compile: with fixed shapes, and its parameters frozen."""
+    first = next(iter(source.samples()), None)
+    parameters = source.parameter_inputs
+    constants = {} if first is None else {name: first[name] for name in parameters}
+    data = tuple(tensor for tensor in source.spec.inputs if tensor.name not in constants)
+    if first is None:
+        shapes = _assumed_shapes(data)
+    else:
+        shapes = {tensor.name: first[tensor.name].shape for tensor in data if not tensor.is_fixed}
+    if shapes:
+        notes.append(_shape_note(source, shapes))
+    if parameters:
+        seen = (
+            "The first sample's values were used."
+            if constants
+            else "Their values are unknown here, so the nodes that read them may be rejected "
+            "needlessly: give `samples`."
+        )
+        notes.append(
+            f"These inputs only give axes, sizes or a branch: {listed(parameters)}. A call turns "
+            f"them into constants, and `compile` needs them in `constant_inputs`. {seen}"
+        )
+    return specialize(source, shapes, constants) if shapes or constants else source
+
+
+def _missing_precision(source: Source, chip: Chip) -> Risk | None:
+    if source.quantized:
+        try:
+            require_precision(load_graph(source), chip)
+        except UnsupportedError as error:
+            found, _, remedy = str(error).rpartition(". ")
+            return Risk("precision", "error", source.name, found, remedy)
+    elif chip.fp16 is False:
+        tensors = (*source.spec.inputs, *source.spec.outputs)
+        if any(tensor.dtype.kind == "f" for tensor in tensors):
+            found = f"{chip} has no floating point, and this is a float model."
+            remedy = "Quantize it with `qairt quantize`, or `convert(calibration_config=...)`."
+            return Risk("precision", "error", source.name, found, remedy)
+    return None
+
+
+def check_source(source: Source, chip: Chip) -> CheckReport:
+    """`source` carries the samples, if there are any."""
+    chip.require_htp()
+    report = CheckReport(source.name, chip.name, source.quantized)
+    notes: list[str] = []
+    risks = []
+    if missing := _missing_precision(source, chip):
+        risks.append(missing)
+        chip = chip_named(DEFAULT_CHIPSET)
+        notes.append(f"The nodes were checked for {chip.name}, which has this model's precision.")
+    is_guess = not source.samples() and not all(t.is_fixed for t in source.spec.inputs)
+    try:
+        called = _as_called(source, notes)
+        assessment = assess(called, CompileOptions(chip))
+    except (ArgumentError, CompileError) as error:
+        kind = "open dimensions" if is_guess else "compilation"
+        risks.append(Risk(kind, "error", source.name, str(error), _GIVE_SHAPES * is_guess))
+        return replace(report, risks=tuple(risks), notes=tuple(notes))
+
+    # On a chip without fp16, its range is no concern.
+    risks += [r for r in risks_of(called, assessment) if not missing or r.kind != "fp16 range"]
+    if is_guess and assessment.rejected:
+        notes.append(f"Nodes may be rejected only because of the assumed sizes. {_GIVE_SHAPES}")
+    if any(repair.repair == "rescale-measured" for repair in assessment.applied):
+        notes.append("'rescale-measured' only runs if `convert` is given these `samples` too.")
+    if not source.samples() and not source.quantized:
+        notes.append("No ranges were measured. Give `samples` to have every tensor checked.")
+    return replace(
+        report,
+        rejected=tuple(assessment.rejected),
+        risks=tuple(risks),
+        repairs=tuple(assessment.applied),
+        notes=tuple(notes),
+    )

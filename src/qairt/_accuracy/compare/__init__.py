@@ -1,0 +1,1 @@
+"""`compare`: each layer's error, and the reports of it."""

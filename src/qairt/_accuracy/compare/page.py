@@ -1,0 +1,126 @@
+"""A comparison as one HTML page, with no script and nothing to fetch."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+from qairt._accuracy.compare.plot import Series, plot
+from qairt._accuracy.compare.report import (
+    STAGE_TITLES,
+    Comparison,
+    Difference,
+    decibels,
+    describe_slice,
+)
+
+
+def page(report: Comparison) -> str:
+    style = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+    notes = "".join(f"<p>{escape(note)}</p>" for note in report.notes)
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{escape(report.model)}: qairt compare</title>
+<style>{style}</style>
+<h1>{escape(report.title)}</h1>
+<p id="verdict" class="{"right" if report.ok else "wrong"}">{escape(report.summary)}</p>
+{notes}
+{_outputs(report)}
+{_drift(report)}
+{_layers(report)}
+</html>
+"""
+
+
+def _table(
+    report: Comparison,
+    label: str,
+    names: Sequence[str],
+    figures: Sequence[str],
+    rows: Iterable[str],
+) -> str:
+    head = "".join(f'<th rowspan="2" class="name">{name}</th>' for name in names)
+    head += "".join(
+        f'<th colspan="{len(figures)}" class="start {stage}">{STAGE_TITLES[stage]}</th>'
+        for stage in report.stages
+    )
+    below = _cells(figures, "th") * len(report.stages)
+    return (
+        f'<div class="scrolls"><table id="{label}"><thead><tr>{head}</tr><tr>{below}</tr></thead>\n'
+        f"<tbody>{''.join(rows)}</tbody></table></div>"
+    )
+
+
+def _cells(texts: Sequence[str], tag: str = "td") -> str:
+    first, *rest = texts
+    return f'<{tag} class="start">{first}</{tag}>' + "".join(f"<{tag}>{t}</{tag}>" for t in rest)
+
+
+def _figures(difference: Difference) -> list[str]:
+    sqnr_db, largest, worst = difference
+    return [decibels(sqnr_db), f"{largest:.3g}", describe_slice(worst)]
+
+
+def _row(label: str, names: Sequence[str], figures: Iterable[Sequence[str]], wrong: bool) -> str:
+    cells = "".join(f'<td class="name">{escape(name)}</td>' for name in names)
+    marked = ' class="wrong"' * wrong
+    return f'<tr id="{label}"{marked}>{cells}{"".join(map(_cells, figures))}</tr>\n'
+
+
+def _outputs(report: Comparison) -> str:
+    rows = (
+        _row(
+            f"output-{index}",
+            [output.name],
+            map(_figures, output.stages.values()),
+            bool(output.wrong_in),
+        )
+        for index, output in enumerate(report.outputs.values())
+    )
+    figures = ["SQNR dB", "Largest error", "Worst slice dB"]
+    return "<h2>Outputs</h2>" + _table(report, "outputs", ["Output"], figures, rows)
+
+
+def _drift(report: Comparison) -> str:
+    plots = "".join(
+        f"<h3>{escape(output.name)}</h3>"
+        + plot([Series(STAGE_TITLES[s], f"{s} line", db) for s, db in output.drift.items()], "Step")
+        for output in report.outputs.values()
+        if output.drift
+    )
+    return (
+        plots
+        and f"<h2>Drift over the stream</h2><p>Each stage feeds its own state back.</p>{plots}"
+    )
+
+
+def _layers(report: Comparison) -> str:
+    layers = report.layers
+    if not layers:
+        return ""
+    series = []
+    for stage in report.stages:
+        total = [layer.total[stage].sqnr_db for layer in layers]
+        own = [layer.own[stage].sqnr_db for layer in layers]
+        series.append(Series(f"{STAGE_TITLES[stage]}, all error", f"{stage} line", total))
+        series.append(Series(f"{STAGE_TITLES[stage]}, own error", f"{stage} dots", own))
+    wrong = {index for index, layer in enumerate(layers) if layer.wrong_in}
+    rows = (
+        _row(
+            f"layer-{index}",
+            [f"{index}. {layer.name}", layer.op_type],
+            ([decibels(layer.total[s].sqnr_db), *_figures(layer.own[s])] for s in report.stages),
+            index in wrong,
+        )
+        for index, layer in enumerate(layers)
+    )
+    figures = ["All dB", "Own dB", "Largest own", "Worst slice dB"]
+    return (
+        "<h2>Error by layer</h2><p>Higher is better, and exact layers are drawn at the top. A line "
+        "includes the error inherited from earlier layers; a dot is the layer's own. Click the "
+        "plot to go to a layer's row.</p>"
+        + plot(series, "Layer", [layer.name for layer in layers], wrong)
+        + _table(report, "layers", ["Layer", "Operator"], figures, rows)
+    )

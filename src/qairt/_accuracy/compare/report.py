@@ -1,0 +1,203 @@
+"""What `qairt.compare` found."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qairt._core.atomic import write_atomically
+from qairt._core.errors import ArgumentError
+from qairt._core.metrics import Slice
+
+QUANTIZED, HTP = "quantized", "HTP"
+STAGE_TITLES = {QUANTIZED: "Quantized on CPU", HTP: "HTP"}
+
+
+class Difference(NamedTuple):
+    """How far a tensor is from the float model's, over all samples."""
+
+    sqnr_db: float
+    largest_error: float
+    worst_slice: Slice | None
+
+    def to_dict(self) -> dict[str, Any]:
+        worst = self.worst_slice
+        return {
+            "sqnr_db": _finite(self.sqnr_db),
+            "largest_error": _finite(self.largest_error),
+            "worst_slice": worst and worst._asdict() | {"sqnr_db": _finite(worst.sqnr_db)},
+        }
+
+
+class OutputComparison(NamedTuple):
+    name: str
+    stages: dict[str, Difference]
+    drift: dict[str, list[float]]
+    """With `state`: the SQNR at each step of the stream."""
+    wrong_in: str | None
+
+
+class LayerComparison(NamedTuple):
+    """Source nodes that are computed as one, and the tensor that they yield."""
+
+    name: str
+    op_type: str
+    nodes: tuple[str, ...]
+    tensor: str
+    total: dict[str, Difference]
+    """The layer's own error together with what it inherited."""
+    own: dict[str, Difference]
+    """The error against a float layer that is given the same inputs."""
+    wrong_in: str | None
+    """The first stage in which its own error is more than the precision explains."""
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Each stage, "quantized" (on the CPU) and "HTP", against the float model on the CPU."""
+
+    model: str
+    chipset: str | None
+    emulated: bool
+    device: str | None
+    samples: int
+    stages: tuple[str, ...]
+    outputs: dict[str, OutputComparison]
+    layers: tuple[LayerComparison, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def first_wrong_layer(self) -> LayerComparison | None:
+        return next((layer for layer in self.layers if layer.wrong_in), None)
+
+    @property
+    def ok(self) -> bool:
+        return not (self.first_wrong_layer or any(out.wrong_in for out in self.outputs.values()))
+
+    @property
+    def title(self) -> str:
+        place = "emulated" if self.emulated else self.device or "this machine"
+        samples = f"{self.samples} sample{'s' * (self.samples != 1)}"
+        return f"{self.model} on {self.chipset} ({place}) against float on CPU, {samples}"
+
+    @property
+    def summary(self) -> str:
+        if layer := self.first_wrong_layer:
+            return _blame(layer)
+        found = "No layer or output goes wrong." if self.layers else "No output goes wrong."
+        if output := next((item for item in self.outputs.values() if item.wrong_in), None):
+            stage = output.wrong_in or HTP
+            found = (
+                f"Output {output.name!r} is wrong {_where(stage)}: {_extent(output.stages[stage])}."
+            )
+            if steps := output.drift.get(stage):
+                found += (
+                    f" It starts at {decibels(steps[0])} dB and ends at {decibels(steps[-1])} dB."
+                )
+            found += " No single layer is to blame." * bool(self.layers)
+        noisiest = min(self.layers, key=lambda item: item.own[HTP].sqnr_db, default=None)
+        if noisiest is None or noisiest.own[HTP].sqnr_db == math.inf:
+            return found
+        own = decibels(noisiest.own[HTP].sqnr_db)
+        return f"{found} The noisiest layer is {noisiest.name!r}, at {own} dB of its own."
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, which has no infinity: that is the text "inf" or "-inf"."""
+        first = self.first_wrong_layer
+        return vars(self) | {
+            "ok": self.ok,
+            "summary": self.summary,
+            "first_wrong_layer": first and first.name,
+            "stages": list(self.stages),
+            "notes": list(self.notes),
+            "outputs": {
+                name: {
+                    "stages": _by_stage(output.stages),
+                    "drift": {s: list(map(_finite, steps)) for s, steps in output.drift.items()},
+                    "wrong_in": output.wrong_in,
+                }
+                for name, output in self.outputs.items()
+            },
+            "layers": [
+                layer._asdict()
+                | {
+                    "nodes": list(layer.nodes),
+                    "total": _by_stage(layer.total),
+                    "own": _by_stage(layer.own),
+                }
+                for layer in self.layers
+            ],
+        }
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        from qairt._accuracy.compare.page import page
+
+        return page(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write an .html page or a .json file."""
+        target = report_path(path)
+        is_json = target.suffix.lower() == ".json"
+        text = json.dumps(self.to_dict(), indent=2) + "\n" if is_json else self.to_html()
+        write_atomically(target, text.encode())
+        return target
+
+    def __str__(self) -> str:
+        from qairt._accuracy.compare.text import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {self.title}. {self.summary}>"
+
+
+def report_path(path: str | os.PathLike[str]) -> Path:
+    if Path(path).suffix.lower() not in (".html", ".htm", ".json"):
+        raise ArgumentError(
+            f"Cannot save a comparison as '{path}'. End the name in .html or .json."
+        )
+    return Path(path)
+
+
+def decibels(value: float) -> str:
+    return "exact" if value == math.inf else f"{value:.1f}"
+
+
+def describe_slice(worst: Slice | None) -> str:
+    if worst is None:
+        return ""
+    return f"[{':,' * worst.axis}{worst.position}] {decibels(worst.sqnr_db)}"
+
+
+def _finite(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)
+
+
+def _by_stage(differences: dict[str, Difference]) -> dict[str, Any]:
+    return {stage: difference.to_dict() for stage, difference in differences.items()}
+
+
+def _where(stage: str) -> str:
+    return "on HTP" if stage == HTP else "once quantized, already on the CPU"
+
+
+def _extent(difference: Difference) -> str:
+    worst = difference.worst_slice
+    part = f", and {decibels(worst.sqnr_db)} dB at {worst}" if worst else ""
+    return f"{decibels(difference.sqnr_db)} dB in all{part}"
+
+
+def _blame(layer: LayerComparison) -> str:
+    stage = layer.wrong_in or HTP
+    remedy = (
+        "Check its encodings and the calibration data, or widen it with target_sqnr_db."
+        if stage == QUANTIZED
+        else "Check that the binary is this model's and that the values suit the precision."
+    )
+    return (
+        f"The first layer that goes wrong is {layer.name!r} ({layer.op_type}), {_where(stage)}. "
+        f"Its own SQNR, without what it inherits, is {_extent(layer.own[stage])}. {remedy}"
+    )

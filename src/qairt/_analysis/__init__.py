@@ -1,1 +1,0 @@
-"""Reports on a model: what will run, how accurately, and where the time goes."""

@@ -1,0 +1,1 @@
+"""What each backend compiles and loads, behind one interface."""

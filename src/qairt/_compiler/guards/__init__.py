@@ -1,0 +1,1 @@
+"""What is worked out at compile time so that an overflow can be told at run time."""

@@ -1,0 +1,206 @@
+"""Writes down how the range of each of a graph's tensors follows from those before it."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._core.range_proof import UNBOUNDED, Bound, Interval
+from qairt._core.tensors import Array
+from qairt._graph.expressions import MOVES, RESHAPES, op_of, operands, scalar_of
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of
+
+_WITHIN: dict[str, Interval] = {
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax", "Not", "And", "Or", "Xor"), (0, 1)),
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), (0, 1)),
+    **dict.fromkeys(("Tanh", "Sin", "Cos", "Erf", "Sign", "LpNormalization"), (-1, 1)),
+    # The logarithms of float32's smallest and largest numbers.
+    "Log": (-104, 89),
+}
+_OF_ALL_OPERANDS = {
+    "Add": "add",
+    "Sum": "add",
+    "Sub": "subtract",
+    "Max": "max",
+    "Min": "min",
+    "Concat": "hull",
+    "Mean": "hull",
+    "Abs": "abs",
+    "Exp": "exp",
+    "Reciprocal": "invert",
+}
+# Each element of the output lies between two of the first input's.
+_SELECTING = MOVES - {"Trilu"} | {
+    *("ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "GlobalMaxPool", "GlobalAveragePool"),
+}
+# Each element of the output is an input's, times a number in this interval.
+_SCALING: dict[str, Interval] = {
+    **dict.fromkeys(("AveragePool", "Trilu", "Gelu", "HardSwish"), (0, 1)),
+    "Neg": (-1, -1),
+    # A cubic filter overshoots.
+    "Resize": (-2, 2),
+}
+_NORMS = frozenset(
+    f"{kind}Normalization" for kind in ("Layer", "SimplifiedLayer", "RMS", "Instance")
+)
+
+
+def list_bounds(node: ir.Node) -> Iterator[Bound]:
+    """Those of its constants, of any steps on the way, and of its outputs, in that order."""
+    for value in filter(None, node.inputs):
+        if (contents := constant_of(value)) is not None:
+            yield Bound(name_of(value), "within", (), _find_extremes(contents))
+    if node.op_type in MOVES and node.domain == "":
+        yield from (Bound(name_of(v), "hull", [name_of(operands(v)[0])]) for v in node.outputs)
+        return
+    first, *others = node.outputs
+    known = node.domain in ("", "com.microsoft")
+    chain = _describe(node) if known else []
+    previous: list[str] = []
+    for index, (rule, inputs, numbers) in enumerate(chain or [("within", [], UNBOUNDED)], 1):
+        name = name_of(first) + (f"/bound{index}" if index < len(chain) else "")
+        yield Bound(name, rule, [*previous, *map(name_of, inputs)], tuple(map(float, numbers)))
+        previous = [name]
+    yield from (Bound(name_of(value), "within", (), UNBOUNDED) for value in others)
+
+
+_Step = tuple[str, list[ir.Value], tuple[float, ...]]
+
+
+def _describe(node: ir.Node) -> list[_Step]:
+    """Rules, each of which takes the result of the last before its own operands."""
+    op, given = node.op_type, operands(node.outputs[0])
+    data, size = given[:1], _count_elements(given[0]) if given else 1
+    if op in _WITHIN:
+        return [("within", [], _WITHIN[op])]
+    if op in _OF_ALL_OPERANDS:
+        return [(_OF_ALL_OPERANDS[op], given, ())]
+    if op in _SELECTING:
+        return [("hull", data, ())]
+    if op in _SCALING:
+        return [("scale", data, _SCALING[op])]
+    if op in _NORMS:
+        # No element of a normalized group exceeds the root of its size.
+        shape = fixed_shape_of(given[0]) or ()
+        axis = 2 if op == "InstanceNormalization" else node.attributes.get_int("axis", -1)
+        root = math.sqrt(math.prod(shape[axis:])) if shape else math.inf
+        return [("within", [], (-root, root)), ("multiply", given[1:2], ()), ("add", given[2:], ())]
+    if op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return _describe_product(node, given)
+    match op:
+        case "BatchNormalization":
+            return _describe_batch_norm(node, given)
+        case "Relu":
+            return [("within", [], (0, 0)), ("max", data, ())]
+        case "Clip":
+            low, high = ([value] if value else [] for value in [*node.inputs, None, None][1:3])
+            return [("max", data + low, ()), ("min", high, ())]
+        case "Cast" if node.outputs[0].dtype == ir.DataType.BOOL:
+            return [("within", [], (0, 1))]
+        case "Cast" if node.outputs[0].dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            return [("hull", data, ())]
+        case "Floor" | "Ceil" | "Round":
+            return [("within", [], (-1, 1)), ("add", data, ())]
+        case "Where":
+            return [("hull", given[1:], ())]
+        case "Pad":
+            fill = [value for value in node.inputs[2:3] if value]
+            return [("within", [], (0, 0)), ("hull", data + fill, ())]
+        case "LeakyRelu":
+            slope = node.attributes.get_float("alpha", 0.01)
+            return [("scale", data, (slope, slope)), ("hull", data, ())]
+        case "PRelu":
+            return [("multiply", given, ()), ("hull", data, ())]
+        case "Mul":
+            return [("raise", data, (2,)) if given[0] is given[1] else ("multiply", given, ())]
+        case "Div":
+            return [("invert", given[1:], ()), ("multiply", data, ())]
+        case "Sqrt":
+            return [("raise", data, (0.5,))]
+        case "Pow" if (exponent := scalar_of(given[1])) is not None:
+            return [("raise", data, (exponent,))]
+        case "ReduceSum":
+            sums = math.prod(fixed_shape_of(node.outputs[0]) or [1])
+            return [("scale", data, (1, size / max(sums, 1)))]
+    return []
+
+
+def _describe_product(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
+    op, (left, right, *bias) = node.op_type, given
+    alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+    weights, shape = constant_of(right), fixed_shape_of(left)
+    if beta != 1 or not shape:
+        return []
+    steps: list[_Step]
+    is_by_rows = op in ("Gemm", "MatMul") and not node.attributes.get_int("transA", 0)
+    if weights is not None and weights.ndim > 1 and weights.size:
+        by_output = _arrange_by_output(node, weights)
+        peak = _bound_normalized_product(left, by_output) if is_by_rows else None
+        steps = [_weigh(left, by_output) if peak is None else ("within", [], (-peak, peak))]
+    elif is_by_rows and _is_along_rows(left, "Softmax"):
+        # A weighted mean of the rows on the right.
+        steps = [("hull", [right], ())]
+    elif op in ("Gemm", "MatMul"):
+        terms = shape[0] if node.attributes.get_int("transA", 0) else shape[-1]
+        steps = [("multiply", [left, right], ()), ("scale", [], (1, terms))]
+    else:
+        return []
+    return [*steps, ("scale", [], (alpha, alpha)), ("add", bias, ())]
+
+
+def _weigh(data: ir.Value, by_output: Array) -> _Step:
+    sums = (np.maximum(sign * by_output, 0).sum(-1, np.float64).max() for sign in (1, -1))
+    return "weigh", [data], tuple(sums)
+
+
+def _is_along_rows(value: ir.Value, operator: str) -> bool:
+    node = value.producer()
+    if node is None or op_of(value) != operator or value is not node.outputs[0] or not value.shape:
+        return False
+    return node.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1)
+
+
+def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
+    """A normalized row has a known length, which bounds a product far better than its peak does."""
+    length = by_output.shape[-1]
+    while op_of(data) in RESHAPES and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length:
+        data = operands(data)[0]
+    if not _is_along_rows(data, "LayerNormalization"):
+        return None
+    gain, shift, *_ = *map(constant_of, operands(data)[1:]), np.zeros(length)
+    if gain is None or shift is None or (gain.shape, shift.shape) != ((length,), (length,)):
+        return None
+    reach = math.sqrt(length) * np.linalg.norm(by_output * gain.astype(np.float32), axis=-1)
+    return float((reach + np.abs(by_output @ shift.astype(np.float32))).max())
+
+
+def _describe_batch_norm(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
+    data, *parameters = given
+    arrays = [array.astype(float) for array in map(constant_of, parameters) if array is not None]
+    if len(arrays) != 4:
+        return []
+    scale, bias, mean, variance = arrays
+    gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+    shift = bias - mean * gain
+    return [("scale", [data], _find_extremes(gain)), ("shift", [], _find_extremes(shift))]
+
+
+def _arrange_by_output(node: ir.Node, weights: Array) -> Array:
+    """The weights, with those that meet in one element of the output along the last axis."""
+    if node.op_type == "ConvTranspose":
+        weights = weights.swapaxes(0, 1)
+    if node.op_type.startswith("Conv"):
+        return weights.reshape(len(weights), -1)
+    return weights if node.attributes.get_int("transB", 0) else weights.swapaxes(-1, -2)
+
+
+def _find_extremes(contents: Array) -> Interval:
+    if contents.dtype.kind not in "biuf" or not contents.size:
+        return UNBOUNDED
+    return float(contents.min()), float(contents.max())
+
+
+def _count_elements(value: ir.Value) -> float:
+    shape = fixed_shape_of(value)
+    return math.inf if shape is None else math.prod(shape)

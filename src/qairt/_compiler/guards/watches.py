@@ -1,0 +1,198 @@
+"""Adds watches to a float graph: readings of the few tensors whose range no proof gives.
+
+A watch costs a pass over its tensor, so one is placed only where bounds alone would pass fp16's
+range. Placing them assumes typical sizes; the proof is later made with the sizes that were read.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.guards.bounds import list_bounds
+from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
+from qairt._core.range_proof import (
+    UNBOUNDED,
+    WATCHES,
+    Bound,
+    Interval,
+    RangeProof,
+    measure_floor,
+    measure_peak,
+    narrow,
+)
+from qairt._formats.manifest import Binding
+from qairt._graph.editing import Writer
+from qairt._graph.expressions import (
+    MOVES,
+    as_multiple,
+    is_float,
+    only_user,
+    op_of,
+    operands,
+    scalar_of,
+)
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, spec_of, tidy
+from qairt._graph.passes import PassContext
+from qairt._quantization.prepare import fold_batch_norms
+
+_TYPICAL: Interval = (-16.0, 16.0)
+# From here fp16 rounds an angle by a sixtieth of a radian.
+_LARGEST_ANGLE = 64.0
+# From here it puts one number in a hundred on the other side of a whole one.
+_LARGEST_ROUNDED = 16.0
+_MAGNIFYING = ("Log", "Reciprocal", "Div", "Sign", "LpNormalization")
+
+
+def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
+    """The proof, and the binding of the new output if there is one."""
+    # ONNX Runtime folds these too, unless a watch is in between.
+    fold_batch_norms(model, PassContext(), pinned=())
+    placer = _Placer(model.graph)
+    for node in model.graph:
+        placer.visit(node)
+    proof = RangeProof(
+        list(placer.bounds.values()),
+        list(map(name_of, placer.peaks)),
+        list(map(name_of, placer.floors)),
+    )
+    if not (placer.peaks or placer.floors):
+        return proof, []
+    writer = Writer(model.graph[-1], ir.DataType.FLOAT)
+    readings = [
+        *(_read(writer, value, "ReduceMax") for value in placer.peaks),
+        *(_read(writer, value, "ReduceMin") for value in placer.floors),
+    ]
+    output = readings[0]
+    if len(readings) > 1:
+        output = writer.add("Concat", *readings, shape=[len(readings)], axis=0)
+    output.name = WATCHES
+    model.graph.outputs.append(output)
+    tidy(model)
+    return proof, [Binding(spec_of(output), WATCHES, debug_only=True)]
+
+
+class _Placer:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.bounds: dict[str, Bound] = {}
+        self.peaks: dict[ir.Value, None] = {}
+        self.floors: dict[ir.Value, None] = {}
+        # Integers that enter a graph's arithmetic are nearly always a mask.
+        self._known = {name_of(v): _TYPICAL if is_float(v) else (0.0, 1.0) for v in graph.inputs}
+        # Inputs and outputs are read on the host.
+        self._observed = {name_of(value) for value in (*graph.inputs, *graph.outputs)}
+        self.bounds = {name: Bound(name, "within", (), UNBOUNDED) for name in self._known}
+
+    def visit(self, node: ir.Node) -> None:
+        bounds = [bound for bound in list_bounds(node) if bound.tensor not in self.bounds]
+        self.bounds |= {bound.tensor: bound for bound in bounds}
+        self._compute(bounds)
+        for value in _list_magnified(node):
+            self._require_floor(value)
+        for value, ceiling in _list_ceilings(node):
+            self._require_ceiling(value, ceiling)
+        self._compute(bounds)
+        for output in filter(is_float, node.outputs):
+            user = only_user(output)
+            # What saturates below zero is cut off, and a watch after the Relu needs no Abs.
+            if user is None or user.op_type != "Relu":
+                self._watch_a_cheaper_operand(output, bounds)
+                self._require_ceiling(output, FP16_MAX)
+
+    def _compute(self, bounds: list[Bound]) -> None:
+        for bound in bounds:
+            observed = _TYPICAL if bound.tensor in self._observed else UNBOUNDED
+            self._known[bound.tensor] = narrow(bound.compute(self._known), observed)
+
+    def _watch_a_cheaper_operand(self, output: ir.Value, bounds: list[Bound]) -> None:
+        """One that is rectified, or smaller, may keep the output in range for less."""
+        if measure_peak(self._known[name_of(output)]) <= FP16_MAX:
+            return
+        for value in sorted(filter(is_float, operands(output)), key=_estimate_cost):
+            name = name_of(value)
+            if name in self._observed or _estimate_cost(value) >= _estimate_cost(output):
+                continue
+            before, self._known[name] = self._known[name], narrow(self._known[name], _TYPICAL)
+            self._compute([bound for bound in bounds if bound.tensor != name])
+            if measure_peak(self._known[name_of(output)]) <= FP16_MAX:
+                self._watch(value)
+                return
+            self._known[name] = before
+            self._compute(bounds)
+
+    def _watch(self, value: ir.Value) -> None:
+        self.peaks[value] = None
+        self._observed.add(name := name_of(value))
+        self._known[name] = narrow(self._known[name], _TYPICAL)
+
+    def _require_ceiling(self, value: ir.Value, ceiling: float) -> None:
+        bound = self.bounds[name := name_of(value)]
+        self.bounds[name] = bound._replace(ceiling=min(ceiling, bound.ceiling))
+        if measure_peak(self._known[name]) > ceiling and _estimate_cost(value) < math.inf:
+            self._watch(value)
+
+    def _require_floor(self, value: ir.Value) -> None:
+        name = name_of(value)
+        if measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL:
+            self.bounds[name] = self.bounds[name]._replace(floor=FP16_SMALLEST_NORMAL)
+        elif constant_of(value) is None:
+            self.floors[value] = None
+
+
+def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
+    """The tensors whose smallest elements decide the node's result."""
+    given = operands(node.outputs[0])
+    inverts = node.op_type == "Pow" and (scalar_of(given[1]) or -1) < 0
+    if not (inverts or node.op_type in _MAGNIFYING):
+        return
+    value = last = given[1] if node.op_type == "Div" else given[0]
+    if not is_float(value):
+        return
+    yield value
+    # A root or a factor can lift a number that has already lost its digits.
+    while (multiple := as_multiple(value)) or op_of(value) in MOVES | {"Sqrt"}:
+        value = multiple[0] if multiple else operands(value)[0]
+    if value is not last:
+        yield value
+
+
+def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
+    """Operands that must stay smaller than fp16's range."""
+    given = operands(node.outputs[0])
+    if node.op_type in ("Div", "Reciprocal") and is_float(given[-1]):
+        yield given[-1], LARGEST_DIVISOR
+    elif node.op_type in ("Sin", "Cos"):
+        yield given[0], _LARGEST_ANGLE
+    elif node.op_type in ("Round", "Floor", "Ceil"):
+        yield given[0], _LARGEST_ROUNDED
+
+
+def _is_rectified(value: ir.Value) -> bool:
+    while op_of(value) in MOVES | {"MaxPool"}:
+        value = operands(value)[0]
+    return op_of(value) in ("Relu", "Abs", "Exp")
+
+
+def _estimate_cost(value: ir.Value) -> float:
+    shape = fixed_shape_of(value)
+    if shape is None or 0 in shape or constant_of(value) is not None:
+        return math.inf
+    return math.prod(shape) * (1 if _is_rectified(value) else 2)
+
+
+def _read(writer: Writer, value: ir.Value, reduction: str) -> ir.Value:
+    if value.dtype != ir.DataType.FLOAT:
+        value = writer.add("Cast", value, to=ir.DataType.FLOAT)
+    if not _is_rectified(value):
+        value = writer.add("Abs", value)
+    shape = fixed_shape_of(value) or ()
+    if len(shape) > 4:
+        value = writer.reshape(value, shape := (int(np.prod(shape[:-3])), *shape[-3:]))
+    if len(shape) == 4 and 1 < math.prod(shape[2:]) < math.prod(shape):
+        # Over a picture's rows and columns first, it takes a third of the cycles.
+        value = writer.reduce(reduction, value, (2, 3))
+    if math.prod(shape) > 1:
+        value = writer.reduce(reduction, value, range(len(shape)))
+    # A copy, so that a watched tensor of one element keeps its name.
+    return writer.add("Identity", writer.reshape(value, [1]))

@@ -1,0 +1,224 @@
+"""The span of magnitudes that each tensor must hold for the samples to come out right.
+
+The top is its peak. The bottom is the smallest magnitude whose digits still reach an output, found
+for each sample by going back from the outputs. For most tensors that is about the sample's own
+peak. For a divisor it is the smallest element, and for a term beside a larger one it is above the
+peak, as for the product with a closed gate.
+"""
+
+import collections
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.legalize.numeric.homogeneity import (
+    INVARIANT,
+    LINEAR,
+    SUMS_OF_PRODUCTS,
+    find_float_inputs,
+    find_scaling_inputs,
+    powers_of,
+)
+from qairt._compiler.legalize.numeric.masks import find_fed_masks, masked_among
+from qairt._compiler.legalize.numeric.measuring import peak_of, tensors_on
+from qairt._core.metrics import FP16_MAX
+from qairt._core.tensors import Array
+from qairt._graph.expressions import is_float
+from qairt._graph.graphs import constant_of, name_of, operator_of
+
+# All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
+# left as room for data that the samples did not show, and for a tensor's smaller elements.
+_HIGHEST, _LOWEST = 14, -12
+_AFTER_SHRINKING, _AFTER_GROWING = 11, -2
+# Samples that lie too far apart for that take the room: a fifth of it at the top, up to here.
+_SHARE_OF_THE_TOP, _LAST_RESORT = 0.2, 15.9
+# The smallest element of a tensor needs no room below it.
+_ROOM_BELOW = 2
+# Within one sample, what is further under the peak is given up, to keep the room at the top.
+_WIDEST_SPAN = 28
+# A need this near the peak counts as the peak, or it would sink with each layer that it passes.
+_NEAR_THE_PEAK = 6
+# A convolution takes all under -14 for zero, so it needs this much more room below.
+_FLUSHED_BITS = 4
+# What looks like a mask may be data. Up to this size, it does no harm to rescale it.
+_LARGEST_DATA = 2**22
+# In deviations. The NPU's norms take the variance as a difference of squares, which then cancel.
+_FARTHEST_MEAN = 100
+# An element decides these however small it is, but needs none of its digits.
+BY_SIGN = frozenset("Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Sign".split())
+_DIGITS = 10
+# Functions that are about proportional to a small input.
+_THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "Tanh"})
+
+
+class Extent(NamedTuple):
+    """Magnitudes as powers of two. The default is that of zeros, which fit anywhere."""
+
+    low: float = math.inf
+    high: float = -math.inf
+
+    def join(self, other: "Extent") -> "Extent":
+        return Extent(min(self.low, other.low), max(self.high, other.high))
+
+    def shift(self, shift: float) -> "Extent":
+        """The extent of the tensor divided by `2**shift`."""
+        return Extent(self.low - shift, self.high - shift)
+
+    def find_shift(self, reserve: float = 0) -> int:
+        """The shift that suits it best; 0 if it fits. `reserve` bits at the top stay unused."""
+        low, high = self.low, self.high + reserve
+        if high <= _HIGHEST and low >= _LOWEST:
+            return 0
+        least, most = high - _AFTER_SHRINKING, low - _AFTER_GROWING
+        if least <= most:
+            return math.ceil(least) if least > 0 else math.floor(most)
+        top = min(_AFTER_SHRINKING + (least - most) * _SHARE_OF_THE_TOP, _LAST_RESORT)
+        return math.ceil(high - top)
+
+    def find_room(self, is_shrinking: bool) -> float:
+        """By how many bits the tensor can shrink, or else grow, and still fit."""
+        return self.low - _LOWEST if is_shrinking else _HIGHEST - self.high
+
+
+class _Sizes(NamedTuple):
+    """What one sample shows of a tensor. Zeros and infinities tell nothing, and are left out."""
+
+    smallest: float
+    peak: float
+    has_both_signs: bool
+
+
+class Measurements(NamedTuple):
+    extents: dict[ir.Value, Extent]
+    """Of each float tensor, the constants among them."""
+    masked: set[ir.Value]
+    """The tensors that are large only by a mask, and may saturate."""
+    off_centre: set[ir.Node]
+    """The norms whose mean is too far above their deviation for the NPU's kernels."""
+
+
+def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurements:
+    graph = model.graph
+    made = [value for node in graph for value in node.outputs if is_float(value)]
+    read = (value for node in graph for value in find_float_inputs(node).values())
+    constants = {
+        v: _find_sizes(c) for v in dict.fromkeys(read) if (c := constant_of(v)) is not None
+    }
+    fed = list(filter(is_float, graph.inputs))
+    extents = dict.fromkeys([*constants, *fed, *made], Extent())
+    off_centre: set[ir.Node] = set()
+    for tensors in tensors_on(model, samples, list(map(name_of, made))):
+        off_centre.update(node for node in graph if _is_off_centre(node, tensors))
+        sizes = constants | {value: _find_sizes(tensors[name_of(value)]) for value in [*fed, *made]}
+        needs = _find_needs(graph, sizes)
+        for value, extent in extents.items():
+            extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
+    convolutions = [node for node in graph if operator_of(node) in ("Conv", "ConvTranspose")]
+    for value in {v for n in convolutions for v in (*n.inputs[:2], *n.outputs) if v in extents}:
+        assert value is not None
+        extents[value] = extents[value]._replace(low=extents[value].low - _FLUSHED_BITS)
+    peaks = {value: 2 ** extents[value].high for value in [*fed, *made]}
+    masked = masked_among(peaks, find_fed_masks(samples))
+    masked -= {value for value in masked if FP16_MAX < peaks[value] < _LARGEST_DATA}
+    return Measurements(extents, masked, off_centre)
+
+
+def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
+    """The axes over which a norm subtracts the mean; none for any other node."""
+    rank = len(node.outputs[0].shape or ())
+    if rank and operator_of(node) == "LayerNormalization":
+        return tuple(range(node.attributes.get_int("axis", -1) % rank, rank))
+    return tuple(range(2, rank)) if operator_of(node) == "InstanceNormalization" else ()
+
+
+def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:
+    axes = find_centred_axes(node)
+    data = tensors.get(name_of(node.inputs[0])) if axes and node.inputs[0] else None
+    if data is None:
+        return False
+    with np.errstate(all="ignore"):
+        variance = data.var(axes, np.float64) + node.attributes.get_float("epsilon", 1e-5)
+        return bool((np.abs(data.mean(axes, np.float64)) > _FARTHEST_MEAN * variance**0.5).any())
+
+
+def _find_sizes(array: Array) -> _Sizes:
+    magnitudes = np.abs(array)
+    peak = peak_of(magnitudes)
+    if not 0 < peak < math.inf:
+        peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+    if peak == 0:
+        return _Sizes(math.inf, -math.inf, False)
+    smallest = magnitudes.min(initial=peak, where=magnitudes > 0)
+    return _Sizes(math.log2(smallest), math.log2(peak), bool(array.min() < 0 < array.max()))
+
+
+def _find_needs(graph: ir.Graph, sizes: Mapping[ir.Value, _Sizes]) -> dict[ir.Value, float]:
+    """For one sample, the magnitude at which each tensor must still have all its digits."""
+    needs: dict[ir.Value, float] = collections.defaultdict(lambda: math.inf)
+
+    def require(value: ir.Value, need: float) -> None:
+        smallest, peak, _ = sizes[value]
+        least = max(min(smallest + _ROOM_BELOW, peak), peak - _WIDEST_SPAN)
+        if peak > -math.inf:
+            needs[value] = min(needs[value], max(need, least))
+
+    for value in filter(is_float, graph.outputs):
+        if value in sizes:
+            require(value, sizes[value].peak)
+    for node in reversed(graph):
+        # Indices and decisions always matter.
+        need = min(needs[value] if is_float(value) else -math.inf for value in node.outputs)
+        if need < math.inf:
+            for value, own in _pass_back(node, need, sizes):
+                require(value, own)
+    return needs
+
+
+def _pass_back(
+    node: ir.Node, need: float, sizes: Mapping[ir.Value, _Sizes]
+) -> Iterator[tuple[ir.Value, float]]:
+    """What a node needs of its inputs, if its result is needed down to `need`."""
+    operator, inputs, result = operator_of(node), find_float_inputs(node), node.outputs[0]
+    powers = powers_of(node)
+    if powers and all(index in inputs for index in range(len(powers))):
+        factors = [inputs[index] for index in range(len(powers))]
+        is_mixed = operator in SUMS_OF_PRODUCTS and any(sizes[v].has_both_signs for v in factors)
+        own = _share_among(need, sizes[result], [sizes[v] for v in factors], powers, is_mixed)
+        yield from zip(factors, own, strict=True)
+        yield from ((value, need) for index, value in inputs.items() if index >= len(powers))
+    elif operator in BY_SIGN:
+        yield from ((v, min(sizes[v].peak, sizes[v].smallest + _DIGITS)) for v in inputs.values())
+    elif operator == "PRelu" and len(inputs) == 2:
+        yield inputs[0], need - max(sizes[inputs[1]].peak, 0)
+        yield inputs[1], max(need - sizes[inputs[0]].peak, sizes[inputs[1]].peak)
+    elif operator in LINEAR or operator in INVARIANT:
+        data = find_scaling_inputs(node)
+        for index, value in inputs.items():
+            is_term = operator in LINEAR and operator != "TopK" and index in data
+            yield value, need if is_term else sizes[value].peak
+    elif operator == "Log":
+        yield from ((value, -math.inf) for value in inputs.values())
+    else:
+        own_need = min(need, 0) if operator in _THROUGH_ZERO else 0
+        yield from ((value, own_need) for value in inputs.values())
+
+
+def _share_among(
+    need: float, result: _Sizes, factors: list[_Sizes], powers: tuple[float, ...], is_mixed: bool
+) -> Iterator[float]:
+    """The need of each factor. A sum of mixed signs gains nothing from smaller elements."""
+    if is_mixed or need > result.peak - _NEAR_THE_PEAK:
+        need = max(need, result.peak)
+    slack = max(need - result.peak, 0)
+    gains = [p * (f.peak if p > 0 else f.smallest) for f, p in zip(factors, powers, strict=True)]
+    for index, (factor, power) in enumerate(zip(factors, powers, strict=True)):
+        others = sum(gain for other, gain in enumerate(gains) if other != index)
+        if not math.isfinite(others + result.peak):
+            yield factor.peak
+        elif power < 0:
+            yield factor.smallest + slack
+        else:
+            yield min((need - others) / power, factor.peak + slack)

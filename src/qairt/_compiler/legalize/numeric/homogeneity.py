@@ -1,0 +1,49 @@
+"""How the result of an operator scales when its inputs do."""
+
+import onnx_ir as ir
+
+from qairt._graph.expressions import MOVES, is_float, scalar_of
+from qairt._graph.graphs import operator_of
+
+# Operators whose output scales as these inputs do, if they all scale alike. None stands for all.
+LINEAR: dict[str, tuple[int, ...] | None] = {
+    **dict.fromkeys(MOVES, (0,)),
+    **dict.fromkeys(("Abs", "Neg", "Relu", "LeakyRelu", "PRelu", "CumSum", "Resize", "TopK"), (0,)),
+    **dict.fromkeys(("AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"), (0,)),
+    **{f"Reduce{kind}": (0,) for kind in ("Sum", "Mean", "Max", "Min", "L1", "L2")},
+    **dict.fromkeys(("Add", "Sub", "Sum", "Mean", "Max", "Min", "Concat", "Clip")),
+    "Pad": (0, 2),
+    "Where": (1, 2),
+}
+WITH_EPSILON = [f"{kind}Normalization" for kind in ("Layer", "SimplifiedLayer", "RMS", "Instance")]
+# Operators whose output stays the same when these inputs scale alike, and any epsilon with them.
+INVARIANT: dict[str, tuple[int, ...] | None] = {
+    **dict.fromkeys(("ArgMax", "ArgMin", "Sign", "LpNormalization", *WITH_EPSILON), (0,)),
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")),
+}
+SUMS_OF_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# Operators that multiply powers of their inputs. A third input is a bias.
+_POWERS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("Mul", *SUMS_OF_PRODUCTS), (1, 1)),
+    "Div": (1, -1),
+    "Reciprocal": (-1,),
+    "Sqrt": (0.5,),
+    "ReduceSumSquare": (2,),
+}
+
+
+def powers_of(node: ir.Node) -> tuple[float, ...] | None:
+    if operator_of(node) == "Pow":
+        exponent = scalar_of(node.inputs[1])
+        return (exponent,) if exponent else None
+    return _POWERS.get(operator_of(node))
+
+
+def find_float_inputs(node: ir.Node) -> dict[int, ir.Value]:
+    return {index: value for index, value in enumerate(node.inputs) if value and is_float(value)}
+
+
+def find_scaling_inputs(node: ir.Node) -> dict[int, ir.Value]:
+    """The inputs of a linear or invariant operator that must scale alike."""
+    inputs, indices = find_float_inputs(node), (LINEAR | INVARIANT)[operator_of(node)]
+    return {index: inputs[index] for index in indices or inputs if index in inputs}

@@ -1,0 +1,328 @@
+"""Clamps the huge negative constants with which masks hide scores from a Softmax.
+
+Minus infinity times zero is NaN, and one element of -3.4e38 stretches a quantized range until all
+real scores round to one value. The nodes between the constant and the Softmax are copied rather
+than changed, so any other reader of the mask still sees the source's numbers.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.legalize.numeric.measuring import tensors_on
+from qairt._core.tensors import Array
+from qairt._graph.editing import Writer, replace
+from qairt._graph.expressions import (
+    MOVES,
+    as_multiple,
+    is_float,
+    op_of,
+    operands,
+    scalar_of,
+    with_scalar,
+)
+from qairt._graph.graphs import constant_of, name_of, operator_of, tidy
+from qairt._graph.passes import Pass, PassContext
+
+MASK_SIZE = 1e4
+"""The smallest magnitude that is taken for a mask: BERT's original -10000."""
+# Two masks can be added without overflow, and a score under 8 vanishes beside one, so that a row
+# that is wholly masked stays uniform as in float32.
+_FP16_FLOOR = -30000.0
+_UNMEASURED_FLOOR = -100.0
+# Even -1000 leaves 8 bits no steps for the scores. So small a number is clamped only if measured.
+_MEASURED_SIZE = 500.0
+# A score this far under its row's best has a weight that 16 bits cannot hold.
+_VANISHING = 12.0
+_MARGIN_FOR_UNSEEN_DATA = 1.5
+
+# For each operator, the inputs whose numbers reach its output unscaled. None stands for all.
+_CARRIED: dict[str, tuple[int, ...] | None] = {
+    **dict.fromkeys(MOVES | {"Cast", "CastLike", "Dropout", "Neg"}, (0,)),
+    **dict.fromkeys(("Add", "Sub", "Sum", "Min", "Max", "Concat")),
+    **dict.fromkeys(("Pad", "ScatterND", "ScatterElements"), (0, 2)),
+    "Clip": (0, 1),
+    "Where": (1, 2),
+}
+_SCORES_INPUT = {"Softmax": 0, "Attention": 3}
+
+
+def _filling(value: ir.Value) -> Array | None:
+    """The numbers in a constant, also in one whose shape is only known at run time."""
+    node = value.producer()
+    if node is not None and operator_of(node) == "ConstantOfShape" and "value" in node.attributes:
+        return node.attributes["value"].as_tensor().numpy()
+    return constant_of(value)
+
+
+def _is_mask_sized(value: ir.Value, size: float = MASK_SIZE) -> bool:
+    contents = _filling(value) if value.dtype and value.dtype.is_floating_point() else None
+    if contents is None or contents.size == 0:
+        return False
+    return bool(contents.min() <= -size or contents.max() >= size)
+
+
+def is_switch(value: ir.Value, is_enough: bool) -> bool:
+    """Whether a tensor is a plain or inverted 0-or-1 mask, as far as the graph can tell.
+
+    Any float input might be one. It counts only where `is_enough`: it is inverted, or it is about
+    to be multiplied by a negative number.
+    """
+    op_type, inputs = op_of(value), operands(value)
+    if (contents := _filling(value)) is not None:
+        return bool(np.isin(contents, (-1, 0, 1)).all())
+    if value.dtype is not None and not value.dtype.is_floating_point():
+        return True
+    if op_type in MOVES | {"Cast", "CastLike", "Neg"}:
+        return is_switch(inputs[0], is_enough)
+    if op_type in ("Sub", "Add", "Mul", "Min", "Max", "Concat", "Where"):
+        has_constant = any(constant_of(operand) is not None for operand in inputs)
+        return all(is_switch(operand, is_enough or has_constant) for operand in inputs)
+    return value.is_graph_input() and is_enough
+
+
+def applies_mask(value: ir.Value) -> bool:
+    """Whether the node behind `value` puts a huge constant in some of its elements."""
+    op_type, inputs = op_of(value), operands(value)
+    for index, operand in enumerate(inputs):
+        contents = _filling(operand) if _is_mask_sized(operand) else None
+        if contents is None or not np.isin(contents, (contents.min(), contents.max())).all():
+            continue
+        if op_type == "Mul":
+            return is_switch(inputs[1 - index], bool(contents.min() < 0))
+        # Two numbers of which neither leaves a score as it is are data.
+        if contents.min() != contents.max() and np.abs(contents).min() > 1:
+            continue
+        is_everywhere = contents.size == 1 and op_type in ("Add", "Sub", "Min", "Max", "Clip")
+        return op_type in _CARRIED and not is_everywhere
+    return False
+
+
+def masked_among(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> set[ir.Value]:
+    """The tensors, given in order with their measured peaks, that are large by a mask.
+
+    `fed` names the inputs that are masks.
+    """
+    masked: set[ir.Value] = set()
+    for value, peak in peaks.items():
+        if peak > MASK_SIZE / 2:
+            inherits = value.name in fed or not masked.isdisjoint(operands(value))
+            if inherits or (applies_mask(value) and not _scales_data(value, peaks)):
+                masked.add(value)
+    return masked
+
+
+def _scales_data(value: ir.Value, peaks: Mapping[ir.Value, float]) -> bool:
+    """Whether the samples show that what looks like a switch in a product is none."""
+    return op_of(value) == "Mul" and any(peaks.get(x, 1) not in (0, 1) for x in operands(value))
+
+
+def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
+    """The inputs that hold a mask with its constants already in it."""
+    return {name for sample in samples for name, array in sample.items() if _holds_mask(array)}
+
+
+def _may_carry(value: ir.Value) -> bool:
+    return op_of(value) in _CARRIED or op_of(value) in ("Mul", "Div")
+
+
+def _behind_scores(graph: ir.Graph) -> list[ir.Value]:
+    """The tensors, in order, from which a mask could reach a Softmax. No weight is read for it."""
+    found: set[ir.Value | None] = set()
+    for node in reversed(graph):
+        result = node.outputs[0]
+        if operator_of(node) in _SCORES_INPUT or (result in found and _may_carry(result)):
+            found.update(node.inputs)
+    values = (*graph.initializers.values(), *graph.inputs, *(node.outputs[0] for node in graph))
+    return [value for value in values if value in found]
+
+
+def _factor_out(value: ir.Value, size: float) -> None:
+    """Rewrite `m * c - c` as `(m - 1) * c`, so that no two huge numbers have to cancel."""
+    node, terms = value.producer(), operands(value)
+    if node is None or op_of(value) not in ("Add", "Sub"):
+        return
+    for index, term in enumerate(terms):
+        product, other = with_scalar(term, "Mul"), scalar_of(terms[1 - index])
+        if product and other and size <= abs(other) == abs(product[1]) < math.inf:
+            (switch, factor), writer = product, Writer(node)
+            pair = (other / factor, switch) if index else (switch, other / factor)
+            difference = writer.add(node.op_type, *pair, shape=switch.shape)
+            replace(value, writer.add("Mul", difference, factor))
+            return
+
+
+class _Goal(NamedTuple):
+    floor: float
+    size: float = MASK_SIZE
+    """The smallest magnitude that is taken for a mask."""
+    fed: Collection[str] = ()
+    """The inputs that arrive with the constants of a mask in them."""
+    is_exact: bool = False
+    """Whether a mask that is above the floor is lowered to it."""
+
+
+class _Clamp:
+    """Gives each tensor that carries a mask a twin in which it adds no less than the floor."""
+
+    def __init__(self, graph: ir.Graph, goal: _Goal) -> None:
+        self._floor, self._size, fed, self._is_exact = goal
+        self._twins: dict[tuple[ir.Value, float, bool], ir.Value] = {}
+        self._carriers: set[ir.Value | None] = set()
+        for value in _behind_scores(graph):
+            is_fed = value.is_graph_input() and value.name in fed
+            inherits = _may_carry(value) and not self._carriers.isdisjoint(operands(value))
+            if is_fed or inherits or _is_mask_sized(value, self._size):
+                self._carriers.add(value)
+
+    def twin(self, value: ir.Value, user: ir.Node, gain: float, is_term: bool) -> ir.Value:
+        """`value` reaches the Softmax times `gain`; `is_term` if it joins the scores on the way."""
+        key = (value, gain, is_term)
+        if value in self._carriers and key not in self._twins:
+            contents = _filling(value)
+            if value.is_graph_input():
+                is_mask = is_term and gain > 0
+                writer = Writer(user, value.dtype)
+                self._twins[key] = (
+                    writer.add("Max", value, self._floor / gain) if is_mask else value
+                )
+            elif contents is None:
+                self._twins[key] = self._of_result(value, gain, is_term)
+            else:
+                self._twins[key] = self._of_constant(value, contents, user, gain)
+        return self._twins.get(key, value)
+
+    def _of_constant(
+        self, value: ir.Value, contents: Array, user: ir.Node, gain: float
+    ) -> ir.Value:
+        signed = contents.astype(np.float64) * np.sign(gain)
+        hidden = (signed <= -self._size) & (self._is_exact | (signed * abs(gain) < self._floor))
+        # Large numbers that all differ are data, not a mask.
+        if not hidden.any() or (hidden.all() and np.unique(contents).size > 2):
+            return value
+        clamped = np.where(hidden, np.clip(self._floor / gain, -6e4, 6e4), contents).astype(
+            contents.dtype
+        )
+        if op_of(value) == "ConstantOfShape":
+            return _copy(value, operands(value), value=ir.tensor(clamped))
+        return Writer(user).constant(clamped, value.dtype)
+
+    def _of_result(self, value: ir.Value, gain: float, is_term: bool) -> ir.Value:
+        node = value.producer()
+        assert node is not None
+        inputs = list(node.inputs)
+        for index, factor in self._carried(value, gain, is_term).items():
+            if (operand := inputs[index]) is not None:
+                joins = is_term or operator_of(node) in ("Add", "Sub", "Sum", "Where", "Min")
+                inputs[index] = self.twin(operand, node, gain * factor, joins)
+        return value if inputs == list(node.inputs) else _copy(value, inputs)
+
+    def _carried(self, value: ir.Value, gain: float, is_term: bool) -> dict[int, float]:
+        """The inputs of the node behind `value` that may hold a mask, with their factors."""
+        node, op_type, inputs = value.producer(), op_of(value), operands(value)
+        assert node is not None
+        if op_type in _CARRIED:
+            negated = {"Sub": 1, "Neg": 0}.get(op_type)
+            indices = _CARRIED[op_type] or range(len(node.inputs))
+            return {i: -1.0 if i == negated else 1.0 for i in indices if i < len(node.inputs)}
+        multiple = as_multiple(value)
+        if multiple and abs(multiple[1]) < self._size:
+            return {inputs.index(multiple[0]): multiple[1]}
+        if op_type != "Mul" or not is_term:
+            return {}
+        if product := with_scalar(value, "Mul"):
+            # The switch is 1 or -1 where it hides, whichever makes the product negative.
+            is_negative = product[1] * gain < 0
+            if is_switch(product[0], is_negative):
+                return {1 - inputs.index(product[0]): 1.0 if is_negative else -1.0}
+            return {}
+        return {index: 1.0 for index in (0, 1) if is_switch(inputs[1 - index], True)}
+
+
+def _copy(
+    of: ir.Value, inputs: Sequence[ir.Value | None], **changes: ir.TensorProtocol
+) -> ir.Value:
+    node = of.producer()
+    assert node is not None
+    assert node.graph is not None
+    attributes: dict[str, Any] = {**node.attributes, **changes}
+    twin = ir.node(node.op_type, inputs, attributes, num_outputs=len(node.outputs))
+    node.graph.insert_after(node, twin)
+    twin.name = f"{node.name}/clamped"
+    for old, new in zip(node.outputs, twin.outputs, strict=True):
+        new.name, new.type, new.shape = f"{old.name}/clamped", old.type, old.shape
+    return twin.outputs[0]
+
+
+def _clamp(model: ir.Model, goal: _Goal) -> list[ir.Node]:
+    """Returns the nodes whose masks were clamped."""
+    count = len(model.graph)
+    for value in _behind_scores(model.graph):
+        _factor_out(value, goal.size)
+    clamp, changed = _Clamp(model.graph, goal), []
+    for node in list(model.graph):
+        index = _SCORES_INPUT.get(operator_of(node))
+        scores = node.inputs[index] if index is not None and index < len(node.inputs) else None
+        if index is not None and scores is not None and is_float(scores):
+            clamped = clamp.twin(scores, node, 1.0, is_term=operator_of(node) == "Attention")
+            if clamped is not scores:
+                node.replace_input_with(index, clamped)
+                changed.append(node)
+    if changed or len(model.graph) > count:
+        tidy(model)
+    return changed
+
+
+def _lead_of_hidden(scores: Array, node: ir.Node, floor: float) -> float:
+    """How far, without its mask, a hidden score would lie above the best visible one of its row."""
+    axis = node.attributes.get_int("axis", -1)
+    hidden = scores < floor / 2
+    best_hidden = np.where(hidden, scores - floor, -np.inf).max(axis)
+    best_visible = np.where(hidden, -np.inf, scores).max(axis)
+    rows = np.isfinite(best_visible)
+    return float((best_hidden[rows] - best_visible[rows]).max(initial=-np.inf))
+
+
+def _measured_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
+    """With the floor nearest to zero that still hides every masked score of the samples."""
+    fed = find_fed_masks(samples)
+    probe, floor = model.clone(), -MASK_SIZE + 1
+    nodes = _clamp(probe, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)) if samples else []
+    if not nodes or any(operator_of(node) != "Softmax" for node in nodes):
+        return _Goal(_UNMEASURED_FLOOR, fed=fed)
+    readers = {name_of(node.inputs[0]): node for node in nodes if node.inputs[0] is not None}
+    lead, width = -math.inf, 0.0
+    for tensors in tensors_on(probe, samples, list(readers)):
+        for name, node in readers.items():
+            scores = tensors[name].astype(np.float64)
+            lead = max(lead, _lead_of_hidden(scores, node, floor))
+            width = max(width, float(np.abs(scores[scores > floor / 2]).max(initial=0.0)))
+    # Other data may hide other positions, or these samples none, so the scores' size counts too.
+    depth = math.ceil(_MARGIN_FOR_UNSEEN_DATA * max(lead, width) + _VANISHING)
+    return _Goal(-float(depth), _MEASURED_SIZE, fed)
+
+
+def _clamp_and_report(model: ir.Model, context: PassContext, goal: _Goal) -> None:
+    for node in _clamp(model, goal):
+        context.report(node, f"the constant of its mask is clamped to {goal.floor:g}")
+
+
+def _clamp_for_fp16(model: ir.Model, context: PassContext) -> None:
+    _clamp_and_report(model, context, _Goal(_FP16_FLOOR))
+
+
+def _holds_mask(array: Array) -> bool:
+    """Whether the large numbers of a tensor are all one and the same, and negative."""
+    large = array[np.abs(array) >= MASK_SIZE] if array.dtype.kind == "f" else ()
+    return len(large) > 0 and bool(np.min(large) == np.max(large) < 0)
+
+
+def _clamp_for_integers(model: ir.Model, context: PassContext) -> None:
+    _clamp_and_report(model, context, _measured_goal(model, context.samples))
+
+
+CLAMP_MASKS = Pass("clamp-masks", _clamp_for_fp16)
+CLAMP_MASKS_FOR_INTEGERS = Pass("clamp-masks", _clamp_for_integers)

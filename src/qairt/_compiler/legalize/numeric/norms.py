@@ -1,0 +1,172 @@
+"""Fuses normalizations that are spelt out in small operators.
+
+The NPU's own LayerNorm and RMSNorm accumulate in a wider type, so they are right for any fp16
+input, while the squares of the spelt-out form overflow from 256 on.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.legalize.numeric.spreads import (
+    NEGLIGIBLE_SQUARE,
+    Spread,
+    centring_of,
+    floor_of,
+    root_power,
+    spread_under,
+)
+from qairt._core.tensors import Array
+from qairt._graph.editing import Writer, node_pass, replace
+from qairt._graph.expressions import (
+    RESHAPES,
+    Reduction,
+    only_user,
+    op_of,
+    operands,
+    with_constant,
+    with_scalar,
+)
+from qairt._graph.graphs import constant_of, fixed_shape_of
+
+_HIGHEST_RANK = 4
+# Keeps a row of zeros at zero where the source has no epsilon that float32 can hold.
+_SMALLEST_EPSILON = 1e-30
+
+
+class _Divisor(NamedTuple):
+    """`value` holds `weight * sqrt(spread) ** power`, once `statistic` has been broadcast."""
+
+    value: ir.Value
+    statistic: ir.Value
+    spread: Spread
+    power: int
+    weight: Array
+
+
+def _next_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
+    """Follow a root through one node on its way to the data."""
+    value, statistic, spread, power, weight = divisor
+    op_type, inputs = op_of(result), operands(result)
+    is_bare = value is statistic
+    step = divisor._replace(value=result, statistic=result if is_bare else statistic)
+    if op_type in RESHAPES and is_bare:
+        return step
+    if op_type == "Expand" and result.shape == spread.over.data.shape:
+        return divisor._replace(value=result)
+    if op_type == "Reciprocal":
+        return step._replace(power=-power, weight=1 / weight)
+    if (guard := with_scalar(result, "Add") or floor_of(result)) and is_bare and power == 1:
+        added = (guard[1] / weight.item()) ** 2
+        if added <= NEGLIGIBLE_SQUARE:
+            epsilon = spread.epsilon + added / spread.gain
+            return step._replace(spread=spread._replace(epsilon=epsilon))
+    if op_type not in ("Mul", "Div"):
+        return None
+    factor = constant_of(inputs[inputs[0] is value])
+    if factor is None or not factor.all():
+        return None
+    if factor.size > 1:
+        step = divisor._replace(value=result)
+    if op_type == "Mul":
+        return step._replace(weight=weight * factor)
+    if inputs[0] is value:
+        return step._replace(weight=weight / factor)
+    return step._replace(power=-power, weight=factor / weight)
+
+
+def _numerator_weight(numerator: ir.Value, spread: Spread) -> Array | None:
+    """The constant by which `numerator` is a multiple of the data whose spread was taken."""
+    for value, weight in filter(None, [(numerator, np.ones(())), with_constant(numerator, "Mul")]):
+        if (centring_of(value) == spread.over) if spread.centred else (value is spread.over.data):
+            return weight
+    return None
+
+
+def _normalized(divisor: _Divisor) -> Iterator[tuple[ir.Value, Spread, Array]]:
+    """The values that hold the data divided by its spread, each with the weight it carries."""
+    value, statistic, spread, power, weight = divisor
+    for node in value.consumers():
+        result, inputs = node.outputs[0], operands(node.outputs[0])
+        if step := _next_divisor(divisor, result):
+            yield from _normalized(step)
+        elif op_of(result) == ("Div" if power == 1 else "Mul") and inputs[-1] is not inputs[0]:
+            numerator = inputs[0] if power == 1 else inputs[inputs[0] is value]
+            gain = _numerator_weight(numerator, spread)
+            fits = spread.over.lines_up(statistic) and result.shape == spread.over.data.shape
+            if gain is not None and fits:
+                yield result, spread, gain * weight**-power / math.sqrt(spread.gain)
+
+
+def _per_element(constant: Array, over: Reduction) -> Array | None:
+    """The constant as a vector over the normalized elements, if it varies along no other axis."""
+    shape = [size or 1 if axis in over.axes else 1 for axis, size in enumerate(over.sizes)]
+    try:
+        return np.broadcast_to(constant, shape).reshape(-1)
+    except ValueError:
+        return None
+
+
+def _absorbed(result: ir.Value, op_type: str, over: Reduction) -> tuple[ir.Value, Array] | None:
+    """The output and the vector of a Mul or Add after `result` that the fused operator can do."""
+    user = only_user(result)
+    found = user and with_constant(user.outputs[0], op_type)
+    vector = _per_element(found[1], over) if found else None
+    return None if user is None or vector is None else (user.outputs[0], vector)
+
+
+def _write_norm(writer: Writer, spread: Spread, scale: Array, bias: Array | None) -> ir.Value:
+    """The NPU normalizes the last axis only, so others are moved there and back."""
+    data, axes = spread.over
+    order = [*(axis for axis in range(len(spread.over.sizes)) if axis not in axes), *axes]
+    rows = writer.transpose(data, order)
+    shape = list(rows.shape or ())
+    if len(axes) > 1 or len(shape) > _HIGHEST_RANK:
+        rows = writer.reshape(
+            rows, [math.prod(fixed_shape_of(data) or ()) // scale.size, scale.size]
+        )
+    parameters = [writer.constant(scale)]
+    if spread.centred:
+        op_type = "LayerNormalization"
+        parameters.append(writer.constant(np.zeros_like(scale) if bias is None else bias))
+    else:
+        op_type = "RMSNormalization" if writer.opset >= 23 else "SimplifiedLayerNormalization"
+    epsilon = max(spread.epsilon, _SMALLEST_EPSILON)
+    rows = writer.add(op_type, rows, *parameters, axis=-1, epsilon=epsilon)
+    return writer.transpose(writer.reshape(rows, shape), np.argsort(order).tolist())
+
+
+def _fuse(result: ir.Value, spread: Spread, weight: Array) -> None:
+    over, bias = spread.over, None
+    scale = _per_element(weight, over)
+    if scale is not None:
+        while multiplied := _absorbed(result, "Mul", over):
+            result, scale = multiplied[0], scale * multiplied[1]
+        if spread.centred and (shifted := _absorbed(result, "Add", over)):
+            result, bias = shifted
+    anchor = result.producer()
+    assert anchor is not None
+    writer = Writer(anchor)
+    fused = _write_norm(writer, spread, np.ones(over.length) if scale is None else scale, bias)
+    replace(result, writer.add("Mul", fused, writer.constant(weight)) if scale is None else fused)
+
+
+def _fuse_norm(node: ir.Node) -> str | None:
+    root = node.outputs[0]
+    spread, power = spread_under(root), root_power(root)
+    if spread is None or power is None:
+        return None
+    needs_reshape = len(spread.over.axes) > 1 or len(spread.over.sizes) > _HIGHEST_RANK
+    if needs_reshape and fixed_shape_of(spread.over.data) is None:
+        return None
+    found = list(_normalized(_Divisor(root, root, spread, power, np.ones(()))))
+    for normalized in found:
+        _fuse(*normalized)
+    kind = "LayerNorm" if spread.centred else "RMSNorm"
+    return f"fused into one {kind}, whose squares cannot overflow" if found else None
+
+
+FUSE_NORMS = node_pass("fuse-norms", _fuse_norm)

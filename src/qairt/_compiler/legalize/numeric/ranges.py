@@ -1,0 +1,197 @@
+"""Keeps tensors within fp16's range by storing them in other units, as measured on samples.
+
+A tensor's `shift` says that it is stored divided by `2**shift`. Shifts follow from operator to
+operator (a product adds them, a root halves one, a sum needs them equal), and end at the first
+tensor that fits again.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.legalize.numeric.extents import Extent, Measurements, measure
+from qairt._compiler.legalize.numeric.homogeneity import (
+    INVARIANT,
+    LINEAR,
+    WITH_EPSILON,
+    find_float_inputs,
+    find_scaling_inputs,
+    powers_of,
+)
+from qairt._compiler.legalize.numeric.refinements import refine
+from qairt._core.metrics import FP16_MAX
+from qairt._core.source_map import TensorOrigin
+from qairt._graph.editing import Writer, replace
+from qairt._graph.expressions import is_float
+from qairt._graph.graphs import constant_of, name_of, operator_of, tidy
+from qairt._graph.passes import Pass, PassContext
+
+# The NPU multiplies by the reciprocal, which it flushes to zero from 2**14 on.
+_RESERVE_OF_A_DIVISOR = 2
+# What these leave out of their result may as well saturate.
+_CHOOSING = ("Clip", "Max", "Min", "Where")
+
+
+class _Rescaler:
+    def __init__(self, measured: Measurements, context: PassContext) -> None:
+        self._extents, self._masked, self._context = measured.extents, measured.masked, context
+        self._shifts: dict[ir.Value, float] = {}
+        self._versions: dict[tuple[ir.Value, float], ir.Value] = {}
+
+    def _feed(self, node: ir.Node, index: int, shift: float) -> None:
+        """Give `node` one of its inputs with this shift."""
+        value = node.inputs[index]
+        if value is None or shift == self._shifts.get(value, 0):
+            return
+        if (value, shift) not in self._versions:
+            factor = 2.0 ** (self._shifts.get(value, 0) - shift)
+            writer = Writer(value.producer() or node, value.dtype)
+            if (contents := constant_of(value)) is not None:
+                scaled = contents.astype(np.float64) * factor
+                version = writer.constant(scaled.clip(-FP16_MAX, FP16_MAX))
+            else:
+                version = writer.times(value, factor)
+            self._versions[value, shift] = version
+        node.replace_input_with(index, self._versions[value, shift])
+
+    def _common_shift(self, node: ir.Node, data: Sequence[ir.Value]) -> float:
+        """One shift that suits a node's data, and that some of it has already if it can."""
+        if operator_of(node) in INVARIANT:
+            # A constant that is compared with may lie far outside the data.
+            seen = [self._extents[value] for value in data if constant_of(value) is None]
+            extent = max(seen, key=lambda each: each.high, default=Extent())
+        else:
+            results = [self._extents[value] for value in node.outputs if is_float(value)]
+            terms = [] if node.op_type in _CHOOSING else data
+            tops = [Extent(high=self._extents[value].high) for value in terms]
+            extent = functools.reduce(Extent.join, results + tops, Extent())
+        best = extent.find_shift()
+        present = (self._shifts[value] for value in data if value in self._shifts)
+        return best and next((s for s in present if not extent.shift(s).find_shift()), best)
+
+    def _shifts_of_factors(
+        self, factors: Sequence[ir.Value], powers: Sequence[float], result: Extent
+    ) -> list[float]:
+        extents = [self._extents[value] for value in factors]
+        shifts = [self._shifts.get(value, 0) for value in factors]
+        for index, value in enumerate(factors):
+            if powers[index] < 0 or constant_of(value) is not None:
+                reserve = _RESERVE_OF_A_DIVISOR * (powers[index] == -1)
+                shifts[index] += extents[index].shift(shifts[index]).find_shift(reserve)
+
+        def find_room(index: int) -> float:
+            extent = extents[index].shift(shifts[index])
+            if powers[index] == -1:
+                extent = extent._replace(high=extent.high + _RESERVE_OF_A_DIVISOR)
+            return extent.find_room(is_shrinking=step * powers[index] > 0)
+
+        missing: float = result.shift(float(np.dot(powers, shifts))).find_shift()
+        step = math.copysign(1, missing)
+        while missing * step > 0:
+            # One bit at a time, from the factor that can best spare it.
+            index = max(range(len(factors)), key=find_room)
+            if missing < 0 and abs(powers[index]) > -missing:
+                break  # To grow too far could overflow.
+            shifts[index] += step * math.copysign(1, powers[index])
+            missing -= step * abs(powers[index])
+        return shifts
+
+    def _plan(self, node: ir.Node) -> tuple[dict[int, float], float]:
+        """The shift of each input that should have one, and the shift of the result."""
+        operator, inputs, result = operator_of(node), find_float_inputs(node), node.outputs[0]
+        huge = [value for value in inputs.values() if 2 ** self._extents[value].high > FP16_MAX]
+        if not self._masked.isdisjoint([result, *huge]):
+            return {}, 0
+        if (1 if operator == "Where" else 0) not in inputs:
+            return {}, 0
+        # Early opsets keep bounds and fillings in attributes, which would not be scaled.
+        if operator in ("Clip", "Pad") and node.attributes.keys() - {"mode"}:
+            return {}, 0
+        if operator in LINEAR or operator in INVARIANT:
+            data = find_scaling_inputs(node)
+            shift = self._common_shift(node, list(data.values()))
+            return dict.fromkeys(data, shift), shift if operator in LINEAR else 0
+        if powers := powers_of(node):
+            factors = [inputs[index] for index in range(len(powers))]
+            shifts = self._shifts_of_factors(factors, powers, self._extents[result])
+            shift = float(np.dot(powers, shifts))
+            return dict(enumerate(shifts)) | ({2: shift} if 2 in inputs else {}), shift
+        return {}, 0
+
+    def _rescale_logarithm(self, node: ir.Node) -> bool:
+        """Exp and Log turn a shift into an offset. Returns whether `node` was one that needs it."""
+        value, result = next(iter(node.inputs), None), node.outputs[0]
+        if operator_of(node) == "Log" and value in self._shifts:
+            writer = Writer(node)
+            corrected = writer.add(
+                "Add", writer.add("Log", value), self._shifts[value] * math.log(2)
+            )
+            replace(result, corrected)
+            self._extents[corrected] = self._extents[result]
+            return True
+        if operator_of(node) == "Exp" and (
+            shift := self._extents.get(result, Extent()).find_shift()
+        ):
+            self._feed(node, 0, 0)
+            node.replace_input_with(0, Writer(node).add("Sub", node.inputs[0], shift * math.log(2)))
+            self._settle(node, shift)
+            return True
+        return False
+
+    def _settle(self, node: ir.Node, shift: float) -> None:
+        """Record that the results of `node` have `shift`, and undo it where they fit without."""
+        for result in filter(is_float, node.outputs):
+            name, users, is_output = name_of(result), result.uses(), result.is_graph_output()
+            fits = not self._extents[result].find_shift()
+            self._shifts[result] = shift
+            result.name = f"{name}/scaled"
+            if fits or is_output:
+                restored = Writer(node, result.dtype).times(result, 2.0**shift)
+                restored.name, self._extents[restored] = name, self._extents[result]
+                self._versions[result, 0] = restored
+                assert node.graph is not None
+                for position, output in enumerate(node.graph.outputs):
+                    if output is result:
+                        node.graph.outputs[position] = restored
+                for user, index in users if fits else ():
+                    user.replace_input_with(index, restored)
+            else:
+                origin = self._context.renamed.pop(name, TensorOrigin(name))
+                self._context.renamed[result.name] = origin._replace(scale=origin.scale * 2**shift)
+
+    def rescale(self, node: ir.Node) -> None:
+        peak = 2 ** self._extents.get(node.outputs[0], Extent()).high
+        if not self._rescale_logarithm(node):
+            shifts, shift = self._plan(node)
+            for index in range(len(node.inputs)):
+                self._feed(node, index, shifts.get(index, 0))
+            if operator_of(node) in WITH_EPSILON and shifts.get(0):
+                epsilon = node.attributes.get_float("epsilon", 1e-5) / 4 ** shifts[0]
+                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
+            if shift == 0:
+                if any(shifts.values()):
+                    self._context.report(node, "its inputs are rescaled to fit in fp16")
+                return
+            self._settle(node, shift)
+        self._context.report(node, f"rescaled to fit in fp16: the samples take it to {peak:.3g}")
+
+
+def _rescale_measured(model: ir.Model, context: PassContext) -> None:
+    # A quantized graph has ranges of its own, and a branch or loop reads tensors unannounced.
+    exempt = ("QuantizeLinear", "If", "Loop", "Scan")
+    if not context.samples or any(operator_of(node) in exempt for node in model.graph):
+        return
+    measured = measure(model, context.samples)
+    if refine(model, context, measured):
+        tidy(model)
+        measured = measure(model, context.samples)
+    rescaler = _Rescaler(measured, context)
+    for node in list(model.graph):
+        rescaler.rescale(node)
+    tidy(model)
+
+
+RESCALE_MEASURED = Pass("rescale-measured", _rescale_measured)

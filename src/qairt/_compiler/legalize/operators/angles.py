@@ -1,0 +1,94 @@
+"""Sin and Cos of large angles, from which whole turns are taken before anything is rounded.
+
+fp16 holds an angle of 999 only to within 0.25, and the NPU's kernels round it once more. So a
+product with constants is formed in parts that fp16 holds exactly.
+"""
+
+import math
+
+import numpy as np
+
+from qairt._core.tensors import Array
+from qairt._graph.expressions import RESHAPES, op_of, operands
+from qairt._graph.rules import RuleSet
+from qairt._graph.site import Site
+from qairt._graph.tensor import Tensor
+
+ANGLES = RuleSet("reduce-angles")
+
+_TURN = 2 * math.pi
+# A variable is counted in steps of up to this many radians. Counts up to 128, times a multiple
+# of 1/32 of a turn, are exact.
+_LONGEST_STEP = 16
+_PARTS_OF_A_TURN = 32
+_MOST_NODES_BACK = 6
+_REARRANGING = RESHAPES | {"Concat", "Transpose"}
+
+
+@ANGLES.rule("Sin Cos", "whole turns are taken from its angle before fp16 rounds it")
+def _of_frequencies(op: Site, angle: Tensor) -> Tensor | None:
+    if op.quantized or not _has_frequencies(angle, _MOST_NODES_BACK):
+        return None
+    return reduce_angle(op, angle)
+
+
+def reduce_angle(op: Site, angle: Tensor) -> Tensor:
+    """The site's own function, of the angle less its whole turns."""
+    turns = _count_turns(angle, np.array(1 / _TURN), _MOST_NODES_BACK)
+    return op.again(_drop_whole(turns) * _TURN)
+
+
+def _find_operands(x: Tensor) -> list[Tensor]:
+    return [Tensor(x.site, value) for value in operands(x.value)]
+
+
+def _split_product(x: Tensor) -> tuple[Tensor, Array] | None:
+    """The variable and the constant whose elementwise product is `x`."""
+    operator = op_of(x.value)
+    if operator not in ("Div", "Mul"):
+        return None
+    first, second = _find_operands(x)
+    if operator == "Mul" and first.constant is not None:
+        first, second = second, first
+    if (constant := second.constant) is None:
+        return None
+    with np.errstate(divide="ignore"):
+        factor = constant.astype(np.float64) ** (-1 if operator == "Div" else 1)
+    return (first, factor) if np.isfinite(factor).all() and factor.any() else None
+
+
+def _has_frequencies(angle: Tensor, depth: int) -> bool:
+    """Whether a time or a position is spread over a table of frequencies, as in an embedding."""
+    if depth == 0 or not angle.is_float:
+        return False
+    if product := _split_product(angle):
+        return product[0].size < angle.size or _has_frequencies(product[0], depth - 1)
+    is_passed_on = op_of(angle.value) in _REARRANGING | {"Add"}
+    return is_passed_on and any(_has_frequencies(x, depth - 1) for x in _find_operands(angle))
+
+
+def _count_turns(x: Tensor, factor: Array, depth: int) -> Tensor:
+    """`x * factor`, give or take whole numbers."""
+    operator, node = op_of(x.value) if depth else "", x.value.producer()
+    if (constant := x.constant) is not None:
+        return x.like(constant * factor - np.rint(constant * factor))
+    if depth and (product := _split_product(x)):
+        return _count_turns(product[0], factor * product[1], depth - 1)
+    if operator == "Add":
+        first, second = (_count_turns(term, factor, depth - 1) for term in _find_operands(x))
+        return first + second
+    if node is not None and operator in _REARRANGING and factor.ndim == 0:
+        inputs = [
+            _count_turns(y, factor, depth - 1) if y.is_float else y for y in _find_operands(x)
+        ]
+        return x.site.add(operator, inputs, node.attributes)[0]
+    step = 2.0 ** math.floor(math.log2(_LONGEST_STEP / _TURN / np.abs(factor).max()))
+    steps = x.site("Round", x / step)
+    per_step = step * factor - np.rint(step * factor)
+    coarse = np.rint(per_step * _PARTS_OF_A_TURN) / _PARTS_OF_A_TURN
+    rest = (x / step - steps) * (step * factor)
+    return _drop_whole(steps * coarse) + (steps * (per_step - coarse) + rest)
+
+
+def _drop_whole(turns: Tensor) -> Tensor:
+    return turns - turns.site("Round", turns)

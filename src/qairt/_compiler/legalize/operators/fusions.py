@@ -1,0 +1,234 @@
+"""Pairs of nodes that are each right alone, and that the provider or the compiler fuses wrongly."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._compiler.legalize.numeric.homogeneity import SUMS_OF_PRODUCTS
+from qairt._compiler.legalize.numeric.measuring import peak_of
+from qairt._core.metrics import FP16_MAX
+from qairt._core.tensors import Array
+from qairt._graph.expressions import MOVES, op_of, operands, with_scalar
+from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
+from qairt._graph.rules import RuleSet
+from qairt._graph.site import Site
+from qairt._graph.tensor import Tensor
+
+FUSIONS = RuleSet("prevent-fusions")
+
+# Any of these may turn out to do nothing, and be dropped from between the pair.
+_DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
+_FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
+_FUSED_ACTIVATIONS = {"Clip", "LeakyRelu", "PRelu", "Relu"}
+# In fp16, Sigmoid and Tanh are constant beyond this.
+_FLAT_FROM = 20
+# A depthwise Conv with a wider kernel loses a factor that the compiler takes into it.
+_WIDEST_SCALED = 8
+# The peak under which most weights would lose digits, or in a Conv be taken for zero.
+_SMALLEST_WEIGHT = 2.0**-8
+
+
+def _follow(value: ir.Value) -> Iterator[ir.Value]:
+    """A value, and those that may be the same once the graph is optimized."""
+    found = [value]
+    for each in found:
+        yield each
+        for user in each.consumers():
+            if operator_of(user) in _DROPPABLE and user.inputs[0] is each:
+                found += user.outputs
+
+
+def _find_readers(value: ir.Value) -> list[ir.Node]:
+    return [user for each in _follow(value) for user in each.consumers()]
+
+
+def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The variable and the constant of a float operator that has one of each."""
+    variable, constant = (a, b) if constant_of(a.value) is None else (b, a)
+    is_float = variable.is_float and not op.quantized
+    return (variable, constant) if is_float and constant_of(constant.value) is not None else None
+
+
+@FUSIONS.rule(
+    "Add",
+    "written as Sub, so that it stays apart from the Mul after it",
+    fault="the NPU adds only the first of its constants when a Mul then gives an output",
+)
+def _offsets_before_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    pair = _split_constant(op, a, b)
+    if pair is None or pair[1].size == 1:
+        return None
+    variable, offsets = pair
+    results = (user.outputs[0] for user in _find_readers(op.node.outputs[0]))
+    scaled = [result for result in results if with_scalar(result, "Mul")]
+    # A node on the CPU makes an output of any tensor. Only a bias is worth the risk: it is fused.
+    if op_of(variable.value) in ("Conv", "MatMul"):
+        scaled = [each for result in scaled for each in _follow(result) if each.is_graph_output()]
+    return variable - -op.known(offsets) if scaled else None
+
+
+@FUSIONS.rule(
+    "Mul",
+    "its factor is repeated along an axis, so that it stays apart from the Softmax after it",
+    fault="the provider takes its factor into the next Softmax, which then fails to compile",
+)
+def _factor_before_softmax(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    pair, result = _split_constant(op, a, b), op.outputs[0]
+    if pair is None or pair[1].size > 1 or result.size == 1:
+        return None
+    variable, factor = pair[0], op.known(pair[1]).item()
+    readers = [user for user in _find_readers(result.value) if operator_of(user) == "Softmax"]
+    # The fusion holds for the last axis. Behind a MatMul, no change of layout moves that one.
+    is_last = all(
+        user.inputs[0] is result.value
+        and user.attributes.get_int("axis", -1) in (-1, result.rank - 1)
+        for user in readers
+    )
+    if not readers or (is_last and factor > 0 and op_of(variable.value) == "MatMul"):
+        return None
+    axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
+    shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
+    return variable.reshape(*result.shape) * np.full(shape, factor)
+
+
+@FUSIONS.rule(
+    "Sigmoid Tanh", "clipped first: fused with the product before it, the NPU's curve is off by 3%"
+)
+def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
+    if op.quantized or len(x.value.uses()) > 1:
+        return None
+    source = x.value
+    while (earlier := _step_towards_product(source)) is not None:
+        source = earlier
+    return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in SUMS_OF_PRODUCTS else None
+
+
+@FUSIONS.rule(
+    "AveragePool Conv ConvTranspose GlobalAveragePool ReduceMean",
+    "a Max keeps it apart from the border that is put around its input",
+    fault="behind a Conv, the NPU takes a border of its input for padding, and gets that wrong",
+)
+def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    if op.quantized or not x.is_float:
+        return None
+    source = _look_behind_moves(x.value)
+    # A Conv takes zeros rightly, in the amounts that its own repair leaves.
+    is_padding = op.op_type == "Conv" and op_of(source) == "Pad" and not _has_filling(source)
+    return op.again(_fence(x), *others) if _is_bordered(source) and not is_padding else None
+
+
+@FUSIONS.rule(
+    "AveragePool Conv ConvTranspose",
+    "a Max keeps it apart from the crop of its input",
+    fault="the NPU reads a cropped result of a Conv at the wrong places",
+)
+def _window_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    if op.quantized or not x.is_float:
+        return None
+    source, first_axis = x.value, 2
+    while not _is_cropped(source, first_axis):
+        if op_of(source) not in MOVES | _FUSED_ACTIVATIONS:
+            return None
+        if op_of(source) == "Transpose":
+            first_axis = 1
+        source = operands(source)[0]
+    return op.again(_fence(x), *others)
+
+
+def _is_cropped(value: ir.Value, first_axis: int) -> bool:
+    """`first_axis` is the first that may be a side of the image."""
+    node = value.producer()
+    if node is not None and op_of(value) == "ConvTranspose":
+        strides, pads = (node.attributes.get_ints(name, ()) for name in ("strides", "pads"))
+        return any(pads) and max(strides, default=1) == 1
+    if op_of(value) not in ("Slice", "Split"):
+        return False
+    before, after = fixed_shape_of(operands(value)[0]) or (), fixed_shape_of(value) or ()
+    return before[first_axis:] != after[first_axis:]
+
+
+@FUSIONS.rule(
+    "Pad",
+    "a Max keeps it apart from the border before it",
+    fault="the NPU may fill two borders in a row with one value",
+)
+def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    source = _look_behind_moves(x.value)
+    if not x.is_float or op.quantized or not _is_bordered(source):
+        return None
+    is_mixed = _has_filling(source) or _has_filling(op.node.outputs[0])
+    return op.again(_fence(x), *others) if is_mixed else None
+
+
+@FUSIONS.rule(
+    "Mul",
+    "a Max keeps its factor out of the weights before it",
+    fault="its factor is taken into the weights before it, and is lost or leaves fp16's range",
+)
+def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    pair = _split_constant(op, a, b)
+    if pair is None:
+        return None
+    source, gain = op.node.outputs[0], 1.0
+    while (earlier := _step_towards_product(source)) is not None:
+        if op_of(source) == "Mul":
+            gain *= peak_of(_find_constants(source)[0])
+        source = earlier
+    factors = operands(source)[:2] if op_of(source) in SUMS_OF_PRODUCTS else []
+    weights = [contents for x in factors[::-1] if (contents := constant_of(x)) is not None]
+    if not weights:
+        return None
+    shape = weights[0].shape
+    is_lost = op_of(source) == "Conv" and shape[1] == 1 and max(shape[2:]) > _WIDEST_SCALED
+    fits = _SMALLEST_WEIGHT <= gain * peak_of(weights[0]) <= FP16_MAX
+    return op.again(_fence(pair[0]), pair[1]) if is_lost or not fits else None
+
+
+@FUSIONS.rule(
+    "Mul",
+    "written as Where, since one factor is a cast condition",
+    fault="the NPU is wrong when it broadcasts a factor over a cast condition",
+)
+def _factor_over_condition(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    shape = op.outputs[0].shape
+    for switch, factor in ((a, b), (b, a)):
+        if op_of(switch.value) == "Cast" and factor.is_float and 1 < factor.size < switch.size:
+            condition = Tensor(op, operands(switch.value)[0])
+            if condition.dtype == bool and not op.quantized:
+                return op.where(condition, factor.expand(*shape), 0)
+    return None
+
+
+def _step_towards_product(value: ir.Value) -> ir.Value | None:
+    """The one variable behind a node that could be folded into a product before it."""
+    if op_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+        return None
+    variables = [x for x in operands(value) if constant_of(x) is None]
+    return variables[0] if len(variables) == 1 and len(variables[0].uses()) == 1 else None
+
+
+def _fence(x: Tensor) -> Tensor:
+    """The same numbers, from a node that the compiler neither drops nor fuses."""
+    return x.at_least(x)
+
+
+def _look_behind_moves(value: ir.Value) -> ir.Value:
+    while op_of(value) in MOVES:
+        value = operands(value)[0]
+    return value
+
+
+def _find_constants(result: ir.Value) -> list[Array]:
+    return [contents for x in operands(result) if (contents := constant_of(x)) is not None]
+
+
+def _is_bordered(value: ir.Value) -> bool:
+    """Whether it comes from a Pad, or from a Concat that the compiler turns into one."""
+    if op_of(value) != "Concat":
+        return op_of(value) == "Pad"
+    return any(each.size and each.min() == each.max() for each in _find_constants(value))
+
+
+def _has_filling(padded: ir.Value) -> bool:
+    return any(each.dtype.kind == "f" and each.any() for each in _find_constants(padded))

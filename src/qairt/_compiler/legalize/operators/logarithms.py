@@ -1,0 +1,61 @@
+"""Log of numbers that are zero, or that fp16 rounds to zero. The NPU gives -7.625 for those."""
+
+import math
+
+import onnx_ir as ir
+
+from qairt._compiler.legalize.numeric.spreads import floor_of
+from qairt._graph.expressions import (
+    base_of_square,
+    op_of,
+    operands,
+    with_scalar,
+)
+from qairt._graph.rules import ADDED_BY, RuleSet
+from qairt._graph.site import Site
+from qairt._graph.tensor import Tensor
+
+LOGARITHMS = RuleSet("guard-logarithms")
+
+# Stands for minus infinity: it is under the logarithm of any positive float32.
+_LOG_OF_ZERO = -104.0
+# fp16 holds a floor of this size with all its digits.
+_SMALLEST_FLOOR = 2.0**-14
+
+
+@LOGARITHMS.rule("Log", "guarded against zero, of which the NPU's Log is -7.6")
+def _log(op: Site, x: Tensor) -> Tensor | None:
+    # The formulas of repairs take the logarithm of positive numbers only.
+    if op.quantized or ADDED_BY in op.node.meta:
+        return None
+    source = x.value.producer()
+    if source is not None and op_of(x.value) == "Softmax":
+        return op.add("LogSoftmax", [Tensor(op, operands(x.value)[0])], source.attributes)[0]
+    if op_of(x.value) == "Sigmoid":
+        return -op("Softplus", -Tensor(op, operands(x.value)[0]))
+    added, bound = with_scalar(x.value, "Add"), _find_floor(x.value)
+    inner, floor = added or bound or (x.value, 0.0)
+    if floor >= _SMALLEST_FLOOR:
+        return None
+    if floor <= 0:
+        return _take_log(op, x, _LOG_OF_ZERO)
+    lowest = math.log(floor)
+    if bound:
+        return _take_log(op, Tensor(op, inner), lowest).at_least(lowest)
+    if base_of_square(inner) is None:
+        return _take_log(op, x, lowest)
+    # log(a + b) is the larger of the two logarithms, and a term for how near they are.
+    log = _take_log(op, Tensor(op, inner), _LOG_OF_ZERO)
+    return log.at_least(lowest) + op("Softplus", -abs(log - lowest))
+
+
+def _find_floor(value: ir.Value) -> tuple[ir.Value, float] | None:
+    found = floor_of(value)
+    return found if found and found[0].shape == value.shape else None
+
+
+def _take_log(op: Site, x: Tensor, of_zero: float) -> Tensor:
+    """A square is never formed, since it leaves fp16's range long before its base does."""
+    base = base_of_square(x.value)
+    size, power = (x, 1) if base is None else (abs(Tensor(op, base)), 2)
+    return op.where(size > 0, op("Log", size) * power, of_zero).reshape(*x.shape)

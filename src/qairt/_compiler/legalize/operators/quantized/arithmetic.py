@@ -1,0 +1,121 @@
+"""Quantized arithmetic without weights that the NPU gets wrong or cannot compile."""
+
+import math
+
+from qairt._compiler.legalize.operators.quantized.neighbours import find_origin, list_readers
+from qairt._compiler.legalize.operators.reductions import reduced_axes
+from qairt._graph.graphs import operator_of
+from qairt._graph.rounding import (
+    copy,
+    count_bits,
+    find_encoding,
+    find_encodings,
+    requantize,
+    round_to,
+    store,
+    widen,
+)
+from qairt._graph.rules import RuleSet
+from qairt._graph.site import Site
+from qairt._graph.tensor import Tensor
+
+ARITHMETIC = RuleSet("rewrite-quantized")
+
+_MIXED_ROWS = 16
+
+
+@ARITHMETIC.rule(
+    "CumSum", "computed in 16 bits", fault="the NPU's 8-bit CumSum is wrong along most axes"
+)
+def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or count_bits(encodings[0]) == 16:
+        return None
+    own, result = map(widen, encodings)
+    return round_to(op.again(requantize(x, own), axis), result)
+
+
+@ARITHMETIC.rule(
+    "ReduceMax ReduceMean ReduceMin ReduceSum",
+    "its axes of one element are left out",
+    fault="an axis of one element makes the NPU reduce along another, or mirror the values",
+)
+def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+    if not find_encodings(op):
+        return None
+    chosen = reduced_axes(op, x, axes)
+    longer = [axis for axis in chosen if x.shape[axis] > 1]
+    if longer == chosen:
+        return None
+    result = x.reduce(op.op_type.removeprefix("Reduce"), longer) if longer else copy(x)
+    return result.reshape(*op.outputs[0].shape)
+
+
+@ARITHMETIC.rule(
+    "Max Min",
+    "computed in 16 bits",
+    fault="the compiler fails on an 8-bit constant in the encoding of the other operand",
+)
+def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or any(find_encoding(x) != encodings[1] for x in operands):
+        return None
+    if count_bits(encodings[1]) == 16 or all(x.constant is None or x.size == 1 for x in operands):
+        return None
+    wide = widen(encodings[1])
+    return round_to(op.again(*(requantize(x, wide) for x in operands)), wide)
+
+
+@ARITHMETIC.rule(
+    "Where",
+    "its first choice is passed through a Sub",
+    fault="the NPU stops with an error if a 16-bit first choice comes from most other operators",
+)
+def _computed_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
+    own = find_encoding(chosen)
+    if not own or count_bits(own) == 8 or find_origin(chosen) in ("", "Sub"):
+        return None
+    return op.again(condition, round_to(chosen - store(op, 0, own), own), other)
+
+
+@ARITHMETIC.rule(
+    "Sub",
+    "kept apart from the Add that undoes it",
+    fault="the compiler takes `a - b + b` for `a`, whatever their shapes and encodings",
+)
+def _undone_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    if not (encodings := find_encodings(op)):
+        return None
+    readers = list_readers(op.node.outputs[0])
+    is_undone = any(operator_of(user) == "Add" and b.value in user.inputs for user in readers)
+    return copy(round_to(op.again(a, b), encodings[1])) if is_undone else None
+
+
+@ARITHMETIC.rule(
+    "Tanh",
+    "computed on one long row",
+    fault="the NPU's 16-bit Tanh mixes up the rows of a product that has 16 of them",
+)
+def _tanh_of_rows(op: Site, x: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or count_bits(encodings[0]) == 8 or math.prod(x.shape[:-1]) != _MIXED_ROWS:
+        return None
+    return op.again(x.reshape(-1)).reshape(*x.shape)
+
+
+@ARITHMETIC.rule(
+    "Add Div Max Min Mul Sub",
+    "its column is first repeated",
+    fault="the NPU mixes up a computed column that is combined with a row",
+)
+def _column_and_row(op: Site, *operands: Tensor) -> Tensor | None:
+    result = op.outputs[0]
+    if not find_encodings(op) or any(x.size == result.size for x in operands):
+        return None
+
+    def repeat(x: Tensor) -> Tensor:
+        is_column = x.size > 1 and x.shape[-1] < result.shape[-1]
+        return x.expand(*result.shape) if is_column and find_origin(x) else x
+
+    repeated = list(map(repeat, operands))
+    return op.again(*repeated) if op.nodes else None

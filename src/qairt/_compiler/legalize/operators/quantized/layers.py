@@ -1,0 +1,129 @@
+"""Quantized layers with weights, in the forms that the NPU gets wrong or cannot compile."""
+
+from qairt._compiler.legalize.operators.quantized.neighbours import (
+    TRANSPARENT,
+    find_origin,
+    list_steps_back,
+)
+from qairt._compiler.legalize.operators.windows import windows_of
+from qairt._graph.encodings import is_symmetric
+from qairt._graph.graphs import operator_of
+from qairt._graph.rounding import (
+    WITHIN_FP16,
+    copy,
+    count_bits,
+    find_encoding,
+    find_encodings,
+    measure_peak,
+    round_to,
+    store,
+)
+from qairt._graph.rules import RuleSet
+from qairt._graph.site import Site
+from qairt._graph.tensor import Tensor
+
+LAYERS = RuleSet("rewrite-quantized")
+
+_FILTERS = frozenset({"AveragePool", "Conv", "ConvTranspose"})
+_STEEPEST_SLOPE = 8
+_FAINTEST_INPUT = 2.0**-10
+
+
+@LAYERS.rule(
+    "MatMul Gemm",
+    "given a second term, with weights of zero",
+    fault="over a sum of one term the compiler may never end, or the NPU misplaces the results",
+)
+def _product_of_one_term(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    axis = 0 if op.attribute("transA", 0) else -1
+    if not find_encoding(x) or x.shape[axis] > 1 or weights.rank != 2:
+        return None
+    if not is_symmetric(weights.value) or weights.constant is None:
+        return None
+    padded = weights.pad([0, 0], [0, 1] if op.attribute("transB", 0) else [1, 0])
+    return op.again(op.concat([x, x], axis), padded, bias)
+
+
+@LAYERS.rule(
+    "Conv",
+    "computed at every position, and then thinned out",
+    fault="the NPU takes few depthwise strides, and at 16 bits no dilation with a stride",
+)
+def _strided_conv(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if x.rank > 4 or not (encodings := find_encodings(op)):
+        return None
+    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    strides, is_dilated = [w.stride for w in windows], any(w.dilation > 1 for w in windows)
+    is_usual = len({(w.kernel, w.stride) for w in windows}) == 1 and windows[0].kernel > 1
+    # A depthwise stride may be 2 along a line, and 3 on an image.
+    is_odd_depthwise = weights.shape[1] == 1 and not (is_usual and strides[0] < x.rank)
+    is_dilated_wide = x.rank == 4 and is_dilated and count_bits(encodings[0]) == 16
+    if max(strides) == 1 or not (is_odd_depthwise or is_dilated_wide):
+        return None
+    pads = [w.before for w in windows] + [w.after for w in windows]
+    y = op.again(x, weights, bias, strides=None, pads=pads, auto_pad=None)
+    for axis, stride in enumerate(strides, start=2):
+        y = y.slice(axis, 0, y.shape[axis], stride)
+    return y
+
+
+@LAYERS.rule(
+    "Conv",
+    "its kernel is widened with a zero",
+    fault="the NPU's 16-bit Conv overflows if it has a single weight for each channel",
+)
+def _single_weights(
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or count_bits(encodings[0]) == 8 or weights.size > weights.shape[0]:
+        return None
+    if weights.constant is None or not is_symmetric(weights.value):
+        return None
+    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    pads = [w.before for w in windows] + [w.after for w in windows]
+    pads[-1] += 1
+    changes = {"pads": pads, "auto_pad": None, "dilations": None, "kernel_shape": None}
+    return op.again(x, weights.pad([0], [1]), bias, **changes)
+
+
+@LAYERS.rule(
+    "AveragePool Conv",
+    "kept apart from the Slice before it",
+    fault="the NPU misplaces an image that was cropped from the result of another Conv",
+)
+def _cropped_image(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    own = find_encoding(x)
+    earlier = list_steps_back(x, TRANSPARENT | {"Clip", "Relu", "Slice", "Split"})
+    source = earlier[-1].inputs[0] if earlier else None
+    if not own or not source or find_origin(Tensor(op, source)) not in _FILTERS:
+        return None
+    cuts = [node for node in earlier if operator_of(node) in ("Slice", "Split")]
+    ends = ([Tensor(op, v) for v in (cut.inputs[0], cut.outputs[0]) if v] for cut in cuts)
+    if all(whole.shape[2:] == part.shape[2:] for whole, part in ends):
+        return None
+    return op.again(round_to(copy(x), own), *others)
+
+
+@LAYERS.rule(
+    "PRelu",
+    "written with Min, Mul and Add",
+    fault="the NPU takes only one slope at 16 bits, and computes within the range of fp16",
+)
+def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or not (slopes := find_encoding(slope)):
+        return None
+    own, result = encodings
+    is_moderate = _FAINTEST_INPUT <= measure_peak(own) <= WITHIN_FP16
+    is_gentle = measure_peak(slopes) <= _STEEPEST_SLOPE
+    if is_moderate and is_gentle and (count_bits(own) == 8 or slope.size == 1):
+        return None
+    negative = round_to(op("Min", x, store(op, 0, own)), own)
+    # Relu overflows on its way to far coarser steps, and Add on its way to far finer ones.
+    finer = min(own, result, key=lambda encoding: encoding.scale)
+    return round_to(op("Relu", x), finer) + round_to(negative * slope, result)

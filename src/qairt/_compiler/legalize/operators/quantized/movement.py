@@ -1,0 +1,181 @@
+"""Operators that pad, join or rearrange a quantized tensor, and that lose its values on the NPU."""
+
+import itertools
+import math
+
+import numpy as np
+
+from qairt._compiler.legalize.operators.layout import bordered, padding_of
+from qairt._compiler.legalize.operators.quantized.neighbours import (
+    QUANTIZERS,
+    TRANSPARENT,
+    find_origin,
+    is_output,
+    list_readers,
+    list_steps_back,
+)
+from qairt._core.fixed_point import find_real_range
+from qairt._core.tensors import Array
+from qairt._graph.encodings import (
+    ABSORBING,
+    dequantizer_of,
+)
+from qairt._graph.graphs import constant_of, operator_of, quantization_of
+from qairt._graph.rounding import (
+    find_encoding,
+    find_encodings,
+    requantize,
+    span,
+    store,
+)
+from qairt._graph.rules import RuleSet
+from qairt._graph.site import Site
+from qairt._graph.tensor import Tensor
+
+MOVEMENT = RuleSet("rewrite-quantized")
+
+_CONVERTING = ABSORBING | {"Clip", "Relu"}
+_PICKING = frozenset(
+    {"Expand", "Gather", "Pad", "ReduceMax", "ReduceMin", "Slice", "Split", "Tile"}
+)
+_ON_IMAGES = frozenset({"AveragePool", "Conv", "MaxPool"})
+_LONGEST_SOUND_GATHER = 31
+_SHORT_ROWS = (2, 4, 8, 16)
+
+
+@MOVEMENT.rule(
+    "Pad",
+    "written as Concat",
+    fault="the NPU leaves other values in the padding, such as those that a Slice cut off",
+)
+def _pad(
+    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor | None:
+    if op.attribute("mode", "constant") != "constant" or not (encodings := find_encodings(op)):
+        return None
+    padding = padding_of(op, x, pads, axes)
+    value = op.known(fill).item() if fill and fill.size else 0
+    if min(map(min, padding)) < 0 or not any(map(any, padding)):
+        return None
+    # Zeros around an image cost nothing, as the compiler gives them to the layer that follows.
+    readers = set(map(operator_of, list_readers(op.node.outputs[0]))) - QUANTIZERS
+    is_margin = readers and readers <= _ON_IMAGES and not value and not np.any(padding[:2])
+    if is_margin and find_origin(x) not in ("Concat", "Pad", "Slice", "Split"):
+        return None
+    border = np.clip(value, *find_real_range(encodings[1]))
+    return bordered(op, requantize(x, encodings[1]), padding, x.like(border))
+
+
+@MOVEMENT.rule("Transpose", "joined with the Transpose before it")
+def _second_transpose(op: Site, x: Tensor) -> Tensor | None:
+    # Where ONNX Runtime cancels two, it leaves quantizers that belong to no node.
+    encodings, order = find_encodings(op), list(op.attribute("perm", range(x.rank)[::-1]))
+    if not encodings or encodings[0] != encodings[1]:
+        return None
+    earlier = list_steps_back(x, TRANSPARENT)[2:3]
+    first = earlier[0] if earlier and operator_of(earlier[0]) == "Transpose" else None
+    if first and first.inputs[0] and find_encoding(Tensor(op, first.inputs[0])) == encodings[0]:
+        before = first.attributes.get_ints("perm", range(x.rank)[::-1])
+        return Tensor(op, first.inputs[0]).transpose(*(before[axis] for axis in order))
+    return x if order == sorted(order) else None
+
+
+@MOVEMENT.rule("QuantizeLinear", "removed, since it restores the integers before it")
+def _needless_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
+    dequantizer, own = dequantizer_of(x.value), find_encoding(x)
+    if dequantizer is None or own is None or own != quantization_of(op.node, "QuantizeLinear"):
+        return None
+    stored = dequantizer.inputs[0]
+    return None if stored is None or is_output(x.value) else Tensor(op, stored)
+
+
+@MOVEMENT.rule("Transpose", "written as a swap of two merged axes")
+def _transposed_output(op: Site, x: Tensor) -> Tensor | None:
+    # ONNX Runtime takes these orders for changes of layout, and moves them past the last quantizer.
+    order = list(op.attribute("perm", ()))
+    is_from_input = order in ([0, 2, 3, 1], [0, 3, 1, 2]) and not find_origin(x)
+    if order != [0, 2, 1] and not is_from_input:
+        return None
+    if not find_encodings(op) or not is_output(op.node.outputs[0]):
+        return None
+    merged = x.reshape(1, x.shape[0], math.prod(x.shape[1 : order[1]]), -1)
+    return merged.transpose(0, 1, 3, 2).reshape(*op.outputs[0].shape)
+
+
+@MOVEMENT.rule(
+    "Gather",
+    "its axis is moved to the end",
+    fault="the NPU's Gather is wrong from the 32nd of short rows on",
+)
+def _gather_of_short_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
+    if not find_encoding(x) or indices.size <= _LONGEST_SOUND_GATHER:
+        return None
+    axis = op.attribute("axis", 0) % x.rank
+    if math.prod(x.shape[axis + 1 :]) not in _SHORT_ROWS:
+        return None
+    columns = x.around(axis).transpose(0, 2, 1).take(indices.reshape(-1), 2)
+    return columns.transpose(0, 2, 1).reshape(*op.outputs[0].shape)
+
+
+@MOVEMENT.rule(
+    "Concat",
+    "written as Tile",
+    fault="the NPU multiplies wrongly by a column that is joined to itself",
+)
+def _repeated_column(op: Site, *parts: Tensor) -> Tensor | None:
+    x, encodings = parts[0], find_encodings(op)
+    if not encodings or len(parts) < 3 or any(part.value is not x.value for part in parts):
+        return None
+    axis = op.attribute("axis") % x.rank
+    repeats = [len(parts) if each == axis else 1 for each in range(x.rank)]
+    return op("Tile", requantize(x, encodings[1]), repeats)
+
+
+@MOVEMENT.rule(
+    "Concat",
+    "its parts are first brought to the encoding of its result",
+    fault="the NPU skips or botches the conversion of a part that no layer has computed",
+)
+def _unconverted_part(op: Site, *parts: Tensor) -> Tensor | None:
+    if not (encodings := find_encodings(op)):
+        return None
+    converted = [requantize(x, encodings[1]) if _is_only_moved(x) else x for x in parts]
+    return op.again(*converted) if op.nodes else None
+
+
+def _is_only_moved(x: Tensor) -> bool:
+    """Whether a tensor was picked, moved or converted, and has no layer that could convert it."""
+    operators = list(map(operator_of, list_steps_back(x, TRANSPARENT)))
+    if ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators):
+        return True
+    origin = find_origin(x)
+    return origin in _PICKING or not (QUANTIZERS.issuperset(operators) or origin in _CONVERTING)
+
+
+@MOVEMENT.rule(
+    "Concat",
+    "its constant border is given an encoding of its own",
+    fault="the compiler makes a Pad of it, and leaves other values in the padding",
+)
+def _border(op: Site, *parts: Tensor) -> Tensor | None:
+    if not (encodings := find_encodings(op)):
+        return None
+    result = encodings[1]
+
+    def set_apart(x: Tensor) -> Tensor:
+        values = _find_rounded_constant(x)
+        if values is None or find_encoding(x) != result or np.ptp(values):
+            return x
+        value = float(values.flat[0])
+        # The range is three times what it must be, and so unlike the result's.
+        reach = 3 * value or result.scale
+        return store(op, values, span(min(reach, 0), max(reach, 0), result.dtype))
+
+    separate = list(map(set_apart, parts))
+    return op.again(*separate) if op.nodes else None
+
+
+def _find_rounded_constant(x: Tensor) -> Array | None:
+    """The contents of a constant, which may be stored as floats and rounded by the graph."""
+    earlier = list_steps_back(x, QUANTIZERS)
+    return constant_of(earlier[1].inputs[0]) if len(earlier) == 2 else x.constant

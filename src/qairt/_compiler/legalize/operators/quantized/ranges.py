@@ -1,0 +1,172 @@
+"""Quantized operators that overflow on the NPU if their tensors are large, small or unlike."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from qairt._compiler.legalize.operators.reductions import as_reduced, reduced_axes
+from qairt._core.fixed_point import find_real_range
+from qairt._graph.rounding import (
+    MOST_SCALE_RATIO,
+    WITHIN_FP16,
+    copy,
+    count_bits,
+    find_encoding,
+    find_encodings,
+    find_result_encoding,
+    list_levels,
+    look_up,
+    measure_peak,
+    multiply,
+    requantize,
+    round_to,
+    span,
+    widen,
+)
+from qairt._graph.rules import RuleSet
+from qairt._graph.site import Site
+from qairt._graph.tensor import Tensor
+
+RANGES = RuleSet("fit-quantized-ranges")
+
+# These may be computed in fp16. Scaling the input by k scales the result by k to this power.
+_DEGREES = {
+    **dict.fromkeys(["AveragePool", "LpPool", "ReduceL1", "ReduceL2", "Resize"], 1),
+    "LpNormalization": 0,
+    "ReduceSumSquare": 2,
+}
+_SQUARING = ("LpPool", "ReduceL2", "ReduceSumSquare")
+_SAFE_PEAK = 64
+_FEWEST_STEPS = 4
+_ABOVE_ONE = 1.05
+_FINEST_SOFTMAX_STEP = 2.0**-16
+
+
+@RANGES.rule(
+    "Softmax",
+    "its input is given coarser steps",
+    fault="the NPU's 16-bit Softmax is wrong when all its inputs are close to zero",
+)
+def _softmax(op: Site, x: Tensor) -> Tensor | None:
+    own = find_encoding(x)
+    if not own or count_bits(own) == 8 or own.scale >= _FINEST_SOFTMAX_STEP:
+        return None
+    return op.again(requantize(x, replace(own, scale=_FINEST_SOFTMAX_STEP)))
+
+
+@RANGES.rule(
+    "LogSoftmax ReduceLogSumExp",
+    "computed from the largest element and its probability",
+    fault="the NPU is wrong beyond fp16, for two classes, and for a result of a narrow range",
+)
+def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+    if not (encodings := find_encodings(op)):
+        return None
+    own = encodings[0]
+    is_softmax = op.op_type == "LogSoftmax"
+    chosen = [op.attribute("axis", -1) % x.rank] if is_softmax else reduced_axes(op, x, axes)
+    count = math.prod(x.shape[axis] for axis in chosen)
+    if count == 1 and not is_softmax:
+        return copy(x).reshape(*op.outputs[0].shape)
+    low, high = find_real_range(own)
+    is_pair = is_softmax and count == 2 and count_bits(own) == 16
+    is_narrow = is_softmax and own.scale > 8 * encodings[1].scale
+    if high - low <= WITHIN_FP16 and not is_pair and not is_narrow:
+        return None
+    gaps, shares, sums, logs = (
+        span(least, most, own.dtype)
+        for least, most in ((low - high, 0), (0, 1), (0, count), (0, math.log(count + 1)))
+    )
+    largest = round_to(x.reduce("Max", chosen), own)
+    shifted = round_to(x - largest, gaps)
+    terms = round_to(look_up(shifted, np.exp(list_levels(gaps)), shares), shares)
+    total = round_to(terms.reduce("Sum", chosen), sums)
+    log = round_to(look_up(total, np.log(list_levels(sums).clip(1)), logs), logs)
+    return shifted - log if is_softmax else as_reduced(op, largest + log, x, chosen)
+
+
+@RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
+def _scale_for_fp16(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    if not (encodings := find_encodings(op)):
+        return None
+    (own, result), degree = encodings, _DEGREES[op.op_type]
+    peak = max(measure_peak(own), measure_peak(result) ** (1 / degree) if degree else 0)
+    least, most = (2**-3, 2**7) if op.op_type in _SQUARING else (2**-6, 2**13)
+    if least <= peak <= most:
+        return None
+    factor = 2.0 ** round(math.log2(_SAFE_PEAK / peak))
+    y = op.again(round_to(multiply(x, factor), replace(own, scale=own.scale * factor)), *others)
+    if not degree:
+        return y
+    gain = factor**degree
+    return multiply(round_to(y, replace(result, scale=result.scale * gain)), 1 / gain)
+
+
+@RANGES.rule(
+    "LpNormalization",
+    "computed in a range that holds any result, and then converted",
+    fault="the NPU's 16-bit kernel wraps around at the ends of its result's range",
+)
+def _unit_vector(op: Site, x: Tensor) -> Tensor | None:
+    encodings = find_encodings(op)
+    if not encodings or count_bits(encodings[1]) == 8 or op.attribute("p", 2) != 2:
+        return None
+    return copy(round_to(op.again(x), span(-_ABOVE_ONE, _ABOVE_ONE, encodings[1].dtype)))
+
+
+@RANGES.rule("Sum", "written as Add, with a range for each partial sum")
+def _sum(op: Site, *terms: Tensor) -> Tensor | None:
+    encodings = [encoding for term in terms if (encoding := find_encoding(term))]
+    if len(terms) < 3 or len(encodings) < len(terms) or not (ends := find_encodings(op)):
+        return None
+    lows, highs = np.cumsum([find_real_range(each) for each in encodings], axis=0).T
+    total = terms[0]
+    for term, low, high in zip(terms[1:-1], lows[1:], highs[1:], strict=False):
+        total = round_to(total + term, span(low, high, ends[1].dtype))
+    return total + terms[-1]
+
+
+@RANGES.rule("Max Min", "taken two at a time, in the encoding of its result")
+def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
+    if len(others) < 2 or not (encodings := find_encodings(op)):
+        return None
+    for other in others[:-1]:
+        first = round_to(op.again(first, other), encodings[1])
+    return op.again(first, others[-1])
+
+
+@RANGES.rule(
+    "Concat Max Min Where",
+    "an input on a far other scale than its result is converted first",
+    fault="the NPU overflows when it converts between such scales",
+)
+def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
+    if not (result := find_result_encoding(op)):
+        return None
+
+    def convert(x: Tensor) -> Tensor:
+        own = find_encoding(x)
+        if not own or x.constant is not None:
+            return x
+        is_faint = measure_peak(own) < _FEWEST_STEPS * result.scale
+        if is_faint or own.scale > MOST_SCALE_RATIO * result.scale:
+            return round_to(look_up(x, list_levels(own), result), result)
+        return x
+
+    converted = list(map(convert, operands))
+    return op.again(*converted) if op.nodes else None
+
+
+@RANGES.rule(
+    "Equal Greater GreaterOrEqual Less LessOrEqual",
+    "compared in 16 bits",
+    fault="the NPU compares 8-bit operands in the steps of the coarser one",
+)
+def _comparison(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    first, second = find_encoding(a), find_encoding(b)
+    if not first or not second or count_bits(first) == 16 or count_bits(second) == 16:
+        return None
+    if max(first.scale / second.scale, second.scale / first.scale) <= _FEWEST_STEPS:
+        return None
+    return op.again(requantize(a, widen(first)), requantize(b, widen(second)))

@@ -1,0 +1,36 @@
+"""Refuses a precision that the chip lacks."""
+
+import onnx_ir as ir
+
+from qairt._core.chips import Chip
+from qairt._core.errors import UnsupportedError, listed
+from qairt._graph.graphs import constant_of, name_of
+
+_FIRST_WITH_16_BIT_WEIGHTS = 73
+_WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose", "Gemm", "LayerNormalization", "MatMul"})
+
+
+def _has_16_bit_weights(node: ir.Node) -> bool:
+    weight = node.inputs[1] if node.op_type in _WITH_WEIGHTS else None
+    dequantize = weight.producer() if weight is not None else None
+    if dequantize is None or dequantize.op_type != "DequantizeLinear":
+        return False
+    stored = dequantize.inputs[0]
+    if stored is None or stored.dtype not in (ir.DataType.INT16, ir.DataType.UINT16):
+        return False
+    is_narrowed = node.op_type == "MatMul" and stored.dtype == ir.DataType.UINT16
+    # The lowering itself narrows the second operand of a MatMul, if it is computed and unsigned.
+    return not is_narrowed or constant_of(stored) is not None
+
+
+def require_precision(model: ir.Model, chip: Chip) -> None:
+    """Raise `UnsupportedError` if a quantized graph needs kernels that `chip` does not have."""
+    if chip.arch is None or chip.arch >= _FIRST_WITH_16_BIT_WEIGHTS:
+        return
+    if wide := [name_of(node) for node in model.graph if _has_16_bit_weights(node)]:
+        raise UnsupportedError(
+            f"{chip} cannot multiply by 16-bit weights, which needs "
+            f"v{_FIRST_WITH_16_BIT_WEIGHTS} or later, and these layers have them: {listed(wide)}. "
+            "Quantize with weights_precision=8 (act_precision=16 is fine), and with a lower "
+            "target_sqnr_db if that widened them; or choose a newer chip."
+        )

@@ -1,0 +1,169 @@
+"""Says in plain words why a node stays off the NPU, and what to do about it."""
+
+import re
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from qairt._core.chips import Chip
+from qairt._core.findings import Rejection
+from qairt._graph.graphs import fixed_shape_of, is_random, operator_of
+from qairt._graph.parameters import runtime_parameters
+from qairt._graph.rules import REMEDY
+
+HIGHEST_RANK = 5
+FALL_BACK = "Compute it outside the model, or pass `allow_cpu_fallback=True` to run it on the CPU."
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    remedy: str = FALL_BACK
+
+
+_SIZED_BY_DATA = Obstacle(
+    "the size of its result depends on the data, and the NPU's tensors have fixed sizes",
+    "End the model before this node and do the rest in Python, or pass `allow_cpu_fallback=True`.",
+)
+_QUANTIZED_ELSEWHERE = Obstacle(
+    "it belongs to dynamic quantization, and the NPU needs its scales when it compiles",
+    "Start from the float model, and quantize it with `calibration_config`.",
+)
+_RANDOM = Obstacle(
+    "the NPU cannot draw the random numbers that ONNX asks for",
+    "Draw them in Python and pass them as an input.",
+)
+_OBSTACLES = {
+    **dict.fromkeys(["Compress", "NonMaxSuppression", "NonZero", "Unique"], _SIZED_BY_DATA),
+    **dict.fromkeys(
+        ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"], _QUANTIZED_ELSEWHERE
+    ),
+    **dict.fromkeys(
+        ["BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"],
+        Obstacle("the NPU has no operations on bits"),
+    ),
+    "IsInf": Obstacle("the NPU's floats have no infinity: they saturate"),
+}
+_NO_NAN = Obstacle(
+    "the NPU's floats have no NaN, so it cannot find one in an input",
+    "Replace NaN before the call, or pass `allow_cpu_fallback=True`.",
+)
+_NPU_TYPES = frozenset(
+    ir.DataType[name] for name in ("BOOL", "FLOAT", "FLOAT16", "INT32", "INT64", "UINT8")
+)
+# What the provider says when Qualcomm's validator, which gives no reason, turns a node down.
+_OPAQUE = re.compile(r"Failed to (add|create|validate)|error code|^$")
+_PREFIX = re.compile(r"^(QNN EP|QNN)\s*:\s*")
+
+
+def obstacle_of(node: ir.Node) -> Obstacle | None:
+    """What rules a node out whatever the provider says, and no repair removes."""
+    if operator_of(node) in _OBSTACLES:
+        return _OBSTACLES[node.op_type]
+    if is_random(node):
+        return _RANDOM
+    if _is_namesake(node):
+        return Obstacle(
+            f"it is the {node.op_type} of {node.domain}, which the NPU would take for ONNX's",
+            "Export the model with ONNX's own operators, or pass `allow_cpu_fallback=True`.",
+        )
+    if node.op_type == "IsNaN" and any(value and value.is_graph_input() for value in node.inputs):
+        return _NO_NAN
+    # An empty constant stands for an input that is left out, such as the region of a Resize.
+    for value in _tensors_of(node):
+        shape = fixed_shape_of(value) or ()
+        if 0 in shape and value.const_value is None:
+            return Obstacle(
+                f"{value.name!r} has shape {list(shape)}, and the NPU has no empty tensors",
+                "Give the tensor at least one element, or pass `allow_cpu_fallback=True`.",
+            )
+        if len(shape) > HIGHEST_RANK:
+            return Obstacle(
+                f"rank {len(shape)} exceeds {HIGHEST_RANK} at node {node.name!r}: "
+                f"{value.name!r} has shape {list(shape)}",
+                "Merge axes with Reshape in the model (the repair 'reduce-rank' does so for most "
+                "operators), or pass `allow_cpu_fallback=True`.",
+            )
+    return None
+
+
+def _is_namesake(node: ir.Node) -> bool:
+    """Whether another domain's operator has a name of ONNX's: the provider goes by names alone."""
+    return operator_of(node) != node.op_type and onnx.defs.has(node.op_type)
+
+
+def explain(node: ir.Node, provider_reason: str, chip: Chip) -> Rejection:
+    """The provider's rejection of a node, as a reason and a remedy."""
+    obstacle = obstacle_of(node) or _from_tensors(node, chip) or _from_words(node, provider_reason)
+    remedy = node.meta.get(REMEDY, obstacle.remedy)
+    return Rejection(node.name or "", node.op_type, obstacle.reason, remedy)
+
+
+def _tensors_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+
+
+def _from_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
+    tensors = _tensors_of(node)
+    if parameters := runtime_parameters(node):
+        return Obstacle(
+            f"the NPU needs {parameters[0].name!r} when it compiles, but it is known only "
+            "at run time",
+            "Fix the input that it follows from with `constant_inputs`.",
+        )
+    for value in tensors:
+        if value.type is not None and not isinstance(value.type, ir.TensorType):
+            return Obstacle(f"{value.name!r} is a {value.type}, and the NPU has only tensors")
+    for value in filter(None, node.inputs):
+        if fixed_shape_of(value) is None:
+            return Obstacle(
+                f"the shape of {value.name!r} is not known before the model runs",
+                "Deal with the node that computes it first; this one may then run on the NPU.",
+            )
+    if lacks_floats(chip, node):
+        return Obstacle(
+            f"{chip} has no floating point, and this node is not quantized",
+            "Quantize the model with `calibration_config`, or choose a newer chip.",
+        )
+    return None
+
+
+def lacks_floats(chip: Chip, node: ir.Node) -> bool:
+    """Whether the node computes in floats, and the chip cannot."""
+    if chip.fp16 is not False or operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+        return False
+    return not all(map(_is_quantized_next, node.outputs))
+
+
+def _is_quantized_next(value: ir.Value) -> bool:
+    if value.dtype is None or not value.dtype.is_floating_point():
+        return True
+    # An encoding's own range stands in for a Relu or Clip before it.
+    return not value.is_graph_output() and all(
+        operator_of(user) == "QuantizeLinear"
+        or (operator_of(user) in ("Clip", "Relu") and _is_quantized_next(user.outputs[0]))
+        for user in value.consumers()
+    )
+
+
+def _from_words(node: ir.Node, provider_reason: str) -> Obstacle:
+    if "are not supported by QNN EP" in provider_reason:
+        domain = f" of {node.domain}" if node.domain else ""
+        return Obstacle(f"the NPU has no {node.op_type}{domain}")
+    if not _OPAQUE.search(provider_reason):
+        words = _PREFIX.sub("", provider_reason.strip().splitlines()[0]).rstrip(".!")
+        return Obstacle(f"the NPU lacks this form of {node.op_type} ({words})")
+    tensors = [value for value in _tensors_of(node) if value.const_value is None]
+    for value in tensors:
+        if value.dtype is not None and value.dtype not in _NPU_TYPES:
+            return Obstacle(
+                f"the NPU has no {node.op_type} for {value.dtype.numpy()}, "
+                f"the type of {value.name!r}",
+                "Use float32 or int32 here, or pass `allow_cpu_fallback=True`.",
+            )
+    inputs = ", ".join(
+        f"{value.dtype.numpy()}{list(value.shape)}"
+        for value in node.inputs
+        if value is not None and value.dtype is not None and value.shape is not None
+    )
+    return Obstacle(f"the NPU's {node.op_type} does not take inputs of {inputs}")

@@ -1,0 +1,47 @@
+"""Keeps a node from the QNN provider, which has no option for that."""
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._graph.graphs import name_of
+
+
+def pin_to_cpu(model: ir.Model, node: ir.Node) -> None:
+    """Wrap the node in a Loop that runs once: the provider takes neither a Loop nor its body."""
+    graph, name = model.graph, name_of(node)
+    results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+
+    def constant(role: str, data: np.ndarray) -> ir.Value:
+        value = ir.val(f"{name}/{role}", const_value=ir.tensor(data, name=f"{name}/{role}"))
+        graph.register_initializer(value)
+        return value
+
+    step = ir.val(f"{name}/step", ir.DataType.INT64, [])
+    going = ir.val(f"{name}/going", ir.DataType.BOOL, [])
+    go_on = ir.node("Identity", [going], name=f"{name}/go_on")
+    go_on.outputs[0].name, go_on.outputs[0].type = f"{name}/go_on.out", going.type
+    inner = ir.Node(
+        node.domain,
+        node.op_type,
+        node.inputs,
+        list(node.attributes.values()),
+        outputs=[
+            ir.Value(name=value.name and f"{value.name}/once", type=value.type)
+            for value in node.outputs
+        ],
+        name=f"{name}/on_cpu",
+    )
+    kept = [inner.outputs[node.outputs.index(value)] for value in results]
+    body = ir.Graph(
+        [step, going], [*go_on.outputs, *kept], nodes=[go_on, inner], name=f"{name}/body"
+    )
+    once = [constant("once", np.array(1, np.int64)), constant("go", np.array(True))]
+    loop = ir.node("Loop", once, {"body": body}, num_outputs=len(results), name=f"{name}/pinned")
+
+    first = constant("first", np.array(0, np.int64))
+    picks = []
+    for index, (stacked, value) in enumerate(zip(loop.outputs, results, strict=True)):
+        stacked.name, stacked.type = f"{value.name}/stacked", value.type
+        picks.append(ir.node("Gather", [stacked, first], name=f"{name}/pick_{index}"))
+    picked = [pick.outputs[0] for pick in picks]
+    ir.convenience.replace_nodes_and_values(graph, node, [node], [loop, *picks], results, picked)

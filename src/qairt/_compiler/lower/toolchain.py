@@ -1,0 +1,260 @@
+"""Qualcomm's compiler, driven through a worker: lowering, finalizing and reading its files."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from qairt._compiler.artifact import FILE_NAMES, Kind
+from qairt._compiler.lower.budget import Budget, ModelSize
+from qairt._compiler.request import CompileOptions
+from qairt._compiler.source import Source
+from qairt._core.digests import stamp_of
+from qairt._core.errors import (
+    ArgumentError,
+    CompileError,
+    ExecutionError,
+    UnsupportedError,
+    WorkerLostError,
+)
+from qairt._core.tensors import format_shape
+from qairt._protocol.options import GraphOptions
+from qairt._protocol.platforms import library_name
+from qairt._targets import libraries as installed
+from qairt._targets.local import LOCAL, local_libraries
+from qairt._targets.process import ProcessChannel
+from qairt._targets.worker import Worker
+from qairt._targets.worker_target import Libraries
+from qairt._worker.qnn.prepare import Dlc
+
+_MOST_TENSOR_BYTES = (1 << 32) - 1
+_READING_SECONDS = 120.0
+BACKEND_BINARY = "backend.bin"
+
+
+def require_compilable(source: Source, options: CompileOptions) -> None:
+    """What can be refused from a model's inputs alone."""
+    inputs = source.spec.inputs
+    if unfixed := [tensor for tensor in inputs if not tensor.is_fixed]:
+        symbols = dict.fromkeys(s for t in unfixed for s in t.shape or () if isinstance(s, str))
+        example = f"define_symbol={[(symbol, 1) for symbol in symbols]}" if symbols else "batch"
+        found = ", ".join(f"{tensor.name!r} {format_shape(tensor.shape)}" for tensor in unfixed)
+        raise ArgumentError(
+            f"Cannot compile {source.name!r}: the NPU needs fixed shapes, but these inputs have "
+            f"open dimensions: {found}. Fix them in `convert` with {example} or "
+            "input_tensor_config, pass `shapes=` to `compile`, or call the model, which compiles "
+            "for the shapes that it is given."
+        )
+    for tensor in inputs:
+        if tensor.nbytes > _MOST_TENSOR_BYTES:
+            raise ArgumentError(
+                f"Input {tensor} has {tensor.nbytes} bytes, and a QNN tensor holds less than 4 GB. "
+                "Use a smaller batch."
+            )
+    floats = any(tensor.dtype.kind == "f" for tensor in (*inputs, *source.spec.outputs))
+    if options.backend == "HTP" and options.chip.fp16 is False and floats and not source.quantized:
+        raise UnsupportedError(
+            f"Cannot compile {source.name!r} for {options.chip}. This chip has no floating point: "
+            "quantize the model with `qairt.convert(..., calibration_config=...)`."
+        )
+
+
+def describe(path: Path, kind: Kind) -> dict[str, Any]:
+    """A binary's or a DLC's own account of itself."""
+    system = installed.system_library()
+    worker = LOCAL.helper("describe", system)
+    request = {"op": "describe", "kind": kind, "path": str(path), "system": str(system)}
+    try:
+        return worker.request(request, action="read it", timeout=_READING_SECONDS)[0]
+    finally:
+        worker.stop_when_idle()
+
+
+def _measure_graph(source: Source, graph: bytes) -> ModelSize:
+    import onnx
+
+    body = onnx.load_from_string(graph).graph
+    shapes = (value.type.tensor_type.shape for value in (*body.value_info, *body.output))
+    return ModelSize(
+        len(graph) + sum(path.stat().st_size for path in source.companions),
+        len(body.node),
+        sum(math.prod(size.dim_value for size in shape.dim) for shape in shapes),
+    )
+
+
+def _measure_dlcs(dlcs: Sequence[Dlc]) -> ModelSize:
+    paths = [Path(dlc.path) for dlc in dlcs]
+    described = [describe(path, "dlc") for path in paths]
+    return ModelSize(
+        sum(path.stat().st_size for path in paths),
+        sum(len(graph["nodes"]) for dlc in described for graph in dlc["graphs"]),
+        sum(dlc["elements"] for dlc in described),
+    )
+
+
+class Toolchain:
+    def __init__(self, options: CompileOptions) -> None:
+        self._options = options
+        self._on_htp = options.backend == "HTP"
+        self._soc_model = options.chip.soc_model if self._on_htp else None
+        if self._on_htp:
+            options.chip.require_htp()
+
+    @property
+    def key(self) -> object:
+        """Stands for the libraries in a cache key; the wheel's version is in every key."""
+        library = Path(self._libraries.backend)
+        wheel = installed.installed_wheel()
+        in_wheel = wheel is not None and library.parent == wheel.folder
+        others = [Path(package.path) for package in self._options.engine.op_packages]
+        others += [] if in_wheel else [library]
+        return library.name, [(str(path), stamp_of(path.stat())) for path in others]
+
+    @property
+    def _libraries(self) -> Libraries:
+        options = self._options
+        return local_libraries(options.backend, options.engine.library, options.sdk_root)
+
+    def _wheel_library(self, stem: str) -> Path:
+        return installed.require_wheel().folder / library_name(stem)
+
+    @property
+    def _lowerer(self) -> Worker:
+        return LOCAL.helper("lower", self._soc_model)
+
+    @property
+    def _finalizer(self) -> Worker:
+        # Not the lowerer: each of ONNX Runtime's sessions frees state that the library has once.
+        settings = self._options.engine.backend_settings
+        return LOCAL.helper("finalize", self._libraries, self._soc_model, settings)
+
+    def start(self) -> None:
+        """Let the worker load ONNX Runtime while the host rewrites the graph."""
+        self._lowerer.prefetch({"op": "warm_up"})
+
+    def lower(self, source: Source, graph: bytes, folder: Path, mixed: bool) -> dict[str, Any]:
+        """Write DLCs, or with `mixed` an EPContext model, into `folder`."""
+        # Other backends judge the nodes when they compose the DLC.
+        judge = self._wheel_library("Htp" if self._on_htp else "Ir")
+        provider = {"backend_path": str(judge), "offload_graph_io_quantization": "0"}
+        session = {}
+        if self._soc_model is not None:
+            provider["soc_model"] = str(self._soc_model)
+        if mixed:
+            provider |= self._mixed_settings(source.name)
+            session = {
+                "ep.context_enable": "1",
+                "ep.context_embed_mode": "1",
+                "ep.context_file_path": str(folder / FILE_NAMES["onnx"]),
+            }
+        else:
+            provider |= {
+                "dump_qnn_ir_dlc": "1",
+                "dump_qnn_ir_dlc_dir": str(folder),
+                "qnn_ir_backend_path": str(self._wheel_library("Ir")),
+            }
+        arguments = {
+            "weights_folder": str(source.path.parent),
+            "folder": str(folder),
+            "provider_options": provider,
+            "session_entries": session,
+        }
+        if self._on_htp and not mixed:
+            # The next worker starts on the core that the host is about to leave idle.
+            self._finalizer.prefetch({"op": "build_id", "library": self._libraries.backend})
+        request = {"op": "lower", "arguments": arguments}
+        return self._ask(
+            self._lowerer, request, source.name, lambda: _measure_graph(source, graph), graph
+        )
+
+    def _mixed_settings(self, name: str) -> dict[str, str]:
+        options = self._options
+        graph = next((g for g in options.engine.graphs if g.name == name), GraphOptions(name))
+        unsupported = {
+            "hvx_threads": graph.hvx_threads,
+            "dlbc": graph.dlbc,
+            "sdk_root": options.sdk_root,
+            "op_packages": options.engine.op_packages or None,
+            f"backend {options.backend}": None if self._on_htp else True,
+        }
+        if given := [option for option, value in unsupported.items() if value is not None]:
+            raise UnsupportedError(
+                f"{name!r} has nodes on the CPU, so ONNX Runtime compiles it, which cannot apply "
+                f"{' or '.join(given)}. Leave that out, or make every node run on the NPU."
+            )
+        settings = {
+            "vtcm_mb": graph.vtcm_mb if graph.vtcm_mb != 0 else options.chip.vtcm_mb,
+            "htp_graph_finalization_optimization_mode": graph.optimization_level,
+            "enable_htp_fp16_precision": graph.fp16_relaxed_precision,
+        }
+        return {key: str(int(value)) for key, value in settings.items() if value is not None}
+
+    def finalize(self, dlcs: Sequence[Dlc], name: str, path: Path) -> dict[str, Any]:
+        """Write the DLCs' graphs as one context binary, and describe it."""
+        options, libraries = self._options, self._libraries
+        if options.engine.extension is not None or options.backend_binary is not None:
+            from qairt._compiler.lower.sdk_tools import generate_binary, with_graphs_renamed
+
+            own_names = {
+                dlc.graph_name: describe(Path(dlc.path), "dlc")["graphs"][0]["name"]
+                for dlc in dlcs
+                if dlc.graph_name is not None
+            }
+            generate_binary(
+                [Path(dlc.path) for dlc in dlcs],
+                options.backend,
+                Path(libraries.backend),
+                json.loads(with_graphs_renamed(options.engine.extension or "{}", own_names)),
+                path,
+                options.backend_binary and path.with_name(BACKEND_BINARY),
+                options.sdk_root,
+            )
+            return describe(path, "binary")
+        request = {
+            "op": "compile",
+            "dlcs": dlcs,
+            "libraries": libraries,
+            "soc_model": self._soc_model,
+            "options": options.engine._replace(enable_graphs=())._asdict(),
+            "path": str(path),
+        }
+        return self._ask(self._finalizer, request, name, lambda: _measure_dlcs(dlcs))
+
+    def _ask(
+        self,
+        worker: Worker,
+        request: dict[str, Any],
+        name: str,
+        measure: Callable[[], ModelSize],
+        *blobs: bytes,
+    ) -> dict[str, Any]:
+        action = f"compile {name!r} for {self._options.backend} of {self._options.chip}"
+        budget = Budget(action, measure)
+
+        def attempt() -> dict[str, Any]:
+            with worker.lock:
+                channel = worker.start()
+                assert isinstance(channel, ProcessChannel)
+                with channel.watch(budget.check):
+                    return worker.request(request, blobs, action=action)[0]
+
+        try:
+            if worker.has_answered:
+                # Qualcomm's compiler keeps state between graphs, which may be what crashed it.
+                with contextlib.suppress(WorkerLostError):
+                    return attempt()
+            return attempt()
+        except CompileError:
+            worker.stop()
+            raise
+        except ExecutionError as error:
+            # What failed may have left the compiler in any state.
+            worker.stop()
+            raise CompileError(
+                f"{error}\n`qairt check` shows what the NPU lacks; a smaller shape may fit."
+            ) from error
+        finally:
+            worker.forward_log(self._options.engine.log_level)
+            worker.stop_when_idle()

@@ -1,1 +1,0 @@
-"""Graph rewrites that hold for every backend."""

@@ -1,1 +1,0 @@
-"""The means by which a repair replaces one node with a few others."""

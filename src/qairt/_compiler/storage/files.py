@@ -1,0 +1,150 @@
+"""Saves models and compiled models, and loads them again.
+
+A loaded file is copied into the cache, so that the model keeps working when the file changes.
+"""
+
+import contextlib
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qairt._compiler.artifact import FILE_NAMES, Artifact, Kind, facts_of
+from qairt._compiler.conversion import OnnxFile, load_graph
+from qairt._compiler.lower.binding import bare_graph
+from qairt._compiler.lower.toolchain import describe
+from qairt._compiler.source import Source
+from qairt._compiler.storage.sources import remember_sources
+from qairt._core.atomic import copy_into, replacing, write_atomically
+from qairt._core.cache import Entry, cached, key_of
+from qairt._core.digests import compute_digest, digest_of, file_digest
+from qairt._core.errors import ArgumentError, ExecutionError
+from qairt._formats import manifest as manifests
+from qairt._formats.manifest import BACKEND_IDS, Manifest, chip_from
+
+_BACKENDS_BY_ID = {number: name for name, number in BACKEND_IDS.items()}
+_MOST_INLINE_BYTES = (1 << 31) - (128 << 20)
+_WORDS: dict[Kind, str] = {"binary": "QNN context binary", "dlc": "DLC"}
+
+
+def manifest_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.json")
+
+
+def save_with_manifest(artifact: Artifact, path: Path) -> None:
+    digest = file_digest(artifact.path)
+    text = replace(artifact.manifest, sha256=digest).to_text()
+    # Both are written in full before either takes its place.
+    with replacing(manifest_path(path)) as description:
+        description.write(text.encode())
+        description.flush()
+        with replacing(path) as file:
+            copy_into(file, artifact.path)
+    remember_sources(artifact, digest)
+
+
+def save_ep_context(artifact: Artifact, path: Path) -> None:
+    from qairt._compiler.storage.ep_context import serialized
+
+    data, digest = serialized(artifact)
+    write_atomically(path, data)
+    remember_sources(artifact, digest)
+
+
+def save_onnx(source: Source, path: Path) -> None:
+    """One file, or past ONNX's 2 GB, the graph with its weights in `<name>.data` beside it."""
+    import onnx_ir as ir
+
+    from qairt._frontends.onnx_reader import external_tensors
+
+    model = load_graph(source)
+    model.graph.name = source.name
+    with contextlib.ExitStack() as stack:
+        graph = stack.enter_context(replacing(path))
+        if sum(file.stat().st_size for file in source.companions) > _MOST_INLINE_BYTES:
+            weights = path.with_name(f"{path.name}.data")
+            copy_into(stack.enter_context(replacing(weights)), source.companions[0])
+            for tensor in external_tensors(model):
+                tensor._location = weights.name
+        else:
+            ir.external_data.load_to_model(model)
+        graph.write(ir.to_proto(model).SerializeToString())
+        graph.flush()
+
+
+def load_native(path: Path, kind: Kind) -> Artifact:
+    """A binary or a DLC, with the manifest beside it if there is one."""
+    digest, text, beside = file_digest(path), None, manifest_path(path)
+    if beside.is_file():
+        if beside.stat().st_size > manifests.MOST_BYTES:
+            raise ArgumentError(f"Damaged file: {beside} is too large to be a manifest.")
+        text = beside.read_bytes().decode("utf-8-sig", errors="replace")
+
+    def build(folder: Path) -> dict[str, Any]:
+        copy = folder / FILE_NAMES[kind]
+        shutil.copyfile(path, copy)
+        if text is None:
+            return facts_of(kind, _read_manifest(copy, kind, path))
+        manifest = Manifest.from_text(text, repr(str(beside)))
+        if manifest.sha256 != compute_digest(copy):
+            raise ArgumentError(
+                f"Damaged file: {str(path)!r} ({copy.stat().st_size} bytes) does not match the "
+                f"checksum in {beside.name}. Copy both files again, or compile the model again. "
+                f"If the file was replaced on purpose, delete {beside.name}."
+            )
+        return facts_of(kind, manifest)
+
+    key = key_of("load", kind, digest, text and digest_of(text.encode()))
+    artifact = _loaded(path, cached(key, build))
+    graphs = artifact.manifest.graphs
+    if kind == "dlc" and text is None and len(graphs) == 1 and graphs[0].name.startswith("QNNEx"):
+        # ONNX Runtime names a graph by a hash, which would then be the binary's name for it too.
+        renamed = replace(artifact.manifest, graphs=(graphs[0].renamed(path.stem),))
+        return replace(artifact, manifest=renamed)
+    return replace(artifact, name=graphs[0].name) if text and len(graphs) == 1 else artifact
+
+
+def load_ep_context(file: OnnxFile) -> Artifact:
+    def build(folder: Path) -> dict[str, Any]:
+        from qairt._compiler.storage.ep_context import unpack
+
+        return unpack(file, folder, lambda binary: _read_manifest(binary, "binary", file.path))
+
+    entry = cached(key_of("load", file.content_key, file.path.stem), build)
+    artifact = _loaded(file.path, entry)
+    return replace(artifact, name=artifact.manifest.graphs[0].name)
+
+
+def _loaded(path: Path, entry: Entry) -> Artifact:
+    artifact = replace(Artifact.from_entry(path.stem, entry), folder=path.absolute().parent)
+    return artifact if artifact.manifest.sha256 else replace(artifact, unchecked=repr(str(path)))
+
+
+def _read_manifest(copy: Path, kind: Kind, path: os.PathLike[str]) -> Manifest:
+    """From the file's own metadata."""
+    try:
+        described = describe(copy, kind)
+        if not described["graphs"]:
+            raise ExecutionError("it holds no graph")
+    except ExecutionError as error:
+        raise ArgumentError(
+            f"Damaged file: {str(path)!r} ({copy.stat().st_size} bytes) is not a whole "
+            f"{_WORDS[kind]}, or is from a newer SDK. Copy it again, or compile the model again. "
+            f"{error}"
+        ) from error
+    backend = _BACKENDS_BY_ID.get(described.get("backend_id", BACKEND_IDS["HTP"]))
+    if backend is None:
+        raise ArgumentError(
+            f"{str(path)!r} is for QNN backend number {described['backend_id']}, which is none of "
+            f"{', '.join(_BACKENDS_BY_ID.values())}. Compile the model for one of these."
+        )
+    graphs = tuple(bare_graph(graph, backend == "HTP") for graph in described["graphs"])
+    tensors = [t for graph in graphs for t in (*graph.native.inputs, *graph.native.outputs)]
+    return Manifest(
+        backend,
+        graphs,
+        chip_from(described.get("soc_model"), described.get("arch")),
+        described.get("sdk_version"),
+        quantized=any(tensor.quantization for tensor in tensors),
+    )

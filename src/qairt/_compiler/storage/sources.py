@@ -1,0 +1,75 @@
+"""Finds the source of a loaded binary by digest: in the cache, or beside the file."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qairt._compiler.artifact import Artifact
+from qairt._compiler.conversion import OnnxFile, conversion_key, convert_file, specialize
+from qairt._compiler.origin import read_steps
+from qairt._compiler.request import ConvertOptions
+from qairt._compiler.source import Source
+from qairt._core.cache import cached, existing, key_of
+from qairt._core.errors import QairtError
+from qairt._formats.manifest import GraphManifest
+
+
+def remember_sources(artifact: Artifact, digest: str) -> None:
+    """Note in the cache which sources a saved file has."""
+    keys = {
+        graph: (source.key, source.float_source and source.float_source.key)
+        for graph, source in artifact.sources.items()
+    }
+    if keys:
+        cached(key_of("sources of", digest), lambda _: keys)
+
+
+def find_source(artifact: Artifact, graph: GraphManifest) -> Source | None:
+    """For a graph that `convert` quantized, it may be only the float model that is found."""
+    if source := artifact.sources.get(graph.name) or _find_remembered(artifact, graph.name):
+        return source
+    if graph.origin is None:
+        return None
+    conversion, *specializations = read_steps(graph.origin)
+    entry = existing(conversion_key(tuple(graph.origin["sha256"]), conversion))
+    source = (
+        Source(graph.name, entry) if entry else _convert_beside(artifact, graph.origin, conversion)
+    )
+    if source is None:
+        return None
+    for step in specializations:
+        shapes = {request.name: request.shape or () for request in step.inputs}
+        source = specialize(source, shapes, step.constants)
+    return replace(source, name=graph.name)
+
+
+def _find_remembered(artifact: Artifact, graph: str) -> Source | None:
+    pointer = existing(key_of("sources of", artifact.manifest.sha256))
+    if pointer is None or graph not in pointer.facts:
+        return None
+    sources = [existing(key) for key in pointer.facts[graph] if key is not None]
+    if None in sources:
+        return None
+    found = None
+    for entry in filter(None, reversed(sources)):
+        found = Source(graph, entry, float_source=found)
+    return found
+
+
+def _convert_beside(
+    artifact: Artifact, origin: Mapping[str, Any], options: ConvertOptions
+) -> Source | None:
+    for path in _list_onnx_files(artifact.folder):
+        # A neighbour that cannot be read is not the source.
+        with contextlib.suppress(OSError, QairtError):
+            if path.stat().st_size == origin["bytes"]:
+                file = OnnxFile(path)
+                if list(file.content_key) == origin["sha256"]:
+                    return convert_file(file, options)
+    return None
+
+
+def _list_onnx_files(folder: Path | None) -> list[Path]:
+    return sorted(folder.glob("*.[oO][nN][nN][xX]")) if folder else []

@@ -1,0 +1,1 @@
+"""What every layer uses: tensors, chips, errors, the source map and the cache."""

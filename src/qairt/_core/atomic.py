@@ -1,0 +1,63 @@
+"""Writes files whole or not at all."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from qairt._core.errors import QairtError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` when the block ends without an error."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        unnamed = _unnamed_file(target.parent)
+        with unnamed or partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if unnamed:
+                _name(unnamed, partial)
+        partial.replace(target)
+    except OSError as error:
+        raise QairtError(
+            f"Cannot write {str(path)!r}: {error.strerror or error}. Nothing was changed; make "
+            "room or choose another place."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, data: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+def copy_into(file: BinaryIO, source: Path) -> None:
+    with source.open("rb") as original:
+        shutil.copyfileobj(original, file, 4 << 20)
+
+
+def _unnamed_file(folder: Path) -> BinaryIO | None:
+    """On Linux a file can get its name last, so that not even a kill leaves half of it behind."""
+    if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
+        with contextlib.suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _name(file: BinaryIO, path: Path) -> None:
+    # With a folder descriptor Python calls linkat, which follows the link in /proc.
+    folder = os.open("/proc/self/fd", os.O_RDONLY)
+    try:
+        os.link(str(file.fileno()), path, src_dir_fd=folder)
+    finally:
+        os.close(folder)

@@ -1,0 +1,77 @@
+"""What compilation has to say about a model's nodes, and verification about its results."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from qairt._core.errors import CompileError, listed
+
+_MOST_GROUPS = 12
+
+
+class Rejection(NamedTuple):
+    """A node that cannot run on the NPU."""
+
+    node: str
+    op_type: str
+    reason: str
+    remedy: str = ""
+
+
+class AppliedRepair(NamedTuple):
+    """One rewrite: the pass that made it, the node it concerns and what it did."""
+
+    repair: str
+    node: str
+    description: str
+
+
+class InputLimit(NamedTuple):
+    """The range of an input within which the compiled graph is right, and why."""
+
+    low: float
+    high: float
+    reason: str
+
+
+class Verification(NamedTuple):
+    """Whether a result was compared with its reference, and what came of it."""
+
+    status: Literal["passed", "failed", "skipped"]
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.reason}" if self.reason else self.status
+
+
+def grouped(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str], list[str]]:
+    """Node names by operator, reason and remedy."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for node, op_type, reason, remedy in rejected:
+        groups.setdefault((op_type, reason, remedy), []).append(node)
+    return groups
+
+
+def placement_error(
+    model: str, place: str, rejected: Sequence[Rejection], parameter_inputs: Sequence[str] = ()
+) -> CompileError:
+    groups = list(grouped(rejected).items())
+    lines = [
+        f"  {op_type} {listed(nodes, most=4)}: {' '.join(filter(None, map(_sentence, texts)))}"
+        for (op_type, *texts), nodes in groups[:_MOST_GROUPS]
+    ]
+    if len(groups) > _MOST_GROUPS:
+        lines.append(f"  and {len(groups) - _MOST_GROUPS} more kinds, which `qairt check` lists.")
+    if parameter_inputs:
+        lines.append(
+            "These inputs only choose sizes, axes or branches, so constant_inputs can fix them: "
+            f"{listed(parameter_inputs)}."
+        )
+    count = f"{len(rejected)} node{'s' * (len(rejected) != 1)}"
+    return CompileError(
+        f"{count} of {model!r} cannot run on {place}:\n" + "\n".join(lines) + "\nChange the model, "
+        "or pass allow_cpu_fallback=True to run these nodes on the CPU."
+    )
+
+
+def _sentence(text: str) -> str:
+    return f"{text.strip().rstrip('.')}." if text.strip() else ""

@@ -1,0 +1,86 @@
+"""Ties the nodes and tensors of a rewritten graph to those of the user's model.
+
+It rests on one rule that every pass keeps: a tensor name of the source always means the source's
+value. A pass that changes what a tensor holds gives it a new name and records a `TensorOrigin`.
+Nodes are then traced from graph to graph (`node_tracing`), so passes need not track them.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from qairt._core.node_tracing import Node, NodeOrigin, stems, trace
+
+__all__ = ["Node", "NodeOrigin", "SourceMap", "TensorOrigin"]
+
+# Their outputs depend on shapes alone, so whatever follows from them folds into constants.
+_SHAPE_OPS = frozenset({"Shape", "Size"})
+
+
+class TensorOrigin(NamedTuple):
+    """source value = this tensor * `scale`, reshaped to `shape` where one is given."""
+
+    source: str
+    scale: float = 1.0
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class SourceMap:
+    source: tuple[Node, ...]
+    """The user's nodes that compute on data, in order."""
+    graph: tuple[Node, ...]
+    """The nodes of the graph as it is now."""
+    origins: dict[str, NodeOrigin]
+    tensors: dict[str, TensorOrigin] = field(default_factory=dict)
+    """Tensors that hold a source value under another name."""
+
+    @classmethod
+    def of_source(cls, nodes: Iterable[Node], inputs: Iterable[str]) -> "SourceMap":
+        source = _data_nodes(nodes, inputs)
+        return cls(source, source, {node.name: NodeOrigin((node.name,)) for node in source})
+
+    def sources_of(self, name: str) -> tuple[str, ...]:
+        """The source nodes behind a node of the graph, or behind one named after it."""
+        return self.origin_of(name).nodes
+
+    def origin_of(self, name: str) -> NodeOrigin:
+        known = (self.origins[stem] for stem in stems(name) if stem in self.origins)
+        return next(known, NodeOrigin(()))
+
+    def producer_of(self, tensor: str) -> Node | None:
+        """The source node that computes a source tensor."""
+        return next((node for node in self.source if tensor in node.outputs), None)
+
+    def followed_to(
+        self,
+        nodes: Iterable[Node],
+        inputs: Iterable[str],
+        renamed: Mapping[str, TensorOrigin] | None = None,
+    ) -> "SourceMap":
+        """The map of a graph rewritten from this one. `nodes` are in topological order."""
+        nodes = list(nodes)
+        graph = _data_nodes(nodes, inputs)
+        renamed = dict(renamed or {})
+        sources = {name: origin.source for name, origin in renamed.items()}
+        origins = {}
+        for name, (earlier, inserted) in trace(self.graph, graph, sources).items():
+            parts = [self.origins[step] for step in earlier]
+            computed = [part for part in parts if not part.inserted]
+            names = dict.fromkeys(source for part in computed or parts for source in part.nodes)
+            origins[name] = NodeOrigin(tuple(names), inserted or not computed)
+        # Weights that stay quantized are expanded on every run, for the node that uses them.
+        expanders = {n.outputs[0]: n.name for n in nodes if n.op_type == "DequantizeLinear"}
+        for node in reversed(nodes):
+            for tensor in expanders.keys() & node.inputs if node.name in origins else ():
+                origins.setdefault(expanders[tensor], NodeOrigin(origins[node.name].nodes, True))
+        return SourceMap(self.source, graph, origins, self.tensors | renamed)
+
+
+def _data_nodes(nodes: Iterable[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
+    live, kept = set(inputs), []
+    for node in nodes:
+        if node.op_type not in _SHAPE_OPS and not live.isdisjoint(node.inputs):
+            kept.append(node._replace(inputs=tuple(name for name in node.inputs if name in live)))
+            live.update(node.outputs)
+    return tuple(kept)

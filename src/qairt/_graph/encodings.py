@@ -1,0 +1,183 @@
+"""Keeps a quantized node group (DequantizeLinear, operator, QuantizeLinear) quantized.
+
+The NPU runs an operator on integers only if all its tensors have an encoding. Where a rewrite puts
+nodes that only move data around an operator, the encodings of the group carry over to them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._core.tensors import Array
+from qairt._graph.graphs import constant_of, operator_of
+
+# Each output element is an element of the first input, or padding.
+_SELECTING = frozenset(
+    {"Expand", "Gather", "GatherElements", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Slice"}
+)
+# Each element of the input is also in the output.
+_REARRANGING = frozenset({"Identity", "Reshape", "Tile", "Transpose"})
+_COMBINING = frozenset({"Concat", "Max", "Min"})
+# The range of their result may stand in for a Relu or Clip, which then lies before the quantizer.
+ABSORBING = frozenset({"Add", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Sub"})
+
+
+def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
+    producer = value.producer() if value is not None else None
+    return producer if producer is not None and producer.op_type == "DequantizeLinear" else None
+
+
+def quantizer_of(value: ir.Value) -> ir.Node | None:
+    """The QuantizeLinear through which all users read the value."""
+    users = value.consumers()
+    if users and all(user.op_type == "QuantizeLinear" for user in users):
+        return users[0]
+    return None
+
+
+def find_quantizer_after(value: ir.Value) -> ir.Node | None:
+    """The QuantizeLinear of a node's result, even behind an activation that the node absorbs."""
+    node, users = value.producer(), value.consumers()
+    if node and operator_of(node) in ABSORBING and len(users) == 1 and not value.is_graph_output():
+        is_absorbed = operator_of(users[0]) in ("Clip", "Relu") and users[0].inputs[0] is value
+        value = users[0].outputs[0] if is_absorbed else value
+    return quantizer_of(value)
+
+
+def has_one_scale(node: ir.Node) -> bool:
+    scale = constant_of(node.inputs[1])
+    return scale is not None and scale.size == 1
+
+
+def is_symmetric(value: ir.Value) -> bool:
+    """Whether a tensor is dequantized from integers in which 0 stands for zero."""
+    node = dequantizer_of(value)
+    zero_points = [constant_of(each) for each in node.inputs[2:] if each] if node else [None]
+    return all(each is not None and not each.any() for each in zero_points)
+
+
+def dequantized(value: ir.Value) -> Array | None:
+    """The floats that a constant stands for, if it is quantized by tensor or by channel."""
+    node = dequantizer_of(value)
+    if node is None or node.attributes.get_int("block_size"):
+        return None
+    arrays = [constant_of(operand) for operand in node.inputs if operand is not None]
+    known = [array for array in arrays if array is not None]
+    if len(known) < len(arrays):
+        return None
+    stored, scale, zero = (*known, np.zeros(1))[:3]
+    shape = [1] * stored.ndim
+    if scale.size > 1:
+        shape[node.attributes.get_int("axis", 1)] = -1
+    steps = stored.astype(np.float64) - zero.astype(np.float64).reshape(shape)
+    return np.asarray(steps * scale.reshape(shape), scale.dtype)
+
+
+def move_channels(
+    dequantizer: ir.Node, move: Callable[[Array], Array]
+) -> tuple[Array, Array, int] | None:
+    """The integers, scales and axis of symmetric weights, after rearranging or padding them.
+
+    None unless each channel still has an index of its own along one axis.
+    """
+    stored, scale = map(constant_of, dequantizer.inputs[:2])
+    is_by_channel = scale is not None and not dequantizer.attributes.get_int("block_size")
+    if (
+        stored is None
+        or scale is None
+        or not (is_by_channel and is_symmetric(dequantizer.outputs[0]))
+    ):
+        return None
+    along = [1] * stored.ndim
+    along[dequantizer.attributes.get_int("axis", 1)] = -1
+    scales = move(np.broadcast_to(scale.reshape(along), stored.shape))
+    for axis in range(scales.ndim):
+        own = scales.max(tuple(set(range(scales.ndim)) - {axis}), keepdims=True)
+        if own.all() and ((scales == own) | (scales == 0)).all():
+            return move(stored), own.reshape(-1), axis
+    return None
+
+
+def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
+    """New nodes with a quantizing pair after each tensor whose encoding follows from the group's.
+
+    `results` maps each new value that replaces an output to that output. A result that has to be
+    rounded before the activation that follows is taken out of it, and connected here.
+    """
+    encodings: dict[ir.Value, ir.Node] = {}
+    for node in nodes:
+        if (shared := _encoding_of_inputs(node, encodings)) is not None:
+            encodings[node.outputs[0]] = shared
+    wanted = {new: find_quantizer_after(old) for new, old in results.items()}
+    for node in reversed(nodes):
+        quantizer = wanted.get(node.outputs[0])
+        if quantizer is None or not has_one_scale(quantizer):
+            continue
+        encodings.setdefault(node.outputs[0], quantizer)
+        source = node.inputs[0]
+        # What a Slice leaves out may saturate.
+        if source and (node.op_type in _REARRANGING or _is_only_sliced(source)):
+            wanted[source] = quantizer
+
+    ordered = []
+    for node in nodes:
+        value = node.outputs[0]
+        if value not in encodings or node.op_type == "DequantizeLinear":
+            ordered.append(node)
+            continue
+        if node.op_type == "Concat":
+            for border in dict.fromkeys(filter(_is_border, node.inputs)):
+                ordered += _round_trip(border, encodings[value])
+        ordered.append(node)
+        old = results.get(value)
+        if old is None and not quantizer_of(value):
+            ordered += _round_trip(value, encodings[value])
+        elif old and node.op_type not in ABSORBING and wanted[value] and not quantizer_of(old):
+            results.pop(value).replace_all_uses_with(value)
+            ordered += _round_trip(value, encodings[value])
+    return ordered
+
+
+def _is_only_sliced(value: ir.Value) -> bool:
+    return all(user.op_type == "Slice" for user in value.consumers())
+
+
+def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:
+    """Whether a tensor is one float constant, repeated. Rewrites pad only with values in range."""
+    node = value.producer() if value is not None else None
+    source = node.inputs[0] if node is not None and node.op_type == "Expand" else value
+    contents = constant_of(source)
+    return contents is not None and contents.size == 1 and contents.dtype.kind == "f"
+
+
+def _encoding_of_inputs(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
+    if node.op_type == "Concat":
+        sources = [value for value in node.inputs if not _is_border(value)]
+    elif node.op_type in _COMBINING:
+        sources = list(node.inputs)
+    elif node.op_type in _SELECTING | _REARRANGING:
+        sources = list(node.inputs[:1])
+    else:
+        return None
+    found = {encodings.get(value) or dequantizer_of(value) for value in sources if value}
+    shared = found.pop() if found else None
+    return shared if not found and shared is not None and has_one_scale(shared) else None
+
+
+def _round_trip(value: ir.Value, like: ir.Node) -> list[ir.Node]:
+    original = like.inputs[0] if like.op_type == "DequantizeLinear" else like.outputs[0]
+    assert original is not None
+    users = list(value.uses())
+    stored = ir.Value(name=f"{value.name}/quantized", type=original.type, shape=value.shape)
+    restored = ir.Value(name=f"{value.name}/dequantized", type=value.type, shape=value.shape)
+    encoding = like.inputs[1:]
+    steps = (("QuantizeLinear", value, stored), ("DequantizeLinear", stored, restored))
+    pair = [
+        ir.Node(like.domain, op_type, [source, *encoding], outputs=[target], name=target.name)
+        for op_type, source, target in steps
+    ]
+    for user, index in users:
+        user.replace_input_with(index, restored)
+    return pair

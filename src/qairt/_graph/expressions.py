@@ -1,0 +1,148 @@
+"""Reads the arithmetic of a graph, whichever way an exporter spelt it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._core.tensors import Array
+from qairt._graph.graphs import constant_of, operator_of
+
+RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
+# Operators that only move or repeat the elements of their first input.
+MOVES = RESHAPES | {
+    "DepthToSpace",
+    "Expand",
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "Slice",
+    "SpaceToDepth",
+    "Split",
+    "Tile",
+    "Transpose",
+    "Trilu",
+}
+
+
+def op_of(value: ir.Value) -> str:
+    """The operator that computes a value; empty for inputs and weights."""
+    node = value.producer()
+    return "" if node is None else operator_of(node)
+
+
+def operands(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    return [] if node is None else [operand for operand in node.inputs if operand is not None]
+
+
+def is_float(value: ir.Value) -> bool:
+    return value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+def only_user(value: ir.Value) -> ir.Node | None:
+    users = value.consumers()
+    return users[0] if len(users) == 1 and not value.is_graph_output() else None
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    contents = constant_of(value)
+    return float(contents.item()) if contents is not None and contents.size == 1 else None
+
+
+def with_constant(value: ir.Value, op_type: str) -> tuple[ir.Value, Array] | None:
+    """The variable and the constant of `op_type(variable, constant)`, or of its mirror image."""
+    pair = operands(value)
+    if op_of(value) != op_type or len(pair) != 2:
+        return None
+    for variable, other in (pair, pair[::-1]) if op_type in ("Add", "Mul", "Max") else (pair,):
+        if (contents := constant_of(other)) is not None:
+            return variable, contents
+    return None
+
+
+def with_scalar(value: ir.Value, op_type: str) -> tuple[ir.Value, float] | None:
+    found = with_constant(value, op_type)
+    return (found[0], float(found[1].item())) if found and found[1].size == 1 else None
+
+
+def as_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
+    """The variable and the factor of a multiplication or a division by one finite number."""
+    found = with_scalar(value, "Mul") or with_scalar(value, "Div")
+    if found is None or found[1] == 0 or not math.isfinite(found[1]):
+        return None
+    return found[0], found[1] if op_of(value) == "Mul" else 1 / found[1]
+
+
+def without_reshapes(value: ir.Value) -> ir.Value:
+    while op_of(value) in RESHAPES:
+        value = operands(value)[0]
+    return value
+
+
+def without_factors(value: ir.Value) -> tuple[ir.Value, float]:
+    """What `value` is a reshaped multiple of, and the factor."""
+    value, gain = without_reshapes(value), 1.0
+    while multiple := as_multiple(value):
+        value, gain = without_reshapes(multiple[0]), gain * multiple[1]
+    return value, gain
+
+
+def base_of_square(value: ir.Value) -> ir.Value | None:
+    inputs = operands(value)
+    is_product = op_of(value) == "Mul" and inputs[0] is inputs[1]
+    if not is_product and not (op_of(value) == "Pow" and scalar_of(inputs[1]) == 2):
+        return None
+    return operands(inputs[0])[0] if op_of(inputs[0]) == "Abs" else inputs[0]
+
+
+class Reduction(NamedTuple):
+    """A tensor and the axes, of known size, over which a statistic of it is taken."""
+
+    data: ir.Value
+    axes: tuple[int, ...]
+
+    @property
+    def sizes(self) -> list[int | None]:
+        return _sizes(self.data)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.sizes[axis] or 0 for axis in self.axes)
+
+    def lines_up(self, statistic: ir.Value) -> bool:
+        """Whether broadcasting gives each element of the data the statistic of its own group."""
+        kept = [1 if axis in self.axes else size for axis, size in enumerate(self.sizes)]
+        sizes = _sizes(statistic)
+        return statistic.shape is not None and [1] * (len(kept) - len(sizes)) + sizes == kept
+
+
+def _sizes(value: ir.Value) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in value.shape or ()]
+
+
+def can_reshape_to(value: ir.Value) -> bool:
+    return value.shape is not None and _sizes(value).count(None) <= 1
+
+
+def reduction_of(value: ir.Value) -> Reduction | None:
+    """What the Reduce node behind `value` reduces, if that is two or more floats at a time."""
+    node, (data, *given) = value.producer(), operands(value)
+    assert node is not None
+    axes = constant_of(given[0]) if given else np.array(node.attributes.get_ints("axes", ()))
+    if axes is None or not data.shape or not is_float(data):
+        return None
+    rank = len(data.shape)
+    if axes.size == 0 and not node.attributes.get_int("noop_with_empty_axes", 0):
+        axes = np.arange(rank)
+    reduction = Reduction(data, tuple(sorted({int(axis) % rank for axis in axes.flat})))
+    return reduction if reduction.length > 1 else None
+
+
+def mean_of(value: ir.Value) -> tuple[Reduction, float] | None:
+    """The mean that `value` is a multiple of, and the factor."""
+    value, gain = without_factors(value)
+    if op_of(value) not in ("ReduceMean", "ReduceSum") or not (reduction := reduction_of(value)):
+        return None
+    return reduction, gain * (reduction.length if op_of(value) == "ReduceSum" else 1)

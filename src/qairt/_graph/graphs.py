@@ -1,0 +1,226 @@
+"""Small operations on an ONNX graph that passes share."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.source_map import Node
+from qairt._core.tensors import Array, Dimension, Quantization, TensorSpec
+from qairt._formats.external_data import WEIGHTS_FILE
+from qairt._protocol.scratch import scratch_folder
+
+CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
+
+# Smaller tensors stay in the graph, where shape inference can read them.
+INLINE_BYTES = 4096
+MICROSOFT = "com.microsoft"
+# ONNX Runtime's forms of these mean the same as ONNX's, and serve where the opset is too old.
+_AS_STANDARD = frozenset({"DequantizeLinear", "Gelu", "QuantizeLinear"})
+_RANDOM = frozenset(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+)
+_NOTES_KEY = "open-qairt.tensors"
+
+
+class TensorNotes(NamedTuple):
+    """What ONNX cannot say about inputs and outputs. It is saved in the model's metadata."""
+
+    layouts: dict[str, str]
+    optional: list[str]
+    preserved: list[str]
+    """Tensors that stay floats at the boundary of a quantized graph."""
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "TensorNotes":
+        try:
+            stored = json.loads(model.metadata_props.get(_NOTES_KEY, "{}"))
+            lists = (list(stored.get(name, ())) for name in ("optional", "preserved"))
+            return cls(dict(stored.get("layouts", ())), *lists)
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise ArgumentError(
+                f"Damaged file: the model's metadata {_NOTES_KEY!r} cannot be read ({error}). "
+                "Save the model again."
+            ) from None
+
+    def store_in(self, model: ir.Model) -> None:
+        if any(self):
+            model.metadata_props[_NOTES_KEY] = json.dumps(self._asdict())
+
+
+def operator_of(node: ir.Node) -> str:
+    """The name by which to match a node: `Conv` for ONNX's own, and `domain:Conv` for another."""
+    is_standard = not node.domain or (node.domain == MICROSOFT and node.op_type in _AS_STANDARD)
+    return node.op_type if is_standard else f"{node.domain}:{node.op_type}"
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    """The value's contents, if they are known before the graph runs."""
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether the node may give other numbers on each run."""
+    if operator_of(node) != "Dropout":
+        return operator_of(node) in _RANDOM
+    ratio, training = (*node.inputs[1:], None, None)[:2]
+    settings = map(constant_of, (ratio, training))
+    return training is not None and all(each is None or each.any() for each in settings)
+
+
+def fixed_shape_of(value: ir.Value | None) -> tuple[int, ...] | None:
+    shape = None if value is None else value.shape
+    if shape is None:
+        return None
+    sizes: tuple[Any, ...] = shape.dims
+    return None if ir.SymbolicDim in map(type, sizes) else sizes
+
+
+def name_of(item: ir.Value | ir.Node) -> str:
+    """Every node and value has a name once a model is read."""
+    return item.name or ""
+
+
+def quantization_of(node: ir.Node | None, op_type: str) -> Quantization | None:
+    """The encoding of a QuantizeLinear or DequantizeLinear that has one constant scale."""
+    if node is None or operator_of(node) != op_type:
+        return None
+    stored = node.outputs[0] if op_type == "QuantizeLinear" else node.inputs[0]
+    zero_point = node.inputs[2] if len(node.inputs) > 2 else None
+    scale = constant_of(node.inputs[1])
+    zero = np.zeros(()) if zero_point is None else constant_of(zero_point)
+    dtype = (zero_point and zero_point.dtype) or (stored and stored.dtype)
+    if scale is None or zero is None or scale.size != 1 or not dtype:
+        return None
+    if dtype.numpy().kind not in "iu":
+        return None
+    return Quantization(float(scale.item()), -int(zero.item()), dtype.numpy())
+
+
+def spec_of(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType):
+        raise UnsupportedError(
+            f"{value.name!r} has type {value.type}, but a model's inputs and outputs must be "
+            "tensors. Export the model with one tensor for each element."
+        )
+    shape: tuple[Dimension, ...] | None = None
+    if value.shape is not None:
+        sizes = (size if isinstance(size, int) else size.value for size in value.shape)
+        shape = tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
+    return TensorSpec(name_of(value), shape, value.type.dtype.numpy())
+
+
+def skeleton_of(graph: Iterable[ir.Node]) -> Iterator[Node]:
+    """The nodes as the source map holds them; those of a branch or loop come before their owner."""
+    for node in graph:
+        inputs = [name_of(value) for value in node.inputs if value is not None]
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                yield from skeleton_of(attribute.as_graph())
+                inputs += map(name_of, attribute.as_graph().outputs)
+        yield Node(name_of(node), node.op_type, tuple(inputs), tuple(map(name_of, node.outputs)))
+
+
+def tidy(model: ir.Model) -> None:
+    """Restore what rewriting disturbs: order, unique names, no dead nodes."""
+    common.RemoveUnusedNodesPass()(model)
+    if model.functions or not _is_ordered_and_named(model.graph):
+        model.graph.sort()
+        common.NameFixPass()(model)
+
+
+def _is_ordered_and_named(graph: ir.Graph) -> bool:
+    """Most rewrites leave it so, and looking costs a tenth of sorting and naming."""
+    known: set[ir.Value | None] = {None, *graph.inputs, *graph.initializers.values()}
+    for node in graph:
+        if not known.issuperset(node.inputs) or _has_subgraph(node):
+            return False
+        known.update(node.outputs)
+    values = {value.name for value in known if value is not None and value.name}
+    nodes = {node.name for node in graph if node.name}
+    return len(values) == len(known) - 1 and len(nodes) == len(graph)
+
+
+def _has_subgraph(node: ir.Node) -> bool:
+    kinds = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+    return any(attribute.type in kinds for attribute in node.attributes.values())
+
+
+def infer_shapes(model: ir.Model) -> None:
+    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+
+
+def outline_of(model: ir.Model) -> onnx.ModelProto:
+    """The model with its large weights as references to a file that does not exist."""
+    large = {
+        value: value.const_value
+        for value in model.graph.initializers.values()
+        if value.const_value is not None and value.const_value.nbytes > INLINE_BYTES
+    }
+    try:
+        for value, tensor in large.items():
+            shape, name = ir.Shape(tensor.shape.numpy()), name_of(value)
+            value.const_value = ir.ExternalTensor(
+                "absent", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+            )
+        return ir.to_proto(model)
+    finally:
+        for value, tensor in large.items():
+            value.const_value = tensor
+
+
+def save_model(model: ir.Model, path: Path, weights_file: str = WEIGHTS_FILE) -> None:
+    """Write the graph with its large tensors in a file beside it. The model is left unchanged."""
+    ir.save(model, path, external_data=weights_file, size_threshold_bytes=INLINE_BYTES)
+
+
+@contextlib.contextmanager
+def open_on_cpu(
+    model: ir.Model, tensors: Sequence[str] = (), optimize: bool = False
+) -> Iterator[CpuSession]:
+    """Evaluates the graph, by default as written, giving its outputs and the named tensors."""
+    import onnxruntime
+
+    values = ir.convenience.create_value_mapping(model.graph)
+    outputs = list(model.graph.outputs)
+    extra = [values[name] for name in tensors if values[name] not in outputs]
+    options: Any = onnxruntime.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Several sessions may take turns, and idle threads would spin in each other's way.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.log_severity_level = 4
+    with scratch_folder() as folder:
+        path = Path(folder, "model.onnx")
+        model.graph.outputs.extend(extra)
+        try:
+            save_model(model, path)
+        finally:
+            for _ in extra:
+                model.graph.outputs.pop()
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        names = [output.name for output in session.get_outputs()]
+        wanted = [tensor.name for tensor in session.get_inputs()]
+
+        def run(sample: Mapping[str, Array]) -> dict[str, Array]:
+            results = session.run(names, {name: sample[name] for name in wanted})
+            return dict(zip(names, results, strict=True))
+
+        yield run
+
+
+def run_on_cpu(
+    model: ir.Model, samples: Iterable[Mapping[str, Array]], tensors: Sequence[str] = ()
+) -> Iterator[dict[str, Array]]:
+    with open_on_cpu(model, tensors) as run:
+        yield from map(run, samples)

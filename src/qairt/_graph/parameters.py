@@ -1,0 +1,109 @@
+"""Finds the inputs of a graph that only say how to compute: axes, sizes, counts or a branch.
+
+The NPU needs such values when it compiles, so a call specializes the graph on them. An input whose
+values also reach the computation is data, and is never frozen.
+"""
+
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of
+
+_REDUCTIONS = (
+    "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
+)  # fmt: skip
+# For each operator, the inputs that decide its shapes or what it does.
+_PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
+    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS},
+    "AffineGrid": (1,),
+    "BlackmanWindow": (0,),
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "CumProd": (1,),
+    "CumSum": (1,),
+    "DFT": (1, 2),
+    "Dropout": (1, 2),
+    "Expand": (1,),
+    "HammingWindow": (0,),
+    "HannWindow": (0,),
+    "If": (0,),
+    "Loop": (0, 1),
+    "MaxUnpool": (2,),
+    "OneHot": (1,),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (1, 2, 3),
+    "STFT": (1, 3),
+    "Slice": (1, 2, 3, 4),
+    "Split": (1,),
+    "Squeeze": (1,),
+    "Tile": (1,),
+    "TopK": (1,),
+    "Trilu": (1,),
+    "Unsqueeze": (1,),
+    "Upsample": (1,),
+}
+_READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
+# Pads and regions hold two numbers for each axis.
+_MOST_ELEMENTS = 16
+
+
+def parameter_inputs(model: ir.Model) -> tuple[str, ...]:
+    """Names of the inputs whose values end only in axes, sizes, counts and conditions."""
+    return tuple(
+        name_of(value)
+        for value in model.graph.inputs
+        if not value.is_initializer() and _is_small(value) and _only_parameterizes(value)
+    )
+
+
+def runtime_parameters(node: ir.Node) -> list[ir.Value]:
+    """The node's axes, sizes, counts and conditions that are not constants."""
+    return [
+        value
+        for index, value in enumerate(node.inputs)
+        if value is not None and _is_parameter_slot(node, index) and constant_of(value) is None
+    ]
+
+
+def _is_small(value: ir.Value) -> bool:
+    if (shape := fixed_shape_of(value)) is not None:
+        return len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS
+    return value.shape is not None and len(value.shape) == 1 and _is_discrete(value)
+
+
+def _is_discrete(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.numpy().kind in "iub"
+
+
+def _only_parameterizes(start: ir.Value) -> bool:
+    pending, seen, found = [start], {start}, False
+    while pending:
+        value = pending.pop()
+        if value.is_graph_output():
+            return False
+        for node, index in value.uses():
+            if _is_parameter_slot(node, index):
+                # A float that picks a branch is a measurement; it would compile again on each call.
+                if node.op_type in ("If", "Loop") and not _is_discrete(start):
+                    return False
+                found = True
+                continue
+            later = [output for output in _carriers(node) if output not in seen]
+            seen.update(later)
+            pending += later
+    return found
+
+
+def _is_parameter_slot(node: ir.Node, index: int) -> bool:
+    return node.domain == "" and index in _PARAMETER_SLOTS.get(node.op_type, ())
+
+
+def _carriers(node: ir.Node) -> Iterator[ir.Value]:
+    """The outputs that depend on the values, not only the shapes, of a node's inputs."""
+    if node.op_type not in _READS_ONLY_SHAPE:
+        yield from node.outputs

@@ -1,0 +1,64 @@
+"""Runs named passes over an ONNX graph, and collects what they report.
+
+A pass changes the model in place and keeps these rules:
+
+- A tensor name of the source always means the source's value. A tensor that now holds something
+  else gets a new name, and `context.renamed` records how it relates to the source's.
+- Graph inputs and outputs keep their names and their order of elements. A repair may change their
+  dtype or shape: the host casts, with a range check, and reshapes.
+- New nodes are named `<replaced node>/<anything>`, and new values get a type and a shape.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qairt._core.chips import Chip
+from qairt._core.errors import CompileError, QairtError
+from qairt._core.findings import AppliedRepair, InputLimit, Rejection
+from qairt._core.source_map import TensorOrigin
+from qairt._core.tensors import Array
+
+
+@dataclass
+class PassContext:
+    """What passes may consult, and what they leave behind. Node names are the graph's own."""
+
+    chip: Chip | None = None
+    samples: Sequence[Mapping[str, Array]] = ()
+    """Typical inputs of the graph that the first pass receives; may be empty."""
+    applied: list[AppliedRepair] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)
+    renamed: dict[str, TensorOrigin] = field(default_factory=dict)
+    input_limits: dict[str, InputLimit] = field(default_factory=dict)
+    current_pass: str = ""
+
+    def report(self, node: ir.Node, description: str) -> None:
+        """Record a rewrite of `node`."""
+        self.applied.append(AppliedRepair(self.current_pass, node.name or "", description))
+
+    def refuse(self, node: ir.Node, reason: str, remedy: str = "") -> None:
+        """Keep `node` from the NPU, whose lowering of it is wrong or crashes."""
+        self.rejected.append(Rejection(node.name or "", node.op_type, reason, remedy))
+
+
+class Pass(NamedTuple):
+    name: str
+    apply: Callable[[ir.Model, PassContext], None]
+
+
+def run_passes(model: ir.Model, passes: Iterable[Pass], context: PassContext) -> None:
+    for step in passes:
+        context.current_pass = step.name
+        try:
+            step.apply(model, context)
+        except (QairtError, MemoryError):
+            raise
+        except Exception as error:
+            raise CompileError(
+                f"The pass {step.name!r} failed on graph {model.graph.name!r}: {error!r}. Check "
+                "the model with `onnx.checker`; if it is valid, this is a bug in open-qairt, and "
+                "`repairs` can name the passes to run without this one."
+            ) from error

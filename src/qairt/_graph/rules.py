@@ -1,0 +1,141 @@
+"""A repair made of rules, each of which replaces one kind of node.
+
+A rule is a function of a `Site` and the node's inputs. It returns the node's new outputs, or None
+to leave it alone, or raises `UnrepairableError`. Other rules may rewrite the nodes it adds.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import onnx
+import onnx_ir as ir
+
+from qairt._graph.graphs import fixed_shape_of
+from qairt._graph.passes import Pass, PassContext
+from qairt._graph.site import Site, UnrepairableError, infer_outputs
+from qairt._graph.tensor import OpenShapeError, Tensor
+
+# Rules write operators as this opset and later ones define them.
+OLDEST_OPSET = 13
+ANY_OPERATOR = "*"
+# On a node: the names of the repairs that led to it.
+ADDED_BY = "qairt.added_by"
+# On a node: how to turn on a repair that would rewrite it, should the provider reject it.
+REMEDY = "qairt.remedy"
+# On a node: the rules that wrote it in place of its own operator, and so must not see it again.
+_SETTLED = "qairt.settled"
+# On a node: its outputs' shapes are known, which every pass would otherwise check again.
+_SHAPED = "qairt.shaped"
+
+Rewrite = Callable[..., Tensor | Sequence[Tensor | None] | None]
+_R = TypeVar("_R", bound=Rewrite)
+
+
+class _Rule(NamedTuple):
+    rewrite: Rewrite
+    description: str
+    fault: str
+
+
+class RuleSet:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._rules: dict[str, tuple[_Rule, ...]] = {}
+
+    def rule(self, operators: str, description: str, *, fault: str = "") -> Callable[[_R], _R]:
+        """Register a rule for space-separated operators, such as `Erf com.microsoft:BiasGelu`.
+
+        `fault` says what goes wrong if the provider is given a node that the rule would rewrite.
+        Such a node is refused when the repair is off. There is no fault to name if the provider
+        rejects the node itself, or errs only on rare values, which verification catches.
+        """
+
+        def register(rewrite: _R) -> _R:
+            for operator in operators.split():
+                earlier = self._rules.get(operator, ())
+                self._rules[operator] = (*earlier, _Rule(rewrite, description, fault))
+            return rewrite
+
+        return register
+
+    def as_pass(self) -> Pass:
+        return Pass(self.name, self.apply)
+
+    def apply(self, model: ir.Model, context: PassContext) -> None:
+        # The iteration also reaches the nodes that a replacement inserts.
+        for node in model.graph:
+            if _SHAPED not in node.meta:
+                _complete_shapes(model, node)
+            for rule in self._rules_for(node):
+                site = Site(model, node)
+                try:
+                    results = _attempt(rule, site)
+                except UnrepairableError:
+                    continue  # A later round may fold what is missing; `refuse` has the last word.
+                if results is not None:
+                    self._record(site, rule, context)
+                    site.replace(results)
+                    break
+
+    def _record(self, site: Site, rule: _Rule, context: PassContext) -> None:
+        node = site.node
+        earlier = node.meta.get(ADDED_BY, ())
+        if self.name not in earlier:  # A repair reports once for a node of the source.
+            context.report(node, rule.description)
+        for added in site.nodes:
+            added.meta[ADDED_BY] = {self.name, *earlier}
+            if added.op_type == node.op_type:
+                added.meta[_SETTLED] = {rule, *node.meta.get(_SETTLED, ())}
+
+    def objection(self, model: ir.Model, node: ir.Node) -> UnrepairableError | None:
+        """Why a node that is still there after the repairs must not reach the provider."""
+        for rule in self._rules_for(node):
+            site = Site(model, node)
+            try:
+                if _attempt(rule, site) is not None:
+                    remedy = f"Add {self.name!r} to `repairs`, or leave `repairs=True`."
+                    if rule.fault:
+                        return UnrepairableError(rule.fault, remedy)
+                    node.meta.setdefault(REMEDY, remedy)
+            except UnrepairableError as error:
+                return error
+            finally:
+                site.discard()
+        return None
+
+    def _rules_for(self, node: ir.Node) -> Sequence[_Rule]:
+        operator = f"{node.domain}:{node.op_type}" if node.domain else node.op_type
+        rules = self._rules.get(operator, ()) + self._rules.get(ANY_OPERATOR, ())
+        if not rules or _has_empty_output(node):
+            return ()
+        settled = node.meta.get(_SETTLED, ())
+        return [rule for rule in rules if rule not in settled]
+
+
+def _attempt(rule: _Rule, site: Site) -> Sequence[Tensor | None] | None:
+    results = None
+    try:
+        results = rule.rewrite(site, *site.inputs)
+    except OpenShapeError:
+        return None
+    finally:
+        if results is None:
+            site.discard()
+    return [results] if isinstance(results, Tensor) else results
+
+
+def _has_empty_output(node: ir.Node) -> bool:
+    return all(0 in (fixed_shape_of(value) or ()) for value in node.outputs)
+
+
+def _complete_shapes(model: ir.Model, node: ir.Node) -> None:
+    """Shapes are unknown behind an operator that ONNX cannot infer, until it is replaced."""
+    if all(not value.name or fixed_shape_of(value) is not None for value in node.outputs):
+        node.meta[_SHAPED] = True
+    else:
+        # An invalid node is the provider's to reject.
+        with contextlib.suppress(
+            onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError
+        ):
+            infer_outputs(model, node)

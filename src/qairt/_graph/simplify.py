@@ -1,0 +1,63 @@
+"""Folds constants and shape arithmetic, takes decided branches and drops what is left unused."""
+
+import logging
+import math
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import optimizer
+
+from qairt._graph.graphs import fixed_shape_of, infer_shapes, is_random, operator_of, tidy
+
+_MOST_ROUNDS = 8
+_MOST_FOLDED_ELEMENTS = 1 << 24
+
+# It logs a warning for each node that it cannot evaluate; such nodes simply stay.
+logging.getLogger("onnxscript").addHandler(logging.NullHandler())
+
+
+def _should_fold(node: ir.Node) -> bool | None:
+    # Folding these would turn quantized weights back into floats.
+    if operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+        return False
+    if is_random(node):
+        return False
+    shapes = [fixed_shape_of(value) for value in node.outputs]
+    if any(shape and math.prod(shape) > _MOST_FOLDED_ELEMENTS for shape in shapes):
+        return False
+    # Left alone by default, but exporters compute shapes with it.
+    return True if operator_of(node) == "ConstantOfShape" and None not in shapes else None
+
+
+def _has_open_values(model: ir.Model) -> bool:
+    return any(
+        value.shape is None or not value.shape.is_static()
+        for node in model.graph
+        for value in node.outputs
+        if value.uses()
+    )
+
+
+def _keep_weight_names(model: ir.Model) -> None:
+    """A transposed weight keeps its name once folded, since encodings files go by it."""
+    for node in model.graph:
+        weight = node.inputs[0] if operator_of(node) == "Transpose" else None
+        if weight and weight.is_initializer() and len(weight.uses()) == 1:
+            turned = node.outputs[0]
+            if not turned.is_graph_output():
+                name, weight.name = weight.name, f"{weight.name}/untransposed"
+                turned.name = name
+
+
+def simplify(model: ir.Model) -> None:
+    _keep_weight_names(model)
+    for _ in range(_MOST_ROUNDS):
+        folded = optimizer.fold_constants(
+            model, onnx_shape_inference=True, should_fold=_should_fold
+        )
+        common.RemoveUnusedNodesPass()(model)
+        if not folded.modified or not _has_open_values(model):
+            break
+        infer_shapes(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    tidy(model)

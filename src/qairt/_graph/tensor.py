@@ -1,0 +1,278 @@
+"""A graph value with numpy's manners, so that a rewrite reads like its formula."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike
+
+from qairt._core.tensors import Array
+from qairt._graph.encodings import (
+    dequantized,
+    dequantizer_of,
+    has_one_scale,
+    is_symmetric,
+    move_channels,
+)
+from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
+
+if TYPE_CHECKING:
+    from qairt._graph.site import Site
+
+Operand: TypeAlias = "Tensor | Array | float"
+
+
+class OpenShapeError(Exception):
+    """A rule asked for a shape or type that is not known, or not yet."""
+
+
+class Tensor:
+    """Each operation adds nodes to the site, unless it changes nothing or can be done now."""
+
+    __array_ufunc__ = None  # Makes `array * tensor` reach __rmul__.
+
+    def __init__(self, site: Site, value: ir.Value) -> None:
+        self.site = site
+        self.value = value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = fixed_shape_of(self.value)
+        if shape is None:
+            raise OpenShapeError(self.value.name)
+        return shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.value.dtype is None:
+            raise OpenShapeError(self.value.name)
+        return self.value.dtype.numpy()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind in "iu"
+
+    @property
+    def constant(self) -> Array | None:
+        """The contents, if known now. Quantized weights are given as floats."""
+        contents = constant_of(self.value)
+        return dequantized(self.value) if contents is None else contents
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self if _is_all(other, 0) else self._binary("Add", np.add, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self if _is_all(other, 0) else self._binary("Sub", np.subtract, other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self if _is_all(other, 1) else self._binary("Mul", np.multiply, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return self.like(other)._binary("Sub", np.subtract, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        """As ONNX's Div: a quotient of integers is rounded towards zero."""
+        if self.is_float and not isinstance(other, Tensor):
+            return self * (1 / other)  # The NPU's Div gives 0 for divisors from 16384.
+        return self.site("Div", self, self.like(other))
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return self.like(other) / self
+
+    def __neg__(self) -> Tensor:
+        return 0 - self if self.is_integer else self.site("Neg", self)
+
+    def __abs__(self) -> Tensor:
+        return self.site("Abs", self)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return self.site("MatMul", self, self.like(other))
+
+    def __lt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
+        return self._binary("Less", np.less, other)
+
+    def __gt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
+        return self._binary("Greater", np.greater, other)
+
+    def __le__(self, other: Operand) -> Tensor:  # type: ignore[misc]
+        return self._binary("LessOrEqual", np.less_equal, other)
+
+    def __ge__(self, other: Operand) -> Tensor:  # type: ignore[misc]
+        return self._binary("GreaterOrEqual", np.greater_equal, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self._binary("And", np.logical_and, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return self._binary("Or", np.logical_or, other)
+
+    def __invert__(self) -> Tensor:
+        return self.site("Not", self)
+
+    def equals(self, other: Operand) -> Tensor:
+        return self._binary("Equal", np.equal, other)
+
+    def at_least(self, other: Operand) -> Tensor:
+        return self._binary("Max", np.maximum, other)
+
+    def at_most(self, other: Operand) -> Tensor:
+        return self._binary("Min", np.minimum, other)
+
+    def clip(self, low: float, high: float) -> Tensor:
+        return self.site("Clip", self, self.like(low), self.like(high))
+
+    def like(self, other: Operand) -> Tensor:
+        """A number or an array as a constant of this tensor's type."""
+        return other if isinstance(other, Tensor) else self.site.constant(other, self.dtype)
+
+    def cast(self, dtype: DTypeLike) -> Tensor:
+        if self.dtype == dtype:
+            return self
+        if (contents := constant_of(self.value)) is not None:
+            return self.site.constant(contents.astype(dtype))
+        return self.site("Cast", self, to=int(ir.DataType.from_numpy(np.dtype(dtype))))
+
+    def reshape(self, *sizes: int) -> Tensor:
+        shape = [self.size // -math.prod(sizes) if size == -1 else size for size in sizes]
+        if tuple(shape) == self.shape:
+            return self
+        producer = self.value.producer()
+        if producer is not None and operator_of(producer) == "Reshape":
+            earlier = producer.inputs[0]
+            if earlier is not None and fixed_shape_of(earlier) is not None:
+                return Tensor(self.site, earlier).reshape(*shape)
+        return self._moved(lambda a: a.reshape(shape)) or self.site("Reshape", self, shape)
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        axis %= self.rank + 1
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def with_rank(self, rank: int) -> Tensor:
+        """Leading axes of size 1 added, as broadcasting does."""
+        return self.reshape(*[1] * (rank - self.rank), *self.shape)
+
+    def around(self, axis: int) -> Tensor:
+        """Three axes: all before `axis`, itself, and all after it."""
+        axis %= self.rank
+        return self.reshape(math.prod(self.shape[:axis]), self.shape[axis], -1)
+
+    def transpose(self, *order: int) -> Tensor:
+        moved = [axis for axis in order if self.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(*(self.shape[axis] for axis in order))
+        return self._moved(lambda a: a.transpose(order)) or self.site("Transpose", self, perm=order)
+
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(self.rank) if axis != source % self.rank]
+        order.insert(destination % self.rank, source % self.rank)
+        return self.transpose(*order)
+
+    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
+        """The positions `range(start, stop, step)` along an axis."""
+        positions = range(start, stop, step)
+        if positions == range(self.shape[axis]):
+            return self
+        stop = stop if stop >= 0 else -self.shape[axis] - 1
+        return self._moved(lambda a: a.take(positions, axis)) or self.site(
+            "Slice", self, [start], [stop], [axis % self.rank], [step]
+        )
+
+    def pick(self, axis: int, position: int) -> Tensor:
+        """One position along an axis, without that axis."""
+        axis %= self.rank
+        part = self.slice(axis, position, position + 1)
+        return part.reshape(*self.shape[:axis], *self.shape[axis + 1 :])
+
+    def split(self, axis: int, parts: int) -> list[Tensor]:
+        size = self.shape[axis] // parts
+        return [self.slice(axis, part * size, (part + 1) * size) for part in range(parts)]
+
+    def flip(self, axis: int) -> Tensor:
+        return self.slice(axis, self.shape[axis] - 1, -1, -1)
+
+    def take(self, positions: Tensor | ArrayLike, axis: int = 0) -> Tensor:
+        if isinstance(positions, Tensor):
+            return self.site("Gather", self, positions, axis=axis % self.rank)
+        known = np.asarray(positions, np.int32)
+        if np.array_equal(known, np.arange(self.shape[axis])):
+            return self
+        return self._moved(lambda a: a.take(known, axis)) or self.take(
+            self.site.constant(known), axis
+        )
+
+    def expand(self, *shape: int) -> Tensor:
+        if math.prod(shape) == self.size:
+            return self.reshape(*shape)
+        return self.site("Expand", self.with_rank(len(shape)), list(shape))
+
+    def pad(self, before: Sequence[int], after: Sequence[int], fill: float = 0) -> Tensor:
+        """Pad the last `len(before)` axes."""
+        if not any(before) and not any(after):
+            return self
+        rest = [0] * (self.rank - len(before))
+        pads = [*rest, *before, *rest, *after]
+        if (contents := self.constant) is not None:
+            amounts = np.reshape(pads, (2, -1)).T
+            if not fill and is_symmetric(self.value):
+                return self._moved(lambda a: np.pad(a, amounts)) or self
+            return self.site.constant(np.pad(contents, amounts, constant_values=fill))
+        return self.site("Pad", self, pads, self.like(fill) if fill else None)
+
+    def reduce(self, kind: str, axes: Iterable[int], keep: bool = True) -> Tensor:
+        """`kind` is Sum, Mean, Max and so on."""
+        chosen = sorted(axis % self.rank for axis in axes)
+        if not chosen:
+            return self
+        if kind == "Sum" or self.site.opset >= 18:
+            return self.site(f"Reduce{kind}", self, chosen, keepdims=int(keep))
+        return self.site(f"Reduce{kind}", self, axes=chosen, keepdims=int(keep))
+
+    def _binary(self, op_type: str, function: np.ufunc, other: Operand) -> Tensor:
+        other = self.like(other)
+        left = constant_of(self.value)
+        if left is not None and (right := constant_of(other.value)) is not None:
+            return self.site.constant(function(left, right))
+        return self.site(op_type, self, other)
+
+    def _moved(self, move: Callable[[Array], Array]) -> Tensor | None:
+        """Rearranges a constant now, and keeps it quantized where its scales allow."""
+        dequantizer = dequantizer_of(self.value)
+        if dequantizer is not None and has_one_scale(dequantizer):
+            if (stored := constant_of(dequantizer.inputs[0])) is None:
+                return None
+            encoding = [Tensor(self.site, value) for value in dequantizer.inputs[1:] if value]
+            inputs = [self.site.constant(move(stored)), *encoding]
+            return self.site.add("DequantizeLinear", inputs, {}, domain=dequantizer.domain)[0]
+        if dequantizer is not None and (moved := move_channels(dequantizer, move)):
+            stored, scale, axis = moved
+            inputs = list(
+                map(self.site.constant, (stored, scale, np.zeros_like(scale, stored.dtype)))
+            )
+            return self.site.add("DequantizeLinear", inputs, {"axis": axis}, 1, dequantizer.domain)[
+                0
+            ]
+        contents = self.constant
+        return None if contents is None else self.site.constant(move(contents))
+
+
+def _is_all(operand: Operand, number: int) -> bool:
+    return isinstance(operand, int | float) and operand == number

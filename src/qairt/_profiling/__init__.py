@@ -1,0 +1,1 @@
+"""Summaries, text and traces of profiles."""

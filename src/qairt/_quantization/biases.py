@@ -1,0 +1,66 @@
+"""Biases, which the NPU adds as 32-bit integers in steps of input scale times weight scale."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qairt._core.tensors import Array
+from qairt._graph.graphs import name_of
+from qairt._quantization.layers import Constant, Layer, source_name
+from qairt._quantization.plan import FILE, Choice, Planner, extremes_of, values_of
+from qairt._quantization.ranges import asymmetric
+
+
+class Bias(NamedTuple):
+    """The float values of a bias, and the size of their steps: one, or one for each value."""
+
+    values: Array
+    scale: Array
+
+    def count_steps(self) -> Array:
+        limits = np.iinfo(np.int32)
+        steps = np.rint(self.values.astype(np.float64) / self.scale)
+        return np.asarray(steps.clip(limits.min, limits.max), np.int32)
+
+
+def input_to_average(layer: Layer) -> str | None:
+    """The input whose mean, channel by channel, a correction of this layer's bias needs."""
+    if layer.node.op_type not in ("Conv", "Gemm") or not (layer.weight and layer.bias):
+        return None
+    data, attributes = layer.node.inputs[0], layer.node.attributes
+    is_plain = attributes.get_float("alpha", 1.0) == 1 and not attributes.get_int("transA", 0)
+    return name_of(data) if data is not None and layer.inputs and is_plain else None
+
+
+def bias_of(planner: Planner, layer: Layer, bias: Constant, weight: Choice | None) -> Array:
+    """The float values to store: corrected for the weight's rounding, and as coarse as asked."""
+    values = values_of(bias.value)
+    limits = extremes_of(bias.value)
+    mean = planner.means.get(input_to_average(layer) or "")
+    if layer.weight and weight and weight.origin != FILE and mean is not None:
+        values = values - _mean_shift(layer.weight, weight, mean)
+        limits = float(values.min()), float(values.max())
+    encoding = planner.network.given.get(source_name(bias.value))
+    if encoding is None and planner.recipe.bias_bits == 8:
+        encoding = asymmetric(*limits, 8)
+    if encoding is not None and encoding.bits < 32 and encoding.scale.size in (1, values.size):
+        values = encoding.rounded(values, axis=0)
+    return values.astype(np.float32)
+
+
+def _mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
+    """Rounding errors do not cancel over inputs of one sign, so each output is off on average."""
+    values = values_of(weight.value)
+    error = np.moveaxis(choice.encoding.rounded(values, choice.axis) - values, weight.axis or 0, 0)
+    error = error.reshape(*error.shape[:2], -1).sum(axis=2)
+    groups = mean.size // error.shape[1]
+    by_group = error.reshape(groups, -1, error.shape[1]) @ mean.reshape(groups, -1, 1)
+    return np.asarray(by_group.reshape(-1))
+
+
+def with_room_for(bias: Array, weight: Choice, input_scale: Array) -> Choice:
+    """Coarsen the channels whose steps are so fine that the bias would not fit in 32 bits."""
+    is_by_channel = weight.encoding.scale.size == bias.size
+    peak = np.abs(bias).reshape(-1) if is_by_channel else np.abs(bias).max()
+    # Half the range is left for the sum of products.
+    return weight.coarsen_to(peak / (input_scale.astype(np.float64) * 2**30))

@@ -1,0 +1,219 @@
+"""Sees a float graph as layers that compute, joined by signals that each have one encoding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import onnx_ir as ir
+
+from qairt._formats.encodings import GivenEncodings
+from qairt._graph.encodings import ABSORBING
+from qairt._graph.graphs import constant_of, name_of
+from qairt._quantization.prepare import ORIGINAL_NAME
+
+# These only move or pick values, so their output keeps the encoding of their first input.
+_MOVERS = frozenset(
+    {"DepthToSpace", "Flatten", "Identity", "Reshape", "SpaceToDepth", "Squeeze", "Transpose"}
+    | {"Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile", "Unsqueeze"}
+    | {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
+)
+_SHAPE_READERS = frozenset({"Shape", "Size"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+# The float inputs after the first are settings, not data.
+_ONE_DATA_INPUT = frozenset({"Clip", "Dropout", "Resize"})
+NORMS = frozenset(
+    f"{kind}Normalization" for kind in ("Group", "Instance", "Layer", "RMS", "SimplifiedLayer")
+)
+_WITH_BIAS = frozenset(
+    {"Conv", "ConvTranspose", "Gemm", "InstanceNormalization", "LayerNormalization"}
+)
+
+
+@dataclass(eq=False)
+class Signal:
+    """A float tensor, with the tensors that hold its values rearranged."""
+
+    tensors: list[ir.Value]
+    producer: "Layer | None" = None
+    readers: "list[Layer]" = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.tensors[0])
+
+    @property
+    def floored(self) -> "Signal | None":
+        """The result of a Max with a constant, if nothing else reads the signal.
+
+        Quantizing saturates, so what lies under that floor, such as a mask's -inf, needs no levels.
+        """
+        if len(self.readers) != 1 or any(value.is_graph_output() for value in self.tensors):
+            return None
+        (reader,) = self.readers
+        return (
+            reader.outputs[0] if reader.node.op_type == "Max" and len(reader.inputs) == 1 else None
+        )
+
+
+class Constant(NamedTuple):
+    """A float constant as one layer uses it. `axis` holds a weight's output channels."""
+
+    position: int
+    value: ir.Value
+    role: Literal["weight", "bias", "operand"]
+    axis: int | None = None
+
+
+@dataclass(eq=False)
+class Layer:
+    node: ir.Node
+    activation: ir.Node | None = None
+    """A Relu or Clip that follows, and that the layer's output range can stand in for."""
+    inputs: list[Signal] = field(default_factory=list)
+    outputs: list[Signal] = field(default_factory=list)
+    constants: list[Constant] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def weight(self) -> Constant | None:
+        return next((constant for constant in self.constants if constant.role == "weight"), None)
+
+    @property
+    def computed_weight(self) -> ir.Value | None:
+        """The second operand of a product, if it is computed. The NPU takes it as a weight."""
+        is_product = self.node.op_type in ("Gemm", "MatMul")
+        return self.node.inputs[1] if is_product and not self.weight else None
+
+    @property
+    def bias(self) -> Constant | None:
+        return next((constant for constant in self.constants if constant.role == "bias"), None)
+
+
+def source_name(value: ir.Value) -> str:
+    """The name by which an encodings file knows the value."""
+    return str(value.meta.get(ORIGINAL_NAME) or name_of(value))
+
+
+def _is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT
+
+
+class Network:
+    """The layers and signals of a graph, in order."""
+
+    def __init__(self, model: ir.Model, given: GivenEncodings) -> None:
+        self.model, self.given = model, given
+        self.layers: list[Layer] = []
+        self.signals: list[Signal] = []
+        self.movers: set[ir.Node] = set()
+        self.signal_of: dict[ir.Value, Signal] = {}
+        absorbed = set()
+        for node in _data_nodes(model.graph):
+            if node in absorbed or node.op_type in CONTROL_FLOW:
+                continue
+            if self._only_moves(node):
+                self._add_mover(node)
+            elif node.op_type != "Cast" and any(map(_is_float, (*node.inputs, *node.outputs))):
+                absorbed.add(self._add_layer(node).activation)
+
+    def given_in(self, signal: Signal) -> ir.Value | None:
+        """The tensor of a signal for which the encodings file has an entry."""
+        return next((value for value in signal.tensors if source_name(value) in self.given), None)
+
+    def _signal(self, value: ir.Value) -> Signal:
+        if value not in self.signal_of:
+            self.signal_of[value] = Signal([value])
+            self.signals.append(self.signal_of[value])
+        return self.signal_of[value]
+
+    def _only_moves(self, node: ir.Node) -> bool:
+        moves = node.op_type in _MOVERS
+        if node.op_type == "Resize":
+            moves = node.attributes.get_string("mode", "nearest") != "cubic"
+        elif node.op_type == "Pad":
+            moves = len(node.inputs) < 3 or node.inputs[2] is None
+        if not moves or node.inputs[0] is None or not _is_float(node.inputs[0]):
+            return False
+        # Where a file gives other encodings on the two sides, the node has to convert.
+        entries = [self.given_in(self._signal(node.inputs[0])), *node.outputs]
+        names = [source_name(value) for value in entries if value is not None]
+        found = [self.given[name] for name in names if name in self.given]
+        return len({entry and (entry.bits, entry.range) for entry in found}) <= 1
+
+    def _add_mover(self, node: ir.Node) -> None:
+        assert node.inputs[0] is not None
+        signal = self._signal(node.inputs[0])
+        self.movers.add(node)
+        for value in filter(_is_float, node.outputs):
+            signal.tensors.append(value)
+            self.signal_of[value] = signal
+
+    def _add_layer(self, node: ir.Node) -> Layer:
+        layer = Layer(node, self._activation_after(node))
+        self.layers.append(layer)
+        data = node.inputs[:1] if node.op_type in _ONE_DATA_INPUT else node.inputs
+        for index, value in enumerate(data):
+            if value is None or not _is_float(value):
+                continue
+            if value.is_initializer() and not value.is_graph_input():
+                layer.constants.append(_constant(node, index, value))
+            else:
+                layer.inputs.append(self._signal(value))
+                layer.inputs[-1].readers.append(layer)
+        for value in filter(_is_float, (layer.activation or node).outputs):
+            if value.name:
+                layer.outputs.append(self._signal(value))
+                layer.outputs[-1].producer = layer
+        return layer
+
+    def _activation_after(self, node: ir.Node) -> ir.Node | None:
+        output = node.outputs[0]
+        if node.op_type not in ABSORBING:
+            return None
+        if len(output.uses()) != 1 or output.is_graph_output() or output.name in self.given:
+            return None
+        ((user, index),) = output.uses()
+        if user.graph is not node.graph or index != 0:
+            return None
+        return user if user.op_type == "Relu" or upper_limit(user) is not None else None
+
+
+def upper_limit(node: ir.Node) -> float | None:
+    """The top of a Clip that starts at zero, such as ReLU6."""
+    if node.op_type != "Clip" or len(node.inputs) < 3:
+        return None
+    low, high = constant_of(node.inputs[1]), constant_of(node.inputs[2])
+    return None if low is None or high is None or low.item() != 0 else float(high.item())
+
+
+def _constant(node: ir.Node, index: int, value: ir.Value) -> Constant:
+    rank = len(value.shape or ())
+    if index == 1 and node.op_type == "Conv":
+        return Constant(index, value, "weight", 0)
+    if index == 1 and node.op_type == "ConvTranspose":
+        # With groups, no axis of the weight has an index for each output channel.
+        is_grouped = node.attributes.get_int("group", 1) != 1
+        return Constant(index, value, "weight", None if is_grouped else 1)
+    if index == 1 and node.op_type == "Gemm":
+        return Constant(index, value, "weight", 0 if node.attributes.get_int("transB", 0) else 1)
+    if index == 1 and node.op_type == "MatMul":
+        return Constant(index, value, "weight", 1 if rank == 2 else None)
+    if index == 1 and node.op_type in NORMS:
+        return Constant(index, value, "weight")
+    if index == 2 and node.op_type in _WITH_BIAS and (rank == 1 or node.op_type in NORMS):
+        return Constant(index, value, "bias")
+    return Constant(index, value, "operand")
+
+
+def _data_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The nodes that compute on data. Arithmetic on shapes must stay exact."""
+    live = set(graph.inputs)
+    for node in graph:
+        reads_data = not live.isdisjoint(node.inputs) and node.op_type not in _SHAPE_READERS
+        if reads_data or node.op_type in CONTROL_FLOW:
+            live.update(node.outputs)
+            yield node

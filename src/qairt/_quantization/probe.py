@@ -1,0 +1,125 @@
+"""Measures how much noise the rounding of one tensor adds to a float model's outputs."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qairt._core.metrics import signal_and_error
+from qairt._core.parallel import capacity_of, in_order, is_dask_client, submit
+from qairt._core.tensors import Array
+from qairt._formats.external_data import WEIGHTS_FILE
+from qairt._graph.graphs import save_model
+from qairt._protocol.scratch import scratch_folder
+from qairt._quantization.plan import Choice
+
+
+class Rounding(NamedTuple):
+    tensor: str
+    choice: Choice
+
+
+def relative_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]) -> Array:
+    """For each output, over all samples: the energy of the error over that of the signal."""
+    totals: Any = 0.0
+    for wanted, found in zip(expected, actual, strict=True):
+        energies = []
+        for reference, output in zip(wanted, found, strict=True):
+            # An output whose shape depends on the data counts as lost when the shapes differ.
+            comparable = output if output.shape == reference.shape else np.zeros_like(reference)
+            energies.append([np.sum(part**2) for part in signal_and_error(reference, comparable)])
+        totals = totals + np.array(energies)
+    return np.asarray(totals[:, 1] / np.maximum(totals[:, 0], 1e-30))
+
+
+class Probe:
+    """The float model on disk, and samples. Sent to another process, it takes the weights too."""
+
+    def __init__(
+        self, model: ir.Model, samples: Sequence[Mapping[str, Array]], outputs: Sequence[int]
+    ) -> None:
+        self._folder = scratch_folder()
+        path = Path(self._folder.name, "model.onnx")
+        save_model(model, path)
+        self._graph, self._samples, self._outputs = path.read_bytes(), samples, outputs
+        self._expected = self._run(onnx.load_from_string(self._graph))
+
+    def __getstate__(self) -> dict[str, Any]:
+        weights = Path(self._folder.name, WEIGHTS_FILE)
+        return vars(self) | {"_folder": weights.read_bytes() if weights.exists() else b""}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._folder = scratch_folder()
+        Path(self._folder.name, WEIGHTS_FILE).write_bytes(state["_folder"])
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def noises(self, trials: Sequence[Rounding], executor: Any = None) -> list[float]:
+        """The relative noise of each trial, summed over the outputs."""
+        if executor is None:
+            return [self._noise(trial) for trial in trials]
+        # One share for each worker, so that the weights travel once.
+        size = math.ceil(len(trials) / capacity_of(executor))
+        shares = [trials[start : start + size] for start in range(0, len(trials), size)]
+        probe = executor.scatter(self, broadcast=True) if is_dask_client(executor) else self
+        found = in_order(
+            lambda share: submit(executor, Probe.noises, probe, share), shares, len(shares)
+        )
+        return [noise for share in found for noise in share]
+
+    def _noise(self, trial: Rounding) -> float:
+        model = onnx.load_from_string(self._graph)
+        _round(model.graph, trial.tensor, trial.choice)
+        return float(relative_noise(self._expected, self._run(model)).sum())
+
+    def _run(self, model: onnx.ModelProto) -> list[list[Array]]:
+        import onnxruntime
+
+        options: Any = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        # Integer kernels would round more than the one tensor.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # For so few runs, packing the weights costs more time than it saves, and doubles memory.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", self._folder.name
+        )
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        names = [model.graph.output[index].name for index in self._outputs]
+        wanted = [tensor.name for tensor in session.get_inputs()]
+        return [session.run(names, {n: sample[n] for n in wanted}) for sample in self._samples]
+
+
+def _round(graph: onnx.GraphProto, name: str, choice: Choice) -> None:
+    """Have all that reads a tensor read it rounded. ONNX Runtime sorts the nodes itself."""
+    stored, rounded, scale, zero_point = (
+        f"{name}/probe/{part}" for part in ("stored", "rounded", "scale", "zero_point")
+    )
+    for node in graph.node:
+        if name in node.input:
+            node.input[:] = [rounded if used == name else used for used in node.input]
+    for output in graph.output:
+        if output.name == name:
+            output.name = rounded
+    shape = () if choice.axis is None else (-1,)
+    unsigned = ir.DataType[f"UINT{choice.encoding.bits}"].numpy()
+    for label, values in (
+        (scale, choice.encoding.scale),
+        (zero_point, (-choice.encoding.offset).astype(unsigned)),
+    ):
+        graph.initializer.append(onnx.numpy_helper.from_array(values.reshape(shape), label))
+    for op_type, source, result in (
+        ("QuantizeLinear", name, stored),
+        ("DequantizeLinear", stored, rounded),
+    ):
+        inputs = [source, scale, zero_point]
+        graph.node.append(onnx.helper.make_node(op_type, inputs, [result], axis=choice.axis))

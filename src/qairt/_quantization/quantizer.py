@@ -1,0 +1,129 @@
+"""Quantizes a graph: prepare, calibrate, choose the widths, write, report."""
+
+import itertools
+from typing import Any
+
+import onnx_ir as ir
+
+from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._formats.encodings import GivenEncodings
+from qairt._graph.graphs import name_of, skeleton_of
+from qairt._graph.passes import PassContext
+from qairt._quantization.biases import input_to_average
+from qairt._quantization.calibration import Calibration, Samples, calibrate
+from qairt._quantization.concat import concat_warnings, widen_concats
+from qairt._quantization.exactness import keep_exact, list_tested_signals
+from qairt._quantization.graph_plan import plan_graph
+from qairt._quantization.layers import Network
+from qairt._quantization.plan import Planner, Widths
+from qairt._quantization.prepare import prepare
+from qairt._quantization.qdq import write_plan
+from qairt._quantization.recipe import Recipe
+from qairt._quantization.report import (
+    float_nodes,
+    tensor_entries,
+    usual_precision,
+    widened_entries,
+)
+from qairt._quantization.search import search
+
+_SAMPLES_FOR_PASSES = 8
+# The origins of a tensor whose entry in a file was applied, or gave way to a rule of the NPU.
+_ACCOUNTED_FOR = ("file", "derived", "operator")
+
+
+def quantize(
+    model: ir.Model,
+    context: PassContext,
+    recipe: Recipe,
+    samples: Samples | None,
+    given: GivenEncodings,
+    executor: Any = None,
+) -> tuple[ir.Model, dict[str, Any]]:
+    """The quantized graph, and a report that JSON can hold. `model` is used up."""
+    if samples is not None:
+        first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
+        # Of a stream, only the first sample is sure to have the state.
+        context.samples = [first[0] | inputs for inputs in first]
+    prepare(model, context, given)
+    network = Network(model, given)
+    if not network.signals:
+        raise UnsupportedError(
+            f"The model {model.graph.name!r} computes no float32 tensor, so there is nothing to "
+            "quantize. If it is in float16 or float64, quantize its float32 export."
+        )
+    calibration = Calibration()
+    if samples is not None:
+        computed = [
+            s.name for s in network.signals if not (s.floored or s.tensors[0].is_initializer())
+        ]
+        averaged = set(filter(None, map(input_to_average, network.layers)))
+        tested = {signal.name for signal in list_tested_signals(network)}
+        calibration = calibrate(model, computed, averaged, tested, samples, recipe)
+
+    exactness = keep_exact(network, calibration.observed, recipe.activation_bits)
+    planner = Planner(network, calibration, recipe, exactness.unrounded)
+    base = planner.base_widths()
+    _require_ranges(planner, base)
+    start = dict(base)
+    reasons = widen_concats(planner, start)
+    widths: Widths = start
+    target, warnings = None, exactness.warnings
+    if recipe.target_sqnr_db is not None:
+        found = search(planner, start, calibration.kept, recipe.target_sqnr_db, executor)
+        widths = found.widths
+        target = {
+            "sqnr_db": recipe.target_sqnr_db,
+            "met": found.reached_db >= recipe.target_sqnr_db,
+            "before_db": round(found.before_db, 2),
+            "reached_db": round(found.reached_db, 2),
+            "worst_output": found.worst_output,
+        }
+        if not target["met"]:
+            warnings.append(
+                f"The target of {recipe.target_sqnr_db:g} dB is out of reach: the best is "
+                f"{found.reached_db:.1f} dB, on output {found.worst_output!r}, and that is the "
+                "model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
+            )
+
+    plan = plan_graph(planner, widths)
+    tensors = tensor_entries(network, plan)
+    return write_plan(model, plan), {
+        "precision": usual_precision(base) or recipe.precision,
+        "method": recipe.method if samples else None,
+        "samples": calibration.count,
+        "layers": len(widths),
+        "widened": widened_entries(base, widths, reasons),
+        "float_nodes": float_nodes(network, widths),
+        "target": target,
+        "tensors": tensors,
+        "unused_encodings": [
+            name
+            for name, encoding in given.items()
+            if encoding and tensors.get(name, {}).get("origin") not in _ACCOUNTED_FOR
+        ],
+        "warnings": [*concat_warnings(planner, widths), *warnings],
+    }
+
+
+def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]) -> None:
+    """`others` are tensors of the user's model that conversion has removed."""
+    known = (
+        others | {name_of(value) for value in model.graph.inputs} | set(model.graph.initializers)
+    )
+    known |= {name for node in skeleton_of(model.graph) for name in node.outputs}
+    if unknown := [name for name in given if name not in known]:
+        raise ArgumentError(
+            f"The encodings name {len(unknown)} tensor(s) that the model does not have: "
+            f"{listed(unknown)}. {suggest(unknown[0], sorted(known))} Use the ONNX file that "
+            "AIMET exported together with the encodings."
+        )
+
+
+def _require_ranges(planner: Planner, widths: Widths) -> None:
+    signals = [s for s in planner.network.signals if planner.stored_bits(s, widths)]
+    if missing := [signal.name for signal in signals if not planner.has_range(signal)]:
+        raise ArgumentError(
+            f"The encodings leave {len(missing)} tensor(s) without a range: {listed(missing)}. "
+            "Add them to the file, or give a calibration_config with a dataset to measure them."
+        )

@@ -1,0 +1,31 @@
+"""What a quantization is asked to do. Importing this loads no ONNX library."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from qairt._core.tensors import Array
+
+Method: TypeAlias = Literal["min-max", "percentile", "entropy", "mse"]
+
+
+class Sample(NamedTuple):
+    label: str
+    """How a message names it: `sample 3`, or `sample 3 (photos/cat.npy)`."""
+    inputs: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    activation_bits: int = 8
+    weight_bits: int = 8
+    bias_bits: int = 32
+    method: Method = "min-max"
+    percentile: float = 99.99
+    per_channel: bool = True
+    target_sqnr_db: float | None = None
+    state: dict[str, str] = field(default_factory=dict)
+    """The outputs that feed inputs of the next sample."""
+
+    @property
+    def precision(self) -> str:
+        return f"w{self.weight_bits}a{self.activation_bits}"

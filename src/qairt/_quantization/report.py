@@ -1,0 +1,69 @@
+"""The parts of `Model.quantization_report`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from qairt._graph.graphs import name_of
+from qairt._quantization.graph_plan import GraphPlan
+from qairt._quantization.layers import CONTROL_FLOW, Layer, Network, source_name
+from qairt._quantization.plan import Choice, Widths
+
+
+def _entry(kind: str, choice: Choice) -> dict[str, Any]:
+    encoding = choice.encoding
+    entry = {"kind": kind, "origin": choice.origin, "bits": encoding.bits}
+    if choice.axis is not None:
+        return entry | {"channels": encoding.scale.size}
+    return entry | {"scale": float(encoding.scale[0]), "offset": int(encoding.offset[0])}
+
+
+def tensor_entries(network: Network, plan: GraphPlan) -> dict[str, dict[str, Any]]:
+    """The encoding of each tensor and where it came from, in the order of the graph."""
+    entries = {}
+    roles = {(layer.name, c.position): c.role for layer in network.layers for c in layer.constants}
+    for node in network.model.graph:
+        for index, value in enumerate((*node.inputs, *node.outputs)):
+            if value is None:
+                continue
+            use, name = (name_of(node), index), name_of(value)
+            if name in plan.activations:
+                entries[name] = _entry("activation", plan.activations[name])
+            elif use in plan.constants:
+                kind = roles.get(use, "operand").replace("operand", "constant")
+                entries[source_name(value)] = _entry(kind, plan.constants[use])
+            elif use in plan.biases:
+                entries[source_name(value)] = {"kind": "bias", "origin": "derived", "bits": 32}
+    return entries
+
+
+def usual_precision(widths: Widths) -> str | None:
+    """That of most layers with weights, which an encodings file may have decided."""
+    found = Counter(
+        p for layer, p in widths.items() if layer.weight and layer.weight.axis is not None
+    )
+    return next(
+        (f"w{weights}a{activations}" for (weights, activations), _ in found.most_common()), None
+    )
+
+
+def widened_entries(
+    base: Widths, widths: Widths, reasons: Mapping[Layer, str]
+) -> dict[str, dict[str, str]]:
+    return {
+        layer.name: {
+            "op_type": layer.node.op_type,
+            "precision": (f"w{weights}" if layer.weight or layer.computed_weight else "")
+            + f"a{activations}",
+            "reason": reasons.get(layer, "target_sqnr_db"),
+        }
+        for layer, (weights, activations) in widths.items()
+        if widths[layer] != base[layer]
+    }
+
+
+def float_nodes(network: Network, widths: Widths) -> list[str]:
+    """What stays in floating point: layers that the encodings file asks for, branches and loops."""
+    return [layer.name for layer in network.layers if layer not in widths] + [
+        name_of(node) for node in network.model.graph if node.op_type in CONTROL_FLOW
+    ]

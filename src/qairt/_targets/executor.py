@@ -1,0 +1,162 @@
+"""A `concurrent.futures.Executor` or a Dask cluster as a target.
+
+A task names its program by a key. A worker that has neither loaded nor cached that program says
+so, and only then is sent the files, which is once for each worker.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, CancelledError
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qairt._core import parallel
+from qairt._core.cache import Entry, cached, existing
+from qairt._core.errors import ExecutionError, QairtError, WorkerLostError
+from qairt._core.tensors import Array
+from qairt._protocol.options import EngineOptions
+from qairt._targets.interface import (
+    Inference,
+    LoadReport,
+    Program,
+    Schedule,
+    Session,
+    Target,
+    TargetFacts,
+)
+from qairt._targets.local import LOCAL
+
+_MOST_ATTEMPTS = 4
+_MOST_LOADED = 2
+
+_here = threading.local()
+_streams = itertools.count(1000)
+
+
+class _Task(NamedTuple):
+    program: Program
+    options: EngineOptions
+    graph: str | None
+    """None only loads."""
+    inputs: Sequence[Array]
+    timeout: float | None
+
+
+def _facts(backend: str) -> TargetFacts:
+    return LOCAL.facts(backend)
+
+
+def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport | None:
+    """Runs in the executor. None asks for the files."""
+    if not hasattr(_here, "loaded"):
+        _here.loaded, _here.stream = {}, next(_streams)
+    program, key = task.program, task.program.path.parent.name
+    if (key, program.chip, task.options) not in _here.loaded:
+        entry = existing(key) or existing(f"sent-{key}") or (files and _stored(key, files))
+        if not entry:
+            return None
+        paths = [entry.folder / path.name for path in (program.path, *program.companions)]
+        local = replace(program, path=paths[0], companions=tuple(paths[1:]))
+        # Each of the executor's threads has a worker, and a core, of its own.
+        options = task.options._replace(stream=_here.stream, threads=1)
+        if len(_here.loaded) >= _MOST_LOADED:
+            _here.loaded.pop(next(iter(_here.loaded)))[0].close()
+        session = LOCAL.open(local, options, task.timeout)
+        _here.loaded[key, program.chip, task.options] = (session, entry)
+    loaded: Session = _here.loaded[key, program.chip, task.options][0]
+    if task.graph is None:
+        return loaded.report
+    (inference,) = loaded.run_all(task.graph, lambda: [task.inputs], Schedule(), task.timeout)
+    return inference
+
+
+def _stored(key: str, files: dict[str, bytes]) -> Entry:
+    def build(folder: Path) -> dict[str, Any]:
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+        return {}
+
+    return cached(f"sent-{key}", build)
+
+
+class ExecutorTarget(Target):
+    def __init__(self, executor: Any) -> None:
+        self.executor = executor
+        self.capacity = parallel.capacity_of(executor)
+        self.label = (
+            f"a {type(executor).__name__}"
+            if not parallel.is_dask_client(executor)
+            else "a Dask cluster"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ExecutorTarget) and other.executor is self.executor
+
+    def __hash__(self) -> int:
+        return id(self.executor)
+
+    def facts(self, backend: str) -> TargetFacts:
+        facts: TargetFacts = self.call(_facts, backend)
+        return facts
+
+    def call(self, function: Callable[..., object], *arguments: object) -> Any:
+        try:
+            return parallel.submit(self.executor, function, *arguments).result()
+        except (QairtError, CancelledError):
+            raise
+        except BrokenExecutor as error:
+            raise ExecutionError(
+                f"The executor is broken: {error} The results so far are whole; make a new "
+                "executor for the rest. A Dask cluster replaces a lost worker by itself."
+            ) from error
+        except Exception as error:
+            raise ExecutionError(
+                f"The executor could not run a task: {error!r}. Keep it open until the last "
+                "result is read, and give each of its workers the same version of open-qairt."
+            ) from error
+
+    def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
+        return _ExecutorSession(self, _Task(program, options, None, (), timeout))
+
+
+class _ExecutorSession(Session):
+    concurrent = True
+
+    def __init__(self, target: ExecutorTarget, load: _Task) -> None:
+        self._target, self._load = target, load
+        self._sending = threading.Lock()
+        self._scattered: Any = None
+        self.report = self._result(load)
+
+    def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
+        task = self._load._replace(graph=graph, inputs=inputs, timeout=timeout)
+        inference: Inference = self._result(task)
+        return inference
+
+    def close(self) -> None:
+        self._scattered = None
+
+    def _result(self, task: _Task) -> Any:
+        """An inference has no side effects, so one whose worker was lost simply runs again."""
+        for _ in range(_MOST_ATTEMPTS - 1):
+            try:
+                return self._attempt(task)
+            except (WorkerLostError, CancelledError):
+                self._scattered = None
+        return self._attempt(task)
+
+    def _attempt(self, task: _Task) -> Any:
+        return self._target.call(_work, task, None) or self._target.call(_work, task, self._files())
+
+    def _files(self) -> Any:
+        with self._sending:
+            if self._scattered is not None:
+                return self._scattered
+            program, executor = self._load.program, self._target.executor
+            files = {path.name: path.read_bytes() for path in (program.path, *program.companions)}
+            if not parallel.is_dask_client(executor):
+                return files
+            (self._scattered,) = executor.scatter([files], hash=False)
+            return self._scattered

@@ -1,0 +1,135 @@
+"""A device with Python runs our worker, which stays resident between calls."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._protocol.options import EngineOptions
+from qairt._protocol.platforms import library_name, stem_of
+from qairt._targets import bundle
+from qairt._targets.interface import Channel, Program, Session, TargetFacts
+from qairt._targets.libraries import existing_library
+from qairt._targets.remote import runtime as runtimes
+from qairt._targets.remote.device import RemoteDevice
+from qairt._targets.remote.failures import diagnose
+from qairt._targets.remote.runtime import Runtime
+from qairt._targets.remote.survey import Python
+from qairt._targets.remote.transport import COMMAND_SECONDS, UNREACHABLE
+from qairt._targets.worker import Worker
+from qairt._targets.worker_target import Libraries, WorkerTarget
+
+_WORKER = "worker.pyz"
+
+
+class WorkerRoute(WorkerTarget):
+    def __init__(self, device: RemoteDevice, python: Python) -> None:
+        super().__init__()
+        self.label = device.label
+        self._device, self._python = device, python
+        self._runtimes: dict[str, Runtime] = {}
+        self._starts = 0
+
+    def runtime(self, backend: str) -> Runtime:
+        if backend not in self._runtimes:
+            device = self._device
+            runtime = runtimes.worker_runtime(device.sdk_root, device.survey, backend, device.label)
+            if runtime.on_device is not None:
+                name = library_name(stem_of(backend), device.survey.platform)
+                version = self._version_of(runtime.on_device, name)
+                runtime = dataclasses.replace(runtime, sdk_version=version)
+            self._runtimes[backend] = runtime
+        return self._runtimes[backend]
+
+    def _version_of(self, folder: str, name: str) -> str | None:
+        """Ask one of the device's own libraries which SDK it is from."""
+        library = f"{folder}/{name}"
+        worker = Worker(lambda: self.start_worker(Libraries(library, "")), self.label)
+        request = {"op": "build_id", "library": library}
+        try:
+            with self._explaining_loader():
+                reply, _ = worker.request(request, action=f"load {name}", timeout=COMMAND_SECONDS)
+        finally:
+            worker.stop()
+        version = re.search(r"\d+\.\d+\.\d+", str(reply.get("build_id"))[:100], re.ASCII)
+        return version[0] if version else None
+
+    @contextlib.contextmanager
+    def _explaining_loader(self) -> Iterator[None]:
+        """A library that does not load is not an ExecutionError, so `explain` never sees it."""
+        try:
+            yield
+        except UnsupportedError as error:
+            if explanation := diagnose(str(error), code=None, arch=None).explanation:
+                raise UnsupportedError(f"{error}\n{explanation}") from None
+            raise
+
+    def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
+        starts = self._starts
+        with self._explaining_loader():
+            try:
+                return super().open(program, options, timeout)
+            except WorkerLostError as error:
+                if self._starts != starts or isinstance(error.__cause__, TimeoutError):
+                    raise
+            # That worker was an earlier model's, and may have been dead since long ago.
+            return super().open(program, options, timeout)
+
+    def facts(self, backend: str) -> TargetFacts:
+        survey = self._device.survey
+        if backend in ("CPU", "GPU"):
+            return TargetFacts(survey.chip, False, None, self._python.has_onnxruntime)
+        emulated = survey.emulated and backend in ("HTP", "LPAI")
+        version = self.runtime(backend).sdk_version
+        return TargetFacts(survey.chip, emulated, version, self._python.has_onnxruntime)
+
+    def libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
+        if program.kind == "onnx":
+            if not self._python.has_onnxruntime:
+                raise UnsupportedError(
+                    f"This model needs ONNX Runtime, which {self._python.program} on {self.label} "
+                    "lacks. Install onnxruntime there, name another Python in QAIRT_DEVICE_PYTHON, "
+                    "or run a model that is wholly on the HTP."
+                )
+            return None
+        names = runtimes.libraries_for(program, self._device.survey)
+        if options.library is None:
+            runtime = self.runtime(program.backend)
+        else:
+            library = existing_library(options.library, "The backend library")
+            runtime, names[0] = Runtime("its folder", None, (library.parent,)), library.name
+        if runtime.on_device is not None:
+            return Libraries(*(f"{runtime.on_device}/{name}" for name in names[:2]))
+        files = runtime.files(names, f"Backend {program.backend} on {self.label}")
+        paths = self._device.store().deploy(files)
+        return Libraries(paths[names[0]], paths[names[1]])
+
+    def stage(self, path: Path, companions: Sequence[Path] = ()) -> str:
+        if not path.is_file():
+            # An op package may be installed on the device.
+            return path.as_posix()
+        # A model's own name is left out, so that a renamed copy is not sent again.
+        name = path.name if path.suffix in (".so", ".dll") else f"model{path.suffix}"
+        files = {companion.name: companion for companion in companions} | {name: path}
+        return self._device.store().deploy(files)[name]
+
+    def start_worker(self, libraries: Libraries | None) -> Channel:
+        self._starts += 1
+        transport, store = self._device.transport, self._device.store()
+        worker = store.deploy({_WORKER: bundle.zipapp()})[_WORKER]
+        search = {}
+        if libraries is not None:
+            folder = libraries.backend.rpartition("/")[0]
+            search = runtimes.search_paths([folder], self._device.system)
+        # QNN needs no package, and Python starts sooner without looking for any.
+        flags = ["-B"] if libraries is None else ["-B", "-S"]
+        command = [self._python.program, *flags, worker]
+        return transport.start(transport.shell.launch(command, store.root, search))
+
+    def explain(self, error: ExecutionError) -> ExecutionError:
+        if isinstance(error, WorkerLostError) and UNREACHABLE in str(error):
+            happened = str(error).partition(". The next call")[0]
+            return WorkerLostError(f"{happened}. {self._device.transport.remedy_for_loss}")
+        return self._device.explain(error)
