@@ -3,9 +3,9 @@ import io
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from qairt._worker.shared_memory import SharedMemory
 
 from qairt._protocol import frames as protocol
+from qairt._protocol.shared_memory import SharedMemory
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3)

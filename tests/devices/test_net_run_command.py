@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qairt._core.backends import HTP
 from qairt._core.errors import ExecutionError
 from qairt._core.tensors import GraphSpec, TensorSpec
-from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
+from qairt._protocol.options import EngineOptions, FileFormat, GraphOptions, OpPackage
 from qairt._targets.interface import Program, Schedule
 from qairt._targets.remote import net_run_command as command
 from qairt._targets.remote.net_run_profile import UnreadableProfileError, parse_profile
@@ -51,7 +52,7 @@ def graph(name="g", inputs=("x",), outputs=("y",), dtype="float32"):
 
 
 def everything_sent(options, graphs=("g",)):
-    program = Program("binary", Path("m.bin"), "HTP", tuple(map(graph, graphs)))
+    program = Program(FileFormat.BINARY, Path("m.bin"), HTP, tuple(map(graph, graphs)))
     files = command.config_files(program, options, "libExtensions.so")
     flags = command.flags(program, options, "g", Schedule(), timed=False)
     return " ".join([*flags, *map(bytes.decode, files.values())])

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from qairt._cli.main import main
+from qairt._core.backends import BACKENDS, HTP
 from qairt._core.chips import chip_named
 from qairt._core.errors import ArgumentError, DeviceError, QairtError, UnsupportedError
+from qairt._protocol.options import FileFormat
 from qairt._targets.interface import Program
 from qairt._targets.remote import wheels
 from qairt._targets.remote.address import System
@@ -24,7 +26,7 @@ def device(system=System.LINUX, build="", libraries=None, chipset="QCS9075"):
 
 
 def program(kind="binary", backend="HTP", chip=None):
-    return Program(kind, Path("model"), backend, (), chip)
+    return Program(FileFormat[kind.upper()], Path("model"), BACKENDS[backend], (), chip)
 
 
 def make_sdk(root, *files):
@@ -66,17 +68,17 @@ def test_the_sdk_wins_then_a_fetched_runtime_then_the_devices_own(tmp_path, caps
     sdk = make_sdk(tmp_path / "sdk", "aarch64-oe-linux-gcc11.2/libQnnHtp.so")
     board = device(libraries={"/usr/lib": BOARD_FILES})
     with pytest.raises(UnsupportedError, match="Run `qairt fetch-runtime linux-aarch64`"):
-        worker_runtime(None, device(), "HTP", "the board")
-    assert worker_runtime(None, board, "HTP", "the board").on_device == "/usr/lib"
+        worker_runtime(None, device(), HTP, "the board")
+    assert worker_runtime(None, board, HTP, "the board").on_device == "/usr/lib"
 
     source = make_wheel(tmp_path / "wheels", "manylinux_2_34_aarch64", BOARD_FILES)
     with pytest.raises(SystemExit, match="0"):
         main(["fetch-runtime", "linux-aarch64", "--version", "2.7.0", "--from", str(source)])
     assert capsys.readouterr().out.startswith("QNN 2.51.0 for linux-aarch64 is in ")
-    fetched = worker_runtime(None, board, "HTP", "the board")
+    fetched = worker_runtime(None, board, HTP, "the board")
     assert (fetched.sdk_version, list(fetched.files(BOARD_FILES, ""))) == ("2.51.0", BOARD_FILES)
 
-    from_sdk = worker_runtime(sdk, board, "HTP", "the board")
+    from_sdk = worker_runtime(sdk, board, HTP, "the board")
     assert from_sdk.sdk_version == "2.40.0"
     # What it lacks is not made up from another release.
     with pytest.raises(UnsupportedError, match=r"needs libQnnSystem\.so and libQnnHtpV73Stub"):
@@ -100,7 +102,7 @@ def test_x64_python_on_a_snapdragon_gets_its_own_build_and_nothing_else(tmp_path
     source = make_wheel(tmp_path, "win_amd64", [*(f"libs/arm64ec/{n}" for n in wanted), *others])
     laptop = device(System.WINDOWS, build="win-amd64")
     wheels.fetch(laptop.platform, "2.7.0", source)
-    assert list(worker_runtime(None, laptop, "HTP", "").files(LAPTOP_FILES, "")) == wanted
+    assert list(worker_runtime(None, laptop, HTP, "").files(LAPTOP_FILES, "")) == wanted
     assert {path.name for path in tmp_path.rglob("*Qnn*")} == set(LAPTOP_FILES)
     assert not list(cache_dir.rglob("*.py"))
 

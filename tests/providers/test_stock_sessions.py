@@ -11,6 +11,7 @@ import pytest
 import qairt
 from qairt._compiler.lower.toolchain import describe
 from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._protocol.options import FileFormat
 from qairt.providers import append_execution_provider
 from tests.support import graphs
 
@@ -115,7 +116,7 @@ def test_chip_vtcm_and_finalization_mode_reach_the_binary(
     }
     stock_session(("QNN", options), entries={"ep.context_enable": "1"})
     (binary,) = tmp_path.glob("*.bin")
-    described = describe(binary, "binary")
+    described = describe(binary, FileFormat.BINARY)
     assert described["soc_model"] == soc_model
     settings = described["graphs"][0]["settings"]
     assert (settings["vtcm_mb"], settings["optimization_level"]) == (vtcm_mb, mode)

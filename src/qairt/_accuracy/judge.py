@@ -11,10 +11,12 @@ import numpy as np
 from qairt._accuracy.guard import Guard, Reading
 from qairt._accuracy.limits import Breach, Limits
 from qairt._compiler.source import Source
+from qairt._core.backends import CPU
 from qairt._core.findings import Verification
 from qairt._core.fixed_point import dequantize
 from qairt._core.range_proof import WATCHES
 from qairt._core.tensors import Array
+from qairt._protocol.options import FileFormat
 from qairt._runtime.codec import Codec, native_input_names
 from qairt._runtime.loaded import LoadedGraph
 
@@ -28,8 +30,6 @@ _OFF = Verification("skipped", "verify is 'off'")
 _NOT_FIRST = Verification("skipped", "verify is 'first', and an earlier call was verified")
 _NO_SOURCE = Verification("skipped", "the source ONNX model is not at hand")
 _GUARDED = Verification("skipped", "within the range verified before")
-# On any other backend an overflow gives an infinity, which shows in the outputs.
-_SATURATING = ("HTP", "HTP_MCP", "LPAI", "AIC")
 _MOST_FINGERPRINTS = 1 << 16
 
 
@@ -42,7 +42,7 @@ class Judge:
         self._limits = Limits(graph.manifest, calibrated=options.verify != "off")
         self._excuse: Verification | None = None
         """Why a result within the limits is not verified."""
-        if program.backend == "CPU" and program.kind == "onnx":
+        if program.backend is CPU and program.format is FileFormat.ONNX:
             self._excuse = _IS_REFERENCE
         elif options.verify == "off":
             self._excuse = _OFF
@@ -153,7 +153,7 @@ def _make_guard(graph: LoadedGraph) -> Guard | None:
     is_hardware = graph.target.is_device or not graph.emulated
     if not (graph.options.may_watch and is_hardware) or artifact.manifest.quantized:
         return None
-    if graph.prepared.program.backend not in _SATURATING:
+    if not graph.prepared.program.backend.saturates:
         return Guard(None)
     proof = artifact.range_proof(graph.manifest.name)
     return proof and Guard(proof)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qairt._compiler.source import Source
+from qairt._core.backends import CPU
 from qairt._core.tensors import Array
 from qairt._protocol.options import EngineOptions
 from qairt._runtime.loaded import LoadedGraph
@@ -30,7 +31,7 @@ class Runs:
             engine,
             compiled_with and replace(compiled_with, engine=engine, backend_binary=None),
             # An exposed layer may be one that the NPU takes only fused.
-            allow_cpu_fallback=graph.options.allow_cpu_fallback or program.backend == "HTP",
+            allow_cpu_fallback=graph.options.allow_cpu_fallback or program.backend.per_chip,
             debug=True,
             verify="off",
             timeout=graph.options.timeout,
@@ -38,7 +39,7 @@ class Runs:
         packages = tuple(package for package in asked.op_packages if package.target == "CPU")
         # Under this profile idle threads do not spin, which would take cores from the emulator.
         cpu = EngineOptions(op_packages=packages, exact_quantization=True, perf_profile="balanced")
-        self._cpu = RunOptions("CPU", engine=cpu)
+        self._cpu = RunOptions(CPU, engine=cpu)
         self._target, self._pool = graph.target, SessionPool()
         self._on_cpu: dict[str, LoadedGraph] = {}
 

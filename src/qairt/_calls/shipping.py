@@ -14,6 +14,7 @@ from qairt._compiler.source import Source
 from qairt._core.errors import AccuracyError, QairtError, warn
 from qairt._core.findings import Verification
 from qairt._core.tensors import Array
+from qairt._protocol.options import FileFormat
 from qairt._runtime.options import RunOptions
 
 _NEVER_RUN = Verification("skipped", "it had no samples and had never run")
@@ -40,7 +41,7 @@ def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
 
 def _verify(artifact: Artifact, graph: str, source: Source | None) -> Verification:
     samples = _pick_samples([*source.sample_data, *source.calibration_samples] if source else [])
-    if artifact.kind == "dlc":
+    if artifact.format is FileFormat.DLC:
         return _NO_BINARY
     if not samples:
         earlier = artifact.find_verified(graph)

@@ -8,6 +8,7 @@ from typing import Any
 import typer
 
 from qairt._cli import options
+from qairt._core.backends import BACKENDS
 from qairt._core.errors import QairtError
 
 _PACKAGES = ("open-qairt", "onnxruntime", "onnxruntime-qnn", "onnx", "numpy", "pydantic")
@@ -79,7 +80,7 @@ def _library_of(backend: str) -> str | None:
     from qairt._targets.libraries import backend_library
 
     try:
-        return str(backend_library(backend))
+        return str(backend_library(BACKENDS[backend]))
     except QairtError:
         return None
 

@@ -31,7 +31,7 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
     facts = {
         "file": str(model_path),
         "format": kinds[model_path.suffix.lower()],
-        "backend": manifest.backend if manifest and compiled else None,
+        "backend": manifest.backend.name if manifest and compiled else None,
         "chipset": chip and chip.name,
         "soc_model": chip and chip.soc_model,
         "dsp_arch": f"v{chip.arch}" if chip and chip.arch else None,

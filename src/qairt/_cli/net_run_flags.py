@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NoReturn
 
+from qairt._core.backends import BACKENDS
 from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt._formats.text import read_text
-from qairt._protocol.platforms import library_name, stem_of
+from qairt._protocol.platforms import library_name
 from qairt._version import __version__
 
 _SAME_NAMES = (
@@ -189,9 +190,11 @@ def backend_and_library(text: str) -> tuple[str, Path | None]:
             f"--backend {text} records calls and computes no results. To record an ONNX model's, "
             f"use `qairt run --provider QNN --provider-option backend_type={short}`."
         )
-    backend = next((known for known in _BACKENDS if stem_of(known).lower() == short), None)
+    backend = next(
+        (known for known in _BACKENDS if BACKENDS[known].library_stem.lower() == short), None
+    )
     if backend is None:
-        choices = [*_BACKENDS, *(library_name(stem_of(known)) for known in _BACKENDS)]
+        choices = [*_BACKENDS, *(library_name(BACKENDS[known].library_stem) for known in _BACKENDS)]
         raise ArgumentError(
             f"--backend {text} is no known backend. {suggest(name, choices)} For a library of "
             "another name, give its backend, and its path in QAIRT_<BACKEND>_LIBRARY."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
@@ -12,16 +12,14 @@ from qairt._core.findings import Verification
 from qairt._core.range_proof import RangeProof
 from qairt._formats.external_data import WEIGHTS_FILE
 from qairt._formats.manifest import Manifest
+from qairt._protocol.options import FileFormat
 from qairt._protocol.profile import ProfileEvent
-
-Kind = Literal["binary", "dlc", "onnx"]
-FILE_NAMES: dict[Kind, str] = {"binary": "model.bin", "dlc": "model.dlc", "onnx": "model.onnx"}
 
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
     name: str
-    kind: Kind
+    format: FileFormat
     entry: Entry
     manifest: Manifest
     sources: Mapping[str, Source] = field(default_factory=dict)
@@ -35,11 +33,16 @@ class Artifact:
 
     @classmethod
     def from_entry(cls, name: str, entry: Entry) -> "Artifact":
-        return cls(name, entry.facts["kind"], entry, Manifest.from_json(entry.facts["manifest"]))
+        return cls(
+            name,
+            FileFormat(entry.facts["file"]),
+            entry,
+            Manifest.from_json(entry.facts["manifest"]),
+        )
 
     @property
     def path(self) -> Path:
-        return self.entry.folder / FILE_NAMES[self.kind]
+        return self.entry.folder / self.format.value
 
     @property
     def companions(self) -> tuple[Path, ...]:
@@ -71,6 +74,6 @@ class Artifact:
         return [ProfileEvent(*event) for event in self.entry.facts.get("events", ())]
 
 
-def facts_of(kind: Kind, manifest: Manifest, **more: object) -> dict[str, Any]:
+def facts_of(format: FileFormat, manifest: Manifest, **more: object) -> dict[str, Any]:
     """What a cache entry must hold to become an `Artifact`."""
-    return {"kind": kind, "manifest": manifest.to_json(), **more}
+    return {"file": format.value, "manifest": manifest.to_json(), **more}

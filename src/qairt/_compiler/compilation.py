@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._compiler.artifact import FILE_NAMES, Artifact, facts_of
+from qairt._compiler.artifact import Artifact, facts_of
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.lower import settings
 from qairt._compiler.lower.binding import as_built
@@ -14,10 +14,12 @@ from qairt._compiler.lower.toolchain import BACKEND_BINARY, Toolchain, describe,
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.atomic import copy_into, replacing
+from qairt._core.backends import CPU, HTP
 from qairt._core.cache import cached, key_of
 from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import Binding, GraphManifest, Manifest
+from qairt._protocol.options import FileFormat
 from qairt._targets.libraries import require_wheel
 from qairt._worker.qnn.prepare import Dlc
 
@@ -55,7 +57,7 @@ def compile_sources(
             graphs.append(lowered.graph)
             proofs[model.name] = lowered.range_proof
             dlcs.append(Dlc(str(lowered.path), model.name))
-        binary = toolchain.finalize(dlcs, ", ".join(names), folder / FILE_NAMES["binary"])
+        binary = toolchain.finalize(dlcs, ", ".join(names), folder / FileFormat.BINARY.value)
         shutil.rmtree(scratch, ignore_errors=True)
         by_name = {graph["name"]: graph for graph in binary["graphs"]}
         # The SDK's own generator keeps the DLCs' names for the graphs.
@@ -66,7 +68,9 @@ def compile_sources(
             chip=settings.chip_as_built(options, binary["arch"]),
             sdk_version=binary["sdk_version"],
         )
-        return facts_of("binary", finished, events=binary.get("events", ()), range_proofs=proofs)
+        return facts_of(
+            FileFormat.BINARY, finished, events=binary.get("events", ()), range_proofs=proofs
+        )
 
     manifest = Manifest(
         options.backend,
@@ -101,12 +105,12 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
 
         (folder / "scratch").mkdir()
         lowered = lower(source, replace(options, allow_cpu_fallback=False), folder / "scratch")
-        path = lowered.path.rename(folder / FILE_NAMES["dlc"])
+        path = lowered.path.rename(folder / FileFormat.DLC.value)
         shutil.rmtree(folder / "scratch")
-        graph = as_built(lowered.graph, describe(path, "dlc")["graphs"][0], options)
+        graph = as_built(lowered.graph, describe(path, FileFormat.DLC)["graphs"][0], options)
         version = require_wheel().sdk_version
-        manifest = Manifest("HTP", (graph,), sdk_version=version, quantized=source.quantized)
-        return facts_of("dlc", manifest)
+        manifest = Manifest(HTP, (graph,), sdk_version=version, quantized=source.quantized)
+        return facts_of(FileFormat.DLC, manifest)
 
     entry = cached(key_of("lower", _identity(source), options), build)
     artifact = Artifact.from_entry(source.name, entry)
@@ -117,8 +121,8 @@ def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[s
     """The source as ONNX Runtime runs it: with the outputs asked for, and integers if quantized."""
     if not (source.quantized or debug or set_output_tensors):
         graph = GraphManifest.as_is(source.spec, stored_map=source.entry.facts["source_map"])
-        manifest = Manifest("CPU", (graph,))
-        return Artifact(source.name, "onnx", source.entry, manifest, {source.name: source})
+        manifest = Manifest(CPU, (graph,))
+        return Artifact(source.name, FileFormat.ONNX, source.entry, manifest, {source.name: source})
 
     def build(folder: Path) -> dict[str, Any]:
         from qairt._compiler import boundary
@@ -140,7 +144,7 @@ def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[s
             boundary.native_spec(model, source.name, [*inputs, *outputs, *exposed]),
             stored_map=source.entry.facts["source_map"],
         )
-        return facts_of("onnx", Manifest("CPU", (graph,), quantized=source.quantized))
+        return facts_of(FileFormat.ONNX, Manifest(CPU, (graph,), quantized=source.quantized))
 
     key = key_of("expose", source.key, source.name, debug, tuple(set_output_tensors))
     artifact = Artifact.from_entry(source.name, cached(key, build))
@@ -160,7 +164,7 @@ def _graph_names(model: Source | Artifact) -> list[str]:
 def _require_floats_fit(dlc: Artifact, options: CompileOptions) -> None:
     tensors = (t for g in dlc.manifest.graphs for t in (*g.native.inputs, *g.native.outputs))
     floats = not dlc.manifest.quantized and any(tensor.dtype.kind == "f" for tensor in tensors)
-    if floats and options.backend == "HTP" and options.chip.fp16 is False:
+    if floats and options.backend.per_chip and options.chip.fp16 is False:
         raise UnsupportedError(
             f"Cannot compile the DLC {dlc.name!r} for {options.chip}. This chip has no floating "
             "point: quantize the ONNX model with `qairt.convert(..., calibration_config=...)`."
@@ -215,4 +219,4 @@ def _mixed(
             file.rename(folder / file.name)
     shutil.rmtree(folder / "scratch")
     version = require_wheel().sdk_version
-    return facts_of("onnx", replace(manifest, graphs=(graph,), sdk_version=version))
+    return facts_of(FileFormat.ONNX, replace(manifest, graphs=(graph,), sdk_version=version))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qairt._core.backends import HTP, BackendSpec
 from qairt._core.chips import Chip
 from qairt._core.tensors import Array
 from qairt._protocol.options import EngineOptions
@@ -37,7 +38,7 @@ class ConvertOptions:
 @dataclass(frozen=True)
 class CompileOptions:
     chip: Chip
-    backend: str = "HTP"
+    backend: BackendSpec = HTP
     repairs: tuple[str, ...] | None = None
     """None is all."""
     allow_cpu_fallback: bool = False

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qairt._core.backends import BACKENDS, BackendSpec
 from qairt._core.chips import Chip, chip_with_soc_model, find_chip
 from qairt._core.digests import digest_of
 from qairt._core.errors import ArgumentError, UnsupportedError
@@ -18,7 +19,6 @@ from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 
 FORMAT_VERSION = 2
 MOST_BYTES = 256 << 20
-BACKEND_IDS = {"CPU": 3, "GPU": 4, "HTP": 6, "AIC": 8, "HTP_MCP": 11, "LPAI": 12}
 _FORMAT = "open-qairt manifest"
 _NOT_RECORDED = Verification("skipped", "no verification is recorded")
 
@@ -79,7 +79,7 @@ class GraphManifest:
 
 @dataclass(frozen=True)
 class Manifest:
-    backend: str
+    backend: BackendSpec
     graphs: tuple[GraphManifest, ...]
     chip: Chip | None = None
     sdk_version: str | None = None
@@ -99,7 +99,8 @@ class Manifest:
             "soc_model": self.chip.soc_model,
             "dsp_arch": self.chip.arch and f"v{self.chip.arch}",
         }
-        return vars(self) | {"chip": chip, "graphs": [_graph_to_json(g) for g in self.graphs]}
+        graphs = [_graph_to_json(graph) for graph in self.graphs]
+        return vars(self) | {"backend": self.backend.name, "chip": chip, "graphs": graphs}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Manifest":
@@ -108,11 +109,11 @@ class Manifest:
             fields["chip"]["dsp_arch"] and int(fields["chip"]["dsp_arch"][1:]),
             fields["chip"]["chipset"],
         )
-        if fields["backend"] not in BACKEND_IDS or not fields["graphs"]:
+        if fields["backend"] not in BACKENDS or not fields["graphs"]:
             raise ValueError("it names no known backend or no graph")
         graphs = tuple(map(_graph_from_json, fields["graphs"]))
         known = {name: fields[name] for name in cls.__dataclass_fields__}
-        known.update(chip=chip, graphs=graphs)
+        known.update(backend=BACKENDS[fields["backend"]], chip=chip, graphs=graphs)
         return cls(**known)
 
     def to_text(self) -> str:

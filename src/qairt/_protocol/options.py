@@ -5,8 +5,17 @@ They are no dataclasses, since importing that module is a third of a worker's st
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+
+class FileFormat(enum.Enum):
+    """What an engine loads. The value is the name of such a file in a cache entry."""
+
+    BINARY = "model.bin"
+    DLC = "model.dlc"
+    ONNX = "model.onnx"
 
 
 class OpPackage(NamedTuple):

@@ -53,14 +53,9 @@ def tool_name(tool: str, platform: str | None = None) -> str:
     return f"{tool}.exe" if _is_windows(platform) else tool
 
 
-def stem_of(backend: str) -> str:
-    """HTP_MCP's library is libQnnHtpMcp."""
-    return backend.title().replace("_", "")
-
-
-def extension_library(backend: str, platform: str | None = None) -> str:
+def extension_library(stem: str, platform: str | None = None) -> str:
     """The name of the library that reads a backend's JSON."""
-    return library_name(f"{stem_of(backend)}NetRunExtensions", platform)
+    return library_name(f"{stem}NetRunExtensions", platform)
 
 
 def sdk_targets(platform: str, glibc: tuple[int, ...] | None) -> list[str]:

@@ -40,7 +40,7 @@ def require_compatible(
             f"CompileConfig(sdk_root=...) set to SDK {has}, or {remedy}."
         )
     built = manifest.chip
-    if chip is None or built is None or manifest.backend != "HTP":
+    if chip is None or built is None or not manifest.backend.per_chip:
         return
     target = f"{chip}{f' of {place}' if place else ''}"
     again = f"Compile it again with soc_details='chipset:{chip.name}'"

@@ -11,6 +11,7 @@ from qairt._core.errors import UnsupportedError
 from qairt._core.findings import Rejection, Verification, placement_error
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array
+from qairt._protocol.options import FileFormat
 from qairt._runtime.codec import Codec
 from qairt._runtime.options import RunOptions
 from qairt._runtime.preparation import prepare
@@ -45,7 +46,7 @@ class LoadedGraph:
         self.unapplied = {**options.unapplied, **prepared.unapplied, **report.unapplied}
         self.emulated = prepared.emulated or report.software_adapter
         self._where = (
-            program.backend,
+            program.backend.name,
             program.chip.name if program.chip else None,
             self.emulated,
             target.label,
@@ -62,7 +63,7 @@ class LoadedGraph:
             return [self.session] * streams
         if streams not in self._lanes:
             engine = self.prepared.engine
-            if self.prepared.program.kind == "onnx" and engine.provider is None:
+            if self.prepared.program.format is FileFormat.ONNX and engine.provider is None:
                 # One session takes concurrent calls, and so holds the weights once.
                 engines = [engine._replace(threads=max(usable_cores() // streams, 1))] * streams
             else:
@@ -78,7 +79,7 @@ class LoadedGraph:
 
     def _cores_of(self, stream: int, streams: int) -> tuple[int, ...]:
         """An emulator's threads spin on every core that they can reach, so each gets its own."""
-        if sys.platform != "linux" or not self.prepared.emulated or self.target.label is not None:
+        if sys.platform != "linux" or not self.prepared.emulated or not self.target.is_local:
             return ()
         cores = sorted(os.sched_getaffinity(0))
         return tuple(cores[stream::streams]) if streams <= len(cores) else ()

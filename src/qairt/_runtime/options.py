@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from qairt._compiler.request import CompileOptions
+from qairt._core.backends import HTP, BackendSpec
 from qairt._core.chips import Chip
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Schedule
@@ -13,7 +14,7 @@ from qairt._targets.interface import Schedule
 
 @dataclass(frozen=True)
 class RunOptions:
-    backend: str | None = None
+    backend: BackendSpec | None = None
     """None is the model's own. With `engine.provider`, it only labels the result."""
     chip: Chip | None = None
     engine: EngineOptions = field(default_factory=EngineOptions)
@@ -52,7 +53,7 @@ class RunOptions:
 
     @property
     def compiles_for_htp(self) -> bool:
-        return self.backend == "HTP" and self.engine.provider is None
+        return self.backend is HTP and self.engine.provider is None
 
     @property
     def may_watch(self) -> bool:

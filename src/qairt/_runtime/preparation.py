@@ -14,11 +14,12 @@ from qairt._compiler.lower.settings import ignored
 from qairt._compiler.lower.toolchain import require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
+from qairt._core.backends import AIC, CPU, GPU, HTP, BackendSpec
 from qairt._core.chips import Chip, resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
 from qairt._core.findings import InputLimit
 from qairt._formats.manifest import GraphManifest
-from qairt._protocol.options import EngineOptions, GraphOptions
+from qairt._protocol.options import EngineOptions, FileFormat, GraphOptions
 from qairt._runtime.compatibility import require_compatible, require_unchanged
 from qairt._runtime.options import RunOptions
 from qairt._targets.gpu import gpu_route
@@ -42,19 +43,19 @@ class Prepared(NamedTuple):
     """Whether nodes that a provider leaves to the CPU are an error."""
 
 
-def backend_of(model: Source | Artifact, options: RunOptions) -> str:
+def backend_of(model: Source | Artifact, options: RunOptions) -> BackendSpec:
     if isinstance(model, Source):
-        return options.backend or "CPU"
+        return options.backend or CPU
     if options.engine.provider is not None:
         raise ArgumentError(
             f"An execution provider runs ONNX, but {model.name!r} is already lowered to QNN. "
             "Leave `provider` out, or call the model that `qairt.convert` gives."
         )
     own = model.manifest.backend
-    if model.kind != "dlc" and options.backend not in (None, own):
+    if model.format is not FileFormat.DLC and options.backend not in (None, own):
         raise ArgumentError(
             f"{model.name!r} is compiled for {own} and cannot run on {options.backend}. Leave "
-            f"`backend` out, or call the uncompiled model with backend={options.backend!r}."
+            f"`backend` out, or call the uncompiled model with backend='{options.backend}'."
         )
     return options.backend or own
 
@@ -63,41 +64,41 @@ def needs_fixed_shapes(options: RunOptions, target: Target) -> bool:
     """Whether a source is specialized to each call's shapes and parameter inputs."""
     if options.engine.provider is not None:
         return options.engine.provider in (QNN_PROVIDER, _WEBGPU_PROVIDER)
-    if options.backend not in (None, "CPU") or options.engine.library is not None:
+    if options.backend not in (None, CPU) or options.engine.library is not None:
         return True
-    return not target.facts("CPU").runs_onnx
+    return not target.facts(CPU).runs_onnx
 
 
 def prepare(model: Source | Artifact, graph: str, options: RunOptions, target: Target) -> Prepared:
     backend = backend_of(model, options)
     _require_options_fit(backend, options)
     provider = options.engine.provider
-    facts = target.facts(backend if provider is None else "CPU")
+    facts = target.facts(backend if provider is None else CPU)
     if provider is not None:
         assert isinstance(model, Source)
         return _on_provider(model, backend, options, facts)
-    if backend in ("CPU", "GPU") and isinstance(model, Source) and options.engine.library is None:
-        if backend == "CPU" and facts.runs_onnx:
+    if backend in (CPU, GPU) and isinstance(model, Source) and options.engine.library is None:
+        if backend == CPU and facts.runs_onnx:
             return _on_provider(model, backend, options, facts)
-        if backend == "GPU" and gpu_route(facts.chip, target.label is None) == "webgpu":
+        if backend == GPU and gpu_route(facts.chip, target.is_local) == "webgpu":
             return _on_webgpu(model, options, facts)
     return _on_qnn(model, graph, backend, options, facts, target)
 
 
-def _require_options_fit(backend: str, options: RunOptions) -> None:
-    if options.htp_configs and (backend != "HTP" or options.engine.provider):
+def _require_options_fit(backend: BackendSpec, options: RunOptions) -> None:
+    if options.htp_configs and (backend != HTP or options.engine.provider):
         where = "an execution provider" if options.engine.provider else f"backend {backend}"
         raise ArgumentError(
             f"{' and '.join(options.htp_configs)} configure the HTP backend, but this call runs on "
             f"{where}. Pass backend='HTP', or leave that out."
         )
-    if options.chip is not None and backend in ("CPU", "GPU"):
+    if options.chip is not None and backend in (CPU, GPU):
         raise ArgumentError(
             f"soc_details names the NPU to emulate, but this call runs on {backend}. Pass "
             "backend='HTP', or leave soc_details out."
         )
     for package in options.engine.op_packages:
-        if backend == "CPU" and package.target == "HTP":
+        if backend == CPU and package.target == "HTP":
             raise ArgumentError(
                 f"Op package {package.path!r} is for HTP, but this call runs on the CPU. Pass "
                 "backend='HTP', or the package's CPU build."
@@ -112,11 +113,11 @@ def _chip_for(
     return facts.chip or options.chip or built_for or resolve_chip()
 
 
-def _program(artifact: Artifact, backend: str, chip: Chip | None) -> Program:
+def _program(artifact: Artifact, backend: BackendSpec, chip: Chip | None) -> Program:
     manifest = artifact.manifest
     graphs = tuple(graph.native for graph in manifest.graphs)
     return Program(
-        artifact.kind,
+        artifact.format,
         artifact.path,
         backend,
         graphs,
@@ -126,7 +127,7 @@ def _program(artifact: Artifact, backend: str, chip: Chip | None) -> Program:
     )
 
 
-def _require_onnx_runtime_takes(engine: EngineOptions, backend: str) -> None:
+def _require_onnx_runtime_takes(engine: EngineOptions, backend: object) -> None:
     if engine.platform_options is not None:
         raise UnsupportedError(
             f"platform_options {engine.platform_options!r} are for a QNN backend library, but "
@@ -138,14 +139,16 @@ def _require_onnx_runtime_takes(engine: EngineOptions, backend: str) -> None:
         )
 
 
-def _on_provider(source: Source, backend: str, options: RunOptions, facts: TargetFacts) -> Prepared:
+def _on_provider(
+    source: Source, backend: BackendSpec, options: RunOptions, facts: TargetFacts
+) -> Prepared:
     """ONNX Runtime runs the source: on its CPU provider, or on the one that the options name."""
     engine, chip = options.engine, None
     unapplied: dict[str, str] = {}
     _require_onnx_runtime_takes(engine, backend)
     if options.strict:
         unapplied["cache_compatibility_mode"] = "only a context binary has a compatibility to check"
-    if engine.provider == QNN_PROVIDER and backend == "HTP":
+    if engine.provider == QNN_PROVIDER and backend == HTP:
         chip = _chip_for(facts, options, None, unapplied)
         given = dict(engine.provider_options)
         require_compilable(source, CompileOptions(chip))
@@ -173,7 +176,7 @@ def _on_webgpu(source: Source, options: RunOptions, facts: TargetFacts) -> Prepa
     narrow = not options.allow_cpu_fallback
     settings = (("enableInt64", "1"),) if narrow else ()
     engine = options.engine._replace(provider=_WEBGPU_PROVIDER, provider_options=settings)
-    prepared = _on_provider(source, "GPU", replace(options, engine=engine), facts)
+    prepared = _on_provider(source, GPU, replace(options, engine=engine), facts)
     inputs = tuple(
         binding._replace(limit=_INT64_ON_WEBGPU)
         if narrow and binding.source.dtype == np.int64
@@ -186,23 +189,23 @@ def _on_webgpu(source: Source, options: RunOptions, facts: TargetFacts) -> Prepa
 def _on_qnn(
     model: Source | Artifact,
     name: str,
-    backend: str,
+    backend: BackendSpec,
     options: RunOptions,
     facts: TargetFacts,
     target: Target,
 ) -> Prepared:
     unapplied: dict[str, str] = {}
-    is_compiled = isinstance(model, Artifact) and model.kind != "dlc"
+    is_compiled = isinstance(model, Artifact) and model.format is not FileFormat.DLC
     chip = _chip_for(
         facts, options, model.manifest.chip if isinstance(model, Artifact) else None, unapplied
     )
-    if backend == "HTP":
+    if backend == HTP:
         chip.require_htp()
-    watch = backend == "HTP" and options.may_watch and (target.is_device or not facts.emulated)
+    watch = backend == HTP and options.may_watch and (target.is_device or not facts.emulated)
     if isinstance(model, Artifact) and is_compiled:
         require_unchanged(model, _graph_named(model, name), options)
         artifact = _with_watches(model) if watch else model
-    elif backend in ("CPU", "GPU"):
+    elif backend in (CPU, GPU):
         # These backends prepare a graph where it runs.
         artifact = _as_dlc(model, _compile_options(options, backend, chip, [name]))
     else:
@@ -213,7 +216,7 @@ def _on_qnn(
         unapplied |= ignored(asked, artifact.manifest)
     if artifact.manifest.weight_sharing and facts.emulated:
         artifact = _without_shared_weights(artifact, unapplied)
-    if artifact.kind != "dlc":
+    if artifact.format is not FileFormat.DLC:
         require_compatible(artifact, chip, facts, target.label, options.strict)
 
     natives = {graph.name: graph.native.name for graph in artifact.manifest.graphs}
@@ -221,9 +224,9 @@ def _on_qnn(
     engine = options.engine._replace(graphs=(), weight_sharing=False, enable_graphs=enabled)
     if engine.extension is not None:
         engine = engine._replace(extension=with_graphs_renamed(engine.extension, natives))
-    if artifact.kind == "onnx":
+    if artifact.format is FileFormat.ONNX:
         engine = _for_mixed_model(artifact, engine, chip, unapplied)
-    program = _program(artifact, backend, None if backend in ("CPU", "GPU", "AIC") else chip)
+    program = _program(artifact, backend, None if backend in (CPU, GPU, AIC) else chip)
     return Prepared(
         artifact, _graph_named(artifact, name), program, engine, facts.emulated, unapplied
     )
@@ -232,7 +235,7 @@ def _on_qnn(
 def _with_watches(artifact: Artifact) -> Artifact:
     """The same compilation with the output that a guard reads, where there can be one."""
     options, manifest = artifact.recipe, artifact.manifest
-    if options is None or manifest.quantized or artifact.kind != "binary":
+    if options is None or manifest.quantized or artifact.format is not FileFormat.BINARY:
         return artifact
     options = replace(options, watch=True, backend_binary=None)
     return compile_sources(list(artifact.sources.values()), options, manifest.chosen_by_shape)
@@ -258,12 +261,12 @@ def require_enabled(graph: str, names: list[str], options: RunOptions) -> None:
 
 
 def _compile_options(
-    options: RunOptions, backend: str, chip: Chip, graphs: list[str]
+    options: RunOptions, backend: BackendSpec, chip: Chip, graphs: list[str]
 ) -> CompileOptions:
     asked = options.engine
     base = options.compile or CompileOptions(chip)
     settings = {graph.name: graph for graph in (*base.engine.graphs, *asked.graphs)}
-    if options.strict and backend == "HTP":
+    if options.strict and backend == HTP:
         for name in graphs:
             graph = settings.get(name, GraphOptions(name))
             settings[name] = graph._replace(vtcm_mb=graph.vtcm_mb or 0)

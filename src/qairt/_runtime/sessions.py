@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 
-from qairt._protocol.options import EngineOptions
+from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._runtime.preparation import Prepared
 from qairt._targets.interface import Session, Target
 
@@ -42,7 +42,9 @@ def _open(
     prepared: Prepared, engine: EngineOptions, target: Target, timeout: float | None
 ) -> Session:
     program, origin = prepared.program, prepared.artifact.unchecked
-    in_local_worker = target.label is None and program.kind == "binary" and not engine.extension
+    in_local_worker = (
+        target.is_local and program.format is FileFormat.BINARY and not engine.extension
+    )
     if origin is None or not in_local_worker:
         return target.open(program, engine, timeout)
     from qairt._runtime.unchecked import UncheckedSession

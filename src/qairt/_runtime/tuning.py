@@ -10,6 +10,7 @@ import platform
 from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 
+from qairt._protocol.options import FileFormat
 from qairt._runtime.lanes import Inputs, Step
 from qairt._runtime.loaded import LoadedGraph
 from qairt._worker.ort_engine import usable_cores
@@ -29,7 +30,7 @@ def candidates(graph: LoadedGraph) -> list[int]:
     engine = prepared.engine
     if graph.target.label or engine.perf_profile or engine.profiling_level or engine.provider:
         return [1]
-    if prepared.program.kind != "onnx":
+    if prepared.program.format is not FileFormat.ONNX:
         cores = min(cores, _MOST_WORKERS) if prepared.emulated and graph.session.isolated else 1
     return sorted({1, cores, *(2**power for power in range(cores.bit_length()))})
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qairt._core import parallel
+from qairt._core.backends import BackendSpec
 from qairt._core.cache import Entry, cached, existing
 from qairt._core.errors import ExecutionError, QairtError, WorkerLostError
 from qairt._core.tensors import Array
@@ -44,7 +45,7 @@ class _Task(NamedTuple):
     timeout: float | None
 
 
-def _facts(backend: str) -> TargetFacts:
+def _facts(backend: BackendSpec) -> TargetFacts:
     return LOCAL.facts(backend)
 
 
@@ -97,7 +98,7 @@ class ExecutorTarget(Target):
     def __hash__(self) -> int:
         return id(self.executor)
 
-    def facts(self, backend: str) -> TargetFacts:
+    def facts(self, backend: BackendSpec) -> TargetFacts:
         facts: TargetFacts = self.call(_facts, backend)
         return facts
 

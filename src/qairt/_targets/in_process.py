@@ -87,7 +87,9 @@ class QnnSession(Session):
         _refuse_after_fork()
         with _qnn_lock:
             try:
-                engine = QnnProgram(program.kind, str(program.path), libraries, soc_model, options)
+                engine = QnnProgram(
+                    program.format.name.lower(), str(program.path), libraries, soc_model, options
+                )
             except EngineError as error:
                 names = " and ".join(map(repr, self._outputs))
                 raise _failure(f"load {names} on {program.backend}", error) from error

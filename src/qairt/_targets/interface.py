@@ -3,15 +3,16 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip
 from qairt._core.source_map import Node
-from qairt._core.tensors import Array, GraphSpec
-from qairt._protocol.options import EngineOptions
+from qairt._core.tensors import Array, GraphSpec, TensorSpec
+from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.profile import ProfileEvent
 
 _Item = TypeVar("_Item")
@@ -21,9 +22,9 @@ _Item = TypeVar("_Item")
 class Program:
     """A file for an engine to load, with its graphs' tensors as the engine has them."""
 
-    kind: Literal["binary", "dlc", "onnx"]
+    format: FileFormat
     path: Path
-    backend: str
+    backend: BackendSpec
     graphs: tuple[GraphSpec, ...]
     chip: Chip | None = None
     """The chip to run as; an emulator is set to it."""
@@ -98,6 +99,23 @@ class LoadReport:
     """With a profile by node: the graph as the engine has optimized it, if that is known."""
 
 
+class Buffer(ABC):
+    """A tensor that stays with a session's engine between runs, in the engine's own type."""
+
+    @property
+    @abstractmethod
+    def is_lost(self) -> bool:
+        """Whether the worker that held it has ended. Using it then raises `WorkerLostError`."""
+
+    @abstractmethod
+    def read(self) -> Array:
+        """Copy its contents to the host."""
+
+    @abstractmethod
+    def write(self, array: Array) -> None:
+        """Replace its contents with an array of its shape and dtype."""
+
+
 class Session(ABC):
     """A loaded program. Inputs are contiguous arrays in the graph's order, shapes and dtypes.
 
@@ -113,9 +131,30 @@ class Session(ABC):
     batched = False
     """Whether each call has a high fixed cost, so that inputs should come together in `run_all`."""
 
+    has_buffers = False
+    """Whether it has memory apart from the caller's, and so `allocate` and `run_with_buffers`."""
+
     @abstractmethod
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
         """Run once. The outputs are new arrays that belong to the caller."""
+
+    def allocate(self, tensor: TensorSpec) -> Buffer:
+        """Make a buffer of zeros with this fixed shape. It is freed with its last reference."""
+        raise NotImplementedError
+
+    def run_with_buffers(
+        self,
+        graph: str,
+        inputs: Sequence[Array | Buffer],
+        outputs: Mapping[int, Buffer],
+        fetch: bool,
+        timeout: float | None = None,
+    ) -> Inference:
+        """Run once, writing the outputs at these positions to buffers.
+
+        Unless `fetch` is set they are not sent to the host, which gets an empty array for each.
+        """
+        raise NotImplementedError
 
     def run_all(
         self,
@@ -142,8 +181,12 @@ class Target(ABC):
     is_device = False
     """Whether it stands for hardware, even if it turns out to have only the emulator."""
 
+    @property
+    def is_local(self) -> bool:
+        return self.label is None
+
     @abstractmethod
-    def facts(self, backend: str) -> TargetFacts: ...
+    def facts(self, backend: BackendSpec) -> TargetFacts: ...
 
     @abstractmethod
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:

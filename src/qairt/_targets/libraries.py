@@ -7,8 +7,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from qairt._core.backends import BackendSpec
 from qairt._core.errors import ArgumentError, UnsupportedError
-from qairt._protocol.platforms import library_name, sdk_folders, stem_of
+from qairt._protocol.platforms import library_name, sdk_folders
 
 
 class Wheel(NamedTuple):
@@ -40,9 +41,9 @@ def require_wheel() -> Wheel:
     return wheel
 
 
-def backend_library(backend: str, sdk_root: Path | None = None) -> Path:
+def backend_library(backend: BackendSpec, sdk_root: Path | None = None) -> Path:
     """From `sdk_root` if given; else `QAIRT_<BACKEND>_LIBRARY`, the wheel, `QAIRT_SDK_ROOT`."""
-    name, variable = library_name(stem_of(backend)), f"QAIRT_{backend}_LIBRARY"
+    name, variable = library_name(backend.library_stem), f"QAIRT_{backend}_LIBRARY"
     if sdk_root is not None:
         folders = sdk_folders(sdk_root)
     elif named := os.environ.get(variable):
@@ -53,7 +54,7 @@ def backend_library(backend: str, sdk_root: Path | None = None) -> Path:
     for folder in folders:
         if (folder / name).is_file():
             return folder / name
-    if backend == "HTP" and sdk_root is None:
+    if backend.in_wheel and sdk_root is None:
         require_wheel()
     raise UnsupportedError(
         f"Backend {backend} needs {name}, which was sought in "

@@ -4,9 +4,10 @@ import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
+from qairt._core.backends import BackendSpec
 from qairt._core.errors import UnsupportedError
 from qairt._protocol import shared_memory
-from qairt._protocol.options import EngineOptions
+from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import is_arm
 from qairt._targets import libraries as installed
 from qairt._targets.chip_names import own_chip
@@ -19,17 +20,17 @@ from qairt._targets.worker_target import Libraries, WorkerTarget
 class LocalTarget(WorkerTarget):
     shares_memory = shared_memory.AVAILABLE
 
-    def facts(self, backend: str) -> TargetFacts:
-        if backend in ("CPU", "GPU"):
+    def facts(self, backend: BackendSpec) -> TargetFacts:
+        if not backend.compiles_ahead:
             return TargetFacts(own_chip(), emulated=False, sdk_version=None)
         version = installed.sdk_version_of(installed.backend_library(backend))
-        emulated = backend in ("HTP", "LPAI") and not is_arm()
+        emulated = backend.on_dsp and not is_arm()
         return TargetFacts(own_chip(), emulated, version)
 
     def libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
-        if program.kind == "onnx":
+        if program.format is FileFormat.ONNX:
             return None
-        if program.backend == "GPU" and not is_arm():
+        if program.backend.needs_adreno and not is_arm():
             raise UnsupportedError(
                 "QNN's GPU library runs only on an Adreno GPU. Name a Snapdragon with `device=`, "
                 "or run the ONNX model, which uses WebGPU here."
@@ -48,7 +49,11 @@ class LocalTarget(WorkerTarget):
 
             return net_run_here().open(program, options, timeout)
         # ONNX Runtime prints its log, so only a worker's can be captured.
-        on_cpu = program.kind == "onnx" and options.provider is None and options.log_level is None
+        on_cpu = (
+            program.format is FileFormat.ONNX
+            and options.provider is None
+            and options.log_level is None
+        )
         if on_cpu or os.environ.get("QAIRT_IN_PROCESS") == "1":
             from qairt._targets.in_process import OrtSession, QnnSession
 
@@ -66,7 +71,7 @@ class LocalTarget(WorkerTarget):
 
 
 def local_libraries(
-    backend: str, library: str | None = None, sdk_root: Path | None = None
+    backend: BackendSpec, library: str | None = None, sdk_root: Path | None = None
 ) -> Libraries:
     if library is None:
         path = installed.backend_library(backend, sdk_root)

@@ -15,7 +15,7 @@ from qairt._core.errors import ExecutionError, UnsupportedError
 from qairt._core.source_map import Node
 from qairt._core.tensors import Array, GraphSpec
 from qairt._protocol import frames
-from qairt._protocol.options import EngineOptions
+from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.profile import ProfileEvent
 from qairt._protocol.shared_memory import SharedMemory, offsets_of
 from qairt._targets.interface import Inference, LoadReport, Program, Session
@@ -80,12 +80,12 @@ class WorkerSession(Session):
         request = {
             "op": "open",
             "id": self._id,
-            "kind": program.kind,
+            "kind": program.format.name.lower(),
             "path": target.stage(program.path, program.companions),
             "libraries": libraries,
             "soc_model": self._soc_model,
             "options": self._options._replace(op_packages=packages)._asdict(),
-            "cwd": str(Path.cwd()) if self._options.provider and target.label is None else None,
+            "cwd": str(Path.cwd()) if self._options.provider and target.is_local else None,
         }
         action = f"load {' and '.join(map(repr, self._graphs))} on {program.backend}"
         try:
@@ -131,7 +131,7 @@ class WorkerSession(Session):
         return memory
 
     def _forward_log(self) -> None:
-        if self._options.log_level is not None and self._program.kind == "onnx":
+        if self._options.log_level is not None and self._program.format is FileFormat.ONNX:
             self._worker.forward_log(self._options.log_level)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from qairt._core.errors import ExecutionError
-from qairt._protocol.options import EngineOptions
+from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._targets.interface import Channel, Program, Session, Target
 from qairt._targets.worker import Worker
 from qairt._targets.worker_session import OrtWorkerSession, QnnWorkerSession
@@ -40,7 +40,7 @@ class WorkerTarget(Target):
         return error
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
-        session = OrtWorkerSession if program.kind == "onnx" else QnnWorkerSession
+        session = OrtWorkerSession if program.format is FileFormat.ONNX else QnnWorkerSession
         return session(self, program, options, timeout)
 
     def worker_for(

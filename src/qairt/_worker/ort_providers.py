@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._protocol.errors import EngineError
-from .._protocol.platforms import is_arm, library_name, sdk_folders, stem_of
+from .._protocol.platforms import is_arm, library_name, sdk_folders
 from . import vulkan
 from .tiny_model import one_node
 
@@ -250,7 +250,7 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     """Complete `options` with the paths of the libraries, and see that the backend starts."""
     backend = options.pop("backend_type", "htp")
     named = options.get("backend_path") or os.environ.get(f"QAIRT_{backend.upper()}_LIBRARY")
-    library = _qnn_library(named or library_name(stem_of(backend)))
+    library = _qnn_library(named or library_name(backend.title()))
     options["backend_path"] = library
     stem = Path(library).name.lower().removeprefix("lib").partition(".")[0]
     hardware = {"qnnhtp": "NPU", "qnngpu": "GPU"}.get(stem)

@@ -121,7 +121,7 @@ def _profile(
         artifact.name,
         level,
         "optrace" if options.engine.optrace else None,
-        options.backend,
+        options.backend.name,
         options.chip.name,
         emulated=False,
         load_seconds=seconds,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qairt._compiler.request import CompileOptions
+from qairt._core.backends import BACKENDS, BackendSpec
 from qairt._core.chips import Chip, resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError, listed, warn
 from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
@@ -190,7 +191,7 @@ def compile_options(
     repairs = config.repairs
     options = CompileOptions(
         htp.chip(config) or resolve_chip(),
-        backend,
+        BACKENDS[backend],
         None if repairs is True else tuple(repairs or ()),
         config.allow_cpu_fallback,
         bool(config.debug),
@@ -239,7 +240,7 @@ def run_options(
     depth = context.async_execute_queue_depth
     queued = config.synchronous is False or (depth and (config.streams or 1) > 1)
     options = RunOptions(
-        backend=config.backend and backend,
+        backend=BACKENDS[backend] if config.backend else None,
         chip=htp.chip(config),
         engine=engine,
         allow_cpu_fallback=config.allow_cpu_fallback,
@@ -313,10 +314,11 @@ def _with_provider(options: RunOptions, config: ExecutionConfig) -> RunOptions:
             engine = engine._replace(perf_profile=None, context_priority="normal")
     elif label == "WebGPU":
         label = "GPU"
-    if options.backend not in (None, label):
+    backend = BACKENDS.get(label) or BackendSpec(label)
+    if options.backend not in (None, backend):
         raise ArgumentError(
             f"backend is {options.backend}, but the provider {config.provider!r} with these "
             f"options runs on {label}. Leave `backend` out."
         )
     engine = engine._replace(provider=provider, provider_options=tuple(settings.items()))
-    return replace(options, backend=label, chip=chip, engine=engine)
+    return replace(options, backend=backend, chip=chip, engine=engine)

@@ -216,7 +216,7 @@ class Runnable:
             from qairt.api.executor.execution_config import ExecutionConfig
 
             model = self._runner.model
-            own = "CPU" if isinstance(model, Source) else model.manifest.backend
+            own = "CPU" if isinstance(model, Source) else model.manifest.backend.name
             options = run_options(ExecutionConfig(**given), own, self.graph_names, recording)
         else:
             options = _DEFAULTS

@@ -9,6 +9,7 @@ from qairt._compiler.storage import files as storage
 from qairt._core.errors import UnsupportedError, listed
 from qairt._core.findings import AppliedRepair
 from qairt._formats.manifest import Manifest
+from qairt._protocol.options import FileFormat
 from qairt.api._paths import destination
 from qairt.api._runnable import Runnable
 from qairt.api.configs.common import BackendType
@@ -28,7 +29,7 @@ class CompiledModel(Runnable):
 
     @property
     def backend(self) -> BackendType:
-        return BackendType(self._artifact.manifest.backend)
+        return BackendType(self._artifact.manifest.backend.name)
 
     @property
     def chipset(self) -> str | None:
@@ -60,7 +61,7 @@ class CompiledModel(Runnable):
         advice = "For a .dlc, save the model before it is compiled."
         file = destination(path, self.name, (".bin", ".onnx"), advice)
         is_onnx = file.suffix.lower() == ".onnx"
-        if not is_onnx and artifact.kind != "binary":
+        if not is_onnx and artifact.format is not FileFormat.BINARY:
             raise UnsupportedError(
                 f"{self.name!r} has nodes on the CPU ({listed(self.cpu_nodes)}), which a context "
                 "binary cannot hold. Save it as .onnx."

@@ -8,7 +8,7 @@ from qairt._formats.manifest import GraphManifest
 
 def add_safe_ranges(artifact: Artifact, graph: GraphManifest) -> GraphManifest:
     source, options = artifact.sources[graph.name], artifact.options
-    if source.quantized or options is None or options.backend != "HTP":
+    if source.quantized or options is None or not options.backend.narrow:
         return graph
     ranges = artifact.entry.note(subject := f"safe ranges {graph.name}")
     if ranges is None:

@@ -92,7 +92,7 @@ def as_built(
             source_map = source_map.followed_to(nodes, taken)
     return replace(
         graph,
-        inputs=within_32_bits(inputs, native) if options.backend == "HTP" else tuple(inputs),
+        inputs=within_32_bits(inputs, native) if options.backend.narrow else tuple(inputs),
         outputs=tuple(outputs),
         native=native,
         settings=asked | described["settings"],

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from qairt._compiler import boundary
-from qairt._compiler.artifact import FILE_NAMES
 from qairt._compiler.conversion import followed, load_graph
 from qairt._compiler.guards.watches import add_watches
 from qairt._compiler.legalize.precision import require_precision
@@ -30,6 +29,7 @@ from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
 from qairt._graph.graphs import infer_shapes, name_of, save_model, spec_of, tidy
 from qairt._graph.passes import PassContext
+from qairt._protocol.options import FileFormat
 from qairt._protocol.scratch import scratch_folder
 
 # The provider judges convolutions and their like only after changing their layout, and then fails.
@@ -114,7 +114,7 @@ def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
 
     draft = _repaired(source, options)
     graph, rejected = _lowered(draft, options, folder, mixed=True)
-    path = folder / FILE_NAMES["onnx"]
+    path = folder / FileFormat.ONNX.value
     if not path.exists():
         # The provider writes nothing when it takes no node at all.
         save_model(draft.model, path)
@@ -146,7 +146,7 @@ def list_repairs(source: Source, options: CompileOptions) -> tuple[AppliedRepair
 def _repaired(source: Source, options: CompileOptions) -> _Draft:
     require_compilable(source, options)
     model = load_graph(source)
-    on_htp = options.backend == "HTP"
+    on_htp = options.backend.per_chip
     if source.quantized and on_htp:
         require_precision(model, options.chip)
     exposed = boundary.expose(model, options.set_output_tensors, source.source_map)
@@ -225,7 +225,7 @@ def _pin(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
 
 def _require_floating_point(source: Source, options: CompileOptions) -> None:
     """Where the table does not say whether a chip has floating point, the compiler does."""
-    if options.backend != "HTP" or options.chip.fp16 is not None or source.quantized:
+    if not options.backend.per_chip or options.chip.fp16 is not None or source.quantized:
         return
     probe = onnx.parser.parse_model(_FLOAT_PROBE).SerializeToString()
     with scratch_folder() as folder:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from qairt._core.atomic import copy_into, replacing
+from qairt._core.backends import BackendSpec
 from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, listed
 from qairt._formats.backend_json import config_file_json
 from qairt._protocol.platforms import extension_library, library_name, sdk_folders, tool_name
@@ -39,7 +40,7 @@ def with_graphs_renamed(extension: str, names: Mapping[str, str]) -> str:
 
 def generate_binary(
     dlcs: Sequence[Path],
-    backend: str,
+    backend: BackendSpec,
     library: Path,
     extension: Mapping[str, object],
     destination: Path,
@@ -61,7 +62,7 @@ def generate_binary(
         }
         products = {scratch / "context.bin": destination}
         if extension:
-            reader = _find_library(extension_library(backend), folders, backend)
+            reader = _find_library(extension_library(backend.library_stem), folders, backend)
             arguments["config_file"] = _write_config(scratch, reader, extension)
         if backend_binary is not None:
             arguments["backend_binary"] = "backend"
@@ -78,7 +79,9 @@ def generate_binary(
                 copy_into(file, product)
 
 
-def _find_generator(backend: str, library: Path, sdk_root: Path | None) -> tuple[Path, Path]:
+def _find_generator(
+    backend: BackendSpec, library: Path, sdk_root: Path | None
+) -> tuple[Path, Path]:
     """The generator that suits `library`, and the SDK's library folder for the same platform."""
     root = sdk_root or os.environ.get("QAIRT_SDK_ROOT")
     own = library.absolute().parent
@@ -97,7 +100,7 @@ def _find_generator(backend: str, library: Path, sdk_root: Path | None) -> tuple
     )
 
 
-def _find_library(name: str, folders: Sequence[Path], backend: str) -> Path:
+def _find_library(name: str, folders: Sequence[Path], backend: BackendSpec) -> Path:
     for folder in folders:
         if (folder / name).is_file():
             return folder / name
@@ -127,7 +130,7 @@ def _write_config(folder: Path, reader: Path, extension: Mapping[str, object]) -
 
 
 def _run(
-    generator: Path, arguments: Mapping[str, object], folders: Sequence[Path], backend: str
+    generator: Path, arguments: Mapping[str, object], folders: Sequence[Path], backend: BackendSpec
 ) -> str:
     """Return the end of the tool's log, ready to follow a message."""
     command = [str(generator), *(f"--{flag}={value}" for flag, value in arguments.items())]

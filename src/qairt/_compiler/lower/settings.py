@@ -31,7 +31,7 @@ def fitted(options: CompileOptions, names: Sequence[str]) -> CompileOptions:
             )
         _require_vtcm(graph, chip)
     has = _vtcm_of(chip)
-    if options.backend != "HTP" or has is None or has >= _DEFAULT_VTCM_MB:
+    if not options.backend.per_chip or has is None or has >= _DEFAULT_VTCM_MB:
         return options
     given = (graphs.get(name, GraphOptions(name)) for name in names)
     smaller = tuple(graph._replace(vtcm_mb=graph.vtcm_mb or has) for graph in given)
@@ -59,7 +59,7 @@ def _require_vtcm(graph: GraphOptions, chip: Chip) -> None:
 def chip_as_built(options: CompileOptions, arch: int | None) -> Chip:
     """The compiler writes a binary even for a chip that has no HTP; only `arch` shows it."""
     chip = replace(options.chip, arch=arch or options.chip.arch)
-    if options.backend == "HTP":
+    if options.backend.per_chip:
         if chip.arch is None:
             raise UnsupportedError(
                 f"Qualcomm's compiler knows no HTP in {chip}. Choose a chip with a dsp_arch "
@@ -71,7 +71,7 @@ def chip_as_built(options: CompileOptions, arch: int | None) -> Chip:
 
 def ignored(options: CompileOptions, built: Manifest) -> dict[str, str]:
     """The settings that the compiler has accepted and then not followed, with the reasons."""
-    if options.backend != "HTP":
+    if not options.backend.per_chip:
         return {}
     chip, graphs = options.chip, {graph.name: graph for graph in built.graphs}
     reasons = {}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from qairt._compiler.artifact import FILE_NAMES, Kind
 from qairt._compiler.lower.budget import Budget, ModelSize
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
@@ -20,7 +19,7 @@ from qairt._core.errors import (
     WorkerLostError,
 )
 from qairt._core.tensors import format_shape
-from qairt._protocol.options import GraphOptions
+from qairt._protocol.options import FileFormat, GraphOptions
 from qairt._protocol.platforms import library_name
 from qairt._targets import libraries as installed
 from qairt._targets.local import LOCAL, local_libraries
@@ -54,18 +53,23 @@ def require_compilable(source: Source, options: CompileOptions) -> None:
                 "Use a smaller batch."
             )
     floats = any(tensor.dtype.kind == "f" for tensor in (*inputs, *source.spec.outputs))
-    if options.backend == "HTP" and options.chip.fp16 is False and floats and not source.quantized:
+    if options.backend.per_chip and options.chip.fp16 is False and floats and not source.quantized:
         raise UnsupportedError(
             f"Cannot compile {source.name!r} for {options.chip}. This chip has no floating point: "
             "quantize the model with `qairt.convert(..., calibration_config=...)`."
         )
 
 
-def describe(path: Path, kind: Kind) -> dict[str, Any]:
+def describe(path: Path, format: FileFormat) -> dict[str, Any]:
     """A binary's or a DLC's own account of itself."""
     system = installed.system_library()
     worker = LOCAL.helper("describe", system)
-    request = {"op": "describe", "kind": kind, "path": str(path), "system": str(system)}
+    request = {
+        "op": "describe",
+        "kind": format.name.lower(),
+        "path": str(path),
+        "system": str(system),
+    }
     try:
         return worker.request(request, action="read it", timeout=_READING_SECONDS)[0]
     finally:
@@ -86,7 +90,7 @@ def _measure_graph(source: Source, graph: bytes) -> ModelSize:
 
 def _measure_dlcs(dlcs: Sequence[Dlc]) -> ModelSize:
     paths = [Path(dlc.path) for dlc in dlcs]
-    described = [describe(path, "dlc") for path in paths]
+    described = [describe(path, FileFormat.DLC) for path in paths]
     return ModelSize(
         sum(path.stat().st_size for path in paths),
         sum(len(graph["nodes"]) for dlc in described for graph in dlc["graphs"]),
@@ -97,7 +101,7 @@ def _measure_dlcs(dlcs: Sequence[Dlc]) -> ModelSize:
 class Toolchain:
     def __init__(self, options: CompileOptions) -> None:
         self._options = options
-        self._on_htp = options.backend == "HTP"
+        self._on_htp = options.backend.per_chip
         self._soc_model = options.chip.soc_model if self._on_htp else None
         if self._on_htp:
             options.chip.require_htp()
@@ -147,7 +151,7 @@ class Toolchain:
             session = {
                 "ep.context_enable": "1",
                 "ep.context_embed_mode": "1",
-                "ep.context_file_path": str(folder / FILE_NAMES["onnx"]),
+                "ep.context_file_path": str(folder / FileFormat.ONNX.value),
             }
         else:
             provider |= {
@@ -198,7 +202,7 @@ class Toolchain:
             from qairt._compiler.lower.sdk_tools import generate_binary, with_graphs_renamed
 
             own_names = {
-                dlc.graph_name: describe(Path(dlc.path), "dlc")["graphs"][0]["name"]
+                dlc.graph_name: describe(Path(dlc.path), FileFormat.DLC)["graphs"][0]["name"]
                 for dlc in dlcs
                 if dlc.graph_name is not None
             }
@@ -211,7 +215,7 @@ class Toolchain:
                 options.backend_binary and path.with_name(BACKEND_BINARY),
                 options.sdk_root,
             )
-            return describe(path, "binary")
+            return describe(path, FileFormat.BINARY)
         request = {
             "op": "compile",
             "dlcs": dlcs,

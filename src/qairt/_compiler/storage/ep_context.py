@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from qairt._compiler.artifact import FILE_NAMES, Artifact, facts_of
+from qairt._compiler.artifact import Artifact, facts_of
 from qairt._compiler.boundary import graph_spec_of
 from qairt._compiler.conversion import OnnxFile
 from qairt._compiler.lower.binding import within_32_bits
@@ -21,6 +21,7 @@ from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._formats.external_data import file_beside
 from qairt._formats.manifest import Binding, GraphManifest, Manifest
 from qairt._frontends.onnx_reader import MANIFEST_KEY, attributes_of, binary_location
+from qairt._protocol.options import FileFormat
 
 _OPSET = 21
 _GRAPH_KEY = "open-qairt.graph_sha256"
@@ -30,7 +31,7 @@ _MOST_BYTES = (1 << 31) - (64 << 20)
 def serialized(artifact: Artifact) -> tuple[bytes, str]:
     """The model, and the digest that its manifest holds."""
     manifest = artifact.manifest
-    if len(manifest.graphs) > 1 or manifest.backend != "HTP":
+    if len(manifest.graphs) > 1 or not manifest.backend.per_chip:
         raise UnsupportedError(
             f"An EPContext model holds one graph for HTP, but {artifact.name!r} has "
             f"{len(manifest.graphs)} for {manifest.backend}. Save it as .bin."
@@ -39,7 +40,7 @@ def serialized(artifact: Artifact) -> tuple[bytes, str]:
         raise UnsupportedError(
             f"{artifact.name!r} is larger than the 2 GB that an ONNX file holds. Save it as .bin."
         )
-    if artifact.kind == "binary":
+    if artifact.format is FileFormat.BINARY:
         binary = artifact.path.read_bytes()
         proto, digest = _around(binary, manifest), digest_of(binary)
     else:
@@ -168,7 +169,7 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
                 "not for QNN. Run it in ONNX Runtime with that provider."
             )
     main = next((context for context in contexts if context.get("ep_cache_context")), None)
-    binary = folder / FILE_NAMES["binary"]
+    binary = folder / FileFormat.BINARY.value
     if main is not None and (location := binary_location(main)):
         shutil.copyfile(file_beside(file.path, location), binary)
     elif main is not None:
@@ -185,7 +186,7 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
                 f"its metadata {MANIFEST_KEY!r}."
             )
         if main is not None and manifest.sha256 == digest_of(main["ep_cache_context"]):
-            return facts_of("binary", manifest)
+            return facts_of(FileFormat.BINARY, manifest)
     elif main is None:
         raise ArgumentError(f"Damaged file: {file.origin} has an EPContext node but no binary.")
     else:
@@ -197,7 +198,7 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
         lone = len(proto.graph.node) == len(manifest.graphs) == 1
         if lone and not main.get("io_name_overrides"):
             return facts_of(
-                "binary", replace(manifest, graphs=(_in_order(manifest.graphs[0], spec),))
+                FileFormat.BINARY, replace(manifest, graphs=(_in_order(manifest.graphs[0], spec),))
             )
         floats = GraphSpec(spec.name, *(_unquantized(side) for side in (spec.inputs, spec.outputs)))
         graph = GraphManifest.as_is(floats, cpu_nodes=tuple(others))
@@ -208,8 +209,8 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
     binary.unlink(missing_ok=True)
     onnx.load_external_data_for_model(proto, str(file.path.parent))
     _embed_binaries(proto, file.path)
-    (folder / FILE_NAMES["onnx"]).write_bytes(proto.SerializeToString())
-    return facts_of("onnx", manifest)
+    (folder / FileFormat.ONNX.value).write_bytes(proto.SerializeToString())
+    return facts_of(FileFormat.ONNX, manifest)
 
 
 def _unquantized(tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:

@@ -10,22 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._compiler.artifact import FILE_NAMES, Artifact, Kind, facts_of
+from qairt._compiler.artifact import Artifact, facts_of
 from qairt._compiler.conversion import OnnxFile, load_graph
 from qairt._compiler.lower.binding import bare_graph
 from qairt._compiler.lower.toolchain import describe
 from qairt._compiler.source import Source
 from qairt._compiler.storage.sources import remember_sources
 from qairt._core.atomic import copy_into, replacing, write_atomically
+from qairt._core.backends import BACKENDS, HTP
 from qairt._core.cache import Entry, cached, key_of
 from qairt._core.digests import compute_digest, digest_of, file_digest
 from qairt._core.errors import ArgumentError, ExecutionError
 from qairt._formats import manifest as manifests
-from qairt._formats.manifest import BACKEND_IDS, Manifest, chip_from
+from qairt._formats.manifest import Manifest, chip_from
+from qairt._protocol.options import FileFormat
 
-_BACKENDS_BY_ID = {number: name for name, number in BACKEND_IDS.items()}
+_BACKENDS_BY_ID = {backend.qnn_id: backend for backend in BACKENDS.values()}
 _MOST_INLINE_BYTES = (1 << 31) - (128 << 20)
-_WORDS: dict[Kind, str] = {"binary": "QNN context binary", "dlc": "DLC"}
+_WORDS = {FileFormat.BINARY: "QNN context binary", FileFormat.DLC: "DLC"}
 
 
 def manifest_path(path: Path) -> Path:
@@ -73,7 +75,7 @@ def save_onnx(source: Source, path: Path) -> None:
         graph.flush()
 
 
-def load_native(path: Path, kind: Kind) -> Artifact:
+def load_native(path: Path, format: FileFormat) -> Artifact:
     """A binary or a DLC, with the manifest beside it if there is one."""
     digest, text, beside = file_digest(path), None, manifest_path(path)
     if beside.is_file():
@@ -82,10 +84,10 @@ def load_native(path: Path, kind: Kind) -> Artifact:
         text = beside.read_bytes().decode("utf-8-sig", errors="replace")
 
     def build(folder: Path) -> dict[str, Any]:
-        copy = folder / FILE_NAMES[kind]
+        copy = folder / format.value
         shutil.copyfile(path, copy)
         if text is None:
-            return facts_of(kind, _read_manifest(copy, kind, path))
+            return facts_of(format, _read_manifest(copy, format, path))
         manifest = Manifest.from_text(text, repr(str(beside)))
         if manifest.sha256 != compute_digest(copy):
             raise ArgumentError(
@@ -93,12 +95,17 @@ def load_native(path: Path, kind: Kind) -> Artifact:
                 f"checksum in {beside.name}. Copy both files again, or compile the model again. "
                 f"If the file was replaced on purpose, delete {beside.name}."
             )
-        return facts_of(kind, manifest)
+        return facts_of(format, manifest)
 
-    key = key_of("load", kind, digest, text and digest_of(text.encode()))
+    key = key_of("load", format, digest, text and digest_of(text.encode()))
     artifact = _loaded(path, cached(key, build))
     graphs = artifact.manifest.graphs
-    if kind == "dlc" and text is None and len(graphs) == 1 and graphs[0].name.startswith("QNNEx"):
+    if (
+        format is FileFormat.DLC
+        and text is None
+        and len(graphs) == 1
+        and graphs[0].name.startswith("QNNEx")
+    ):
         # ONNX Runtime names a graph by a hash, which would then be the binary's name for it too.
         renamed = replace(artifact.manifest, graphs=(graphs[0].renamed(path.stem),))
         return replace(artifact, manifest=renamed)
@@ -109,7 +116,9 @@ def load_ep_context(file: OnnxFile) -> Artifact:
     def build(folder: Path) -> dict[str, Any]:
         from qairt._compiler.storage.ep_context import unpack
 
-        return unpack(file, folder, lambda binary: _read_manifest(binary, "binary", file.path))
+        return unpack(
+            file, folder, lambda binary: _read_manifest(binary, FileFormat.BINARY, file.path)
+        )
 
     entry = cached(key_of("load", file.content_key, file.path.stem), build)
     artifact = _loaded(file.path, entry)
@@ -121,25 +130,25 @@ def _loaded(path: Path, entry: Entry) -> Artifact:
     return artifact if artifact.manifest.sha256 else replace(artifact, unchecked=repr(str(path)))
 
 
-def _read_manifest(copy: Path, kind: Kind, path: os.PathLike[str]) -> Manifest:
+def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Manifest:
     """From the file's own metadata."""
     try:
-        described = describe(copy, kind)
+        described = describe(copy, format)
         if not described["graphs"]:
             raise ExecutionError("it holds no graph")
     except ExecutionError as error:
         raise ArgumentError(
             f"Damaged file: {str(path)!r} ({copy.stat().st_size} bytes) is not a whole "
-            f"{_WORDS[kind]}, or is from a newer SDK. Copy it again, or compile the model again. "
+            f"{_WORDS[format]}, or is from a newer SDK. Copy it again, or compile the model again. "
             f"{error}"
         ) from error
-    backend = _BACKENDS_BY_ID.get(described.get("backend_id", BACKEND_IDS["HTP"]))
+    backend = _BACKENDS_BY_ID.get(described.get("backend_id", HTP.qnn_id))
     if backend is None:
         raise ArgumentError(
             f"{str(path)!r} is for QNN backend number {described['backend_id']}, which is none of "
-            f"{', '.join(_BACKENDS_BY_ID.values())}. Compile the model for one of these."
+            f"{', '.join(BACKENDS)}. Compile the model for one of these."
         )
-    graphs = tuple(bare_graph(graph, backend == "HTP") for graph in described["graphs"])
+    graphs = tuple(bare_graph(graph, backend.narrow) for graph in described["graphs"])
     tensors = [t for graph in graphs for t in (*graph.native.inputs, *graph.native.outputs)]
     return Manifest(
         backend,

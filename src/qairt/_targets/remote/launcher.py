@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from qairt._core.backends import BackendSpec
 from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
-from qairt._protocol.options import EngineOptions
-from qairt._protocol.platforms import library_name, stem_of
+from qairt._protocol.options import EngineOptions, FileFormat
+from qairt._protocol.platforms import library_name
 from qairt._targets import bundle
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
 from qairt._targets.libraries import existing_library
@@ -29,15 +30,15 @@ class WorkerRoute(WorkerTarget):
         super().__init__()
         self.label = device.label
         self._device, self._python = device, python
-        self._runtimes: dict[str, Runtime] = {}
+        self._runtimes: dict[BackendSpec, Runtime] = {}
         self._starts = 0
 
-    def runtime(self, backend: str) -> Runtime:
+    def runtime(self, backend: BackendSpec) -> Runtime:
         if backend not in self._runtimes:
             device = self._device
             runtime = runtimes.worker_runtime(device.sdk_root, device.survey, backend, device.label)
             if runtime.on_device is not None:
-                name = library_name(stem_of(backend), device.survey.platform)
+                name = library_name(backend.library_stem, device.survey.platform)
                 version = self._version_of(runtime.on_device, name)
                 runtime = dataclasses.replace(runtime, sdk_version=version)
             self._runtimes[backend] = runtime
@@ -77,16 +78,16 @@ class WorkerRoute(WorkerTarget):
             # That worker was an earlier model's, and may have been dead since long ago.
             return super().open(program, options, timeout)
 
-    def facts(self, backend: str) -> TargetFacts:
+    def facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
-        if backend in ("CPU", "GPU"):
+        if not backend.compiles_ahead:
             return TargetFacts(survey.chip, False, None, self._python.has_onnxruntime)
-        emulated = survey.emulated and backend in ("HTP", "LPAI")
+        emulated = survey.emulated and backend.on_dsp
         version = self.runtime(backend).sdk_version
         return TargetFacts(survey.chip, emulated, version, self._python.has_onnxruntime)
 
     def libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
-        if program.kind == "onnx":
+        if program.format is FileFormat.ONNX:
             if not self._python.has_onnxruntime:
                 raise UnsupportedError(
                     f"This model needs ONNX Runtime, which {self._python.program} on {self.label} "

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from qairt._core.backends import BackendSpec
 from qairt._core.errors import DeviceError, ExecutionError, UnsupportedError, WorkerLostError, warn
 from qairt._core.tensors import Array, GraphSpec
-from qairt._protocol.options import EngineOptions
+from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import extension_library, host_platform, library_name, tool_name
 from qairt._protocol.scratch import scratch_folder
 from qairt._targets.interface import (
@@ -45,20 +46,20 @@ class NetRunRoute(Target):
         self.label = None if device.is_local else device.label
         self._device = device
 
-    def runtime(self, backend: str) -> runtimes.Runtime:
+    def runtime(self, backend: BackendSpec) -> runtimes.Runtime:
         device, survey = self._device, self._device.survey
         why = f"These options for {backend} are applied"
         if survey.python is None:
             why = f"{device.label} has no Python 3.10 or newer for our worker, so it is driven"
         return runtimes.require_sdk(device.sdk_root, survey, why)
 
-    def facts(self, backend: str) -> TargetFacts:
+    def facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
-        emulated = survey.emulated and backend in ("HTP", "LPAI")
+        emulated = survey.emulated and backend.on_dsp
         return TargetFacts(survey.chip, emulated, self.runtime(backend).sdk_version, False)
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
-        if program.kind == "onnx":
+        if program.format is FileFormat.ONNX:
             raise UnsupportedError(
                 f"This model needs ONNX Runtime, and {self._device.label} has only qnn-net-run. "
                 "Run it without `provider` and allow_cpu_fallback, wholly on one backend."
@@ -97,10 +98,10 @@ class NetRunSession(Session):
         platform = device.survey.platform
         self._tool = tool_name("qnn-net-run", platform)
         self._dlc_loader = library_name("ModelDlc", platform)
-        self._extensions = extension_library(program.backend, platform)
+        self._extensions = extension_library(program.backend.library_stem, platform)
         self._backend, *others = runtimes.libraries_for(program, device.survey)
         names = [self._tool, *([] if options.library else [self._backend]), *others]
-        names += [self._dlc_loader] * (program.kind == "dlc")
+        names += [self._dlc_loader] * (program.format is FileFormat.DLC)
         names += [self._extensions] * bool(command.backend_settings(program, options))
         self._files = runtime.files(names, f"Backend {program.backend} on {device.label}")
         if options.library:
@@ -118,7 +119,7 @@ class NetRunSession(Session):
 
     def _deploy(self, store: Store) -> tuple[dict[str, str], str]:
         """The device's paths of the SDK's files, and of the model."""
-        name = "model.dlc" if self._program.kind == "dlc" else "model.bin"
+        name = self._program.format.value
         return store.deploy(self._files), store.deploy({name: self._program.path})[name]
 
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
@@ -166,7 +167,7 @@ class NetRunSession(Session):
         program, options = self._program, self._options
         paths, model = self._deploy(store)
         arguments = [paths[self._tool], f"--backend={paths[self._backend]}"]
-        if program.kind == "dlc":
+        if program.format is FileFormat.DLC:
             arguments += [f"--model={paths[self._dlc_loader]}", f"--dlc_path={model}"]
         else:
             arguments.append(f"--retrieve_context={model}")

@@ -10,7 +10,7 @@ from qairt._core.errors import ExecutionError, listed
 from qairt._core.tensors import GraphSpec
 from qairt._formats import backend_json
 from qairt._formats.input_list import sanitized
-from qairt._protocol.options import EngineOptions
+from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._targets.interface import Program, Schedule
 
 INPUT_LIST = "inputs.txt"
@@ -24,7 +24,7 @@ _PROFILING_LEVELS = {"basic": "basic", "detailed": "detailed", "linting": "backe
 
 def backend_settings(program: Program, options: EngineOptions) -> str | None:
     """The backend's own JSON, if it has any for these options."""
-    if options.extension is not None or program.backend != "HTP":
+    if options.extension is not None or not program.backend.per_chip:
         return options.extension
     settings = backend_json.htp_json(options, program.chip)
     return json.dumps(settings) if settings else None
@@ -89,7 +89,7 @@ def flags(
         "use_native_input_files": True,
         "use_native_output_files": True,
         "synchronous": True,
-        "use_mmap": options.use_mmap and program.kind == "binary",
+        "use_mmap": options.use_mmap and program.format is FileFormat.BINARY,
         "shared_buffer": options.shared_buffers,
     }
     return [
@@ -99,7 +99,7 @@ def flags(
 
 
 def unapplied(program: Program, options: EngineOptions) -> dict[str, str]:
-    if options.use_mmap and program.kind != "binary":
+    if options.use_mmap and program.format is not FileFormat.BINARY:
         return {"use_mmap": "qnn-net-run maps only context binaries"}
     return {}
 

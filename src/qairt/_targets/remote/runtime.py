@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from qairt._core.backends import BackendSpec
 from qairt._core.errors import DeviceError, UnsupportedError
-from qairt._protocol.platforms import SDK_TARGETS, host_platform, library_name, sdk_targets, stem_of
+from qairt._protocol.options import FileFormat
+from qairt._protocol.platforms import SDK_TARGETS, host_platform, library_name, sdk_targets
 from qairt._targets.interface import Program
 from qairt._targets.libraries import sdk_version_of
 from qairt._targets.remote import wheels
@@ -91,10 +93,10 @@ def _from_wheel(origin: str, wheel: wheels.Unpacked | None) -> Iterator[Runtime]
         yield Runtime(origin, wheel.sdk_version, (wheel.folder,), wheel.support)
 
 
-def worker_runtime(root: Path | None, survey: Survey, backend: str, label: str) -> Runtime:
+def worker_runtime(root: Path | None, survey: Survey, backend: BackendSpec, label: str) -> Runtime:
     """What the user provided comes first, then the device's own, then this machine's wheel."""
     platform = survey.platform
-    name, system = library_name(stem_of(backend), platform), library_name("System", platform)
+    name, system = library_name(backend.library_stem, platform), library_name("System", platform)
     sdk = sdk_runtime(root, platform, survey.glibc) if root else None
     provided = [*filter(None, [sdk]), *_from_wheel("the fetched runtime", wheels.fetched(platform))]
     for runtime in provided:
@@ -107,7 +109,7 @@ def worker_runtime(root: Path | None, survey: Survey, backend: str, label: str) 
         for runtime in _from_wheel("this machine's onnxruntime-qnn", wheels.installed()):
             if runtime.find(name):
                 return runtime
-    in_wheel = backend == "HTP" or (backend == "GPU" and platform != "windows-x86_64")
+    in_wheel = backend.in_wheel and not (backend.needs_adreno and platform == "windows-x86_64")
     fetch = f"Run `qairt fetch-runtime {platform}`, or set" if in_wheel else "Set"
     sdk_state = f"the SDK at {root} has none" if root else "QAIRT_SDK_ROOT is not set"
     raise UnsupportedError(
@@ -118,11 +120,11 @@ def worker_runtime(root: Path | None, survey: Survey, backend: str, label: str) 
 
 def libraries_for(program: Program, survey: Survey) -> list[str]:
     """The backend's library comes first, and the System library second."""
-    platform, stem = survey.platform, stem_of(program.backend)
+    platform, stem = survey.platform, program.backend.library_stem
     stems, skeleton = [stem, "System"], None
-    if program.backend in ("HTP", "LPAI") and not platform.endswith("x86_64"):
-        if program.backend == "HTP":
-            stems += ["HtpPrepare"] * (program.kind == "dlc")
+    if program.backend.on_dsp and not platform.endswith("x86_64"):
+        if program.backend.per_chip:
+            stems += ["HtpPrepare"] * (program.format is FileFormat.DLC)
             stem = f"HtpV{arch_of(program, survey)}"
         stems.append(f"{stem}Stub")
         # The DSP runs ELF files, whatever the system beside it.

@@ -2,6 +2,7 @@
 
 import functools
 
+from qairt._core.backends import HTP, BackendSpec
 from qairt._core.errors import UnsupportedError
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Program, Session, Target, TargetFacts
@@ -31,7 +32,7 @@ class RemoteTarget(Target):
             self._chosen = self._chosen or route
         return self._chosen
 
-    def facts(self, backend: str) -> TargetFacts:
+    def facts(self, backend: BackendSpec) -> TargetFacts:
         return self._route.facts(backend)
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
@@ -42,7 +43,7 @@ class RemoteTarget(Target):
         """Facts for `qairt doctor`."""
         route, survey = self._route, self.device.survey
         try:
-            runtime = route.runtime("HTP")
+            runtime = route.runtime(HTP)
             libraries = f"QNN {runtime.sdk_version or 'of unknown version'} from {runtime.origin}"
         except UnsupportedError as error:
             libraries = f"none. {error}"

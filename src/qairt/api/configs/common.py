@@ -7,9 +7,9 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from qairt._calls.result import ExecutionResult
+from qairt._core.backends import BACKENDS
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.tensors import Array
-from qairt._formats.manifest import BACKEND_IDS
 from qairt.api._base import AISWBaseModel, ConfigEnum, lowercase
 from qairt.api.configs._soc import DspArchitecture
 
@@ -42,7 +42,7 @@ class BackendType(ConfigEnum):
     @property
     def id(self) -> int:
         """QNN's number for the backend."""
-        return BACKEND_IDS[self.value]
+        return BACKENDS[self.value].qnn_id
 
     @staticmethod
     def backend_to_id(backend_str: str) -> int:
@@ -53,7 +53,7 @@ class BackendType(ConfigEnum):
         for backend in cls:
             if backend.id == backend_id:
                 return backend
-        known = ", ".join(f"{number} ({name})" for name, number in BACKEND_IDS.items())
+        known = ", ".join(f"{spec.qnn_id} ({spec})" for spec in BACKENDS.values())
         raise ArgumentError(f"No backend has the id {backend_id!r}. Expected one of: {known}.")
 
     @staticmethod
@@ -72,7 +72,7 @@ class BackendType(ConfigEnum):
 def backend_named(name: object) -> BackendType:
     backend = BackendType._missing_(name)
     if backend is None:
-        raise ArgumentError(f"Unknown backend {name!r}. {suggest(name, BACKEND_IDS)}")
+        raise ArgumentError(f"Unknown backend {name!r}. {suggest(name, BACKENDS)}")
     return backend
 
 

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from pydantic import BaseModel
 
+from qairt._core.backends import BACKENDS
 from qairt._protocol.platforms import extension_library
 
 
@@ -24,4 +25,4 @@ class ConfigHelper:
     @classmethod
     def shared_library_path(cls) -> str:
         """The name of the SDK library through which Qualcomm's tools read the backend's JSON."""
-        return extension_library(cls._BACKEND)
+        return extension_library(BACKENDS[cls._BACKEND].library_stem)
