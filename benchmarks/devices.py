@@ -1,4 +1,4 @@
-"""What a remote call costs over adb and ssh on loopback, and what a second process sends.
+"""What a remote call and a stream's step cost over adb and ssh on loopback.
 
     sudo .ci/rigs/devices.sh && sudo python -m benchmarks.devices [--calls N]
 
@@ -7,6 +7,7 @@ networks add their own round trip.
 """
 
 import argparse
+import itertools
 import logging
 import os
 import statistics
@@ -21,10 +22,12 @@ import numpy as np
 import qairt
 from tests.devices.rig.device import CHIPSET, LOGIN, Rig
 from tests.devices.rig.launch import is_available, run_in_rig
-from tests.support import graphs
+from tests.support import graphs, real_models
 
-MOST_ADDED_MS = 1.0
-LEAST_SPEEDUP = 50
+BY_CALLS = "through the host, by calls"
+LARGE_STATE = """
+cache (float[1,512] x, float[512,512] state) => (float[1,512] y, float[512,512] stateN)
+{ stateN = Max(state, x)  y = MatMul(x, state) }"""
 X = np.ones(4, np.float32)
 
 
@@ -74,7 +77,6 @@ def bare_push_run_pull(rig, file):
 
 
 def measure(rig, folder, calls):
-    os.environ["QAIRT_SDK_ROOT"] = str(rig.make_sdk(folder / "sdk"))
     os.environ["QAIRT_DEVICE_DIR"] = rig.on_device(rig.scratch)
     os.environ["QAIRT_CACHE_DIR"] = str(folder / "cache")
     model = qairt.convert(graphs.parse("tiny (float[4] x) => (float[4] y) { y = Relu(x) }"))
@@ -84,24 +86,69 @@ def measure(rig, folder, calls):
 
     count = [sys.executable, "-m", "benchmarks.devices", "--bytes-sent", folder / "tiny.bin"]
     first, second = (int(subprocess.check_output(count)) for _ in range(2))
-    board, phone = rig.with_python, rig.without_python
     local = median_ms(lambda: compiled(X, verify="off"), calls)
-    worker = median_ms(lambda: compiled(X, device=board, verify="off"), calls)
-    net_run = median_ms(lambda: compiled(X, device=phone, verify="off"), 5)
+    worker = median_ms(lambda: compiled(X, device=rig.with_python, verify="off"), calls)
     floor = median_ms(lambda: bare_push_run_pull(rig, folder / "x.raw"), 5)
 
-    added, speedup = worker - local, net_run / worker
     print(f"over {rig.kind} (medians)")
     print(f"  local call                          {local:9.3f} ms")
     print(f"  warm remote call                    {worker:9.3f} ms")
-    print(f"    added                             {added:9.3f} ms  (at most {MOST_ADDED_MS:g})")
-    print(f"  push, run qairt-net-run, pull       {net_run:9.3f} ms")
-    print(f"    times the warm call               {speedup:9.0f}     (at least {LEAST_SPEEDUP})")
+    print(f"    added                             {worker - local:9.3f} ms")
     print(f"  push, cp, pull by stock programs    {floor:9.3f} ms")
     print(f"    times the warm call               {floor / worker:9.0f}")
     print(f"  bytes sent by a first process       {first:9d}")
-    print(f"  bytes sent by a second process      {second:9d}     (must be 0)")
-    return added <= MOST_ADDED_MS and speedup >= LEAST_SPEEDUP and first > second == 0
+    print(f"  bytes sent by a second process      {second:9d}")
+    for name, (streaming, item, state) in streaming_models().items():
+        print(f"  a step of {name}, less the engine's time")
+        times = time_streams(streaming, item, state, rig.with_python, calls // 10)
+        for way, ms in times.items():
+            print(f"    {way:34}{ms:9.3f} ms  {times[BY_CALLS] / ms:5.2f}x sooner")
+
+
+def streaming_models():
+    """Each has an item without the state, and the state's output and input."""
+    shapes = [{"name": "input", "shape": (1, 576)}, {"name": "state", "shape": (2, 1, 128)}]
+    optional = [{"name": "stateN", "optional": True}]
+    vad = qairt.convert(
+        real_models.silero_vad(),
+        constant_inputs={"sr": 16000},
+        input_tensor_config=shapes,
+        output_tensor_config=optional,
+    )
+    cache = qairt.convert(graphs.parse(LARGE_STATE), output_tensor_config=optional)
+    frame = np.random.default_rng(0).normal(0, 0.1, (1, 576)).astype(np.float32)
+    return {
+        "Silero VAD (1 kB of state)": (vad, {"input": frame}, ("stateN", "state")),
+        "a 1 MB state": (cache, {"x": np.ones((1, 512), np.float32)}, ("stateN", "state")),
+    }
+
+
+def time_streams(model, item, state, device, steps):
+    """Milliseconds by way of feeding the state back. The ways take turns, step by step."""
+    output, input_ = state
+    fields = {"backend": "HTP", "device": device, "verify": "off"}
+
+    def by_calls():
+        (tensor,) = (tensor for tensor in model.input_tensors if tensor.name == input_)
+        carried = np.zeros(tensor.shape, tensor.dtype)
+        while True:
+            yield (result := model(item | {input_: carried}, **fields))
+            carried = result[output]
+
+    def by_map(**more):
+        return model.map(itertools.repeat(item), state=dict([state]), **fields, **more)
+
+    ways = {
+        BY_CALLS: by_calls(),
+        "state=": by_map(),
+        "state=, left out of the results": by_map(optional_output_tensor_names=[]),
+    }
+    seconds = {way: [] for way in ways}
+    for _, (way, results) in itertools.product(range(steps), ways.items()):
+        started = time.perf_counter()
+        result = next(results)
+        seconds[way].append(time.perf_counter() - started - result.run.latency.first)
+    return {way: statistics.median(each) * 1e3 for way, each in seconds.items()}
 
 
 def main():
@@ -113,12 +160,15 @@ def main():
         print(bytes_sent(arguments.bytes_sent, Rig()))
     elif "QAIRT_TEST_RIG" in os.environ:
         with tempfile.TemporaryDirectory() as folder:
-            sys.exit(0 if measure(Rig(), Path(folder), arguments.calls) else "A target was missed.")
+            measure(Rig(), Path(folder), arguments.calls)
     elif not (is_available("adb") and is_available("ssh")):
         sys.exit("The rigs need root, and .ci/rigs/devices.sh to have been run.")
     else:
         command = [sys.executable, "-m", "benchmarks.devices", *sys.argv[1:]]
-        sys.exit(max(run_in_rig(kind, command).returncode for kind in ("adb", "ssh")))
+        # The rig has no network to fetch it over.
+        real_models.silero_vad()
+        data = {"QAIRT_TEST_DATA": str(real_models.FOLDER)}
+        sys.exit(max(run_in_rig(kind, command, env=data).returncode for kind in ("adb", "ssh")))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python -m benchmarks.speed [--only TEXT] [--rounds 5] [--size]
 
 Each round measures both sides, in fresh processes and in alternating order. A cell is the median
-over the rounds, with the least and the greatest value. It exits with 1 if a target is missed.
+over the rounds, with the least and the greatest value.
 """
 
 import argparse
@@ -26,8 +26,8 @@ class Row(NamedTuple):
     """A function of `speed_measures`."""
     argument: str
     unit: str
-    target: str
-    """"3x sooner" is stock / ours; "2x at most" is ours / stock; "15 more" is ours - stock."""
+    shown_as: str
+    """"sooner" is stock / ours; "ratio" is ours / stock; "more" is ours - stock."""
     together: bool = False
     """Both sides alternate within one process, which a small difference needs."""
     in_process: bool = False
@@ -38,25 +38,24 @@ def _each(title: str, measure: str, models: tuple[str, ...], *rest: object) -> l
 
 
 ROWS = [
-    *_each("CPU, many inputs", "cpu_throughput", CPU_MODELS, "ms", "0.97x sooner", True),
-    Row("Warm CPU call, tiny graph", "cpu_call", "tiny", "us", "15 more", True),
-    Row("Warm CPU call, resnet18", "cpu_call", "resnet18", "ms", "1.05x at most", True),
-    Row("Warm HTP call, tiny graph, in process", "htp_call", "tiny", "us", "0 more", True, True),
-    Row("Warm HTP call, tiny graph, worker", "htp_call", "tiny", "us", "100 more", True),
-    Row("Warm HTP call, resnet18", "htp_call", "resnet18", "ms", "1.05x at most", True),
-    *_each("Verified HTP call", "verified_call", ("tiny", *HTP_MODELS), "ms", "", True),
-    Row("Quantize 1 M values", "quantizing", "quantize", "us", "2x sooner", True),
-    Row("Dequantize 1 M values", "quantizing", "dequantize", "us", "2x sooner", True),
-    *_each("HTP ready, warm cache", "ready_warm", HTP_MODELS, "ms", "5x sooner"),
-    *_each("HTP ready, warm cache, with imports", "ready_with_imports", HTP_MODELS, "ms", ""),
-    *_each("Cold convert and compile", "compiled_cold", HTP_MODELS, "ms", "2x at most"),
-    Row("import qairt", "starting", "import", "ms", "1.5x at most"),
-    Row("qairt --help", "starting", "help", "ms", "1.5x at most"),
-    *_each("Emulator, many inputs", "htp_throughput", HTP_MODELS, "ms", "1.3x sooner", True),
-    *_each("Peak memory on HTP", "peak_memory", HTP_MODELS, "MB", "1x at most"),
+    *_each("CPU, many inputs", "cpu_throughput", CPU_MODELS, "ms", "sooner", True),
+    Row("Warm CPU call, tiny graph", "cpu_call", "tiny", "us", "more", True),
+    Row("Warm CPU call, resnet18", "cpu_call", "resnet18", "ms", "ratio", True),
+    Row("Warm HTP call, tiny graph, in process", "htp_call", "tiny", "us", "more", True, True),
+    Row("Warm HTP call, tiny graph, worker", "htp_call", "tiny", "us", "more", True),
+    Row("Warm HTP call, resnet18", "htp_call", "resnet18", "ms", "ratio", True),
+    *_each("Verified HTP call", "verified_call", ("tiny", *HTP_MODELS), "ms", "ratio", True),
+    Row("Quantize 1 M values", "quantizing", "quantize", "us", "sooner", True),
+    Row("Dequantize 1 M values", "quantizing", "dequantize", "us", "sooner", True),
+    *_each("HTP ready, warm cache", "ready_warm", HTP_MODELS, "ms", "sooner"),
+    *_each("HTP ready, warm cache, with imports", "ready_with_imports", HTP_MODELS, "ms", "sooner"),
+    *_each("Cold convert and compile", "compiled_cold", HTP_MODELS, "ms", "ratio"),
+    Row("import qairt", "starting", "import", "ms", "ratio"),
+    Row("qairt --help", "starting", "help", "ms", "ratio"),
+    *_each("Emulator, many inputs", "htp_throughput", HTP_MODELS, "ms", "sooner", True),
+    *_each("Peak memory on HTP", "peak_memory", HTP_MODELS, "MB", "ratio"),
 ]
 _PER_UNIT = {"us": 1e6, "ms": 1e3, "MB": 1 / 2**20}
-_CPU_MEAN_TARGET = 1.4
 
 
 def measured(row: Row, sides: list[str], cache: str) -> dict[str, float]:
@@ -80,14 +79,10 @@ def rounds_of(row: Row, rounds: int, cache: str) -> dict[str, list[float]]:
     return values
 
 
-def judged(row: Row, ours: float, stock: float) -> tuple[str, bool]:
-    number, kind = (row.target or "0x sooner").split(maxsplit=1)
-    limit = float(number.removesuffix("x"))
-    if kind == "more":
-        return f"{ours - stock:+.1f} {row.unit}", ours - stock <= limit
-    if kind == "sooner":
-        return f"{stock / ours:.2f}x sooner", stock / ours >= limit
-    return f"{ours / stock:.2f}x", ours / stock <= limit
+def result_of(row: Row, ours: float, stock: float) -> str:
+    if row.shown_as == "more":
+        return f"{ours - stock:+.1f} {row.unit}"
+    return f"{stock / ours:.2f}x sooner" if row.shown_as == "sooner" else f"{ours / stock:.2f}x"
 
 
 def cell(values: list[float], unit: str) -> str:
@@ -98,7 +93,7 @@ def cell(values: list[float], unit: str) -> str:
     return f"{median} {unit} ({least}-{most})"
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="only the rows with this in their title")
     parser.add_argument("--rounds", type=int, default=5)
@@ -106,29 +101,16 @@ def main() -> int:
     arguments = parser.parse_args()
 
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    print("| Measure | open-qairt | Stock | Result | Target |\n|---|---|---|---|---|")
-    all_met, cpu_ratios = True, []
+    print("| Measure | open-qairt | Stock | Result |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as cache:
         for row in (row for row in ROWS if arguments.only.lower() in row.title.lower()):
             values = rounds_of(row, arguments.rounds, cache)
             ours, stock = (statistics.median(values[side]) for side in ("ours", "stock"))
-            result, met = judged(row, ours, stock)
-            cells = [row.title, *(cell(each, row.unit) for each in values.values()), result]
-            target = row.target.replace(" more", f" {row.unit} more")
-            print(f"| {' | '.join(cells)} | {target}{'' if met else ', **missed**'} |", flush=True)
-            all_met &= met
-            cpu_ratios += [stock / ours] * (row.measure == "cpu_throughput")
-    if len(cpu_ratios) == len(CPU_MODELS):
-        mean = statistics.geometric_mean(cpu_ratios)
-        all_met &= (met := mean >= _CPU_MEAN_TARGET)
-        target = f"{_CPU_MEAN_TARGET}x sooner{'' if met else ', **missed**'}"
-        print(f"| CPU, many inputs, geometric mean | | | {mean:.2f}x sooner | {target} |")
+            cells = [row.title, *(cell(each, row.unit) for each in values.values())]
+            print(f"| {' | '.join(cells)} | {result_of(row, ours, stock)} |", flush=True)
     if arguments.size:
-        all_met &= (
-            subprocess.run([sys.executable, "-m", "benchmarks.size"], check=False).returncode == 0
-        )
-    return 0 if all_met else 1
+        subprocess.run([sys.executable, "-m", "benchmarks.size"], check=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
+from qairt._backends.options import RunOptions
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.guards.watches import add_watches
 from qairt._compiler.legalize.numeric.measuring import tensors_on
@@ -13,7 +14,6 @@ from qairt._core.chips import resolve_chip
 from qairt._core.metrics import FP16_SMALLEST_NORMAL
 from qairt._core.range_proof import WATCHES
 from qairt._runtime.loaded import LoadedGraph
-from qairt._runtime.options import RunOptions
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.local import LOCAL
 from tests.differential.graphs import generate
@@ -22,7 +22,7 @@ from tests.support.graphs import normal
 
 
 def watch(proto):
-    model = load_repaired_graph(qairt.convert(proto)._runner.model, CompileOptions(resolve_chip()))
+    model = load_repaired_graph(qairt.convert(proto)._model, CompileOptions(resolve_chip()))
     return model, add_watches(model)[0]
 
 
@@ -69,12 +69,12 @@ def test_a_deep_graph_is_watched_at_a_few_rectified_tensors():
 def test_the_npu_reads_its_watches_rightly(shape):
     x = normal(*shape) + 0.1
     proto = case("a = Abs(x) s = Mul(a, k) y = Div(x, s)", x, k=2000.0).model
-    source, options = qairt.convert(proto)._runner.model, CompileOptions(resolve_chip(), watch=True)
+    source, options = qairt.convert(proto)._model, CompileOptions(resolve_chip(), watch=True)
     watched = compile_sources([source], options)
     proof = watched.range_proof(source.name)
     graph = LoadedGraph(watched, source.name, RunOptions(), LOCAL, SessionPool())
     names = [tensor.name for tensor in graph.manifest.native.outputs]
-    readings = graph.run({"x": x}, None).outputs[names.index(WATCHES)]
+    readings = graph.run({"x": x}, None).inference.outputs[names.index(WATCHES)]
 
     model, _ = watch(proto)
     (tensors,) = tensors_on(model, [{"x": x}], [])

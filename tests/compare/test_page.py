@@ -9,7 +9,8 @@ import subprocess
 
 import pytest
 
-from qairt._accuracy.compare.report import Comparison, Difference, LayerComparison, OutputComparison
+from qairt._accuracy.compare.comparison import Comparison
+from qairt._accuracy.compare.report import Difference, LayerComparison, OutputComparison
 from qairt._core.metrics import Slice
 from tests.support.rigs import require_rig
 

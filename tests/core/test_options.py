@@ -71,7 +71,7 @@ def test_duration_ends_by_the_clock_and_the_first_limit_wins(model, backend, x, 
     # Each run takes a second, those of verification too, which must not count.
     runs, run = [], LoadedGraph.run
     monkeypatch.setattr(LoadedGraph, "run", lambda *given: runs.append(None) or run(*given))
-    monkeypatch.setattr("qairt._runtime.steps.perf_counter", lambda: len(runs))
+    monkeypatch.setattr("qairt._runtime.loops.perf_counter", lambda: len(runs))
     assert model(x, duration=4).run.inferences == 4
     assert model(x, duration=4, num_inferences=2).run.inferences == 2
     assert model(x, duration=4, num_inferences=9).run.inferences == 4
@@ -213,7 +213,7 @@ def test_asynchronous_reads_ahead_within_its_queue(model, backend, depth):
 def test_perf_profile_sets_the_cpus_threads(model, x, monkeypatch, profile, threads, spinning):
     monkeypatch.setattr("qairt._worker.ort_engine.usable_cores", lambda: 8)
     model(x, perf_profile=profile)
-    (session,) = model._runner.executor.loader.pool.sessions.values()
+    (session,) = model._judged.executor.loader.pool.sessions.values()
     settings = session.engine.session.get_session_options()
     assert settings.intra_op_num_threads == threads
     assert settings.get_session_config_entry("session.intra_op.allow_spinning") == spinning
@@ -276,7 +276,7 @@ def test_use_mmap_keeps_the_cpus_weights_mapped(mapped):
     )
     assert_allclose(model(np.ones((1, 300)), use_mmap=mapped)["y"][0], weights.sum(0), atol=1e-3)
     files = {region.path for region in psutil.Process().memory_maps()}
-    assert (str(model._runner.model.companions[0]) in files) == mapped
+    assert (str(model._model.companions[0]) in files) == mapped
 
 
 @pytest.fixture
@@ -319,7 +319,7 @@ def test_graph_and_device_configs_apply_when_a_model_is_compiled_on_demand(model
         [HtpDeviceConfig(soc_model=43)],
     )
     result = model(x, backend="HTP", graph_custom_configs=graphs, device_custom_configs=devices)
-    (dispatcher,) = model._runner.executor._dispatchers.values()
+    (dispatcher,) = model._judged.executor._dispatchers.values()
     assert (result.run.chipset, dispatcher.only.manifest.settings["vtcm_mb"]) == ("SM8550", 2)
 
 

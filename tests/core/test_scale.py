@@ -37,7 +37,7 @@ def test_streams_keep_the_order(negate, backend):
     listed = negate(list(numbered(20)), backend=backend, streams=3)
     assert [round(-y[0, 0]) for y in listed["y"]] == list(range(20))
     workers = {
-        s._worker for s in negate._runner.executor.loader.pool.sessions.values() if s.isolated
+        s._worker for s in negate._judged.executor.loader.pool.sessions.values() if s.isolated
     }
     assert len(workers) >= 3 if backend == "HTP" else not workers
 
@@ -45,7 +45,7 @@ def test_streams_keep_the_order(negate, backend):
 def test_each_emulator_gets_cores_of_its_own(negate):
     cores = sorted(os.sched_getaffinity(0))
     list(negate.map(numbered(4), backend="HTP", streams=2))
-    sessions = negate._runner.executor.loader.pool.sessions.values()
+    sessions = negate._judged.executor.loader.pool.sessions.values()
     given = [sorted(os.sched_getaffinity(s._worker._channel._process.pid)) for s in sessions]
     assert given == ([cores, cores[::2], cores[1::2]] if len(cores) > 1 else [cores] * 2)
 
@@ -176,13 +176,9 @@ def test_state_goes_on_through_a_repeated_iterator_and_can_be_given_in_a_list():
 
 
 def test_state_that_cannot_be_fed_back_is_explained():
-    model = qairt.convert(
-        parse(ACCUMULATOR), output_tensor_config=[{"name": "n", "optional": True}]
-    )
+    model = qairt.convert(parse(ACCUMULATOR))
     with pytest.raises(ValueError, match="two outputs into one input"):
         model.map(counting(1), state={"n": "s", "y": "s"})
-    with pytest.raises(ValueError, match="optional_output_tensor_names leaves out"):
-        list(model.map(counting(1), state={"n": "s"}, optional_output_tensor_names=[]))
     with ThreadPoolExecutor(1) as threads, pytest.raises(ValueError, match="no executor"):
         model.map(counting(1), state={"n": "s"}, executor=threads)
 

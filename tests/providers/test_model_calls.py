@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._backends.webgpu import safe_options
+from qairt._backends.webgpu import choose_safe_options
 from qairt._core.chips import chip_named
 from qairt._targets import chip_names, gpu
 from qairt._targets.local import LOCAL
@@ -52,7 +52,7 @@ def test_conv_is_right_for_the_channel_counts_that_webgpu_gets_wrong(software_gp
 
 
 def test_other_models_keep_webgpus_faster_layout(model):
-    assert safe_options(model._runner.model) == {}
+    assert choose_safe_options(model._model) == {}
 
 
 def test_a_node_that_the_gpu_lacks_is_refused_or_reported(software_gpu):

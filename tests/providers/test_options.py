@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from qairt._core.errors import ArgumentError, QairtWarning
+from qairt.api._providers.resolve import resolved
 from qairt.api.configs.common import BackendType, DspArchitecture, PerfProfile
 from qairt.providers import QnnOptions, XnnpackOptions
-from qairt.providers._resolve import resolved
 
 
 def forwarded(**options):

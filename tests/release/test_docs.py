@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples print what it shows, and its links lead somewhere."""
 
 import re
 import shutil
@@ -13,21 +13,42 @@ from tests.support.processes import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+# A text block right after an example is what it prints.
+SHOWN = re.compile(r"\s*(<!-- figures vary -->\n)?```text\n(.*?)```", re.DOTALL)
+END = "-- end of an example --"
 
 
-def script_of(page):
-    """The page's Python blocks and `qairt` command lines, in order."""
-    steps = []
-    for excuse, language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+def examples_of(page):
+    """The code of each Python block and block of `qairt` command lines, with what it prints."""
+    text, examples = page.read_text(encoding="utf-8"), []
+    for block in BLOCK.finditer(text):
+        excuse, language, code = block.groups()
+        steps = []
         if language == "python":
             compile(code, page.name, "exec")
-        if language == "python" and not excuse:
-            steps.append(f"exec(compile({code!r}, {page.name!r}, 'exec'), example)")
-        elif language == "sh" and not excuse:
+            steps = [f"exec(compile({code!r}, {page.name!r}, 'exec'), example)"]
+        elif language == "sh":
             lines = code.replace("\\\n", " ").splitlines()
             commands = (line for line in lines if line.startswith("qairt"))
-            steps += (f"subprocess.run({line!r}, shell=True, check=True)" for line in commands)
-    return steps and "\n".join(["import subprocess", "example = {}", *steps])
+            steps = [f"subprocess.run({line!r}, shell=True, check=True)" for line in commands]
+        if steps and not excuse:
+            examples.append(("\n".join(steps), SHOWN.match(text, block.end())))
+    return examples
+
+
+def is_shown(printed, shown, figures_vary=False):
+    """Line breaks and alignment do not count, and `...` stands for anything."""
+    if figures_vary:
+        printed, shown = (re.sub(r"\d+([.,]\d+)*", "0", text) for text in (printed, shown))
+    parts = (re.escape(" ".join(part.split())) for part in shown.split("..."))
+    return re.fullmatch(".*".join(parts), " ".join(printed.split())) is not None
+
+
+def test_a_figure_or_a_line_that_differs_is_noticed():
+    assert is_shown("at  64 dB\nmore", "at 64 dB ...")
+    assert not is_shown("at 61 dB", "at 64 dB")
+    assert not is_shown("at 64 dB\nmore", "at 64 dB")
+    assert is_shown("at 61.5 dB", "at 64 dB", figures_vary=True)
 
 
 @pytest.fixture
@@ -45,12 +66,16 @@ def workshop(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run_without_a_warning(page, workshop, monkeypatch):
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+def test_the_examples_print_what_is_shown_and_no_warning(page, workshop, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    done = run_python(script_of(page), cwd=workshop)
+    examples = examples_of(page)
+    script = "".join(f"{code}\nprint({END!r}, flush=True)\n" for code, _ in examples)
+    done = run_python(f"import subprocess\nexample = {{}}\n{script}", cwd=workshop)
     assert "Traceback" not in done.stderr
     assert "QairtWarning" not in done.stderr
+    for (_, shown), printed in zip(examples, done.stdout.split(END)[:-1], strict=True):
+        assert not shown or is_shown(printed, shown[2], bool(shown[1])), printed
 
 
 def anchors_of(page):

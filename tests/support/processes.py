@@ -60,7 +60,7 @@ def workers_of(pid=None):
 
 def worker_behind(model):
     """The process in which a model that has run on HTP is loaded."""
-    (session,) = model._runner.executor.loader.pool.sessions.values()
+    (session,) = model._judged.executor.loader.pool.sessions.values()
     return psutil.Process(session._worker._channel._process.pid)
 
 

@@ -16,10 +16,12 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 import qairt
-from qairt._cli import net_run, net_run_flags, net_run_job
+from qairt._cli import net_run
 from qairt._core.errors import QairtError, QairtWarning
 from qairt._formats.result_tree import file_names
 from qairt._targets.remote.net_run_profile import parse_profile
+from qairt.api._net_run import flags as net_run_flags
+from qairt.api._net_run import job as net_run_job
 from tests.support.graphs import conv, normal, on_cpu, parse, sqnr_db
 
 X = [normal(1, 3, 8, 8, seed=seed) for seed in range(3)]

@@ -85,7 +85,7 @@ def test_a_branch_is_counted_once():
 
 def assert_each_node_once(model, nodes):
     counts = collections.Counter(name for group in groups(nodes) for name in group)
-    assert counts == {node.name: 1 for node in model._runner.model.source_map.source}
+    assert counts == {node.name: 1 for node in model._model.source_map.source}
     heavy = ("Conv", "MatMul", "Gemm")
     assert all(sum(map(node["op_types"].count, heavy)) <= 1 for node in nodes)
     assert sum(node["share"] for node in nodes if node["kind"] == "support") < 0.05

@@ -1,9 +1,7 @@
 """Decides for each result of one loaded graph whether it needs verifying, and verifies it."""
 
-import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,38 +9,33 @@ import numpy as np
 from qairt._accuracy.guard import Guard, Reading
 from qairt._accuracy.limits import Breach, Limits
 from qairt._compiler.source import Source
-from qairt._core.backends import CPU
-from qairt._core.findings import Verification
+from qairt._core.findings import Verification, find_least_sure
 from qairt._core.fixed_point import dequantize
 from qairt._core.range_proof import WATCHES
-from qairt._core.tensors import Array
-from qairt._protocol.options import FileFormat
-from qairt._runtime.codec import Codec, native_input_names
-from qairt._runtime.loaded import LoadedGraph
+from qairt._core.tensors import Values
+from qairt._runtime.loaded import LoadedGraph, Step
 
 if TYPE_CHECKING:
     from qairt._accuracy.verification import Verifier
-
-Values = Mapping[str, Array]
 
 _IS_REFERENCE = Verification("skipped", "the CPU is the reference")
 _OFF = Verification("skipped", "verify is 'off'")
 _NOT_FIRST = Verification("skipped", "verify is 'first', and an earlier call was verified")
 _NO_SOURCE = Verification("skipped", "the source ONNX model is not at hand")
 _GUARDED = Verification("skipped", "within the range verified before")
-_MOST_FINGERPRINTS = 1 << 16
+_MAX_FINGERPRINTS = 1 << 16
 
 
 class Judge:
     """The judge of one loaded graph. It does not hold the graph, which can so be freed."""
 
     def __init__(self, graph: LoadedGraph) -> None:
-        options, program = graph.options, graph.prepared.program
+        options = graph.options
         self._options, self._manifest = options, graph.manifest
         self._limits = Limits(graph.manifest, calibrated=options.verify != "off")
         self._excuse: Verification | None = None
         """Why a result within the limits is not verified."""
-        if program.backend is CPU and program.format is FileFormat.ONNX:
+        if graph.backend.is_reference:
             self._excuse = _IS_REFERENCE
         elif options.verify == "off":
             self._excuse = _OFF
@@ -55,16 +48,13 @@ class Judge:
         self._has_looked_for_source = self._has_passed = False
         self._verdicts: dict[bytes, Verification] = {}
 
-    def judge(
-        self, graph: LoadedGraph, inputs: Values, given: Sequence[Array], outputs: Values
-    ) -> Verification:
-        """`given` are the outputs as the engine gave them, `outputs` as the caller gets them."""
-        inputs = self._make_real(inputs)
+    def judge(self, step: Step) -> Verification:
+        """Give the verdict on a step of this judge's graph."""
+        graph, inputs = step.graph, self._make_real(step.inputs)
         breach = self._limits.find_breach(inputs)
         if self._excuse and not breach:
             return self._excuse
-        if self._options.native_outputs:
-            outputs = self._plain_codec.decode(given)
+        outputs, given = graph.decode_as_real(step), step.inference.outputs or []
         reading: Reading | None = None
         if self._guard and not breach:
             watches = [] if self._watches is None else given[self._watches].tolist()
@@ -79,15 +69,16 @@ class Judge:
         return verdict
 
     def list_samples(self, inputs: Values) -> list[Values]:
-        """A call's inputs as samples of the source."""
+        """Give a call's inputs as samples of the source."""
         return list(_split(self._make_real(inputs), self._options.engine.batch_multiplier))
 
     def _record_pass(self, graph: LoadedGraph, verdict: Verification) -> None:
         if self._options.verify == "first" and not self._excuse:
             self._excuse = _NOT_FIRST
+            self.settled = None if self._limits else _NOT_FIRST
         if not self._has_passed:
             self._has_passed = True
-            graph.prepared.artifact.note_verified(self._manifest.name, verdict)
+            graph.plan.artifact.note_verified(self._manifest.name, verdict)
 
     def _verify(
         self, graph: LoadedGraph, inputs: Values, outputs: Values, breach: Breach | None
@@ -96,13 +87,13 @@ class Judge:
         if verifier is None:
             return Verification("failed", str(breach)) if breach else _NO_SOURCE
         # A timed loop goes round the same inputs, and equal outputs need no second look.
-        key = _fingerprint(inputs, outputs) if self._options.schedule.repeats else None
+        key = _hash_call(inputs, outputs) if self._options.schedule.repeats else None
         if key in self._verdicts:
             return self._verdicts[key]
         parts = self._options.engine.batch_multiplier
         pairs = zip(_split(inputs, parts), _split(outputs, parts), strict=True)
         verdict = find_least_sure([verifier.verify(*pair, breach) for pair in pairs])
-        if key is not None and len(self._verdicts) < _MOST_FINGERPRINTS:
+        if key is not None and len(self._verdicts) < _MAX_FINGERPRINTS:
             self._verdicts[key] = verdict
         return verdict
 
@@ -123,37 +114,27 @@ class Judge:
             self._has_looked_for_source = True
         return self._verifier
 
-    @functools.cached_property
-    def _plain_codec(self) -> Codec:
-        return Codec(self._manifest, replace(self._options, native_outputs=False))
-
     def _make_real(self, inputs: Values) -> Values:
-        """The inputs as the source model takes them."""
+        """Give the inputs as the source model takes them."""
         if not self._options.native_inputs:
             return inputs
         real = dict(inputs)
         encodings = {tensor.name: tensor.quantization for tensor in self._manifest.native.inputs}
-        unconverted = native_input_names(self._manifest.spec.inputs, self._options)
         for binding in self._manifest.inputs:
-            if (name := binding.source.name) in unconverted:
+            if self._options.is_native_input(name := binding.source.name):
                 encoding = binding.source.quantization or encodings.get(binding.native or "")
                 array = dequantize(real[name], encoding) if encoding else real[name]
                 real[name] = array.astype(binding.source.dtype, copy=False)
         return real
 
 
-def find_least_sure(verdicts: Sequence[Verification]) -> Verification:
-    """The verdict on several results together, which have passed only if each has."""
-    return min(verdicts, key=lambda verdict: ("failed", "skipped", "passed").index(verdict.status))
-
-
 def _make_guard(graph: LoadedGraph) -> Guard | None:
-    """None where every call is verified: beside an emulator that is cheap, and else it is safe."""
-    artifact = graph.prepared.artifact
-    is_hardware = graph.target.is_device or not graph.emulated
-    if not (graph.options.may_watch and is_hardware) or artifact.manifest.quantized:
+    """Make a guard, unless every call is verified, as is cheap beside an emulator."""
+    artifact = graph.plan.artifact
+    is_hardware = graph.target.is_device or not graph.place.emulated
+    if not (graph.options.may_watch and is_hardware) or artifact.quantized:
         return None
-    if not graph.prepared.program.backend.saturates:
+    if not graph.backend.spec.saturates:
         return Guard(None)
     proof = artifact.range_proof(graph.manifest.name)
     return proof and Guard(proof)
@@ -166,7 +147,7 @@ def _split(arrays: Values, parts: int) -> Iterator[Values]:
     return (dict(zip(arrays, piece, strict=True)) for piece in pieces)
 
 
-def _fingerprint(inputs: Values, outputs: Values) -> bytes:
+def _hash_call(inputs: Values, outputs: Values) -> bytes:
     digest = hashlib.sha256()
     for array in (*inputs.values(), *outputs.values()):
         digest.update(repr(array.shape).encode())

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from qairt._backends.options import RunOptions
 from qairt._compiler.source import Source
 from qairt._core.backends import CPU
 from qairt._core.tensors import Array
 from qairt._protocol.options import EngineOptions
 from qairt._runtime.loaded import LoadedGraph
-from qairt._runtime.options import RunOptions
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.local import LOCAL
 
@@ -17,14 +17,14 @@ class Runs:
     """The runs that verification needs. What nearly every call needs stays loaded."""
 
     def __init__(self, graph: LoadedGraph) -> None:
-        asked, program = graph.options.engine, graph.prepared.program
+        asked, program = graph.options.engine, graph.plan.program
         engine = EngineOptions(
             library=asked.library,
             op_packages=asked.op_packages,
             provider=asked.provider,
             provider_options=asked.provider_options,
         )
-        compiled_with = graph.prepared.artifact.options
+        compiled_with = graph.plan.artifact.options
         self._accelerator = RunOptions(
             program.backend,
             program.chip,
@@ -36,7 +36,7 @@ class Runs:
             verify="off",
             timeout=graph.options.timeout,
         )
-        packages = tuple(package for package in asked.op_packages if package.target == "CPU")
+        packages = tuple(package for package in asked.op_packages if package.target == CPU.name)
         # Under this profile idle threads do not spin, which would take cores from the emulator.
         cpu = EngineOptions(op_packages=packages, exact_quantization=True, perf_profile="balanced")
         self._cpu = RunOptions(CPU, engine=cpu)
@@ -56,7 +56,7 @@ class Runs:
     def run_layers(
         self, source: Source, inputs: Mapping[str, Array], on_cpu: bool
     ) -> dict[str, Array]:
-        """Every layer's output."""
+        """Give every layer's output."""
         options = replace(self._cpu, debug=True) if on_cpu else self._accelerator
         pool = SessionPool()
         try:
@@ -67,4 +67,4 @@ class Runs:
 
 
 def _run(graph: LoadedGraph, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    return graph.decode(graph.run(inputs, graph.options.timeout).outputs or ())
+    return graph.run(inputs, graph.options.timeout).outputs or {}

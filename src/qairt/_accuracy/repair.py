@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 
-from qairt._compiler.learnt import MOST_LEARNT, with_learnt_samples
+from qairt._compiler.learnt import MOST_LEARNT, remember_learnt_samples, with_learnt_samples
 from qairt._compiler.lower.lowering import list_repairs
 from qairt._compiler.source import Source
 from qairt._core.errors import QairtError
-from qairt._core.tensors import Array
-from qairt._runtime.inputs import detached
+from qairt._core.tensors import Array, copy_values
 from qairt._runtime.loaded import LoadedGraph
 
 
 def load_repaired(graph: LoadedGraph, samples: list[Mapping[str, Array]]) -> Iterator[LoadedGraph]:
-    """The graph compiled with `samples` too, from which it is rescaled. Only fp16 can be."""
-    source, options = graph.model, graph.prepared.artifact.options
-    if not (isinstance(source, Source) and options and graph.options.compiles_for_htp):
+    """Load the graph as rescaled for `samples` too, in each way worth a try. Only fp16 can be."""
+    source, options = graph.model, graph.plan.artifact.options
+    if not (isinstance(source, Source) and options and graph.backend.rescales):
         return
     if source.quantized:
         return
     names = [tensor.name for tensor in source.spec.inputs]
-    failing = [detached({name: sample[name] for name in names}) for sample in samples]
+    failing = [copy_values({name: sample[name] for name in names}) for sample in samples]
     # Another call or process may have learnt enough already.
     known = with_learnt_samples(source).learnt
     tried = {source.samples_key}
@@ -38,3 +37,9 @@ def load_repaired(graph: LoadedGraph, samples: list[Mapping[str, Array]]) -> Ite
             # The wrong result is what the caller needs to hear of.
             continue
         yield repaired
+
+
+def remember_repair(graph: LoadedGraph) -> None:
+    """Keep the samples of a repaired graph, so that later compilations start from them."""
+    assert isinstance(graph.model, Source)
+    remember_learnt_samples(graph.model)

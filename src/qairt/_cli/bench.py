@@ -40,7 +40,6 @@ def command(
     imply HTP. Times are the engine's: compiling and transfers are left out.
     """
     from qairt._cli import loading, output
-    from qairt._profiling.text import steady_seconds
     from qairt.api.profiler.report import ProfilingReport
 
     conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
@@ -64,7 +63,8 @@ def command(
             )
     profile, run = result.profiling_data, result.run
     assert profile is not None
-    steady = steady_seconds(run.latency)
+    report = ProfilingReport(profile)
+    steady = report.data["graphs"][0]["steady_seconds"] or {}
     rate = 1 / steady["mean"] if steady.get("mean") else None
     if as_json:
         figures = {
@@ -83,4 +83,4 @@ def command(
         notes.append(f"On the CPU: {', '.join(run.cpu_nodes)}")
     notes.append(f"Verification {run.verified}.")
     notes += measuring.input_notes(inputs, spec)
-    print(output.printable("\n".join([ProfilingReport(profile).table(), "", *notes]).rstrip()))
+    print(output.printable("\n".join([report.table(), "", *notes]).rstrip()))

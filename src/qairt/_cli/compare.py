@@ -47,11 +47,11 @@ def command(
     The exit status is 0 if nothing goes wrong, 3 if something does, and 1 if it cannot run.
     """
     import qairt
-    from qairt._accuracy.compare.report import report_path
-    from qairt._accuracy.compare.text import as_text
     from qairt._cli import loading, output
+    from qairt._core.paths import require_ending
 
-    paths = [report_path(file) for file in files or ()]
+    for path in files or ():
+        require_ending(path, "comparison")
     with output.working(f"Converting {model.name}"):
         opened = qairt.convert(
             model, **loading.conversion_fields(dimensions, shapes, constants, batch)
@@ -74,8 +74,8 @@ def command(
         output.print_json(report.to_dict())
     else:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        print(output.printable(as_text(report, None if show_all else _LAYERS_SHOWN, width)))
-    for path in paths:
+        print(output.printable(report.table(None if show_all else _LAYERS_SHOWN, width)))
+    for path in files or ():
         print(f"Saved {report.save(path)}", file=sys.stderr)
     if not report.ok:
         raise Exit(_GOES_WRONG)

@@ -84,7 +84,9 @@ def command(
                 model = qairt.convert(path, samples=typical, **conversion)
         models.append(model)
 
-    fields: dict[str, Any] = loading.config_fields(config, backend)
+    fields: dict[str, Any] = (
+        loading.config_fields(qairt.CompileConfig, config, backend or "HTP") if config else {}
+    )
     flags = {"optimization_type": optimization, "vtcm_size_in_mb": vtcm, "hvx_threads": hvx_threads}
     graphs = {graph.name: graph for graph in fields.get("graph_custom_configs", ())}
     for name in (name for model in models for name in model.graph_names):
@@ -93,12 +95,12 @@ def command(
                 setattr(graphs.setdefault(name, HtpGraphConfig(name=name)), field, value)
     contexts = [HtpContextConfig(weight_sharing_enabled=True)] if weight_sharing else []
     fields |= {
+        "backend": backend or "HTP",
         "graph_custom_configs": list(graphs.values()),
         "context_custom_configs": [*fields.get("context_custom_configs", ()), *contexts],
         "repairs": {"all": True, "none": False}.get(repairs.lower(), repairs.split(",")),
     }
     settings = qairt.CompileConfig(
-        backend=backend or "HTP",
         soc_details=chip,
         allow_cpu_fallback=allow_cpu_fallback,
         debug=debug,
@@ -110,7 +112,7 @@ def command(
         compiled = qairt.compile(models, config=settings)
         mixed = Path(f"{model_paths[0].stem}_ctx.onnx")
         saved = compiled.save(output or (mixed if compiled.cpu_nodes else Path()), verify=verify)
-        verdicts = {g.name: g.verified for g in compiled._saved_manifest.graphs}
+        verdicts = {graph["name"]: graph["verified"] for graph in compiled.describe()["graphs"]}
 
     facts = {
         "file": str(saved),
@@ -120,7 +122,7 @@ def command(
         "sdk_version": compiled.sdk_version,
         "graphs": compiled.graph_names,
         "cpu_nodes": compiled.cpu_nodes,
-        "verified": {name: verdict._asdict() for name, verdict in verdicts.items()},
+        "verified": verdicts,
     }
     if as_json:
         printing.print_json(facts | {"repairs": [repair._asdict() for repair in compiled.repairs]})
@@ -133,6 +135,6 @@ def command(
             "graphs": ", ".join(compiled.graph_names),
             "on the CPU": ", ".join(compiled.cpu_nodes) or "no node",
             "repairs": ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none",
-            "verified": "; ".join(dict.fromkeys(map(str, verdicts.values()))),
+            "verified": "; ".join(dict.fromkeys(map(printing.format_verdict, verdicts.values()))),
         }
     )

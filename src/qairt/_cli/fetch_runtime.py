@@ -5,17 +5,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qairt._cli import options
+from qairt._cli import options, output
+from qairt._core.errors import ArgumentError
+from qairt.api import tools
+
+_PLATFORMS = "linux-aarch64, linux-x86_64, windows-arm64, windows-arm64ec or windows-x86_64"
 
 
 def command(
-    platform: Annotated[
-        str | None,
-        Argument(
-            metavar="[PLATFORM]",
-            help="linux-aarch64, linux-x86_64, windows-arm64, windows-arm64ec or windows-x86_64.",
-        ),
-    ] = None,
+    platform: Annotated[str | None, Argument(metavar="[PLATFORM]", help=f"{_PLATFORMS}.")] = None,
     device: options.Device = None,
     version: Annotated[
         str | None, Option(help="Of onnxruntime-qnn; by default, the one installed here.")
@@ -27,19 +25,11 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Download Qualcomm's libraries for a platform, or for a device's, to send to devices."""
-    from qairt._cli.devices import named_target
-    from qairt._cli.output import print_json, working
-    from qairt._core.errors import ArgumentError
-    from qairt._targets.remote import wheels
-
     if (platform is None) == (device is None):
-        raise ArgumentError(f"Give either --device, or a platform: {', '.join(wheels.BUILDS)}.")
-    platform = platform or named_target(str(device)).device.survey.platform
-    with working(f"Fetching {wheels.PACKAGE} for {platform}"):
-        runtime = wheels.fetch(platform, version, source)
+        raise ArgumentError(f"Give either --device, or a platform: {_PLATFORMS}.")
+    with output.working(f"Fetching onnxruntime-qnn for {platform or 'the device'}"):
+        found = tools.fetch_runtime(platform or tools.parse_device(str(device)), version, source)
     if as_json:
-        print_json(
-            {"platform": platform, "sdk_version": runtime.sdk_version, "folder": runtime.folder}
-        )
+        output.print_json(found)
     else:
-        print(f"QNN {runtime.sdk_version} for {platform} is in {runtime.folder}.")
+        print("QNN {sdk_version} for {platform} is in {folder}.".format(**found))

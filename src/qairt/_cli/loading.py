@@ -5,7 +5,7 @@ import json
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,18 +21,15 @@ from qairt._core.errors import (
     suggest,
 )
 from qairt._core.fixed_point import find_real_range
+from qairt._core.paths import readable_file
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
-from qairt._formats.input_files import read_input_file
-from qairt.api._paths import readable_file
-
-if TYPE_CHECKING:
-    from qairt.api.configs.device import Device
+from qairt.api import tools
 
 _LIST_SUFFIXES = (".txt", ".list", ".lst")
 
 
 def pairs_of(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
-    """The NAME=VALUE arguments of a flag."""
+    """Parse the NAME=VALUE arguments of a flag."""
     pairs: dict[str, str] = {}
     for text in texts or ():
         name, equals, value = text.partition("=")
@@ -49,7 +46,7 @@ def conversion_fields(
     constants: Sequence[str] | None = None,
     batch: int | None = None,
 ) -> dict[str, Any]:
-    """The keywords of `qairt.convert` for --dim, --shape, --constant and --batch."""
+    """Give the keywords of `qairt.convert` for --dim, --shape, --constant and --batch."""
     sized = pairs_of("--shape", shapes).items()
     fields = {
         "define_symbol": list(pairs_of("--dim", dimensions).items()),
@@ -73,7 +70,7 @@ def _constant(name: str, text: str) -> Any:
 
 
 def open_model(path: Path, **conversion: Any) -> "qairt.Model | qairt.CompiledModel":
-    """`conversion` is what `conversion_fields` gives."""
+    """Load a file, or convert it with these keywords."""
     if not conversion:
         return qairt.load(path)
     if path.suffix.lower() != ".onnx":
@@ -84,17 +81,13 @@ def open_model(path: Path, **conversion: Any) -> "qairt.Model | qairt.CompiledMo
     return qairt.convert(path, **conversion)
 
 
-def open_device(text: str | None) -> "Device | None":
-    if text is None:
-        return None
-    from qairt.api.configs._device_text import device_from_text
-
-    return device_from_text(text)
+def open_device(text: str | None) -> "qairt.Device | None":
+    return None if text is None else tools.parse_device(text)
 
 
 @contextlib.contextmanager
 def open_cluster(address: str | None) -> Iterator[Any]:
-    """A Dask client, or None without an address."""
+    """Give a Dask client, or None without an address."""
     if address is None:
         yield None
         return
@@ -115,21 +108,22 @@ def open_cluster(address: str | None) -> Iterator[Any]:
         yield client
 
 
-def config_fields(path: Path | None, backend: str | None = None) -> dict[str, Any]:
-    if path is None:
-        return {}
-    from qairt.api._backend_json import fields_from_config_file
-
-    return fields_from_config_file(path, backend and backend.upper())
+def config_fields(
+    config: "type[qairt.CompileConfig | qairt.ExecutionConfig]", path: Path, backend: str | None
+) -> dict[str, Any]:
+    """Give the fields of a config that --config sets."""
+    read = config.from_backend_extensions(path, backend=backend)
+    return {name: getattr(read, name) for name in read.model_fields_set}
 
 
 def placement_fields(
     model: object, backend: str | None, chip: str | None, on_device: bool, config: Path | None
 ) -> dict[str, Any]:
-    """A chip or a device implies HTP, unless the model is compiled for something else."""
+    """Say where to run. A chip or a device implies HTP, unless the model is compiled."""
     if backend is None and (chip or on_device) and not isinstance(model, qairt.CompiledModel):
         backend = "HTP"
-    return config_fields(config, backend) | {"backend": backend, "soc_details": chip}
+    fields = {} if config is None else config_fields(qairt.ExecutionConfig, config, backend)
+    return fields | {"backend": backend, "soc_details": chip}
 
 
 def graph_of(model: "qairt.Model | qairt.CompiledModel", name: str | None) -> GraphSpec:
@@ -144,7 +138,7 @@ def graph_of(model: "qairt.Model | qairt.CompiledModel", name: str | None) -> Gr
 
 
 def random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
-    """Open dimensions are 1. Integers are 0 or 1, which is valid as an index or a mask."""
+    """Make up inputs. Open dimensions are 1, and integers 0 or 1: a valid index or mask."""
     generator = np.random.default_rng(seed)
 
     def values(tensor: TensorSpec) -> Array:
@@ -164,7 +158,7 @@ def random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
 
 @contextlib.contextmanager
 def owning_up_to_random_inputs(given: Sequence[str] | None, graph: GraphSpec) -> Iterator[None]:
-    """Without `given` inputs, an error that random ones may have caused says so."""
+    """Without `given` inputs, add to an error that random ones may have caused it."""
     try:
         yield
     except (AccuracyError, CompileError, ExecutionError) as error:
@@ -178,7 +172,7 @@ def owning_up_to_random_inputs(given: Sequence[str] | None, graph: GraphSpec) ->
 
 
 def read_inputs(texts: Sequence[str] | None, graph: GraphSpec) -> list[dict[str, Array]] | Path:
-    """The --input flags as each inference's inputs, or as an input list; random ones if none."""
+    """Read --input as each inference's inputs, or as an input list. Without it, make some up."""
     if not texts:
         return [random_inputs(graph)]
     if len(texts) == 1 and Path(texts[0]).suffix.lower() in _LIST_SUFFIXES:
@@ -201,7 +195,7 @@ def read_inputs(texts: Sequence[str] | None, graph: GraphSpec) -> list[dict[str,
             name = name or next(
                 (n for n in tensors if n not in inferences[-1]), next(iter(tensors))
             )
-            arrays = {name: read_input_file(path, tensors[name])}
+            arrays = {name: tools.read_input(path, tensors[name])}
         if arrays.keys() & inferences[-1].keys():
             inferences.append({})
         inferences[-1] |= arrays

@@ -65,13 +65,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def app_of(name: str) -> "typer.Typer":
-    """A command's module defines the function `command`, or `app` for a group of commands."""
+    """Make a command of its module's function `command`, and of any `subcommands`."""
     import typer
 
     module = importlib.import_module(f"qairt._cli.{name.replace('-', '_')}")
-    app = getattr(module, "app", None) or typer.Typer()
-    app.rich_markup_mode, app.pretty_exceptions_enable, app._add_completion = None, False, False
-    if not hasattr(module, "app"):
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    if hasattr(module, "subcommands"):
+        app.callback(invoke_without_command=True)(module.command)
+        for subcommand in module.subcommands:
+            app.command()(subcommand)
+    else:
         unparsed = {
             "allow_extra_args": True,
             "ignore_unknown_options": True,
@@ -82,7 +85,7 @@ def app_of(name: str) -> "typer.Typer":
 
 
 def _flags_for(message: str, command: str) -> str:
-    """Errors advise in Python's words; this says what the command calls them."""
+    """Say what a command calls the options that an error names in Python's words."""
     import typer
 
     own = {flag for param in typer.main.get_command(app_of(command)).params for flag in param.opts}

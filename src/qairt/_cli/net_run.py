@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from qairt._cli.main import plain_messages
-from qairt._cli.net_run_flags import parse_flags
+from qairt.api import tools
 
 
 def command(context: typer.Context) -> None:
@@ -21,14 +21,9 @@ def main() -> None:
 
 
 def _run(arguments: Sequence[str], program: str) -> None:
-    flags = parse_flags(arguments, program)
-
-    # Imported late, so that --help and a wrong flag answer at once.
-    from qairt._cli.net_run_job import run
-
     # A run that is told to stop still completes its metadata and its profile log.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        run(flags)
+        tools.net_run(arguments, program)
     finally:
         signal.signal(signal.SIGTERM, previous)

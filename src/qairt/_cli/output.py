@@ -9,14 +9,14 @@ from typing import Any
 
 
 def printable(text: object) -> str:
-    """Without control characters, which a terminal would obey."""
+    """Escape control characters, which a terminal would obey."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> None:
-    """`right` names the columns to align right. Through a pipe, lines are never wrapped."""
+    """Print rows, with the columns in `right` aligned right. In a pipe, lines never wrap."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -37,12 +37,16 @@ def print_facts(facts: Mapping[str, object]) -> None:
     print_table(["", ""], ((name, value) for name, value in facts.items() if value is not None))
 
 
+def format_verdict(verdict: Mapping[str, str]) -> str:
+    return ": ".join(filter(None, verdict.values()))
+
+
 def print_json(value: object) -> None:
     print(json.dumps(_finite(value), indent=2, default=str, allow_nan=False))
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity or NaN, so they become text."""
+    """Turn infinities and NaN, which JSON lacks, into text."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -52,7 +56,7 @@ def _finite(value: Any) -> Any:
 
 @contextlib.contextmanager
 def working(description: str) -> Iterator[None]:
-    """A spinner while long work runs, on a terminal only."""
+    """Show a spinner while long work runs, on a terminal only."""
     if not sys.stderr.isatty():
         yield
         return

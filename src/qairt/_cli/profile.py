@@ -50,11 +50,11 @@ def command(
     imply HTP.
     """
     from qairt._cli import loading, output
+    from qairt._core.paths import require_ending
     from qairt.api.profiler.profiler import Profiler
-    from qairt.api.profiler.report import _format_of
 
     for path in outputs or ():
-        _format_of(path)
+        require_ending(path, "report")
     conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
     with (
         output.working(f"Profiling {model_path.name}"),

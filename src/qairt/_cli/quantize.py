@@ -69,7 +69,7 @@ def command(
     from qairt._cli import loading
     from qairt._cli import output as printing
     from qairt._core.errors import ArgumentError
-    from qairt.api._paths import destination
+    from qairt._core.paths import destination
 
     bits = re.fullmatch(r"w(4|8|16)a(8|16)", precision.lower())
     if bits is None or bits[0] == "w16a8":

@@ -65,14 +65,13 @@ def command(
     """
     from qairt._cli import loading
     from qairt._cli import output as printing
-    from qairt._runtime.dispatch import common_spec
-    from qairt._runtime.record import Latency
+    from qairt._core.tensors import merge_specs
 
     with printing.working(f"Reading {model_path.name}"):
         conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
         model = loading.open_model(model_path, **conversion)
-    if graph is None and inputs and model._runner.by_shape:
-        spec = common_spec(model.name, list(model.graphs.values()))
+    if graph is None and inputs and model.describe()["chosen_by_shape"]:
+        spec = merge_specs(model.name, list(model.graphs.values()))
     else:
         spec = loading.graph_of(model, graph)
     items, feedback = loading.read_inputs(inputs, spec), loading.pairs_of("--state", state)
@@ -88,7 +87,6 @@ def command(
         "timeout": timeout,
     }
     several = not isinstance(items, list) or len(items) > 1
-    latency, summaries = Latency(), []
     with (
         model,
         loading.open_cluster(cluster) as client,
@@ -108,14 +106,14 @@ def command(
         for index, result in enumerate(results):
             if index == 0:
                 record, summaries = result.run, [_summary(name, array) for name, array in result]
-            elif result.run.verified.status != "passed":
-                # The inferences together have passed only if each has.
-                record = result.run
-            latency.add(result.run.latency.first)
+            else:
+                record.latency.add(result.run.latency.first)
+                if result.run.verified.status != "passed":
+                    # The inferences together have passed only if each has.
+                    record = result.run._replace(latency=record.latency)
             for name, array in result if archive else ():
                 _store(archive, f"{index}/{name}" if several else name, array)
 
-    record = record._replace(latency=latency)
     if as_json:
         printing.print_json(
             {"run": record.to_dict(), "outputs": summaries, "random_inputs": not inputs}
@@ -144,7 +142,7 @@ def _summary(name: str, array: "Array") -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _archive(path: Path | None) -> Iterator[Any]:
-    """Results go into the file as they come, so that memory stays flat."""
+    """Open the file that results go into as they come, so that memory stays flat."""
     from qairt._core.atomic import replacing
 
     if path is None:

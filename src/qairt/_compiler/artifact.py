@@ -3,21 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
+from qairt._core.backends import BackendSpec
 from qairt._core.cache import Entry
+from qairt._core.chips import Chip
 from qairt._core.findings import Verification
 from qairt._core.range_proof import RangeProof
+from qairt._core.tensors import GraphSpec
 from qairt._formats.external_data import WEIGHTS_FILE
-from qairt._formats.manifest import Manifest
+from qairt._formats.manifest import GraphManifest, Manifest
 from qairt._protocol.options import FileFormat
 from qairt._protocol.profile import ProfileEvent
 
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
+    """A context binary, a DLC or an ONNX file in the cache, with its manifest."""
+
     name: str
     format: FileFormat
     entry: Entry
@@ -39,6 +44,34 @@ class Artifact:
             entry,
             Manifest.from_json(entry.facts["manifest"]),
         )
+
+    @property
+    def graphs(self) -> dict[str, GraphSpec]:
+        return {graph.name: graph.spec for graph in self.manifest.graphs}
+
+    @property
+    def backend(self) -> BackendSpec:
+        return self.manifest.backend
+
+    @property
+    def chip(self) -> Chip | None:
+        return self.manifest.chip
+
+    @property
+    def quantized(self) -> bool:
+        return self.manifest.quantized
+
+    @property
+    def chosen_by_shape(self) -> bool:
+        return self.manifest.chosen_by_shape
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it is bound to a backend and a chip, as a DLC is not."""
+        return self.format is not FileFormat.DLC
+
+    def get_graph(self, name: str) -> GraphManifest:
+        return next(graph for graph in self.manifest.graphs if graph.name == name)
 
     @property
     def path(self) -> Path:
@@ -72,6 +105,10 @@ class Artifact:
     @property
     def compile_events(self) -> list[ProfileEvent]:
         return [ProfileEvent(*event) for event in self.entry.facts.get("events", ())]
+
+
+AnyModel: TypeAlias = Source | Artifact
+"""Both have `name`, `graphs`, `backend`, `chip`, `quantized` and `chosen_by_shape`."""
 
 
 def facts_of(format: FileFormat, manifest: Manifest, **more: object) -> dict[str, Any]:

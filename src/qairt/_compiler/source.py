@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from qairt._core.backends import CPU
 from qairt._core.cache import Entry
 from qairt._core.digests import digest_of
 from qairt._core.source_map import SourceMap
@@ -18,6 +19,8 @@ from qairt._formats.manifest import source_map_from_json, spec_from_json
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """A converted model: a graph in the cache, with the samples that go with it."""
+
     name: str
     entry: Entry
     float_source: "Source | None" = None
@@ -27,6 +30,11 @@ class Source:
     """Inputs that it once got wrong, and gets right with them as samples."""
     calibration_samples: Sequence[Mapping[str, Array]] = field(default=(), repr=False)
     """The first few that it was quantized on."""
+
+    # What an `Artifact` says of itself, so that most code need not tell the two apart.
+    backend = CPU
+    chip = None
+    chosen_by_shape = False
 
     @property
     def key(self) -> str:
@@ -45,6 +53,10 @@ class Source:
     @functools.cached_property
     def spec(self) -> GraphSpec:
         return replace(spec_from_json(self.entry.facts["spec"]), name=self.name)
+
+    @property
+    def graphs(self) -> dict[str, GraphSpec]:
+        return {self.name: self.spec}
 
     @functools.cached_property
     def source_map(self) -> SourceMap:

@@ -43,6 +43,11 @@ class Verification(NamedTuple):
         return f"{self.status}: {self.reason}" if self.reason else self.status
 
 
+def find_least_sure(verdicts: Sequence[Verification]) -> Verification:
+    """Give the verdict on several results together, which have passed only if each has."""
+    return min(verdicts, key=lambda verdict: ("failed", "skipped", "passed").index(verdict.status))
+
+
 def grouped(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str], list[str]]:
     """Node names by operator, reason and remedy."""
     groups: dict[tuple[str, str, str], list[str]] = {}

@@ -1,13 +1,16 @@
 """Descriptions of the tensors at a graph's boundary."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Values: TypeAlias = Mapping[str, Array]
+"""Arrays by tensor name."""
 Dimension: TypeAlias = int | str | None
 """A size, the name of an open dimension, or None for an open one without a name."""
 
@@ -65,6 +68,25 @@ class GraphSpec:
     name: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+
+
+def merge_specs(name: str, graphs: Sequence[GraphSpec]) -> GraphSpec:
+    """Describe one model's graphs as one, whose inputs are open where they differ."""
+
+    def merge(same: Sequence[TensorSpec]) -> TensorSpec:
+        shapes = [tensor.fixed_shape for tensor in same]
+        if len(set(map(len, shapes))) > 1:
+            return replace(same[0], shape=None)
+        axes = zip(*shapes, strict=True)
+        return replace(same[0], shape=tuple(s[0] if len(set(s)) == 1 else None for s in axes))
+
+    inputs = zip(*(graph.inputs for graph in graphs), strict=True)
+    return GraphSpec(name, tuple(map(merge, inputs)), graphs[0].outputs)
+
+
+def copy_values(arrays: Values) -> dict[str, Array]:
+    """Copy arrays that are used after their producer may have refilled them."""
+    return {name: array.copy() for name, array in arrays.items()}
 
 
 def format_shape(shape: tuple[Dimension, ...] | None) -> str:

@@ -1,31 +1,60 @@
-"""Picks the loaded graph for a call's inputs."""
+"""Picks the loaded graph for a call's inputs, and loads one where there is none."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
+from qairt._backends.options import RunOptions
+from qairt._backends.selection import select_backend
+from qairt._compiler.artifact import AnyModel
 from qairt._compiler.conversion import specialize
+from qairt._compiler.learnt import with_learnt_samples
 from qairt._compiler.source import Source
-from qairt._core.errors import ArgumentError
-from qairt._core.tensors import Array, GraphSpec, format_shape
-from qairt._runtime.codec import native_input_names
-from qairt._runtime.inputs import InputForm, multiplied
+from qairt._core.errors import ArgumentError, warn
+from qairt._core.tensors import GraphSpec, TensorSpec, Values, format_shape
+from qairt._runtime.inputs import Signature, multiply_batch
 from qairt._runtime.loaded import LoadedGraph
-from qairt._runtime.loader import Loader
-from qairt._runtime.options import RunOptions
+from qairt._runtime.sessions import SessionPool
 from qairt._targets.interface import Target
 
-_MOST_KEPT = 16
+_MAX_KEPT = 16
+_SPECIALIZATIONS_WITHOUT_WARNING = 2
 
 
 def make_room(kept: dict[Hashable, Any]) -> None:
     """Forget the oldest; a graph's session is freed with its last reference."""
     # Another thread may be doing the same.
-    for key in list(kept)[: 1 - _MOST_KEPT]:
+    for key in list(kept)[: 1 - _MAX_KEPT]:
         kept.pop(key, None)
+
+
+class Loader:
+    """Loads the graphs of one model into one pool, and warns once of what that entails."""
+
+    def __init__(self, model: AnyModel) -> None:
+        self.model, self.pool = model, SessionPool()
+        self._specializations: set[str] = set()
+        self._warned: set[tuple[str, str]] = set()
+
+    def load(self, model: AnyModel, name: str, options: RunOptions, target: Target) -> LoadedGraph:
+        """Load a graph of the loader's own model, or of a specialization of it."""
+        special = model if isinstance(model, Source) and model is not self.model else None
+        if isinstance(model, Source) and select_backend(model, options, target).rescales:
+            model = with_learnt_samples(model)
+        graph = LoadedGraph(model, name, options, target, self.pool)
+        for option, reason in graph.place.unapplied.items():
+            if (option, reason) not in self._warned:
+                self._warned.add((option, reason))
+                warn(f"{option} was not applied to {self.model.name!r}: {reason}.")
+        if special and special.key not in self._specializations:
+            self._specializations.add(special.key)
+            if len(self._specializations) == _SPECIALIZATIONS_WITHOUT_WARNING + 1:
+                warn(
+                    f"{special.name!r} has now been specialized for three different shapes or "
+                    "parameter values, and each new one compiles again. Pad the inputs to one "
+                    "shape, or build several at once with qairt.compile(model, shapes=[...])."
+                )
+        return graph
 
 
 class Dispatcher:
@@ -51,16 +80,17 @@ class Dispatcher:
                 f"batch_multiplier cannot apply to {self._parameters[0]!r}, which gives the graph "
                 "a size, an axis or a branch. Fix it with convert(constant_inputs=...)."
             )
-        self.form = InputForm(spec, self._multiplier, _native_dtypes(spec, graphs, options))
+        self.signature = Signature(spec, self._multiplier, _find_natives(spec, graphs, options))
         self.only = graphs[0] if len(graphs) == 1 else None
         """The graph that takes every call, if one does."""
         self._graphs: dict[Hashable, LoadedGraph] = {
-            tuple(multiplied(t, self._multiplier).shape for t in graph.manifest.spec.inputs): graph
-            for graph in graphs
+            tuple(multiply_batch(t, self._multiplier).shape for t in g.manifest.spec.inputs): g
+            for g in graphs
         }
         self._lock = threading.Lock()
 
-    def pick(self, inputs: Mapping[str, Array]) -> LoadedGraph:
+    def pick(self, inputs: Values) -> LoadedGraph:
+        """Give the graph for these checked inputs."""
         if self.only is not None:
             return self.only
         key = (
@@ -80,9 +110,17 @@ class Dispatcher:
             self._graphs = {k: new if each is old else each for k, each in self._graphs.items()}
             self.only = new if self.only is old else self.only
 
-    def _load_for(self, inputs: Mapping[str, Array]) -> LoadedGraph:
+    def _load_for(self, inputs: Values) -> LoadedGraph:
+        def show(shapes: Any) -> str:
+            return ", ".join(map("{!r} {}".format, inputs, map(format_shape, shapes)))
+
         if self._source is None:
-            raise self._no_graph_for(inputs)
+            raise ArgumentError(
+                f"{self.signature.graph.name!r} has no graph for "
+                f"{show(array.shape for array in inputs.values())}. It was compiled for "
+                f"{'; '.join(map(show, self._graphs))}. Pad the inputs to one of these, or add "
+                "theirs to `shapes`."
+            )
         shapes = {
             tensor.name: shape and (shape[0] // self._multiplier, *shape[1:])
             for tensor in self._source.spec.inputs
@@ -92,41 +130,13 @@ class Dispatcher:
         special = specialize(self._source, shapes, {n: inputs[n] for n in self._parameters})
         return self._loader.load(special, special.name, self._options, self._target)
 
-    def _no_graph_for(self, inputs: Mapping[str, Array]) -> ArgumentError:
-        def show(shapes: Any) -> str:
-            return ", ".join(map("{!r} {}".format, inputs, map(format_shape, shapes)))
 
-        given = show(array.shape for array in inputs.values())
-        return ArgumentError(
-            f"{self.form.graph.name!r} has no graph for {given}. It was compiled for "
-            f"{'; '.join(map(show, self._graphs))}. Pad the inputs to one of these, or add "
-            "theirs to `shapes`."
-        )
-
-
-def _native_dtypes(
-    spec: GraphSpec, graphs: Sequence[LoadedGraph], options: RunOptions
-) -> dict[str, np.dtype[Any]]:
-    """The types of the inputs that the caller gives unconverted."""
-    dtypes = {t.name: t.quantization.dtype if t.quantization else t.dtype for t in spec.inputs}
-    if graphs:
-        manifest = graphs[0].manifest
-        own = {tensor.name: tensor.dtype for tensor in manifest.native.inputs}
-        dtypes |= {b.source.name: own[b.native] for b in manifest.inputs if b.native is not None}
-    wanted = native_input_names(spec.inputs, options)
-    return {name: dtype for name, dtype in dtypes.items() if name in wanted}
-
-
-def common_spec(name: str, graphs: Sequence[GraphSpec]) -> GraphSpec:
-    """One model's graphs as one, whose inputs are open where they differ."""
-    inputs = tuple(
-        replace(same[0], shape=_common_shape([tensor.fixed_shape for tensor in same]))
-        for same in zip(*(graph.inputs for graph in graphs), strict=True)
-    )
-    return GraphSpec(name, inputs, graphs[0].outputs)
-
-
-def _common_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int | None, ...] | None:
-    if len({len(shape) for shape in shapes}) > 1:
-        return None
-    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+def _find_natives(
+    spec: GraphSpec, graphs: Iterable[LoadedGraph], options: RunOptions
+) -> dict[str, TensorSpec]:
+    """Give the engine's form of each input that the caller passes unconverted."""
+    natives = {tensor.name: tensor for tensor in spec.inputs}
+    if (graph := next(iter(graphs), None)) is not None:
+        own = {tensor.name: tensor for tensor in graph.manifest.native.inputs}
+        natives |= {b.source.name: own[b.native] for b in graph.manifest.inputs if b.native}
+    return {name: tensor for name, tensor in natives.items() if options.is_native_input(name)}

@@ -1,19 +1,24 @@
-"""Keeps the graphs of one model loaded between calls."""
+"""Keeps the graphs of one model loaded between calls, and runs them."""
 
+import functools
 import os
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
-from qairt._compiler.artifact import Artifact
+from qairt._backends.options import RunOptions
+from qairt._backends.selection import select_backend
+from qairt._compiler.artifact import AnyModel
 from qairt._compiler.source import Source
-from qairt._core.errors import ArgumentError, ExecutionError, suggest
-from qairt._runtime.dispatch import Dispatcher, common_spec, make_room
-from qairt._runtime.loaded import LoadedGraph
-from qairt._runtime.loader import Loader
-from qairt._runtime.options import RunOptions
-from qairt._runtime.preparation import needs_fixed_shapes, require_enabled
+from qairt._core.errors import DeviceError, ExecutionError, WorkerLostError
+from qairt._core.tensors import Values, merge_specs
+from qairt._runtime import loops
+from qairt._runtime.dispatch import Dispatcher, Loader, make_room
+from qairt._runtime.graph_names import require_graph, require_known_names
+from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._runtime.sessions import OPEN_SESSIONS
+from qairt._runtime.streams import Stream
 from qairt._targets.interface import Target
 
 _executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()
@@ -22,14 +27,14 @@ _inherited: list[object] = []
 
 
 class Executor:
-    """One model, with a dispatcher for each graph, set of options and target that was asked for."""
+    """One model, with a dispatcher for each graph, set of options and target that was asked for.
 
-    def __init__(self, model: Source | Artifact) -> None:
-        self.model = model
-        graphs = (
-            [model.spec] if isinstance(model, Source) else [g.spec for g in model.manifest.graphs]
-        )
-        self.graphs = {graph.name: graph for graph in graphs}
+    A `graph` of None is the model's only one, or whichever fits the inputs' shapes.
+    """
+
+    def __init__(self, model: AnyModel) -> None:
+        self.model, self.graphs = model, model.graphs
+        self._only_graph = next(iter(self.graphs)) if len(self.graphs) == 1 else None
         self._reset()
         _executors.add(self)
 
@@ -39,16 +44,58 @@ class Executor:
         self.loader = Loader(self.model)
 
     def load(self, graph: str | None, options: RunOptions, target: Target) -> Dispatcher:
-        """With no graph, the inputs' shapes choose one."""
-        key = (graph, options.key, target)
+        """Give a graph's dispatcher, loading the graph unless that needs the inputs' shapes."""
+        name = self._only_graph if graph is None else graph
+        key = (name, options.key, target)
         if dispatcher := self._dispatchers.get(key):
             return dispatcher
         with self._lock:
             if key not in self._dispatchers:
-                dispatcher = self._make_dispatcher(graph, options, target)
+                dispatcher = self._make_dispatcher(name, options, target)
                 make_room(self._dispatchers)
                 self._dispatchers[key] = dispatcher
             return self._dispatchers[key]
+
+    def run(self, dispatcher: Dispatcher, inputs: Any, options: RunOptions) -> Step:
+        """Check one inference's inputs, and run it."""
+        checked = dispatcher.signature.check(inputs)
+        graph = dispatcher.only or dispatcher.pick(checked)
+        try:
+            return graph.run(checked, options.timeout)
+        except ExecutionError:
+            dispatcher.signature.require_agreement(checked)
+            raise
+
+    def map(
+        self,
+        graph: str | None,
+        inputs: Any,
+        options: RunOptions,
+        targets: Sequence[Target],
+        clock: loops.Clock,
+    ) -> Iterator[Step]:
+        """Run an iterable of inputs, or an input list, lazily and in order."""
+        if len(targets) == 1:
+            return loops.run_steps(self.load(graph, options, targets[0]), inputs, options, clock)
+
+        def pick_on(target: Target, item: Values) -> LoadedGraph:
+            return self.load(graph, options, target).pick(item)
+
+        count = options.streams or 1
+        streams = [
+            Stream(functools.partial(pick_on, target), index, count, target.label)
+            for target in targets
+            for index in range(count)
+        ]
+        for target in targets:
+            try:
+                signature = self.load(graph, options, target).signature
+                break
+            except (DeviceError, WorkerLostError):
+                # Its stream fails again, and is then reported as lost.
+                if target is targets[-1]:
+                    raise
+        return loops.run_on_devices(signature, streams, inputs, options, clock)
 
     def swap(self, old: LoadedGraph, new: LoadedGraph) -> None:
         """Send the calls that went to `old` to `new`."""
@@ -63,18 +110,20 @@ class Executor:
 
     def _make_dispatcher(self, name: str | None, options: RunOptions, target: Target) -> Dispatcher:
         if name is not None:
+            require_graph(name, self.graphs, "graph_names")
+            require_known_names(name, self.graphs, options)
             graphs = self._load_up_front(name, options, target)
             return Dispatcher(self.graphs[name], graphs, self.loader, options, target)
         names = options.engine.enable_graphs or self.graphs
         graphs = [graph for n in names if (graph := self.load(n, options, target).only)]
-        spec = common_spec(self.model.name, [self.graphs[name] for name in names])
+        spec = merge_specs(self.model.name, [self.graphs[name] for name in names])
         return Dispatcher(spec, graphs, self.loader, options, target)
 
     def _load_up_front(self, name: str, options: RunOptions, target: Target) -> list[LoadedGraph]:
-        """The graph, unless it has to be specialized for each call's inputs."""
-        self._require_names(name, options)
+        """Load the graph, unless it has to be specialized for each call's inputs."""
         source = self.model if isinstance(self.model, Source) else None
-        if source and not source.is_static and needs_fixed_shapes(options, target):
+        is_open = source is not None and not source.is_static
+        if is_open and select_backend(self.model, options, target).needs_fixed_shapes:
             return []
         try:
             return [self.loader.load(self.model, name, options, target)]
@@ -84,29 +133,6 @@ class Executor:
                 return []
             raise
 
-    def _require_names(self, graph: str, options: RunOptions) -> None:
-        names = list(self.graphs)
-        require_enabled(graph, names, options)
-        inputs = [tensor.name for spec in self.graphs.values() for tensor in spec.inputs]
-        if not isinstance(options.native_inputs, bool):
-            unknown = [name for name in options.native_inputs if name not in inputs]
-            if unknown:
-                raise ArgumentError(
-                    f"native_input_tensor_names has {unknown[0]!r}, which is not an input of the "
-                    f"model. {suggest(unknown[0], inputs)}"
-                )
-        if others := options.optional_outputs.keys() - {None, *names}:
-            other = others.pop()
-            raise ArgumentError(
-                f"optional_output_tensor_names has the key {other!r}, which is not a graph of the "
-                f"model. {suggest(other, names)}"
-            )
-        if len(names) > 1 and options.optional_outputs.get(None):
-            raise ArgumentError(
-                "optional_output_tensor_names is a list, but the model has several graphs. Give "
-                f"a dict by graph, such as {{{graph!r}: [...]}}."
-            )
-
 
 def _forget_sessions() -> None:
     import ctypes
@@ -115,7 +141,7 @@ def _forget_sessions() -> None:
     for executor in list(_executors):
         _inherited.append(executor._dispatchers)
         executor._reset()
-    # Not even the interpreter's exit may free them.
+    # Not even the interpreter's exit may free them. This function is part of Python's stable ABI.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))
 
 

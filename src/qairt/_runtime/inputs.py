@@ -1,7 +1,7 @@
 """Turns the forms in which users give inputs into checked arrays, by name."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,26 +15,26 @@ _LAYOUT_HINTS = {
     (0, 3, 1, 2): "It looks like NHWC where NCHW is expected",
     (0, 2, 3, 1): "It looks like NCHW where NHWC is expected",
 }
-_MOST_REPLAYED = 4096
-_MOST_REPLAYED_BYTES = 256 << 20
 
 
-class InputForm:
-    """What one graph takes. `native` gives the dtypes of the inputs that come unconverted."""
+class Signature:
+    """What one graph takes. `natives` has the engine's form of the inputs that come unconverted."""
 
     def __init__(
-        self, graph: GraphSpec, multiplier: int = 1, native: Mapping[str, np.dtype[Any]] = {}
+        self, graph: GraphSpec, multiplier: int = 1, natives: Mapping[str, TensorSpec] = {}
     ) -> None:
-        self.graph, self._native, self._multiplier = graph, native, multiplier
+        self.graph, self.natives, self._multiplier = graph, natives, multiplier
+        self._dtypes = {name: (t.quantization or t).dtype for name, t in natives.items()}
         self.tensors = tuple(
-            replace(multiplied(tensor, multiplier), dtype=native.get(tensor.name, tensor.dtype))
-            for tensor in graph.inputs
+            replace(multiply_batch(t, multiplier), dtype=self._dtypes.get(t.name, t.dtype))
+            for t in graph.inputs
         )
         self._names = [tensor.name for tensor in self.tensors]
 
-    def without(self, names: Collection[str]) -> "InputForm":
+    def drop(self, names: Collection[str]) -> "Signature":
+        """Give the signature of the other inputs."""
         inputs = tuple(tensor for tensor in self.graph.inputs if tensor.name not in names)
-        return InputForm(replace(self.graph, inputs=inputs), self._multiplier, self._native)
+        return Signature(replace(self.graph, inputs=inputs), self._multiplier, self.natives)
 
     def is_several(self, inputs: object) -> bool:
         """Whether `inputs` are several inferences' rather than one's."""
@@ -49,12 +49,12 @@ class InputForm:
         single = isinstance(inputs, Mapping | bytes) or hasattr(inputs, "__array__")
         return not single and isinstance(inputs, Iterable)
 
-    def items(self, inputs: Any) -> Iterator[Any]:
-        """Each inference's inputs, unchecked, from an iterable or from an input list."""
+    def iterate(self, inputs: Any) -> Iterator[Any]:
+        """Give each inference's inputs, unchecked, from an iterable or from an input list."""
         if isinstance(inputs, str | os.PathLike):
             from qairt._formats.input_list import read_input_list
 
-            return (batch.arrays for batch in read_input_list(inputs, self.tensors, self._native))
+            return (batch.arrays for batch in read_input_list(inputs, self.tensors, self._dtypes))
         if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
             raise ArgumentError(
                 f"Expected an iterable with the inputs of each inference, or the path of an input "
@@ -62,20 +62,20 @@ class InputForm:
             )
         return iter(inputs)
 
-    def each(self, inputs: Any) -> Iterator[dict[str, Array]]:
-        for index, item in enumerate(self.items(inputs)):
-            yield self.checked_at(index, item)
+    def check_each(self, inputs: Any) -> Iterator[dict[str, Array]]:
+        for index, item in enumerate(self.iterate(inputs)):
+            yield self.check_item(index, item)
 
-    def checked_at(self, index: int, item: Any) -> dict[str, Array]:
+    def check_item(self, index: int, item: Any) -> dict[str, Array]:
         try:
-            return self.checked(item)
+            return self.check(item)
         except ArgumentError as error:
             raise ArgumentError(f"Item {index} of the inputs: {error}") from None
 
-    def checked(self, item: Any) -> dict[str, Array]:
-        """One inference's inputs in the graph's order, contiguous and of its dtypes."""
+    def check(self, item: Any) -> dict[str, Array]:
+        """Give one inference's inputs in the graph's order, contiguous and of its dtypes."""
         if type(item) is not dict:
-            item = self.by_name(item, self._names)
+            item = self.name_inputs(item)
         arrays = {}
         for tensor in self.tensors:
             array = item.get(tensor.name)
@@ -85,14 +85,15 @@ class InputForm:
                 or (array.shape != tensor.shape and not self._fits(tensor, array.shape))
                 or not array.flags.c_contiguous
             ):
-                array = self._converted(item, tensor)
+                array = self._convert(item, tensor)
             arrays[tensor.name] = array
         if len(item) != len(arrays):
-            raise self._wrong_names(item)
+            raise self._explain_names(item)
         return arrays
 
-    def by_name(self, item: Any, names: list[str]) -> dict[str, Any]:
-        """`names` are those that an array, or a list of arrays, stands for."""
+    def name_inputs(self, item: Any) -> dict[str, Any]:
+        """Give a dict, an array or a list of arrays as a dict, unchecked."""
+        names = self._names
         if isinstance(item, Mapping):
             return dict(item)
         if len(names) == 1:
@@ -109,7 +110,9 @@ class InputForm:
         return dict(zip(names, item, strict=True))
 
     def require_agreement(self, arrays: Mapping[str, Array]) -> None:
-        """Explains a failed run. Not checked beforehand: exporters reuse names for other sizes."""
+        """Explain a failed run by a symbol with two sizes, which alone is no fault: exporters
+        reuse names.
+        """
         first: dict[str, tuple[int, str]] = {}
         for tensor in self.tensors:
             for symbol, size in zip(tensor.shape or (), arrays[tensor.name].shape, strict=False):
@@ -126,9 +129,9 @@ class InputForm:
         whole = self._multiplier == 1 or (bool(shape) and shape[0] % self._multiplier == 0)
         return whole and tensor.accepts(shape)
 
-    def _converted(self, item: Mapping[str, Any], tensor: TensorSpec) -> Array:
+    def _convert(self, item: Mapping[str, Any], tensor: TensorSpec) -> Array:
         if tensor.name not in item:
-            raise self._wrong_names(item)
+            raise self._explain_names(item)
         what = f"Input {tensor.name!r} of {self.graph.name!r}"
         try:
             array = np.asarray(item[tensor.name])
@@ -142,11 +145,11 @@ class InputForm:
         if not self._fits(tensor, array.shape):
             raise ArgumentError(
                 f"{what} has the shape {format_shape(array.shape)}, but the model takes "
-                f"{format_shape(tensor.shape)}. {self._advice(tensor, array.shape)}"
+                f"{format_shape(tensor.shape)}. {self._advise(tensor, array.shape)}"
             )
         return np.asarray(cast_keeping_values(array, tensor.dtype, what), order="C")
 
-    def _advice(self, tensor: TensorSpec, shape: tuple[int, ...]) -> str:
+    def _advise(self, tensor: TensorSpec, shape: tuple[int, ...]) -> str:
         any_batch = replace(tensor, shape=(None, *(tensor.shape or ())[1:]))
         if self._multiplier > 1 and any_batch.accepts(shape):
             return f"With batch_multiplier, dimension 0 is {self._multiplier} times the graph's."
@@ -160,7 +163,7 @@ class InputForm:
             return "For a larger batch pass a list of arrays, batch_multiplier, or convert(batch=)."
         return "Resize the array, or convert the model for its shape."
 
-    def _wrong_names(self, item: Mapping[str, Any]) -> ArgumentError:
+    def _explain_names(self, item: Mapping[str, Any]) -> ArgumentError:
         unknown = [name for name in item if name not in self._names]
         missing = [name for name in self._names if name not in item]
         if unknown:
@@ -175,49 +178,7 @@ class InputForm:
         )
 
 
-def multiplied(tensor: TensorSpec, multiplier: int) -> TensorSpec:
+def multiply_batch(tensor: TensorSpec, multiplier: int) -> TensorSpec:
     if multiplier == 1 or not tensor.shape or not isinstance(tensor.shape[0], int):
         return tensor
     return replace(tensor, shape=(tensor.shape[0] * multiplier, *tensor.shape[1:]))
-
-
-def restartable(form: InputForm, inputs: Any, repeats: bool) -> Callable[[], Iterable[Any]]:
-    """Gives checked inputs afresh on each call."""
-    if repeats and isinstance(inputs, list | tuple):
-        checked = list(form.each(inputs))
-        return lambda: checked
-    if repeats and isinstance(inputs, Iterator):
-        return Replay(form.each(inputs))
-    return lambda: form.each(inputs)
-
-
-class Replay:
-    """Starts an iterator afresh, from copies of its items. An endless one must not fill memory."""
-
-    def __init__(self, items: Iterator[Mapping[str, Array]]) -> None:
-        self._items = items
-        self._kept: list[dict[str, Array]] | None = []
-        self._bytes = 0
-
-    def __call__(self) -> Iterator[Mapping[str, Array]]:
-        if self._kept is None:
-            raise ArgumentError(
-                "The iterator of inputs ended before num_inferences or duration, and is too long "
-                f"to repeat: at most {_MOST_REPLAYED:,} items and {_MOST_REPLAYED_BYTES >> 20} MB "
-                "are kept. Pass a list or an input list."
-            )
-        yield from self._kept
-        for item in self._items:
-            self._bytes += sum(array.nbytes for array in item.values())
-            if self._kept is not None:
-                fits = len(self._kept) < _MOST_REPLAYED and self._bytes <= _MOST_REPLAYED_BYTES
-                if fits:
-                    self._kept.append(detached(item))
-                else:
-                    self._kept = None
-            yield item
-
-
-def detached(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Copies, for inputs that are used after their producer may have refilled its buffers."""
-    return {name: array.copy() for name, array in arrays.items()}

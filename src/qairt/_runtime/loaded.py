@@ -1,105 +1,102 @@
-"""One graph, loaded on one target with one set of options."""
+"""A loaded graph, and the only conversions between the source model's tensors and an engine's."""
 
 import functools
-import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
-from qairt._compiler.artifact import Artifact
-from qairt._compiler.source import Source
-from qairt._core.errors import UnsupportedError
-from qairt._core.findings import Rejection, Verification, placement_error
+import numpy as np
+
+from qairt._backends.options import RunOptions
+from qairt._backends.selection import select_backend
+from qairt._compiler.artifact import AnyModel
+from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.findings import Rejection, placement_error
+from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.source_map import SourceMap
-from qairt._core.tensors import Array
-from qairt._protocol.options import FileFormat
-from qairt._runtime.codec import Codec
-from qairt._runtime.options import RunOptions
-from qairt._runtime.preparation import prepare
-from qairt._runtime.record import Latency, ProfilingData, RunRecord
+from qairt._core.tensors import Array, TensorSpec, Values
+from qairt._formats.manifest import Binding
+from qairt._runtime.inputs import multiply_batch
+from qairt._runtime.outputs import select_outputs
+from qairt._runtime.record import Place
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.interface import Inference, Session, Target
-from qairt._worker.ort_engine import usable_cores
+
+_Convert = Callable[[Array], Array]
+
+
+class Step(NamedTuple):
+    """One inference, not yet judged."""
+
+    graph: "LoadedGraph"
+    inputs: Values
+    outputs: dict[str, Array] | None
+    """As the caller gets them; None if they stayed on a device."""
+    inference: Inference
 
 
 class LoadedGraph:
-    """A graph that is ready to run. `encode` and `decode` convert to its tensors and from them."""
+    """One graph, ready to run on one target with one set of options."""
 
     def __init__(
-        self,
-        model: Source | Artifact,
-        name: str,
-        options: RunOptions,
-        target: Target,
-        pool: SessionPool,
+        self, model: AnyModel, name: str, options: RunOptions, target: Target, pool: SessionPool
     ) -> None:
         self.model, self.options, self.target, self.pool = model, options, target, pool
-        self.prepared = prepared = prepare(model, name, options, target)
-        self.manifest, self.native_name = prepared.graph, prepared.graph.native.name
-        codec = Codec(self.manifest, options)
-        self.encode, self.decode = codec.encode, codec.decode
-        self._lanes: dict[int, list[Session]] = {}
-        self.streams: int | None = None
-        """The number that measuring has found best."""
-        self.session = pool.open(prepared, prepared.engine, target, options.timeout)
+        self.backend = select_backend(model, options, target)
+        self.plan = plan = self.backend.plan(model, name)
+        self.manifest, self.native_name = plan.graph, plan.graph.native.name
+        self._selected = select_outputs(self.manifest, options)
+        self._encoders = self._make_encoders()
+        self._decoders = self._make_decoders(options.native_outputs)
+        self.session = pool.open(plan, plan.engine, target, options.timeout)
+        self.stream_sessions: dict[int, list[Session]] = {}
+        """By the number of streams."""
+        self.best_streams: int | None = None
 
-        report, program = self.session.report, prepared.program
-        self.unapplied = {**options.unapplied, **prepared.unapplied, **report.unapplied}
-        self.emulated = prepared.emulated or report.software_adapter
-        self._where = (
-            program.backend.name,
-            program.chip.name if program.chip else None,
-            self.emulated,
+        report, chip = self.session.report, plan.program.chip
+        self.place = Place(
+            self.backend.spec.name,
+            chip.name if chip else None,
+            plan.emulated or report.software_adapter,
             target.label,
             report.adapter,
-            self.manifest.cpu_nodes or self._nodes_left_to_cpu(report.cpu_nodes),
+            self.manifest.cpu_nodes or self._name_cpu_nodes(report.cpu_nodes),
+            {**options.unapplied, **plan.unapplied, **report.unapplied},
         )
 
-    def run(self, inputs: Mapping[str, Array], timeout: float | None) -> Inference:
-        return self.session.run(self.native_name, self.encode(inputs), timeout)
+    def run(self, inputs: Values, timeout: float | None) -> Step:
+        """Run once, on checked inputs."""
+        inference = self.session.run(self.native_name, self.encode(inputs), timeout)
+        return self.make_step(inputs, inference)
 
-    def lanes(self, streams: int) -> list[Session]:
-        """Sessions on which this many inferences can be under way together."""
-        if streams == 1 or self.session.concurrent:
-            return [self.session] * streams
-        if streams not in self._lanes:
-            engine = self.prepared.engine
-            if self.prepared.program.format is FileFormat.ONNX and engine.provider is None:
-                # One session takes concurrent calls, and so holds the weights once.
-                engines = [engine._replace(threads=max(usable_cores() // streams, 1))] * streams
-            else:
-                engines = [
-                    engine._replace(stream=stream, host_cores=self._cores_of(stream, streams))
-                    for stream in range(streams)
-                ]
-            self._lanes[streams] = [
-                self.pool.open(self.prepared, each, self.target, self.options.timeout)
-                for each in engines
-            ]
-        return self._lanes[streams]
+    def encode(self, inputs: Values, skip: Collection[str] = ()) -> list[Array]:
+        """Convert the inputs, but for those in `skip`, to the engine's tensors in its order."""
+        return [
+            convert(inputs[name]) if convert else inputs[name]
+            for name, convert in self._encoders
+            if name not in skip
+        ]
 
-    def _cores_of(self, stream: int, streams: int) -> tuple[int, ...]:
-        """An emulator's threads spin on every core that they can reach, so each gets its own."""
-        if sys.platform != "linux" or not self.prepared.emulated or not self.target.is_local:
-            return ()
-        cores = sorted(os.sched_getaffinity(0))
-        return tuple(cores[stream::streams]) if streams <= len(cores) else ()
+    def make_step(self, inputs: Values, inference: Inference, skip: Collection[str] = ()) -> Step:
+        """Decode the engine's outputs, but for those in `skip`."""
+        if (given := inference.outputs) is None:
+            return Step(self, inputs, None, inference)
+        outputs = {
+            name: convert(given[index]) if convert else given[index]
+            for name, index, convert in self._decoders
+            if name not in skip
+        }
+        return Step(self, inputs, outputs, inference)
 
-    def drop_lanes(self, streams: int) -> None:
-        for session in self._lanes.pop(streams, ()):
-            if session is not self.session:
-                session.close()
-
-    def record(self, latency: Latency, verified: Verification) -> RunRecord:
-        return RunRecord(*self._where, self.unapplied.copy(), verified, latency)
-
-    def new_profile(self, model: str) -> ProfilingData:
-        backend, chipset, emulated, device = self._where[:4]
-        option = "optrace" if self.options.engine.optrace else None
-        level, report = str(self.options.profiling_level), self.session.report
-        return ProfilingData(
-            "execute", model, level, option, backend, chipset, emulated, device,
-            report.seconds, report.events,
-        )  # fmt: skip
+    def decode_as_real(self, step: Step) -> Values:
+        """Give a step's outputs as the source model has them, even if the caller's are native."""
+        if not self.options.native_outputs:
+            return step.outputs or {}
+        given = step.inference.outputs or []
+        return {
+            name: convert(given[index]) if convert else given[index]
+            for name, index, convert in self._make_decoders(native=False)
+            if name in (step.outputs or ())
+        }
 
     @functools.cached_property
     def executed_map(self) -> SourceMap | None:
@@ -107,30 +104,108 @@ class LoadedGraph:
         source_map, nodes = self.manifest.source_map, self.session.report.nodes
         if source_map is None or not nodes:
             return source_map
-        return source_map.followed_to(
-            nodes, (tensor.name for tensor in self.manifest.native.inputs)
-        )
+        return source_map.followed_to(nodes, (t.name for t in self.manifest.native.inputs))
 
-    def require_node_events(self, inference: Inference) -> None:
-        if self.prepared.engine.profiling_level not in ("detailed", "linting"):
-            return
-        if not any(event.node for event in inference.events):
-            level = self.options.profiling_level
-            raise UnsupportedError(
-                f"{self.prepared.program.backend} gave no figures for the nodes of "
-                f"{self.manifest.name!r}, so there is no {level!r} profile. A binary must be "
-                f"compiled for it, with CompileConfig(profiling_level={level!r}); 'basic' works "
-                "for any."
-            )
-
-    def _nodes_left_to_cpu(self, nodes: Sequence[str]) -> tuple[str, ...]:
+    def _name_cpu_nodes(self, nodes: Sequence[str]) -> tuple[str, ...]:
+        """Give the source's names for the nodes that a provider left to the CPU, or refuse them."""
         source_map = self.manifest.source_map if nodes else None
         if source_map is None:
             return tuple(nodes)
         names = dict.fromkeys(n for node in nodes for n in source_map.sources_of(node) or [node])
-        if self.prepared.must_place_all:
+        if self.plan.must_place_all:
             op_types = {node.name: node.op_type for node in source_map.source}
             reason = "The provider does not take this operator with these types or shapes"
             rejected = [Rejection(name, op_types.get(name, "Node"), reason) for name in names]
-            raise placement_error(self.manifest.name, str(self.prepared.engine.provider), rejected)
+            raise placement_error(self.manifest.name, str(self.plan.engine.provider), rejected)
         return tuple(names)
+
+    def _make_encoders(self) -> list[tuple[str, _Convert | None]]:
+        bindings = {binding.native: binding for binding in self.manifest.inputs}
+        encoders = []
+        for tensor in self.manifest.native.inputs:
+            binding = bindings[tensor.name]
+            native = multiply_batch(tensor, self.options.engine.batch_multiplier)
+            is_native = self.options.is_native_input(binding.source.name)
+            encoders.append((binding.source.name, _make_encoder(binding, native, is_native)))
+        return encoders
+
+    def _make_decoders(self, native: bool) -> list[tuple[str, int, _Convert | None]]:
+        tensors, multiplier = self.manifest.native.outputs, self.options.engine.batch_multiplier
+        positions = {tensor.name: index for index, tensor in enumerate(tensors)}
+        decoders, taken = [], set()
+        for binding in self._selected:
+            index = positions.get(binding.native or "", 0)
+            convert: _Convert | None
+            if binding.native is None:
+                convert = _make_constant(binding, multiplier)
+            else:
+                convert = _make_decoder(binding, tensors[index], multiplier, native, index in taken)
+                taken.add(index)
+            decoders.append((binding.source.name, index, convert))
+        return decoders
+
+
+def _find_reshape(have: TensorSpec, want: TensorSpec) -> tuple[int, ...] | None:
+    differ = have.is_fixed and want.is_fixed and have.shape != want.shape
+    return want.fixed_shape if differ else None
+
+
+def _make_encoder(binding: Binding, native: TensorSpec, is_native: bool) -> _Convert | None:
+    source, limit = binding.source, binding.limit
+    encoding = None if is_native else native.quantization
+    shape = _find_reshape(source, native)
+    if is_native and native.quantization:
+        limit = None
+    if not (encoding or limit or shape is not None or source.dtype != native.dtype):
+        return None
+
+    def convert(array: Array) -> Array:
+        if (limit or encoding) and array.size:
+            low = array.min()
+            if limit and not (limit.low <= low and array.max() <= limit.high):
+                raise ArgumentError(
+                    f"Input {source.name!r} holds {array.max() if limit.low <= low else low}, "
+                    f"outside the limits {limit.low} to {limit.high}: {limit.reason}. Keep it "
+                    "within them, or run with backend='CPU'."
+                )
+            if low != low:
+                raise ArgumentError(
+                    f"Input {source.name!r} holds NaN, which a quantized model has no value for. "
+                    "Replace it, for instance with numpy.nan_to_num."
+                )
+        array = quantize(array, encoding) if encoding else array.astype(native.dtype, copy=False)
+        return array if shape is None else array.reshape(shape)
+
+    return convert
+
+
+def _make_decoder(
+    binding: Binding, native: TensorSpec, multiplier: int, is_native: bool, copy: bool
+) -> _Convert | None:
+    """`copy` is for a tensor that an earlier output already hands to the caller."""
+    source, scale = multiply_batch(binding.source, multiplier), binding.scale
+    shape = _find_reshape(multiply_batch(native, multiplier), source)
+    encoding = None if is_native else native.quantization
+    dtype = native.dtype if is_native else source.dtype
+    if is_native and scale != 1:
+        raise UnsupportedError(
+            f"A repair holds {source.name!r} at another scale, so it has no native value. Leave "
+            "out use_native_output_data, or debug."
+        )
+    if not (copy or encoding or shape is not None or dtype != native.dtype or scale != 1):
+        return None
+
+    def convert(array: Array) -> Array:
+        array = (dequantize(array, encoding) if encoding else array).astype(dtype, copy=copy)
+        if scale != 1:
+            array = np.asarray(array * dtype.type(scale))
+        return array if shape is None else array.reshape(shape)
+
+    return convert
+
+
+def _make_constant(binding: Binding, multiplier: int) -> _Convert:
+    values = np.array(binding.constant, binding.source.dtype).reshape(binding.source.fixed_shape)
+    if multiplier > 1:
+        values = np.concatenate([values] * multiplier)
+    return lambda _: values.copy()

@@ -10,56 +10,55 @@ import platform
 from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 
-from qairt._protocol.options import FileFormat
-from qairt._runtime.lanes import Inputs, Step
-from qairt._runtime.loaded import LoadedGraph
+from qairt._core.tensors import Values
+from qairt._runtime.loaded import LoadedGraph, Step
+from qairt._runtime.streams import close_streams
 from qairt._worker.ort_engine import usable_cores
 
-_LEAST_TRIAL_SECONDS = 0.15
-_LEAST_TRIAL_INFERENCES = 3
+_MIN_TRIAL_SECONDS = 0.15
+_MIN_TRIAL_INFERENCES = 3
 # More streams hold more memory, so they must be clearly quicker.
 _WORTHWHILE = 1.05
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
-RunWith = Callable[[int, Iterator[Inputs]], Iterator[Step]]
+RunWith = Callable[[int, Iterator[Values]], Iterator[Step]]
 
 
-def candidates(graph: LoadedGraph) -> list[int]:
-    """Numbers of streams worth a trial. A real accelerator is one resource, and gets one."""
-    prepared, cores = graph.prepared, usable_cores()
-    engine = prepared.engine
+def list_candidates(graph: LoadedGraph) -> list[int]:
+    """Give the numbers of streams worth a trial. A real accelerator is one resource."""
+    engine, cores = graph.plan.engine, usable_cores()
     if graph.target.label or engine.perf_profile or engine.profiling_level or engine.provider:
         return [1]
-    if prepared.program.format is not FileFormat.ONNX:
-        cores = min(cores, _MOST_WORKERS) if prepared.emulated and graph.session.isolated else 1
+    if not graph.backend.is_reference:
+        cores = min(cores, _MAX_WORKERS) if graph.plan.emulated and graph.session.isolated else 1
     return sorted({1, cores, *(2**power for power in range(cores.bit_length()))})
 
 
-def run_tuned(graph: LoadedGraph, inputs: Iterator[Inputs], run_with: RunWith) -> Iterator[Step]:
-    choices, entry = candidates(graph), graph.prepared.artifact.entry
-    subject = f"streams {graph.manifest.name} {platform.node()} {choices} {graph.prepared.engine}"
-    best = 1 if len(choices) == 1 else graph.streams or entry.note(subject)
+def run_tuned(graph: LoadedGraph, inputs: Iterator[Values], run_with: RunWith) -> Iterator[Step]:
+    choices, entry = list_candidates(graph), graph.plan.artifact.entry
+    subject = f"streams {graph.manifest.name} {platform.node()} {choices} {graph.plan.engine}"
+    best = 1 if len(choices) == 1 else graph.best_streams or entry.note(subject)
     if best is None:
-        seconds = max(_LEAST_TRIAL_SECONDS, 2 * graph.session.report.seconds)
+        seconds = max(_MIN_TRIAL_SECONDS, 2 * graph.session.report.seconds)
         best, best_rate = 1, 0.0
         for streams in choices:
-            rate = yield from _trial(graph, streams, inputs, seconds, run_with)
+            rate = yield from _run_trial(graph, streams, inputs, seconds, run_with)
             if rate is None:
                 return
             if rate < best_rate * _WORTHWHILE:
-                graph.drop_lanes(streams)
+                close_streams(graph, streams)
                 break
-            graph.drop_lanes(best)
+            close_streams(graph, best)
             best, best_rate = streams, rate
         entry.set_note(subject, best)
-    graph.streams = best
+    graph.best_streams = best
     yield from run_with(best, inputs)
 
 
-def _trial(
-    graph: LoadedGraph, streams: int, inputs: Iterator[Inputs], seconds: float, run_with: RunWith
+def _run_trial(
+    graph: LoadedGraph, streams: int, inputs: Iterator[Values], seconds: float, run_with: RunWith
 ) -> Generator[Step, None, float | None]:
-    """Inferences per second, or None if the inputs ended first."""
+    """Return the inferences per second, or None if the inputs ended first."""
     # The first inference of each stream loads and warms up.
     done = 0
     for step in run_with(streams, itertools.islice(inputs, streams)):
@@ -69,17 +68,17 @@ def _trial(
         return None
     finished, start = False, perf_counter()
 
-    def for_a_while() -> Iterator[Inputs]:
+    def feed() -> Iterator[Values]:
         nonlocal finished
         for count, item in enumerate(inputs, start=1):
             yield item
-            enough = count >= _LEAST_TRIAL_INFERENCES * streams and count % streams == 0
+            enough = count >= _MIN_TRIAL_INFERENCES * streams and count % streams == 0
             if enough and perf_counter() - start >= seconds:
                 finished = True
                 return
 
     done = 0
-    for step in run_with(streams, for_a_while()):
+    for step in run_with(streams, feed()):
         done += 1
         yield step
     return done / (perf_counter() - start) if finished else None

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from qairt._core.backends import AIC, HTP, HTP_MCP, BackendSpec
 from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._formats.backend_json import JSON_KEYS
 from qairt._formats.text import find_file, read_config
-from qairt.api.common.backends._extensions import extension_of
+from qairt.api.common.backends._extensions import DIALECTS, extension_of
 from qairt.api.common.backends._section import JsonSection
 from qairt.api.common.backends.aic.config import AicCompilerConfig, AicRuntimeConfig
 from qairt.api.common.backends.htp.config import (
@@ -26,8 +27,9 @@ from qairt.api.common.backends.htp_mcp.config import (
     HtpMcpDeviceConfig,
     HtpMcpGraphConfig,
 )
-from qairt.api.configs._soc import chip_of, one_soc
-from qairt.api.configs.common import ContextExecuteConfig, backend_named
+from qairt.api.configs._backend import get_backend_spec
+from qairt.api.configs._soc import find_one_chip
+from qairt.api.configs.common import ContextExecuteConfig
 
 _Config = TypeVar("_Config", bound=BaseModel)
 _Section = TypeVar("_Section", bound=JsonSection)
@@ -39,7 +41,7 @@ _AIC_PREFIXES = (AicCompilerConfig._KEY_PREFIX, AicRuntimeConfig._KEY_PREFIX)
 def fields_from_config_file(
     path: str | os.PathLike[str], backend: str | None = None
 ) -> dict[str, object]:
-    """The config fields that a `--config_file`, or a backend's own JSON, stands for.
+    """Read the config fields that a `--config_file`, or a backend's own JSON, stands for.
 
     Without `backend`, the file tells whose it is. A key that no field takes gives a warning.
     """
@@ -56,12 +58,9 @@ def fields_from_config_file(
             _warn_of(source, content, _OUTER_SECTIONS)
             source = find_file(str(written), source.parent)
             content = _read_object(source)
-        backend = backend or _backend_of(str(extension.get("shared_library_path")), content)
-        if backend == "AIC":
-            return fields | _aic_fields(content)
-        if backend == "HTP_MCP":
-            return fields | _mcp_fields(source, content)
-        return fields | _htp_fields(source, content)
+        library = str(extension.get("shared_library_path"))
+        spec = get_backend_spec(backend) if backend else _guess_backend(library, content)
+        return fields | _READERS.get(spec, _htp_fields)(source, content)
     except ValidationError as error:
         raise ArgumentError(f"{source}: {_described(error)} Correct the file.") from None
     except ArgumentError as error:
@@ -73,9 +72,8 @@ def fields_from_config_file(
 def config_from_file(
     config: type[_Config], path: str | os.PathLike[str], fields: Mapping[str, Any]
 ) -> _Config:
-    """A CompileConfig or an ExecutionConfig. `fields` win over the file."""
-    backend = fields.get("backend")
-    read = fields_from_config_file(path, backend and backend_named(backend))
+    """Read a CompileConfig or an ExecutionConfig. `fields` win over the file."""
+    read = fields_from_config_file(path, fields.get("backend"))
     for name in read.keys() - config.model_fields.keys():
         warn(f"{path}: {config.__name__} has no {name}, so that part is not applied.")
         del read[name]
@@ -83,14 +81,14 @@ def config_from_file(
 
 
 def backend_json_of(config: object) -> dict[str, Any]:
-    """The backend's own JSON for a CompileConfig or an ExecutionConfig."""
-    backend = str(getattr(config, "backend", None) or "HTP")
+    """Make the backend's own JSON for a CompileConfig or an ExecutionConfig."""
+    backend = get_backend_spec(getattr(config, "backend", None) or HTP)
     graphs = getattr(config, "graph_custom_configs", None)
-    if backend in ("AIC", "HTP_MCP", "LPAI"):
+    if backend in DIALECTS:
         return extension_of(backend, config, [graph.name for graph in graphs or ()])
     devices = getattr(config, "device_custom_configs", None)
     if details := getattr(config, "soc_details", None):
-        chip = chip_of(one_soc(details))
+        chip = find_one_chip(details)
         named = {"soc_model": chip.soc_model, "dsp_arch": chip.arch and f"v{chip.arch}"}
         devices = [device.model_copy() for device in devices or [HtpDeviceConfig()]]
         for name, value in named.items():
@@ -117,10 +115,10 @@ def _merged(section: object, name: str) -> dict[str, Any]:
     return {k: v for entry in _objects(section, name) for k, v in entry.items() if v is not None}
 
 
-def _backend_of(library: str, content: Mapping[str, Any]) -> str:
+def _guess_backend(library: str, content: Mapping[str, Any]) -> BackendSpec:
     if "QnnAic" in library or any(key.startswith(_AIC_PREFIXES) for key in content):
-        return "AIC"
-    return "HTP_MCP" if "QnnHtpMcp" in library else "HTP"
+        return AIC
+    return HTP_MCP if "QnnHtpMcp" in library else HTP
 
 
 def _htp_fields(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
@@ -164,7 +162,7 @@ def _mcp_fields(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
     )
 
 
-def _aic_fields(content: Mapping[str, Any]) -> dict[str, object]:
+def _aic_fields(_: Path, content: Mapping[str, Any]) -> dict[str, object]:
     runtime = {k: v for k, v in content.items() if k.startswith(AicRuntimeConfig._KEY_PREFIX)}
     compiler = {k: v for k, v in content.items() if k not in runtime and k != "graph_names"}
     return _given(
@@ -174,7 +172,7 @@ def _aic_fields(content: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _section(config: type[_Section], entry: Mapping[str, Any]) -> _Section:
-    """These backends get their JSON back as it was, so a key without a field is kept."""
+    """Read a section, keeping keys without a field: these backends get their JSON as it was."""
     names = {
         config._KEY_PREFIX + (field.serialization_alias or name): name
         for name, field in config.model_fields.items()
@@ -196,8 +194,11 @@ def _warn_of(source: Path, keys: Iterable[str], known: Iterable[str]) -> None:
 
 
 def _described(error: ValidationError) -> str:
-    """The first fault, under the key's name in the file."""
+    """Describe the first fault, under the key's name in the file."""
     fault = error.errors()[0]
     field = str(fault["loc"][0]) if fault["loc"] else error.title
     reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
     return f"{JSON_KEYS.get(field, field)!r} is {fault['input']!r:.60}. {reason}."
+
+
+_READERS = {AIC: _aic_fields, HTP_MCP: _mcp_fields}

@@ -47,11 +47,11 @@ class AISWBaseModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _name_unknown_fields(cls, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            for name in fields.keys() - cls.model_fields.keys():
-                raise ValueError(
-                    f"{cls.__name__} has no field {name!r}. {suggest(name, cls.model_fields)}"
-                )
+        if isinstance(fields, dict) and (unknown := fields.keys() - cls.model_fields.keys()):
+            name = unknown.pop()
+            raise ValueError(
+                f"{cls.__name__} has no field {name!r}. {suggest(name, cls.model_fields)}"
+            )
         return fields
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -9,7 +9,7 @@ from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError
 from qairt.api._convert import convert
 from qairt.api._runnable import Runnable
-from qairt.api.configs._soc import SocDetails, chip_of, one_soc
+from qairt.api.configs._soc import SocDetails, find_one_chip
 from qairt.api.configs.common import ExecutionInputData
 from qairt.api.converter._dataset import with_samples
 from qairt.api.model import Model
@@ -26,13 +26,22 @@ def check(
 ) -> CheckReport:
     """Say which nodes the NPU would reject, what may go numerically wrong, and what is repaired.
 
-    Nothing is compiled or run on the NPU. With `samples`, or those that a `Model` was converted
-    with, open dimensions take their sizes and the range of every tensor is measured on the CPU.
+    Args:
+        model: An ONNX model. Nothing is compiled or run on the NPU.
+        soc_details: The chip; by default SM8650.
+        samples: Typical inputs, if the `Model` has none. Open dimensions take their sizes, and the
+            range of every tensor is measured on them.
+
+    Returns:
+        The findings. Its `ok` says whether the model is ready.
+
+    Raises:
+        QairtError: The model cannot be read, or is already compiled.
     """
     from qairt._accuracy.check.checker import check_source
 
-    chip = resolve_chip() if soc_details is None else chip_of(one_soc(soc_details))
-    source = (model if isinstance(model, Runnable) else convert(model))._runner.model
+    chip = resolve_chip() if soc_details is None else find_one_chip(soc_details)
+    source = (model if isinstance(model, Runnable) else convert(model))._model
     if not isinstance(source, Source):
         raise ArgumentError(
             f"{source.name!r} is already lowered or compiled, and `check` reads ONNX. Pass the "

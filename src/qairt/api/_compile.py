@@ -6,7 +6,7 @@ from numbers import Integral
 from time import perf_counter
 from typing import Any
 
-from qairt._compiler.artifact import Artifact
+from qairt._compiler.artifact import AnyModel, Artifact
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import specialize
 from qairt._compiler.lower.settings import ignored
@@ -15,11 +15,12 @@ from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._runtime.record import GraphProfile, ProfilingData
 from qairt.api._options import compile_options
+from qairt.api._recording import ACTIVE
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.compiler.config import CompileConfig
-from qairt.api.configs.common import BackendType, backend_named
+from qairt.api.configs._backend import backend_named
+from qairt.api.configs.common import BackendType
 from qairt.api.model import Model
-from qairt.api.profiler._active import ACTIVE
 
 _Shapes = Mapping[str, Sequence[int]]
 
@@ -33,8 +34,17 @@ def compile(
 ) -> CompiledModel:
     """Compile for one chip, by default for the HTP of SM8650.
 
-    A list of models gives one binary with a graph for each. So does `shapes`, a list of
-    `{input: shape}`, for one model; a call then takes the graph that fits its inputs.
+    Args:
+        model: A model, or a list of them for one binary with a graph for each.
+        backend: What to compile for, if there is no `config`.
+        config: The chip, and how to compile.
+        shapes: A list of `{input: shape}`, for a graph each. A call takes the one that fits.
+
+    Returns:
+        The compiled model, to call or to save.
+
+    Raises:
+        QairtError: A node cannot run on the backend, a shape is open, or an option does not fit.
     """
     config = _config(backend, config)
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
@@ -44,7 +54,7 @@ def compile(
                 f"`compile` takes a Model or a list of them, but got {type(each).__name__}. "
                 "Make one with qairt.convert(path)."
             )
-    given = parts = [each._runner.model for each in models]
+    given = parts = [each._model for each in models]
     if shapes is not None:
         parts = list(_at_shapes(given, shapes))
 
@@ -58,7 +68,7 @@ def compile(
         warn(f"{setting} was not applied to {given[0].name!r}: {reason}.")
     if recording is not None:
         recording.add(_profile(artifact, options, str(level), perf_counter() - start))
-    return CompiledModel._of(replace(artifact, name=given[0].name))
+    return CompiledModel._wrap(replace(artifact, name=given[0].name))
 
 
 def _config(backend: BackendType | str | None, config: CompileConfig | None) -> CompileConfig:
@@ -73,7 +83,7 @@ def _config(backend: BackendType | str | None, config: CompileConfig | None) -> 
     return config
 
 
-def _at_shapes(models: Sequence[Source | Artifact], shapes: Sequence[_Shapes]) -> list[Source]:
+def _at_shapes(models: Sequence[AnyModel], shapes: Sequence[_Shapes]) -> list[Source]:
     source = models[0]
     if len(models) != 1 or not isinstance(source, Source):
         raise ArgumentError("`shapes` applies to one ONNX model. Pass that model alone.")
@@ -85,9 +95,9 @@ def _at_shapes(models: Sequence[Source | Artifact], shapes: Sequence[_Shapes]) -
     for entry in shapes:
         if not isinstance(entry, Mapping) or not all(map(_is_shape, entry.values())):
             raise ArgumentError(f"shapes holds {entry!r}. {example}")
-        for name in entry.keys() - set(inputs):
+        if unknown := [name for name in entry if name not in inputs]:
             raise ArgumentError(
-                f"shapes names {name!r}, which is no input. {suggest(name, inputs)}"
+                f"shapes names {unknown[0]!r}, which is no input. {suggest(unknown[0], inputs)}"
             )
         special = specialize(source, {name: tuple(map(int, s)) for name, s in entry.items()}, {})
         if special.spec.inputs in sources:
@@ -106,7 +116,7 @@ def _is_shape(shape: object) -> bool:
 
 
 def _for_each_shape(options: CompileOptions, model: str, graphs: Sequence[str]) -> CompileOptions:
-    """A graph config with the model's name applies to each graph that has none of its own."""
+    """Apply a graph config with the model's name to each graph that has none of its own."""
     settings = {graph.name: graph for graph in options.engine.graphs}
     if shared := settings.pop(model, None):
         settings = {name: shared._replace(name=name) for name in graphs} | settings

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from qairt._compiler.conversion import OnnxFile, convert_file, convert_proto
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._core.errors import ArgumentError, listed, suggest
+from qairt._core.paths import as_path, readable_file
 from qairt._core.tensors import Array
-from qairt.api._paths import as_path, readable_file
 from qairt.api.configs.common import ExecutionInputData
 from qairt.api.converter._calibration import quantized
 from qairt.api.converter._dataset import with_samples
@@ -37,8 +37,19 @@ def convert(
 ) -> Model:
     """Read an ONNX model, fix its shapes, simplify it and, if asked, quantize it.
 
-    `samples` are typical inputs, from which repairs measure ranges. `constant_inputs` turns inputs
-    into constants. `fields` are those of `ConverterConfig`.
+    Args:
+        model: The path of an .onnx file, or a model in memory.
+        calibration_config: The data and the precisions with which to quantize.
+        encodings: A file of AIMET's encodings, with which to quantize.
+        samples: Typical inputs, from which repairs measure ranges.
+        constant_inputs: Values for inputs that become constants.
+        **fields: Fields of `ConverterConfig`.
+
+    Returns:
+        The model, to call, to compile or to save.
+
+    Raises:
+        QairtError: The file is not a whole ONNX model, or an option or a sample does not fit it.
     """
     options = _convert_options(fields, constant_inputs)
     loaded_onnx = sys.modules.get("onnx")
@@ -53,7 +64,7 @@ def convert(
         source = with_samples(source, samples)
     if calibration_config is not None or encodings is not None:
         source = quantized(source, calibration_config, encodings)
-    return Model._of(source)
+    return Model._wrap(source)
 
 
 def _convert_options(
@@ -104,9 +115,9 @@ def _io_config(path: Path) -> ConverterConfig:
     content = read_config(path)
     if not isinstance(content, dict):
         raise ArgumentError(f"{path} must hold the keys {listed(_TENSOR_CONFIGS)}.")
-    for key in content.keys() - set(_TENSOR_CONFIGS):
+    if unknown := [key for key in content if key not in _TENSOR_CONFIGS]:
         raise ArgumentError(
-            f"io_config {path} has the key {key!r}. {suggest(key, _TENSOR_CONFIGS)}"
+            f"io_config {path} has the key {unknown[0]!r}. {suggest(unknown[0], _TENSOR_CONFIGS)}"
         )
     try:
         return ConverterConfig(**content)

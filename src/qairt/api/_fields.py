@@ -8,9 +8,10 @@ from pydantic import AfterValidator, BeforeValidator
 
 from qairt._core.errors import suggest
 from qairt.api._base import AISWBaseModel
+from qairt.api.configs._backend import backend_named
 from qairt.api.configs._profiling import OpPackageIdentifier
 from qairt.api.configs._soc import SocDetails, get_soc_details
-from qairt.api.configs.common import BackendType, backend_named
+from qairt.api.configs.common import BackendType
 
 _OTHER_LEVELS = {"VERBOSE": logging.DEBUG, "TRACE": 5, "DISABLED": 51}
 
@@ -60,7 +61,7 @@ class BackendConfig(AISWBaseModel):
         return config_from_file(cls, path, fields)
 
     def to_backend_extensions(self) -> dict[str, Any]:
-        """The backend's own JSON for these options, as Qualcomm's tools read it."""
+        """Give the backend's own JSON for these options, as Qualcomm's tools read it."""
         from qairt.api._backend_json import backend_json_of
 
         return backend_json_of(self)

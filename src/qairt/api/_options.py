@@ -7,15 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qairt._backends.options import RunOptions
+from qairt._compiler.artifact import AnyModel
 from qairt._compiler.request import CompileOptions
-from qairt._core.backends import BACKENDS, BackendSpec
+from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip, resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError, listed, warn
 from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
-from qairt._runtime.options import RunOptions
 from qairt._targets.interface import Schedule
 from qairt.api._fields import log_level_number
-from qairt.api.common.backends._extensions import extension_of
+from qairt.api._recording import Recording
+from qairt.api.common.backends._extensions import HTP_FIELDS, extension_of, is_in_dialect
 from qairt.api.common.backends.htp.config import (
     HtpContextConfig,
     HtpDeviceConfig,
@@ -23,14 +25,13 @@ from qairt.api.common.backends.htp.config import (
     HtpGraphConfig,
 )
 from qairt.api.compiler.config import CompileConfig
-from qairt.api.configs._soc import arch_number, chip_of, one_soc
+from qairt.api.configs._backend import get_backend_spec
+from qairt.api.configs._soc import arch_number, find_one_chip, one_soc
 from qairt.api.configs.common import ContextExecuteConfig
 from qairt.api.executor.execution_config import ExecutionConfig
-from qairt.api.profiler._active import Recording
 
 _DEFAULT_QUEUE_DEPTH = 8
 _NO_QUEUE = "there is no queue without synchronous=False"
-_CUSTOM_CONFIGS = ("graph_custom_configs", "device_custom_configs", "context_custom_configs")
 _HTP_CLASSES = (HtpGraphConfig, HtpDeviceConfig, HtpContextConfig)
 _Config = CompileConfig | ExecutionConfig
 
@@ -38,10 +39,11 @@ _Config = CompileConfig | ExecutionConfig
 class _HtpSettings:
     """The HTP configs of a CompileConfig or an ExecutionConfig, checked for what can be applied."""
 
-    def __init__(self, config: _Config, backend: str) -> None:
-        entries = {field: getattr(config, field) or [] for field in _CUSTOM_CONFIGS}
-        if backend == "HTP_MCP":
-            entries = {field: [] for field in entries}
+    def __init__(self, config: _Config, backend: BackendSpec) -> None:
+        entries = {
+            field: [] if is_in_dialect(backend, field) else getattr(config, field) or []
+            for field in HTP_FIELDS
+        }
         for field, given in entries.items():
             for entry in given:
                 if not isinstance(entry, _HTP_CLASSES):
@@ -74,7 +76,7 @@ class _HtpSettings:
     def chip(self, config: _Config) -> Chip | None:
         device, named = self.device, None
         if config.soc_details is not None:
-            named = chip_of(one_soc(config.soc_details))
+            named = find_one_chip(config.soc_details)
         if named is not None:
             # Refuses a device config that contradicts soc_details.
             return resolve_chip(named.name, device.soc_model or None, arch_number(device.dsp_arch))
@@ -113,7 +115,7 @@ def _at_most_one(entries: Sequence[Any], what: str) -> Any:
 
 
 def _profiling(config: _Config, recording: Recording | None) -> tuple[str | None, bool]:
-    """The user's level, and whether optrace is on. A call's own settings win over a profiler's."""
+    """Give the user's level, and whether optrace is on. A call's settings beat a profiler's."""
     level = config.profiling_level or (recording and recording.level)
     optrace = bool(config.profiling_option or (recording and recording.option))
     if optrace and level in ("basic", "client"):
@@ -127,7 +129,7 @@ def _profiling(config: _Config, recording: Recording | None) -> tuple[str | None
 def _engine_options(
     config: _Config,
     htp: _HtpSettings,
-    backend: str,
+    backend: BackendSpec,
     graphs: Sequence[str],
     profiling: tuple[str | None, bool],
 ) -> EngineOptions:
@@ -167,22 +169,23 @@ def _engine_options(
 def compile_options(
     config: CompileConfig, graphs: Sequence[str], recording: Recording | None
 ) -> tuple[CompileOptions, str | None]:
-    """The options, and the user's profiling level."""
+    """Give the options, and the user's profiling level."""
     # `model_copy(update=...)` validates nothing, and so leaves the former chip's device.
     config._follow_the_chip()
-    backend = str(config.backend)
-    if backend in ("CPU", "GPU"):
+    backend = get_backend_spec(config.backend)
+    if not backend.compiles_ahead:
         raise UnsupportedError(
             f"Backend {backend} is not compiled ahead of time. Call the model with "
-            f"backend={backend!r}, or compile for HTP."
+            f"backend={backend.name!r}, or compile for HTP."
         )
-    if backend != "AIC" and (config.compiler_custom_configs or config.backend_binary_path):
+    is_given = config.compiler_custom_configs or config.backend_binary_path
+    if is_given and not is_in_dialect(backend, "compiler_custom_configs"):
         raise ArgumentError(
             f"compiler_custom_configs and backend_binary_path are for AIC, not {backend}. Leave "
             "them out."
         )
     htp, profiling = _HtpSettings(config, backend), _profiling(config, recording)
-    if htp.given and backend != "HTP":
+    if htp.given and not backend.per_chip:
         raise ArgumentError(f"{listed(htp.given)} configure HTP, not {backend}. Leave that out.")
     if power := [name for name, value in htp.core if value is not None and name != "core_id"]:
         warn(f"{listed(power)} are not kept in a binary. Pass the device config to the call too.")
@@ -191,7 +194,7 @@ def compile_options(
     repairs = config.repairs
     options = CompileOptions(
         htp.chip(config) or resolve_chip(),
-        BACKENDS[backend],
+        backend,
         None if repairs is True else tuple(repairs or ()),
         config.allow_cpu_fallback,
         bool(config.debug),
@@ -208,11 +211,11 @@ def _backend_binary(name: str) -> Path:
     return Path(f"{stem}_backend.bin").absolute()
 
 
-def run_options(
-    config: ExecutionConfig, own_backend: str, graphs: Sequence[str], recording: Recording | None
+def make_run_options(
+    config: ExecutionConfig, model: AnyModel, recording: Recording | None
 ) -> RunOptions:
-    backend = str(config.backend or own_backend)
-    if config.runtime_custom_config is not None and backend != "AIC":
+    backend, graphs = get_backend_spec(config.backend or model.backend), list(model.graphs)
+    if config.runtime_custom_config and not is_in_dialect(backend, "runtime_custom_config"):
         raise ArgumentError(f"runtime_custom_config is for AIC, not {backend}. Leave it out.")
     htp, profiling = _HtpSettings(config, backend), _profiling(config, recording)
     context = config.context_execute_custom_config or ContextExecuteConfig()
@@ -240,7 +243,7 @@ def run_options(
     depth = context.async_execute_queue_depth
     queued = config.synchronous is False or (depth and (config.streams or 1) > 1)
     options = RunOptions(
-        backend=BACKENDS[backend] if config.backend else None,
+        backend=backend if config.backend else None,
         chip=htp.chip(config),
         engine=engine,
         allow_cpu_fallback=config.allow_cpu_fallback,
@@ -299,26 +302,14 @@ def _with_provider(options: RunOptions, config: ExecutionConfig) -> RunOptions:
         if config.provider_options:
             raise ArgumentError("provider_options are given without a provider. Add `provider`.")
         return options
-    from qairt._worker.ort_providers import PROVIDERS, QNN
-    from qairt.providers._options import QnnOptions
-    from qairt.providers._resolve import backend_of, for_a_call, resolved, typed
+    from qairt.api._providers.resolve import apply_provider
 
-    provider, settings = resolved(config.provider, config.provider_options)
-    label, chip, engine = PROVIDERS[provider].short_name, options.chip, options.engine
-    if provider == QNN:
-        label = backend_of(typed(QnnOptions, config.provider_options)).upper()
-        if label == "HTP":
-            settings, chip = for_a_call(
-                settings, chip, engine.perf_profile, engine.context_priority
-            )
-            engine = engine._replace(perf_profile=None, context_priority="normal")
-    elif label == "WebGPU":
-        label = "GPU"
-    backend = BACKENDS.get(label) or BackendSpec(label)
+    backend, chip, engine = apply_provider(
+        config.provider, config.provider_options, options.chip, options.engine
+    )
     if options.backend not in (None, backend):
         raise ArgumentError(
             f"backend is {options.backend}, but the provider {config.provider!r} with these "
-            f"options runs on {label}. Leave `backend` out."
+            f"options runs on {backend}. Leave `backend` out."
         )
-    engine = engine._replace(provider=provider, provider_options=tuple(settings.items()))
     return replace(options, backend=backend, chip=chip, engine=engine)

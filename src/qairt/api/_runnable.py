@@ -1,20 +1,23 @@
 """What `Model` and `CompiledModel` have in common: being called."""
 
 import os
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from qairt._calls.runner import Runner
-from qairt._compiler.artifact import Artifact
-from qairt._compiler.source import Source
-from qairt._core.errors import ArgumentError, QairtError, listed
+from qairt._accuracy.judged import JudgedExecutor
+from qairt._backends.options import RunOptions
+from qairt._compiler.artifact import AnyModel
+from qairt._compiler.description import describe_model
+from qairt._core.errors import ArgumentError, QairtError
+from qairt._core.progress import tracked
 from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._runtime.dispatch import make_room
-from qairt._runtime.options import RunOptions
+from qairt._runtime.graph_names import require_graph
 from qairt._targets.interface import Target
+from qairt._targets.local import LOCAL
+from qairt.api._placement import find_target, place_stream
+from qairt.api._recording import ACTIVE
 from qairt.api.configs.common import ExecutionInputData, ExecutionResult
-from qairt.api.profiler._active import ACTIVE
 
 if TYPE_CHECKING:
     from qairt.api.configs.device import Device
@@ -28,69 +31,61 @@ class _NotPicklableError(QairtError, TypeError):
     """A TypeError, as pickle's own refusals are."""
 
 
-class _Initialized(NamedTuple):
-    fields: Mapping[str, Any]
-    target: Target | None
-
-
-def target_of(device: "Device | None") -> Target | None:
-    if device is None:
-        return None
-    from qairt.api.configs import _device_target
-    from qairt.api.configs.device import Device
-
-    if not isinstance(device, Device):
-        raise ArgumentError(
-            f"device is a {type(device).__name__}. Expected qairt.Device(type=..., identifier=...)."
-        )
-    return _device_target.target_of(device)
-
-
 class Runnable:
-    _runner: Runner
-
-    @classmethod
-    def _of(cls, model: Source | Artifact) -> Self:
-        made = cls.__new__(cls)
-        made._hold(model)
-        return made
+    """A model that can be called. It stays loaded between calls, until `destroy`."""
 
     def __init__(self) -> None:
         raise TypeError(
             f"A {type(self).__name__} comes from qairt.convert, qairt.compile or qairt.load."
         )
 
-    def _hold(self, model: Source | Artifact) -> None:
-        self._runner = Runner(model)
-        self._initialized = _Initialized({}, None)
+    @classmethod
+    def _wrap(cls, model: AnyModel) -> Self:
+        made = cls.__new__(cls)
+        made._hold(model)
+        return made
+
+    def _hold(self, model: AnyModel) -> None:
+        self._model, self._judged = model, JudgedExecutor(model)
+        self._set_defaults({}, LOCAL)
+
+    def _set_defaults(self, fields: Mapping[str, Any], target: Target) -> None:
+        self._fields, self._target = fields, target
         self._known_options: dict[Hashable, RunOptions] = {}
 
     @property
     def name(self) -> str:
-        return self._runner.model.name
+        """The name of the file or the model that it came from."""
+        return self._model.name
 
     @property
     def graph_names(self) -> list[str]:
-        return list(self._runner.graphs)
+        """The names of its graphs, in order."""
+        return list(self._model.graphs)
 
     @property
     def graphs(self) -> Mapping[str, GraphSpec]:
         """Each graph's `inputs` and `outputs`, by its name."""
-        return dict(self._runner.graphs)
+        return self._model.graphs
 
     @property
     def input_tensors(self) -> list[TensorSpec]:
-        """In the source model's order; with several graphs, one graph's after another's."""
-        return [tensor for graph in self._runner.graphs.values() for tensor in graph.inputs]
+        """The inputs in the source model's order, one graph's after another's."""
+        return [tensor for graph in self.graphs.values() for tensor in graph.inputs]
 
     @property
     def output_tensors(self) -> list[TensorSpec]:
-        return [tensor for graph in self._runner.graphs.values() for tensor in graph.outputs]
+        """The outputs in the source model's order, one graph's after another's."""
+        return [tensor for graph in self.graphs.values() for tensor in graph.outputs]
 
     @property
     def quantized(self) -> bool:
-        model = self._runner.model
-        return model.quantized if isinstance(model, Source) else model.manifest.quantized
+        """Whether it computes in integers."""
+        return self._model.quantized
+
+    def describe(self) -> dict[str, Any]:
+        """Give its chip, SDK, graphs and tensors as plain values, as `qairt inspect` shows them."""
+        return describe_model(self._model)
 
     def initialize(
         self,
@@ -101,21 +96,26 @@ class Runnable:
     ) -> None:
         """Load the model now rather than in the first call.
 
-        The device and the options become the defaults of later calls, until `destroy`.
+        The arguments are a call's, and become the defaults of later calls, until `destroy`.
+
+        Raises:
+            QairtError: It cannot be compiled or loaded as asked. The earlier defaults stay.
         """
-        previous = self._initialized
-        self._initialized = _Initialized(_merged({}, config, fields), target_of(device))
-        self._known_options = {}
+        previous = self._fields, self._target
+        self._set_defaults(_merge_fields({}, config, fields), find_target(device))
         try:
-            self._runner.initialize(self._options(None, {}), self._initialized.target)
+            options = self._make_options(None, {})
+            for graph in options.engine.enable_graphs or self.graphs:
+                require_graph(graph, self.graphs, "enable_graphs")
+                self._judged.executor.load(graph, options, self._target)
         except BaseException:
-            self._initialized, self._known_options = previous, {}
+            self._set_defaults(*previous)
             raise
 
     def destroy(self) -> None:
-        """Free what is loaded. A later call loads it again."""
-        self._initialized, self._known_options = _Initialized({}, None), {}
-        self._runner.close()
+        """Free what is loaded, and forget the defaults. A later call loads it again."""
+        self._set_defaults({}, LOCAL)
+        self._judged.close()
 
     def __enter__(self) -> Self:
         return self
@@ -132,12 +132,25 @@ class Runnable:
         config: "ExecutionConfig | None" = None,
         **fields: Any,
     ) -> ExecutionResult:
-        """Run the model. `fields` are those of `ExecutionConfig`, and win over `config`.
+        """Run the model.
 
-        Raises `AccuracyError` in place of returning a wrong result.
+        Args:
+            inputs: An array, a dict of arrays by name, a list of either, or an input list's path.
+                For several graphs, a dict of those by graph.
+            device: Where to run; by default, this machine.
+            graph_names: The graphs to run, of a model that has several.
+            config: How to run.
+            **fields: Fields of `ExecutionConfig`, which win over `config`.
+
+        Returns:
+            The outputs by name, with a record of the run in `run`.
+
+        Raises:
+            AccuracyError: The result is wrong. The error's `result` holds it.
+            QairtError: An input or an option does not fit, or the model cannot run as asked.
         """
-        target = self._initialized.target if device is None else target_of(device)
-        result = self._runner.run(inputs, self._options(config, fields), target, graph_names)
+        target = self._target if device is None else find_target(device)
+        result = self._judged.run(inputs, self._make_options(config, fields), target, graph_names)
         if result.profiling_data is not None and (recording := ACTIVE.get()):
             recording.add(result.profiling_data)
         return result
@@ -155,53 +168,45 @@ class Runnable:
         config: "ExecutionConfig | None" = None,
         **fields: Any,
     ) -> Iterator[ExecutionResult]:
-        """One result for each item, lazily and in order.
+        """Run the model on each item, lazily and in order. Other arguments are a call's.
 
-        `state={"output": "input"}` feeds outputs back. `devices`, or an `executor` (any
-        `concurrent.futures.Executor`, or a Dask client), share the work.
+        Args:
+            iterable: Each inference's inputs, or an input list's path.
+            state: Outputs that feed the next inference, as `{"output": "input"}`.
+            devices: Devices that share the work.
+            executor: A `concurrent.futures.Executor` or a Dask client that shares the work.
+            progress: Whether to show a bar on a terminal.
+
+        Returns:
+            An iterator with a result for each item.
+
+        Raises:
+            QairtError: As a call does, once the results before the failing item have been given.
         """
-        options = self._options(config, fields)
-        places = {"device": device, "devices": devices, "executor": executor}
-        if len(given := [name for name, place in places.items() if place is not None]) > 1:
-            raise ArgumentError(f"{listed(given)} each say where to run. Give one of them.")
+        options = self._make_options(config, fields)
+        options, targets = place_stream(options, device, devices, executor, self._target)
         if not isinstance(graph_names, str | None):
             raise ArgumentError(
                 f"`map` runs one graph, but graph_names is {graph_names!r}. Give a name."
             )
-        targets = [self._initialized.target if device is None else target_of(device)]
-        if devices is not None:
-            if not isinstance(devices, Collection) or isinstance(devices, str):
-                raise ArgumentError(
-                    f"devices is a {type(devices).__name__}. Expected a list of qairt.Device."
-                )
-            targets = list(dict.fromkeys(map(target_of, devices)))
-            if not targets:
-                raise ArgumentError("devices is empty. Name at least one, or leave it out.")
-        elif executor is not None:
-            from qairt._targets.executor import ExecutorTarget
-
-            targets = [cluster := ExecutorTarget(executor)]
-            # Twice as many, so that a worker's next task is already waiting.
-            options = replace(options, streams=options.streams or 2 * cluster.capacity)
         if state is not None and (len(targets) > 1 or executor is not None):
             raise ArgumentError(
                 "With `state`, each inference needs the one before, so the work cannot be "
                 "spread. Use one device and no executor."
             )
         recording = ACTIVE.get()
-        results = self._runner.stream(
+        results = self._judged.map(
             iterable, options, targets, graph_names, state, recording and recording.add
         )
         if progress:
-            from qairt._core.progress import tracked
-
-            total = options.schedule.count or (
-                len(iterable) if isinstance(iterable, list | tuple) else None
-            )
-            results = tracked(results, self.name, total)
+            length = len(iterable) if isinstance(iterable, list | tuple) else None
+            results = tracked(results, self.name, options.schedule.count or length)
         return (result for result in results if result.data is not None)
 
-    def _options(self, config: "ExecutionConfig | None", fields: Mapping[str, Any]) -> RunOptions:
+    def _make_options(
+        self, config: "ExecutionConfig | None", fields: Mapping[str, Any]
+    ) -> RunOptions:
+        """Translate a call's options. Plain keywords are remembered, since validating is slow."""
         recording = ACTIVE.get()
         key: Hashable = None
         if config is None and recording is None:
@@ -210,16 +215,13 @@ class Runnable:
                 key = None
             elif options := self._known_options.get(key):
                 return options
-        given = _merged(self._initialized.fields, config, fields)
+        given = _merge_fields(self._fields, config, fields)
+        options = _DEFAULTS
         if given or recording or os.environ.get("QAIRT_LOG_LEVEL"):
-            from qairt.api._options import run_options
+            from qairt.api._options import make_run_options
             from qairt.api.executor.execution_config import ExecutionConfig
 
-            model = self._runner.model
-            own = "CPU" if isinstance(model, Source) else model.manifest.backend.name
-            options = run_options(ExecutionConfig(**given), own, self.graph_names, recording)
-        else:
-            options = _DEFAULTS
+            options = make_run_options(ExecutionConfig(**given), self._model, recording)
         if key is not None:
             make_room(self._known_options)
             self._known_options[key] = options
@@ -232,14 +234,14 @@ class Runnable:
         )
 
     def __repr__(self) -> str:
-        def shown(graph: GraphSpec) -> str:
+        def show(graph: GraphSpec) -> str:
             inputs, outputs = (", ".join(map(str, side)) for side in (graph.inputs, graph.outputs))
             return f"{graph.name}({inputs}) -> ({outputs})"
 
-        return f"<{type(self).__name__} {'; '.join(map(shown, self._runner.graphs.values()))}>"
+        return f"<{type(self).__name__} {'; '.join(map(show, self.graphs.values()))}>"
 
 
-def _merged(
+def _merge_fields(
     defaults: Mapping[str, Any], config: "ExecutionConfig | None", fields: Mapping[str, Any]
 ) -> dict[str, Any]:
     if config is None:
@@ -251,8 +253,5 @@ def _merged(
             f"config is a {type(config).__name__}. Expected an ExecutionConfig, or its fields as "
             "keywords."
         )
-    return {
-        **defaults,
-        **{name: getattr(config, name) for name in config.model_fields_set},
-        **fields,
-    }
+    given = {name: getattr(config, name) for name in config.model_fields_set}
+    return {**defaults, **given, **fields}

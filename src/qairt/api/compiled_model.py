@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
-from qairt._calls.shipping import prepare_for_saving
+from qairt._accuracy.shipping import prepare_for_saving
 from qairt._compiler.artifact import Artifact
+from qairt._compiler.description import describe_model
 from qairt._compiler.storage import files as storage
 from qairt._core.errors import UnsupportedError, listed
 from qairt._core.findings import AppliedRepair
-from qairt._formats.manifest import Manifest
+from qairt._core.paths import destination
 from qairt._protocol.options import FileFormat
-from qairt.api._paths import destination
 from qairt.api._runnable import Runnable
 from qairt.api.configs.common import BackendType
 
@@ -20,15 +21,16 @@ __all__ = ["CompiledModel"]
 class CompiledModel(Runnable):
     """A QNN context binary with one or more graphs, or a model with some nodes on the CPU."""
 
-    _saved_manifest: Manifest
+    _saved: Artifact | None = None
 
     @property
     def _artifact(self) -> Artifact:
-        assert isinstance(self._runner.model, Artifact)
-        return self._runner.model
+        assert isinstance(self._model, Artifact)
+        return self._model
 
     @property
     def backend(self) -> BackendType:
+        """The backend that it was compiled for."""
         return BackendType(self._artifact.manifest.backend.name)
 
     @property
@@ -39,6 +41,7 @@ class CompiledModel(Runnable):
 
     @property
     def sdk_version(self) -> str | None:
+        """The QNN SDK that compiled it. A device needs this release or a newer one."""
         return self._artifact.manifest.sdk_version
 
     @property
@@ -52,10 +55,18 @@ class CompiledModel(Runnable):
         return [repair for graph in self._artifact.manifest.graphs for repair in graph.repairs]
 
     def save(self, path: str | os.PathLike[str], *, verify: bool = True) -> Path:
-        """Write a `.bin`, with its manifest beside it, or an EPContext `.onnx`. Gives the path.
+        """Write a `.bin`, with its manifest beside it, or an EPContext `.onnx`.
 
-        A model with samples or calibration data is first verified on them, unless `verify` is
-        False. If it gets one wrong, `AccuracyError` is raised and nothing is written.
+        Args:
+            path: The file, or a folder for `<name>.bin`.
+            verify: Whether a model with samples or calibration data first runs on them.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            AccuracyError: It gets a sample wrong. Nothing is written.
+            QairtError: The format cannot hold this model, or the file cannot be written.
         """
         artifact = self._artifact
         advice = "For a .dlc, save the model before it is compiled."
@@ -69,5 +80,9 @@ class CompiledModel(Runnable):
         write = storage.save_ep_context if is_onnx else storage.save_with_manifest
         checked = prepare_for_saving(artifact, verify)
         write(checked, file)
-        self._saved_manifest = checked.manifest
+        self._saved = checked
         return file
+
+    def describe(self) -> dict[str, Any]:
+        """Give what `qairt inspect` shows. After `save`, it has the file's limits and verdicts."""
+        return describe_model(self._saved or self._model)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._calls.shipping import prepare_for_saving
+from qairt._accuracy.shipping import prepare_for_saving
 from qairt._compiler.compilation import lower_source
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._compiler.storage import files as storage
 from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError
-from qairt.api._paths import destination
+from qairt._core.paths import destination
 from qairt.api._runnable import Runnable
 
 __all__ = ["Model"]
@@ -24,13 +24,13 @@ class Model(Runnable):
     @property
     def name(self) -> str:
         """The file's stem, unless set. `compile` names the graph after it."""
-        return self._runner.model.name
+        return self._model.name
 
     @name.setter
     def name(self, name: str) -> None:
         if not isinstance(name, str) or not name or "\0" in name:
             raise ArgumentError(f"A model's name must be some text, not {name!r}.")
-        model = self._runner.model
+        model = self._model
         if not isinstance(model, Source) and len(graphs := model.manifest.graphs) == 1:
             manifest = replace(model.manifest, graphs=(graphs[0].renamed(name),))
             model = replace(model, manifest=manifest)
@@ -40,12 +40,22 @@ class Model(Runnable):
     @property
     def quantization_report(self) -> dict[str, Any] | None:
         """How `convert` quantized the model; None if it did not."""
-        model = self._runner.model
+        model = self._model
         return (model.report or None) if isinstance(model, Source) else None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write a `.dlc`, with its manifest beside it, or an `.onnx`. Returns the file's path."""
-        model = self._runner.model
+        """Write a `.dlc`, with its manifest beside it, or an `.onnx`.
+
+        Args:
+            path: The file, or a folder for `<name>.dlc`.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            QairtError: The model cannot be lowered to a DLC, or the file cannot be written.
+        """
+        model = self._model
         advice = "For a .bin, save what qairt.compile(model) returns."
         file = destination(path, self.name, (".dlc", ".onnx"), advice)
         if file.suffix.lower() == ".dlc":

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._protocol.errors import EngineError
 from qairt._worker.ort_providers import attach
-from qairt.providers._resolve import Options, resolved
+from qairt.api._providers.resolve import Options, resolved
 
 if TYPE_CHECKING:
     import onnxruntime

@@ -11,9 +11,12 @@ from qairt._protocol.scratch import scratch_folder
 from qairt._worker.ort_providers import PROVIDERS, check_starts
 
 _SECONDS_TO_START = 120
+_SCRIPT = f"from {__name__} import write_answers; write_answers()"
 
 
 class Availability(NamedTuple):
+    """Whether one provider works here."""
+
     name: str
     long_name: str
     available: bool
@@ -22,8 +25,8 @@ class Availability(NamedTuple):
     reason: str | None = None
 
 
-def survey() -> list[Availability]:
-    """One entry for each provider."""
+def list_providers() -> list[Availability]:
+    """Start each provider, and say what it runs on or why it cannot run. This takes seconds."""
     found: list[Availability] = []
     while remaining := list(PROVIDERS)[len(found) :]:
         answers, ending = _ask_a_process(remaining)
@@ -31,7 +34,9 @@ def survey() -> list[Availability]:
         if len(answers) < len(remaining):
             culprit = remaining[len(answers)]
             found.append(
-                _missing(culprit, f"A test of it {ending}. Reinstall its package and its driver.")
+                _mark_missing(
+                    culprit, f"A test of it {ending}. Reinstall its package and its driver."
+                )
             )
     return found
 
@@ -41,7 +46,7 @@ def _ask_a_process(names: list[str]) -> tuple[list[Availability], str]:
     with scratch_folder() as folder:
         answers = Path(folder, "answers")
         answers.touch()
-        command = [sys.executable, "-P", "-m", __name__, str(answers), *names]
+        command = [sys.executable, "-P", "-c", _SCRIPT, str(answers), *names]
         try:
             status = subprocess.run(
                 command, capture_output=True, timeout=_SECONDS_TO_START, check=False
@@ -53,7 +58,7 @@ def _ask_a_process(names: list[str]) -> tuple[list[Availability], str]:
     return [Availability(*json.loads(line)) for line in lines], ending
 
 
-def _missing(name: str, reason: str) -> Availability:
+def _mark_missing(name: str, reason: str) -> Availability:
     return Availability(PROVIDERS[name].short_name, name, available=False, reason=reason)
 
 
@@ -61,11 +66,12 @@ def _test(name: str) -> Availability:
     try:
         adapter = check_starts(name, {})
     except EngineError as error:
-        return _missing(name, str(error))
+        return _mark_missing(name, str(error))
     return Availability(PROVIDERS[name].short_name, name, True, adapter.name, adapter.software)
 
 
-if __name__ == "__main__":
+def write_answers() -> None:
+    """Test the providers that this process's arguments name, after the file for the answers."""
     for provider in sys.argv[2:]:
         answer = _test(provider)
         with Path(sys.argv[1]).open("a", encoding="utf-8") as file:

@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError
 from qairt._worker.ort_providers import QNN
+from qairt.api._providers.options import PerformanceMode, QnnOptions, as_text
+from qairt.api._providers.resolve import backend_of, long_name, typed
 from qairt.api.configs._soc import chip_of, one_soc
-from qairt.providers._options import PerformanceMode, QnnOptions, as_text
-from qairt.providers._resolve import backend_of, long_name, typed
 
 if TYPE_CHECKING:
     from qairt.api.executor.execution_config import ExecutionConfig
@@ -60,7 +60,7 @@ _REASONS = {
 
 
 def to_qnn_options(config: "ExecutionConfig") -> tuple[QnnOptions, dict[str, str]]:
-    """The options that mean what `config` does, and its fields that have none, with the reason."""
+    """Give the options that mean what `config` does, and its fields that have none, with why."""
     from qairt.api.executor.execution_config import ExecutionConfig
 
     if not isinstance(config, ExecutionConfig):
@@ -111,7 +111,7 @@ def to_qnn_options(config: "ExecutionConfig") -> tuple[QnnOptions, dict[str, str
 
 
 def _ask_for_all_vtcm(options: dict[str, str], left_out: dict[str, str]) -> None:
-    """In a graph config 0 asks for all the VTCM, but to the provider it means "not set"."""
+    """Name the VTCM's size: to the provider, a graph config's 0 would mean "not set"."""
     del options["vtcm_mb"]
     size = "soc_model" in options and resolve_chip(soc_model=int(options["soc_model"])).vtcm_mb
     if size:
@@ -136,7 +136,7 @@ def _changed_fields(config: BaseModel, prefix: str = "") -> Iterator[tuple[str, 
 def to_execution_config(
     provider_options: Mapping[str, object] | QnnOptions, graph_name: str | None = None
 ) -> tuple["ExecutionConfig", dict[str, str]]:
-    """The config that means what these options do, and the keys that have none, with the reason.
+    """Give the config that means what these options do, and the keys that have none, with why.
 
     A config holds VTCM size and optimization level for each graph, so they need `graph_name`.
     """

@@ -7,14 +7,14 @@ from pathlib import Path
 from qairt._accuracy.compare.plot import Series, plot
 from qairt._accuracy.compare.report import (
     STAGE_TITLES,
-    Comparison,
     Difference,
+    Findings,
     decibels,
     describe_slice,
 )
 
 
-def page(report: Comparison) -> str:
+def page(report: Findings) -> str:
     style = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
     notes = "".join(f"<p>{escape(note)}</p>" for note in report.notes)
     return f"""<!doctype html>
@@ -35,7 +35,7 @@ def page(report: Comparison) -> str:
 
 
 def _table(
-    report: Comparison,
+    report: Findings,
     label: str,
     names: Sequence[str],
     figures: Sequence[str],
@@ -69,7 +69,7 @@ def _row(label: str, names: Sequence[str], figures: Iterable[Sequence[str]], wro
     return f'<tr id="{label}"{marked}>{cells}{"".join(map(_cells, figures))}</tr>\n'
 
 
-def _outputs(report: Comparison) -> str:
+def _outputs(report: Findings) -> str:
     rows = (
         _row(
             f"output-{index}",
@@ -83,7 +83,7 @@ def _outputs(report: Comparison) -> str:
     return "<h2>Outputs</h2>" + _table(report, "outputs", ["Output"], figures, rows)
 
 
-def _drift(report: Comparison) -> str:
+def _drift(report: Findings) -> str:
     plots = "".join(
         f"<h3>{escape(output.name)}</h3>"
         + plot([Series(STAGE_TITLES[s], f"{s} line", db) for s, db in output.drift.items()], "Step")
@@ -96,7 +96,7 @@ def _drift(report: Comparison) -> str:
     )
 
 
-def _layers(report: Comparison) -> str:
+def _layers(report: Findings) -> str:
     layers = report.layers
     if not layers:
         return ""

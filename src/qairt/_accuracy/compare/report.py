@@ -1,14 +1,9 @@
 """What `qairt.compare` found."""
 
-import json
 import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from qairt._core.atomic import write_atomically
-from qairt._core.errors import ArgumentError
 from qairt._core.metrics import Slice
 
 QUANTIZED, HTP = "quantized", "HTP"
@@ -32,6 +27,8 @@ class Difference(NamedTuple):
 
 
 class OutputComparison(NamedTuple):
+    """One output's error in each stage."""
+
     name: str
     stages: dict[str, Difference]
     drift: dict[str, list[float]]
@@ -55,8 +52,8 @@ class LayerComparison(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
-    """Each stage, "quantized" (on the CPU) and "HTP", against the float model on the CPU."""
+class Findings:
+    """The errors of a model's outputs and layers in each stage, and what follows from them."""
 
     model: str
     chipset: str | None
@@ -96,7 +93,7 @@ class Comparison:
                 found += (
                     f" It starts at {decibels(steps[0])} dB and ends at {decibels(steps[-1])} dB."
                 )
-            found += " No single layer is to blame." * bool(self.layers)
+            found += " No single layer is to blame." if self.layers else ""
         noisiest = min(self.layers, key=lambda item: item.own[HTP].sqnr_db, default=None)
         if noisiest is None or noisiest.own[HTP].sqnr_db == math.inf:
             return found
@@ -104,7 +101,7 @@ class Comparison:
         return f"{found} The noisiest layer is {noisiest.name!r}, at {own} dB of its own."
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, which has no infinity: that is the text "inf" or "-inf"."""
+        """Give plain values for JSON, where infinity is the text "inf" or "-inf"."""
         first = self.first_wrong_layer
         return vars(self) | {
             "ok": self.ok,
@@ -130,36 +127,6 @@ class Comparison:
                 for layer in self.layers
             ],
         }
-
-    def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        from qairt._accuracy.compare.page import page
-
-        return page(self)
-
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write an .html page or a .json file."""
-        target = report_path(path)
-        is_json = target.suffix.lower() == ".json"
-        text = json.dumps(self.to_dict(), indent=2) + "\n" if is_json else self.to_html()
-        write_atomically(target, text.encode())
-        return target
-
-    def __str__(self) -> str:
-        from qairt._accuracy.compare.text import as_text
-
-        return as_text(self)
-
-    def __repr__(self) -> str:
-        return f"<Comparison of {self.title}. {self.summary}>"
-
-
-def report_path(path: str | os.PathLike[str]) -> Path:
-    if Path(path).suffix.lower() not in (".html", ".htm", ".json"):
-        raise ArgumentError(
-            f"Cannot save a comparison as '{path}'. End the name in .html or .json."
-        )
-    return Path(path)
 
 
 def decibels(value: float) -> str:

@@ -11,7 +11,7 @@ from rich.text import Text
 from qairt._accuracy.compare.report import (
     HTP,
     QUANTIZED,
-    Comparison,
+    Findings,
     LayerComparison,
     decibels,
     describe_slice,
@@ -37,7 +37,7 @@ def _add(table: Table, cells: Sequence[str], wrong: bool) -> None:
     table.add_row(first, *map(Text, cells[1:]))
 
 
-def _outputs(report: Comparison) -> Table:
+def _outputs(report: Findings) -> Table:
     table = _table(["Output", "Stage"], ["SQNR dB", "Largest error", "Worst slice dB"])
     for output in report.outputs.values():
         for stage, (sqnr_db, largest, worst) in output.stages.items():
@@ -46,7 +46,7 @@ def _outputs(report: Comparison) -> Table:
     return table
 
 
-def _drift(report: Comparison) -> Table:
+def _drift(report: Findings) -> Table:
     count = min(report.samples, _DRIFT_COLUMNS)
     shown = [index * (report.samples - 1) // max(count - 1, 1) for index in range(count)]
     table = _table(["SQNR dB at step", "Stage"], [str(step) for step in shown])
@@ -56,7 +56,7 @@ def _drift(report: Comparison) -> Table:
     return table
 
 
-def _layers(report: Comparison, layers: Sequence[LayerComparison]) -> Table:
+def _layers(report: Findings, layers: Sequence[LayerComparison]) -> Table:
     titles = {QUANTIZED: "Quant.", HTP: "HTP"}
     figures = [f"{titles[stage]}\n{kind} dB" for stage in report.stages for kind in ("all", "own")]
     table = _table(["Layer", "Operator"], [*figures, "Largest\nown error", "Worst own\nslice dB"])
@@ -80,7 +80,7 @@ def _worst(layers: Sequence[LayerComparison], count: int | None) -> list[LayerCo
     return [layers[index] for index in sorted(sorted(range(len(layers)), key=rank)[:count])]
 
 
-def as_text(report: Comparison, most_layers: int | None = None, width: int | None = None) -> str:
+def as_text(report: Findings, most_layers: int | None = None, width: int | None = None) -> str:
     """Without a `width`, no line is wrapped."""
     parts: list[Table | Text] = [Text(report.title), _outputs(report)]
     if any(output.drift for output in report.outputs.values()):

@@ -15,8 +15,9 @@ from qairt.api.common.backends.htp_mcp.config import (
     HtpMcpDeviceConfig,
     HtpMcpGraphConfig,
 )
+from qairt.api.configs._backend import get_backend_spec
 from qairt.api.configs._profiling import ProfilingLevel, ProfilingOption
-from qairt.api.configs._soc import DspArchitecture, chip_of, one_soc
+from qairt.api.configs._soc import DspArchitecture, find_one_chip
 
 __all__ = ["CompileConfig"]
 
@@ -59,7 +60,8 @@ class CompileConfig(BackendConfig):
 
     def _follow_the_chip(self) -> None:
         given = "device_custom_configs" in self.model_fields_set and self.device_custom_configs
-        if self.backend == "HTP" and not given and self._filled_for != self.soc_details:
+        per_chip = get_backend_spec(self.backend).per_chip
+        if per_chip and not given and self._filled_for != self.soc_details:
             self.__dict__["device_custom_configs"] = self._devices()
             self._filled_for = self.soc_details
 
@@ -67,7 +69,7 @@ class CompileConfig(BackendConfig):
         if self.soc_details is None:
             return None
         try:
-            chip = chip_of(one_soc(self.soc_details))
+            chip = find_one_chip(self.soc_details)
         except QairtError:
             # `compile` says what is wrong with a spec that parses but cannot be compiled for.
             return None

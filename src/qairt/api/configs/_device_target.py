@@ -1,4 +1,4 @@
-"""From a `Device` to the target that runs on it."""
+"""From a device's description to the target that runs on it."""
 
 import os
 import platform
@@ -14,7 +14,6 @@ from qairt.api.configs._device_types import (
     DevicePlatformType,
     RemoteDeviceIdentifier,
 )
-from qairt.api.configs.device import Device
 
 _SYSTEMS = {
     DevicePlatformType.ANDROID: System.ANDROID,
@@ -32,8 +31,8 @@ _HOST_TYPES = {
 }
 
 
-def adb_address(identifier: RemoteDeviceIdentifier | None) -> AdbAddress:
-    """What the identifier leaves open comes from adb's own variables."""
+def make_adb_address(identifier: RemoteDeviceIdentifier | None) -> AdbAddress:
+    """Complete an identifier from adb's own variables."""
     parts = identifier or RemoteDeviceIdentifier()
     port = os.environ.get("ANDROID_ADB_SERVER_PORT") or str(ADB_SERVER_PORT)
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
@@ -42,7 +41,7 @@ def adb_address(identifier: RemoteDeviceIdentifier | None) -> AdbAddress:
     return AdbAddress(serial, parts.hostname, parts.port, int(port))
 
 
-def _ssh_address(info: DeviceInfo) -> SshAddress:
+def _make_ssh_address(info: DeviceInfo) -> SshAddress:
     assert info.identifier is not None
     login = info.credentials or DeviceCredentials()
     password = login.password
@@ -58,23 +57,22 @@ def _ssh_address(info: DeviceInfo) -> SshAddress:
     )
 
 
-def target_of(device: Device) -> RemoteTarget | None:
-    """None stands for this machine. Equal devices share one target, and so one connection."""
-    info = device.info
+def find_remote_target(info: DeviceInfo) -> RemoteTarget | None:
+    """Give None for this machine. Equal devices share one target, and so one connection."""
     if info.transport == "adb":
-        return remote_target(_SYSTEMS[device.type], adb_address(info.identifier))
+        return remote_target(_SYSTEMS[info.platform_type], make_adb_address(info.identifier))
     if info.transport == "ssh":
-        return remote_target(_SYSTEMS[device.type], _ssh_address(info))
-    if _HOST_TYPES.get(host_platform()) is not device.type:
+        return remote_target(_SYSTEMS[info.platform_type], _make_ssh_address(info))
+    if _HOST_TYPES.get(host_platform()) is not info.platform_type:
         raise ArgumentError(
-            f"A {device.type.name} device without an identifier is this machine, which is "
+            f"A {info.platform_type.name} device without an identifier is this machine, which is "
             f"{platform.system()} on {platform.machine()}. Give identifier='user@hostname', or "
             "leave `device` out."
         )
     return None
 
 
-def remote_of(device: Device) -> RemoteDevice:
-    """What can be asked about the device's chip and log, be it this machine."""
-    target = target_of(device)
+def open_remote(info: DeviceInfo) -> RemoteDevice:
+    """Give what can be asked about the device's chip and log, be it this machine."""
+    target = find_remote_target(info)
     return target.device if target else RemoteDevice(host_system(), None, Settings())

@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from qairt._core.chips import Chip, find_chip, resolve_chip
 from qairt._core.errors import ArgumentError, suggest
 from qairt.api._base import AISWBaseModel, ConfigEnum
+from qairt.api.configs._backend import get_backend_spec
 
 _KEYS = ("chipset", "dsp_arch", "soc_model", "cores")
 _EXAMPLES = "Write it like 'chipset:SM8650' or 'dsp_arch:v73;soc_model:43|50'."
@@ -54,7 +55,7 @@ def chip_of(details: SocDetails) -> Chip:
 
 
 def _split_specs(text: str) -> list[dict[str, str]]:
-    """A comma, or a key that comes again, starts the next spec."""
+    """Split at each comma, and at each key that comes again."""
     specs: list[dict[str, str]] = []
     for group in text.split(","):
         spec: dict[str, str] = {}
@@ -115,9 +116,7 @@ def populate_soc_details_from_factory(soc_detail: SocDetails, backend: str = "HT
 
     The chip is found by `chipset`, else by `soc_model`, else by `dsp_arch`.
     """
-    from qairt.api.configs.common import backend_named
-
-    has_npu = backend_named(backend) not in ("CPU", "GPU", "AIC")
+    has_npu = get_backend_spec(backend).in_npu
     if soc_detail.chipset or soc_detail.soc_model:
         chip = resolve_chip(
             soc_detail.chipset, None if soc_detail.chipset else soc_detail.soc_model
@@ -147,7 +146,7 @@ def soc_details_from_str(specs_str: str) -> list[SocDetails]:
 
 
 def one_soc(details: str | SocDetails) -> SocDetails:
-    """The single chip that compiling or emulating needs."""
+    """Give the single description that compiling or emulating needs."""
     found = [details] if isinstance(details, SocDetails) else get_soc_details(details)
     if len(found) != 1:
         raise ArgumentError(
@@ -155,3 +154,7 @@ def one_soc(details: str | SocDetails) -> SocDetails:
             "Name one chip, and compile once for each."
         )
     return found[0]
+
+
+def find_one_chip(details: str | SocDetails) -> Chip:
+    return chip_of(one_soc(details))

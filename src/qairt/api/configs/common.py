@@ -6,11 +6,10 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
-from qairt._calls.result import ExecutionResult
-from qairt._core.backends import BACKENDS
-from qairt._core.errors import ArgumentError, suggest
 from qairt._core.tensors import Array
+from qairt._runtime.result import ExecutionResult
 from qairt.api._base import AISWBaseModel, ConfigEnum, lowercase
+from qairt.api.configs._backend import BackendType
 from qairt.api.configs._soc import DspArchitecture
 
 __all__ = [
@@ -27,53 +26,6 @@ _GraphInputs: TypeAlias = (
     Array | Mapping[str, Array] | Sequence[Array | Mapping[str, Array]] | str | os.PathLike[str]
 )
 ExecutionInputData: TypeAlias = _GraphInputs | Mapping[str, _GraphInputs]
-
-
-class BackendType(ConfigEnum):
-    """What executes a model."""
-
-    AIC = "AIC"
-    CPU = "CPU"
-    GPU = "GPU"
-    HTP = "HTP"
-    HTP_MCP = "HTP_MCP"
-    LPAI = "LPAI"
-
-    @property
-    def id(self) -> int:
-        """QNN's number for the backend."""
-        return BACKENDS[self.value].qnn_id
-
-    @staticmethod
-    def backend_to_id(backend_str: str) -> int:
-        return backend_named(backend_str).id
-
-    @classmethod
-    def from_id(cls, backend_id: int) -> "BackendType":
-        for backend in cls:
-            if backend.id == backend_id:
-                return backend
-        known = ", ".join(f"{spec.qnn_id} ({spec})" for spec in BACKENDS.values())
-        raise ArgumentError(f"No backend has the id {backend_id!r}. Expected one of: {known}.")
-
-    @staticmethod
-    def is_valid_backend(backend_str: str) -> bool:
-        return BackendType._missing_(backend_str) is not None
-
-    @classmethod
-    def offline_preparable_backends(cls) -> "list[BackendType]":
-        return [cls.HTP, cls.HTP_MCP, cls.AIC]
-
-    @classmethod
-    def quantizable_backends(cls) -> "list[BackendType]":
-        return [cls.CPU, cls.HTP, cls.HTP_MCP, cls.LPAI]
-
-
-def backend_named(name: object) -> BackendType:
-    backend = BackendType._missing_(name)
-    if backend is None:
-        raise ArgumentError(f"Unknown backend {name!r}. {suggest(name, BACKENDS)}")
-    return backend
 
 
 class PerfProfile(ConfigEnum):

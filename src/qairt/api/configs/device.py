@@ -75,16 +75,17 @@ class Device(AISWBaseModel):
 
     @property
     def info(self) -> DeviceInfo:
+        """The identifier in parts, with the transport that it stands for."""
         return describe(self.type, self.identifier, self.credentials)
 
     def get_chipset(self) -> str:
         """Ask the device for its chipset, such as "SM8650"."""
-        from qairt.api.configs._device_target import remote_of
+        from qairt.api.configs._device_target import open_remote
 
-        return remote_of(self).chipset()
+        return open_remote(self.info).chipset()
 
     def get_log(self, **kwargs: Any) -> bytes:
-        """The device's log: logcat, the journal or dmesg, slog2info, or the Windows event log.
+        """Read the device's log: logcat, the journal or dmesg, slog2info, or the event log.
 
         Args:
             date_range: {"start": ..., "end": ...}, as datetimes or ISO text; either may be absent.
@@ -93,10 +94,10 @@ class Device(AISWBaseModel):
             use_device_time_hint: on Android, have logcat leave out what precedes the start.
         """
         from qairt._targets.remote.logs import LogQuery
-        from qairt.api.configs._device_target import remote_of
+        from qairt.api.configs._device_target import open_remote
 
         query = LogQuery.from_keywords(kwargs)
-        return remote_of(self).log(query)
+        return open_remote(self.info).log(query)
 
 
 def log_device_output(

@@ -14,9 +14,9 @@ from qairt._compiler.conversion import Rewritten, derive
 from qairt._compiler.source import Source, arrays_key
 from qairt._core.digests import file_digest
 from qairt._core.errors import AccuracyWarning, ArgumentError, listed, warn
+from qairt._core.tensors import copy_values
 from qairt._formats.encodings import read_encodings
 from qairt._quantization.recipe import Method, Recipe, Sample
-from qairt._runtime.inputs import detached
 from qairt.api._base import AISWBaseModel, lowercase
 from qairt.api.converter._dataset import read_samples, rereadable
 
@@ -126,7 +126,9 @@ def quantized(
         file_key = None if encodings is None else file_digest(Path(encodings))
         result = derive(source, ("quantize", recipe, data_key, file_key), rewrite)
         # With `state`, only the first sample has every input.
-        first = [detached(sample.inputs) for sample in itertools.islice(samples(), _KEPT_SAMPLES)]
+        first = [
+            copy_values(sample.inputs) for sample in itertools.islice(samples(), _KEPT_SAMPLES)
+        ]
     _warn_about(result.report)
     whole = [sample for sample in first if len(sample) == len(source.spec.inputs)]
     return replace(result, calibration_samples=whole)

@@ -13,31 +13,29 @@ import numpy as np
 
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, listed
-from qairt._core.tensors import Array, GraphSpec, TensorSpec
+from qairt._core.tensors import Array, GraphSpec, TensorSpec, copy_values
 from qairt._formats.input_files import IMAGE_SUFFIXES, read_input_file
 from qairt._protocol.scratch import scratch_folder
 from qairt._quantization.recipe import Sample
-from qairt._runtime.feedback import Feedback
-from qairt._runtime.inputs import InputForm, detached
+from qairt._runtime.inputs import Signature
+from qairt._runtime.state import require_state_names
 
 _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".raw", ".bin"}
 
 
 def read_samples(dataset: Any, spec: GraphSpec, state: Mapping[str, str]) -> Iterator[Sample]:
     """The first sample has every input: state that it does not give starts at zero."""
-    form = InputForm(spec)
-    # Checks the names.
-    Feedback(state, form)
-    data = form.without(state.values())
-    names = [tensor.name for tensor in data.tensors]
+    form = Signature(spec)
+    require_state_names(state, spec)
+    data = form.drop(state.values())
     count = 0
     for file, item in _items(dataset, data):
         where = f" ({file})" if file else ""
         try:
-            named = form.by_name(_read_file(file, data) if file else item, names)
-            given = form.without(set(state.values()) - named.keys())
+            named = data.name_inputs(_read_file(file, data) if file else item)
+            given = form.drop(set(state.values()) - named.keys())
             for arrays in _unstacked(named, spec):
-                inputs = given.checked(arrays)
+                inputs = given.check(arrays)
                 zeros = {} if count else _zero_state(spec, inputs)
                 yield Sample(f"sample {count}{where}", inputs | zeros)
                 count += 1
@@ -52,7 +50,9 @@ def read_samples(dataset: Any, spec: GraphSpec, state: Mapping[str, str]) -> Ite
 
 def with_samples(source: Source, dataset: Any) -> Source:
     """`source` with typical inputs, on which repairs and checks measure ranges."""
-    return source.with_samples([detached(s.inputs) for s in read_samples(dataset, source.spec, {})])
+    return source.with_samples(
+        [copy_values(s.inputs) for s in read_samples(dataset, source.spec, {})]
+    )
 
 
 @contextlib.contextmanager
@@ -87,7 +87,7 @@ def _zero_state(spec: GraphSpec, given: Mapping[str, Array]) -> dict[str, Array]
     return {tensor.name: np.zeros(tensor.fixed_shape, tensor.dtype) for tensor in missing}
 
 
-def _items(dataset: Any, form: InputForm) -> Iterator[tuple[Path | None, Any]]:
+def _items(dataset: Any, form: Signature) -> Iterator[tuple[Path | None, Any]]:
     """Each item, or else the file that holds it."""
     are_paths = isinstance(dataset, list | tuple) and all(map(_is_path, dataset))
     several = are_paths or (form.is_several(dataset) and not _is_path(dataset))
@@ -99,7 +99,7 @@ def _items(dataset: Any, form: InputForm) -> Iterator[tuple[Path | None, Any]]:
         elif Path(item).suffix.lower() in _SAMPLE_SUFFIXES:
             yield Path(item), None
         else:
-            yield from ((None, line) for line in form.items(item))
+            yield from ((None, line) for line in form.iterate(item))
 
 
 def _is_path(item: object) -> bool:
@@ -121,7 +121,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(files, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))
 
 
-def _read_file(path: Path, form: InputForm) -> Any:
+def _read_file(path: Path, form: Signature) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return _read_npz(path)

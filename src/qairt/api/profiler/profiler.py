@@ -6,8 +6,8 @@ from typing import Any, Self, TypeVar
 
 from qairt._core.errors import ArgumentError, suggest
 from qairt.api._base import ConfigEnum
+from qairt.api._recording import ACTIVE, Recording
 from qairt.api.configs._profiling import ProfilingData, ProfilingLevel, ProfilingOption
-from qairt.api.profiler._active import ACTIVE, Recording
 from qairt.api.profiler.report import EventType, ProfilerEvent, ProfilingReport, ReportGenerator
 
 __all__ = ["Profiler"]
@@ -54,12 +54,12 @@ class Profiler:
         self._events.append(ProfilerEvent(self._prefix + name, kind, data))
 
     def get_events(self, type: str | EventType | None = None) -> list[ProfilerEvent]:
-        """The events in order, or those of one type."""
+        """Give the events in order, or those of one type."""
         kind = EventType._missing_(type) or type
         return [event for event in self._events if kind in (None, event.type)]
 
     def get_event(self, event_id: int = -1) -> ProfilerEvent:
-        """An event by its position; the last by default."""
+        """Give an event by its position, by default the last. Raises if there is none."""
         self._require_events()
         if not -len(self._events) <= event_id < len(self._events):
             raise ArgumentError(
@@ -69,9 +69,11 @@ class Profiler:
         return self._events[event_id]
 
     def generate_report(self, event_id: int = -1) -> ProfilingReport:
+        """Make the report of an event, by default the last. Raises if there is none."""
         return self._generator.generate_report(self.get_event(event_id))
 
     def generate_reports(self) -> list[ProfilingReport]:
+        """Make a report of each event. Raises if there is none."""
         self._require_events()
         return [self._generator.generate_report(event) for event in self._events]
 
@@ -88,7 +90,8 @@ def _settings(context: Mapping[str, Any]) -> tuple[ProfilingLevel, ProfilingOpti
         raise ArgumentError(
             f"The Profiler's context is {context!r}. Expected a dict like {{'level': 'detailed'}}."
         )
-    for key in context.keys() - {"level", "option"}:
+    if unknown := context.keys() - {"level", "option"}:
+        key = unknown.pop()
         raise ArgumentError(
             f"The Profiler's context has no key {key!r}. {suggest(key, ('level', 'option'))}"
         )

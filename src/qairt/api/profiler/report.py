@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from qairt._core.atomic import write_atomically
 from qairt._core.errors import ArgumentError
+from qairt._core.paths import require_ending
 from qairt._profiling.summary import summarize
 from qairt._profiling.text import as_csv, as_dict, as_text
 from qairt._profiling.trace import as_trace
@@ -15,16 +16,10 @@ from qairt.api.configs._profiling import ProfilingData
 
 __all__ = ["EventType", "OpTraceReport", "ProfilerEvent", "ProfilingReport", "ReportGenerator"]
 
-_FORMAT_OF_ENDING = {
-    ".trace.json": "trace",
-    ".trace": "trace",
-    ".json": "json",
-    ".csv": "csv",
-    ".txt": "table",
-}
-
 
 class EventType(ConfigEnum):
+    """What an event measured."""
+
     COMPILE = "compile"
     EXECUTE = "execute"
 
@@ -55,17 +50,17 @@ class ProfilingReport:
         return as_dict(self._profile, self._graphs)
 
     def table(self, top: int | None = None) -> str:
-        """Aligned text. With `top`, all but that many of the costliest nodes share one row."""
+        """Give aligned text. With `top`, all but that many of the costliest nodes share a row."""
         return as_text(self._profile, self._graphs, top)
 
     def dump(self, path: str | os.PathLike[str]) -> Path:
-        """Write a `.json`, `.csv` or `.txt` file, or a Chrome trace as `.trace.json`."""
-        match _format_of(path):
-            case "trace":
+        """Write a `.json`, `.csv` or `.txt` file, or a Chrome `.trace.json`. Returns the path."""
+        match require_ending(path, "report"):
+            case ".trace.json" | ".trace":
                 text = json.dumps(as_trace(self._profile, self._graphs))
-            case "json":
+            case ".json":
                 text = json.dumps(self.data, indent=2)
-            case "csv":
+            case ".csv":
                 text = as_csv(self._profile, self._graphs)
             case _:
                 text = self.table()
@@ -91,20 +86,10 @@ class ReportGenerator:
     """Makes a report of an event. Give a `Profiler` a subclass to get reports of your own."""
 
     def generate_report(self, event: ProfilerEvent) -> ProfilingReport:
+        """Make the report. Raises a `QairtError` unless the event holds `ProfilingData`."""
         if not isinstance(event.data, ProfilingData):
             raise ArgumentError(
                 f"The event {event.name!r} holds a {type(event.data).__name__}, and reports are "
                 "made of ProfilingData. Pass the Profiler a report_generator that reads it."
             )
         return (OpTraceReport if event.data.option == "optrace" else ProfilingReport)(event.data)
-
-
-def _format_of(path: str | os.PathLike[str]) -> str:
-    name = Path(path).name.lower()
-    for ending, kind in _FORMAT_OF_ENDING.items():
-        if name.endswith(ending):
-            return kind
-    raise ArgumentError(
-        f"The name {path} does not tell a report's format. End it with .json, .csv or .txt, or "
-        "with .trace.json for a Chrome trace."
-    )

@@ -1,8 +1,9 @@
 """The backend-extension JSON of the backends whose options exist in no other form."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from qairt._core.backends import AIC, HTP_MCP, LPAI, BackendSpec
 from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt.api.common.backends.aic.config import AicConfigHelper
 from qairt.api.common.backends.htp_mcp.config import (
@@ -11,28 +12,42 @@ from qairt.api.common.backends.htp_mcp.config import (
     HtpMcpDeviceConfig,
     HtpMcpGraphConfig,
 )
-from qairt.api.configs._soc import chip_of, one_soc
+from qairt.api.configs._soc import find_one_chip
 
 _Config = TypeVar("_Config")
+HTP_FIELDS = ("graph_custom_configs", "device_custom_configs", "context_custom_configs")
 
 
-def extension_of(backend: str, config: object, graph_names: Sequence[str]) -> dict[str, object]:
-    """The JSON for the MCP, AIC or LPAI options of a CompileConfig or an ExecutionConfig."""
-    if backend == "AIC":
-        return AicConfigHelper.to_backend_extension_dict(
-            getattr(config, "compiler_custom_configs", None),
-            getattr(config, "runtime_custom_config", None),
-            graph_names,
-        )
-    if backend == "HTP_MCP":
-        return _htp_mcp(config, graph_names)
-    if backend == "LPAI":
-        return _lpai(config)
-    return {}
+class Dialect(NamedTuple):
+    """How one backend takes a CompileConfig or an ExecutionConfig."""
+
+    fields: tuple[str, ...]
+    """The config's fields that it reads."""
+    write: Callable[[object, Sequence[str]], dict[str, Any]]
+    """Makes its JSON of a config and the names of the graphs."""
 
 
-def _htp_mcp(config: object, graph_names: Sequence[str]) -> dict[str, Any]:
-    graphs = _entries(config, "graph_custom_configs", HtpMcpGraphConfig)
+def extension_of(
+    backend: BackendSpec, config: object, graph_names: Sequence[str]
+) -> dict[str, object]:
+    """Make a backend's JSON; it is empty for a backend whose options the C API takes."""
+    return DIALECTS[backend].write(config, graph_names) if backend in DIALECTS else {}
+
+
+def is_in_dialect(backend: BackendSpec, field: str) -> bool:
+    return backend in DIALECTS and field in DIALECTS[backend].fields
+
+
+def _write_aic(config: object, graph_names: Sequence[str]) -> dict[str, Any]:
+    return AicConfigHelper.to_backend_extension_dict(
+        getattr(config, "compiler_custom_configs", None),
+        getattr(config, "runtime_custom_config", None),
+        graph_names,
+    )
+
+
+def _write_htp_mcp(config: object, graph_names: Sequence[str]) -> dict[str, Any]:
+    graphs = _get_entries(config, "graph_custom_configs", HtpMcpGraphConfig)
     for graph in graphs:
         if graph.name not in graph_names:
             raise ArgumentError(
@@ -40,13 +55,13 @@ def _htp_mcp(config: object, graph_names: Sequence[str]) -> dict[str, Any]:
                 f"{suggest(graph.name, graph_names)}"
             )
     return HtpMcpConfigHelper.to_backend_extension_dict(
-        _entries(config, "context_custom_configs", HtpMcpContextConfig),
+        _get_entries(config, "context_custom_configs", HtpMcpContextConfig),
         graphs,
-        _entries(config, "device_custom_configs", HtpMcpDeviceConfig),
+        _get_entries(config, "device_custom_configs", HtpMcpDeviceConfig),
     )
 
 
-def _entries(config: object, field: str, expected: type[_Config]) -> list[_Config]:
+def _get_entries(config: object, field: str, expected: type[_Config]) -> list[_Config]:
     entries = list(getattr(config, field, None) or ())
     for entry in entries:
         if not isinstance(entry, expected):
@@ -57,15 +72,22 @@ def _entries(config: object, field: str, expected: type[_Config]) -> list[_Confi
     return entries
 
 
-def _lpai(config: object) -> dict[str, object]:
-    """LPAI has no config class: its one setting, the hardware version, follows from the chip."""
+def _write_lpai(config: object, _: Sequence[str]) -> dict[str, object]:
+    """Write LPAI's one setting, the hardware version, which follows from the chip."""
     details = getattr(config, "soc_details", None)
     if details is None:
         return {}
-    chip = chip_of(one_soc(details))
+    chip = find_one_chip(details)
     if chip.lpai_version is None:
         raise UnsupportedError(
             f"{chip.name} has no known LPAI hardware version. Name a chip that has one, such as "
             "SM8750 or SM8850, or leave soc_details out to take the library's default."
         )
     return {"lpai_backend": {"target_env": "adsp", "enable_hw_ver": chip.lpai_version}}
+
+
+DIALECTS = {
+    AIC: Dialect(("compiler_custom_configs", "runtime_custom_config"), _write_aic),
+    HTP_MCP: Dialect(HTP_FIELDS, _write_htp_mcp),
+    LPAI: Dialect((), _write_lpai),
+}

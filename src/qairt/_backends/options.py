@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from qairt._compiler.request import CompileOptions
-from qairt._core.backends import HTP, BackendSpec
+from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Schedule
@@ -14,6 +14,8 @@ from qairt._targets.interface import Schedule
 
 @dataclass(frozen=True)
 class RunOptions:
+    """The options of a call. `key` stands for those that decide what is loaded."""
+
     backend: BackendSpec | None = None
     """None is the model's own. With `engine.provider`, it only labels the result."""
     chip: Chip | None = None
@@ -31,6 +33,8 @@ class RunOptions:
     set_output_tensors: tuple[str, ...] = ()
     optional_outputs: Mapping[str | None, tuple[str, ...] | None] = field(default_factory=dict)
     """By graph; the key None stands for every graph."""
+    state_outputs: tuple[str, ...] = ()
+    """Outputs that feed back, and so are needed even if `optional_outputs` leaves them out."""
     native_inputs: tuple[str, ...] | bool = False
     native_outputs: bool = False
 
@@ -52,8 +56,9 @@ class RunOptions:
         return self.schedule == Schedule() and self.profiling_level is None
 
     @property
-    def compiles_for_htp(self) -> bool:
-        return self.backend is HTP and self.engine.provider is None
+    def leaves_engine_open(self) -> bool:
+        """Whether neither a provider nor a library is named."""
+        return self.engine.provider is None and self.engine.library is None
 
     @property
     def may_watch(self) -> bool:
@@ -64,3 +69,10 @@ class RunOptions:
     @functools.cached_property
     def key(self) -> str:
         return repr((self, self.schedule.repeats))
+
+    def is_native_input(self, name: str) -> bool:
+        return self.native_inputs is True or name in (self.native_inputs or ())
+
+    def get_optional_outputs(self, graph: str) -> tuple[str, ...] | None:
+        """Give the optional outputs that are wanted of a graph; None is all."""
+        return self.optional_outputs.get(graph, self.optional_outputs.get(None))

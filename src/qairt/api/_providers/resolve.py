@@ -10,10 +10,12 @@ from typing import TypeAlias, TypeVar
 
 from pydantic import ValidationError
 
+from qairt._core.backends import BACKENDS, GPU, BackendSpec
 from qairt._core.chips import Chip, resolve_chip
 from qairt._core.errors import ArgumentError, listed, suggest, warn
+from qairt._protocol.options import EngineOptions
 from qairt._worker.ort_providers import PROVIDERS, QNN
-from qairt.providers._options import QnnOptions, XnnpackOptions, as_text
+from qairt.api._providers.options import QnnOptions, XnnpackOptions, as_text
 
 Options: TypeAlias = Mapping[str, object] | QnnOptions | XnnpackOptions | None
 _Typed = TypeVar("_Typed", QnnOptions, XnnpackOptions)
@@ -27,11 +29,12 @@ _SWITCH_OF = {
     "framework_op_trace_dir": "enable_framework_op_trace",
     "profiling_file_path": "profiling_level",
 }
+_BY_LABEL = BACKENDS | {"WebGPU": GPU}
 _HTP_ONLY = ("htp_", "vtcm_", "rpc_", "udma")
 
 
 def long_name(provider: object) -> str:
-    """The name that ONNX Runtime knows, from a long or a short name in any letter case."""
+    """Give the name that ONNX Runtime knows, from a long or a short name in any letter case."""
     wanted = as_text(provider).strip().casefold()
     for name, facts in PROVIDERS.items():
         if wanted in (name.casefold(), facts.short_name.casefold()):
@@ -47,7 +50,7 @@ def long_name(provider: object) -> str:
 
 
 def resolved(provider: str, options: Options) -> tuple[str, dict[str, str]]:
-    """The provider's long name and its options as text. Warns of options that mislead."""
+    """Give the provider's long name and its options as text. Warn of options that mislead."""
     name = long_name(provider)
     if name == QNN:
         qnn = typed(QnnOptions, options)
@@ -83,7 +86,7 @@ def typed(kind: type[_Typed], options: Options) -> _Typed:
 
 
 def _nearest_key(key: str, kind: type[_Typed]) -> str:
-    """Keys are long, so a part of one (`fp16`) is a likelier slip than a misspelling."""
+    """Suggest a key. They are long, so a part of one is a likelier slip than a misspelling."""
     wholes = sorted((name for name in kind.model_fields if key.lower() in name), key=len)
     if len(key) > 2 and wholes:
         return f"Did you mean {' or '.join(map(repr, wholes[:2]))}?"
@@ -113,7 +116,7 @@ def _passed_through(label: str, options: Options) -> dict[str, str]:
 
 
 def backend_of(options: QnnOptions) -> str:
-    """`backend_type`, also where it shows only in the name of the library."""
+    """Give `backend_type`, also where it shows only in the name of the library."""
     if options.backend_path is None:
         return options.backend_type
     name = PureWindowsPath(options.backend_path).name.lower()
@@ -147,10 +150,24 @@ def _cautions(options: QnnOptions) -> Iterator[str]:
         yield f"QNN's {backend} backend ignores the HTP options {listed(idle)}. Leave them out."
 
 
-def for_a_call(
+def apply_provider(
+    provider: str, options: Options, chip: Chip | None, engine: EngineOptions
+) -> tuple[BackendSpec, Chip | None, EngineOptions]:
+    """Give the backend that a provider runs on, and a call's chip and options with its own."""
+    name, settings = resolved(provider, options)
+    label = PROVIDERS[name].short_name
+    label = backend_of(typed(QnnOptions, options)).upper() if name == QNN else label
+    backend = _BY_LABEL.get(label) or BackendSpec(label)
+    if backend.per_chip:
+        settings, chip = _join_hints(settings, chip, engine.perf_profile, engine.context_priority)
+        engine = engine._replace(perf_profile=None, context_priority="normal")
+    return backend, chip, engine._replace(provider=name, provider_options=tuple(settings.items()))
+
+
+def _join_hints(
     settings: Mapping[str, str], chip: Chip | None, perf_profile: str | None, priority: str
 ) -> tuple[dict[str, str], Chip | None]:
-    """QNN's options joined with the call's own chip and hints, and the chip that they name."""
+    """Join QNN's options with the call's hints, and give the chip that they name together."""
     for key in ("soc_model", "htp_arch"):
         if "," in settings.get(key, ""):
             raise ArgumentError(

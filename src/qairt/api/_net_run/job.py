@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-import qairt
-from qairt._cli import net_run_flags
-from qairt._cli.net_run_flags import items, names_by_graph
+from qairt._backends.options import RunOptions
 from qairt._core.atomic import write_atomically
 from qairt._core.errors import ArgumentError, listed, warn
 from qairt._core.progress import tracked
@@ -23,10 +21,12 @@ from qairt._formats.input_list import Batch, read_input_list
 from qairt._formats.profile_log import ProfileLog
 from qairt._formats.result_tree import ResultTree, file_names, writing_to
 from qairt._formats.text import read_lines
-from qairt._runtime.codec import native_input_names
-from qairt._runtime.options import RunOptions
 from qairt._runtime.record import ProfilingData, RunRecord
+from qairt._targets.local import LOCAL
 from qairt._version import __version__
+from qairt.api._load import load
+from qairt.api._net_run import flags as parsing
+from qairt.api._net_run.flags import items, names_by_graph
 from qairt.api._runnable import Runnable
 from qairt.api.profiler.report import OpTraceReport, ProfilingReport
 
@@ -51,9 +51,10 @@ class _Feed:
 
     def __init__(self, job: _Job, inputs: Sequence[TensorSpec], flags: argparse.Namespace) -> None:
         self._path, self._inputs = job.input_list, inputs
-        unconverted = native_input_names(inputs, job.options)
         self._native = {
-            tensor.name: tensor.dtype for tensor in inputs if tensor.name in unconverted
+            tensor.name: tensor.dtype
+            for tensor in inputs
+            if job.options.is_native_input(tensor.name)
         }
         self._period = 1 / flags.fps if flags.fps else 0.0
         self._next_start = -math.inf
@@ -85,7 +86,7 @@ class _Feed:
         self._kept = kept
 
     def by_line(self, index: int, outputs: Mapping[str, Array]) -> Iterator[Mapping[str, Array]]:
-        """An inference's outputs, parted as its inputs were joined."""
+        """Part an inference's outputs as its inputs were joined."""
         lines, slots = self._fills[index % len(self._fills)]
         if slots == 1:
             yield outputs
@@ -110,7 +111,7 @@ class _Feed:
 
 
 def _cache_limits(flags: argparse.Namespace) -> tuple[float, float]:
-    """How many batches, and how many bytes, may stay in memory between rounds."""
+    """Say how many batches, and how many bytes, may stay in memory between rounds."""
     sets, megabytes = flags.max_input_cache_tensor_sets, flags.max_input_cache_size_mb
     if sets is not None:
         return math.inf if sets < 0 else sets, math.inf
@@ -118,13 +119,11 @@ def _cache_limits(flags: argparse.Namespace) -> tuple[float, float]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    backend, library = net_run_flags.backend_and_library(flags.backend)
-    fields = net_run_flags.execution_fields(flags, backend)
+    backend, library = parsing.backend_and_library(flags.backend)
+    fields = parsing.execution_fields(flags, backend)
     folder = Path(flags.output_dir)
     with contextlib.ExitStack() as stack:
-        models = [
-            stack.enter_context(qairt.load(path)) for path in net_run_flags.model_paths(flags)
-        ]
+        models = [stack.enter_context(load(path)) for path in parsing.model_paths(flags)]
         jobs = _jobs(flags, models, fields, library)
         # Whatever cannot be loaded fails before anything is written.
         feeds = [_Feed(job, _loaded_inputs(job, flags), flags) for job in jobs]
@@ -175,7 +174,7 @@ def _jobs(
             "native_input_tensor_names": native.get(graph),
             "set_output_tensors": extra.get(graph),
         }
-        options = owners[graph]._options(None, own)
+        options = owners[graph]._make_options(None, own)
         if library is not None:
             options = replace(options, engine=options.engine._replace(library=str(library)))
         folder = Path(flags.output_dir, folders[graph])
@@ -184,7 +183,7 @@ def _jobs(
 
 
 def _for_model(fields: dict[str, Any], model: Runnable, graphs: Sequence[str]) -> dict[str, Any]:
-    """Leaves out what a config file says about the graphs of the other models."""
+    """Leave out what a config file says about the graphs of the other models."""
     others, own = set(graphs) - set(model.graph_names), dict(fields)
     if configs := fields.get("graph_custom_configs"):
         own["graph_custom_configs"] = [config for config in configs if config.name not in others]
@@ -198,7 +197,7 @@ def _for_model(fields: dict[str, Any], model: Runnable, graphs: Sequence[str]) -
 def _loaded_inputs(job: _Job, flags: argparse.Namespace) -> Sequence[TensorSpec]:
     limit = flags.retrieve_context_timeout and flags.retrieve_context_timeout / 1e6
     options = replace(job.options, timeout=limit)
-    return job.model._runner.load(job.graph, options, None).form.tensors
+    return job.model._judged.executor.load(job.graph, options, LOCAL).signature.tensors
 
 
 def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
@@ -208,7 +207,7 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
 
     schedule = job.options.schedule
     job.results = results = ResultTree(job.folder, job.options.native_outputs)
-    outcomes = job.model._runner.stream(feed, job.options, graph_name=job.graph, on_profile=report)
+    outcomes = job.model._judged.map(feed, job.options, [LOCAL], job.graph, on_profile=report)
     for index, outcome in enumerate(tracked(outcomes, job.graph, schedule.count)):
         if outcome.data is not None:
             for outputs in feed.by_line(index, dict(outcome)):

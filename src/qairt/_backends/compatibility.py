@@ -5,11 +5,11 @@ The emulator checks none of this, and a device says only "error 5000".
 
 import re
 
+from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import Artifact
 from qairt._core.chips import Chip
 from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt._formats.manifest import GraphManifest
-from qairt._runtime.options import RunOptions
 from qairt._targets.interface import TargetFacts
 
 _FIELDS = {
@@ -18,7 +18,7 @@ _FIELDS = {
 }
 
 
-def _release(version: str) -> tuple[int, ...]:
+def _parse_release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
@@ -27,7 +27,7 @@ def require_compatible(
 ) -> None:
     manifest, name = artifact.manifest, repr(artifact.name)
     made_with, has = manifest.sdk_version, facts.sdk_version
-    if made_with and has and _release(made_with) > _release(has):
+    if made_with and has and _parse_release(made_with) > _parse_release(has):
         remedy = (
             f"have newer libraries sent: set QAIRT_SDK_ROOT to SDK {made_with} or, for Linux and "
             "Windows, unset it and run `qairt fetch-runtime`"
@@ -74,7 +74,7 @@ def require_compatible(
 
 
 def require_unchanged(artifact: Artifact, graph: GraphManifest, options: RunOptions) -> None:
-    """A call may repeat what is fixed in a compiled model, but not ask for something else."""
+    """Refuse a call that asks for other settings than are fixed in a compiled model."""
     manifest = artifact.manifest
     graphs = {other.name: other for other in manifest.graphs}
     for wanted in options.engine.graphs:
@@ -88,9 +88,9 @@ def require_unchanged(artifact: Artifact, graph: GraphManifest, options: RunOpti
             if setting == "vtcm_mb" and value == 0 and manifest.chip:
                 value = manifest.chip.vtcm_mb or fixed
             if setting != "name" and value is not None and value != fixed:
-                raise _fixed(artifact, _FIELDS.get(setting, setting), fixed, value)
+                raise _explain_fixed(artifact, _FIELDS.get(setting, setting), fixed, value)
     if options.engine.weight_sharing and not manifest.weight_sharing:
-        raise _fixed(artifact, "weight_sharing_enabled", False, True)
+        raise _explain_fixed(artifact, "weight_sharing_enabled", False, True)
 
     outputs = {binding.source.name: binding for binding in graph.outputs}
     if options.debug and not manifest.debug:
@@ -117,7 +117,9 @@ def require_unchanged(artifact: Artifact, graph: GraphManifest, options: RunOpti
         )
 
 
-def _fixed(artifact: Artifact, setting: str, fixed: object, wanted: object) -> UnsupportedError:
+def _explain_fixed(
+    artifact: Artifact, setting: str, fixed: object, wanted: object
+) -> UnsupportedError:
     return UnsupportedError(
         f"{setting} is fixed in the compiled {artifact.name!r}, at "
         f"{'its default' if fixed is None else fixed}, and cannot be changed to {wanted} by a "

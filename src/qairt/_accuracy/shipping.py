@@ -6,16 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from qairt._accuracy.judge import find_least_sure
-from qairt._calls.runner import Runner
+from qairt._accuracy.judged import JudgedExecutor
+from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.guards.safe_ranges import add_safe_ranges
 from qairt._compiler.source import Source
 from qairt._core.errors import AccuracyError, QairtError, warn
-from qairt._core.findings import Verification
+from qairt._core.findings import Verification, find_least_sure
 from qairt._core.tensors import Array
-from qairt._protocol.options import FileFormat
-from qairt._runtime.options import RunOptions
+from qairt._targets.local import LOCAL
 
 _NEVER_RUN = Verification("skipped", "it had no samples and had never run")
 _NO_BINARY = Verification("skipped", "a DLC is not compiled yet")
@@ -24,7 +23,7 @@ _CANNOT_RUN = Verification("skipped", "it could not be verified where it was sav
 
 
 def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
-    """The artifact with each graph's origin, limits and verdict. A loaded one has them already."""
+    """Add each graph's origin, limits and verdict. A loaded artifact has them already."""
     if artifact.options is None:
         return artifact
     graphs = []
@@ -41,17 +40,17 @@ def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
 
 def _verify(artifact: Artifact, graph: str, source: Source | None) -> Verification:
     samples = _pick_samples([*source.sample_data, *source.calibration_samples] if source else [])
-    if artifact.format is FileFormat.DLC:
+    if not artifact.is_compiled:
         return _NO_BINARY
     if not samples:
         earlier = artifact.find_verified(graph)
         return Verification("passed", f"in a call; {earlier.reason}") if earlier else _NEVER_RUN
     if stored := artifact.entry.note(subject := f"verified on samples {graph}"):
         return Verification(*stored)
-    with contextlib.closing(Runner(artifact)) as runner:
+    with contextlib.closing(JudgedExecutor(artifact)) as judged:
         try:
             runs = [
-                runner.run(dict(x), RunOptions(verify="always"), None, graph).run for x in samples
+                judged.run(dict(x), RunOptions(verify="always"), LOCAL, graph).run for x in samples
             ]
         except AccuracyError as error:
             error.args = (
@@ -76,7 +75,7 @@ def _verify(artifact: Artifact, graph: str, source: Source | None) -> Verificati
 
 
 def _pick_samples(samples: Sequence[Mapping[str, Array]]) -> list[Mapping[str, Array]]:
-    """The first, the largest and the smallest: each costs a run of the emulator."""
+    """Pick the first, the largest and the smallest: each costs a run of the emulator."""
     sizes = [
         max((np.abs(a).max(initial=0) for a in sample.values() if a.dtype.kind == "f"), default=0)
         for sample in samples

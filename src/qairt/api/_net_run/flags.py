@@ -26,7 +26,6 @@ _REFUSED = {
     "graph_profiling_start_delay": "--profiling_level measures every inference.",
     "graph_profiling_num_executions": "--profiling_level measures every inference.",
 }
-_BACKENDS = ("HTP", "CPU", "GPU", "AIC", "HTP_MCP", "LPAI")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -119,10 +118,11 @@ def _parser(program: str) -> _Parser:
 
 
 def parse_flags(arguments: Sequence[str], program: str) -> argparse.Namespace:
-    """The flags, with every rule about them alone checked."""
+    """Parse the flags, and check every rule about them alone."""
     parser = _parser(program)
     flags, unknown = parser.parse_known_args(arguments or ["--help"])
-    for word in unknown[:1]:
+    if unknown:
+        word = unknown[0]
         if not word.startswith("-"):
             raise ArgumentError(f"{word!r} belongs to no flag. Put commas between a flag's values.")
         known = [f"--{name}" for name in vars(flags)]
@@ -182,7 +182,7 @@ def model_paths(flags: argparse.Namespace) -> list[str]:
 
 
 def backend_and_library(text: str) -> tuple[str, Path | None]:
-    """A library's bare name means the installed one, unless it is in the working directory."""
+    """Parse --backend. A library's bare name is the installed one, unless it lies here."""
     name = PureWindowsPath(text).name
     short = re.sub(r"^(lib)?qnn|\.(so|dll)[.\d]*$|_", "", name.lower())
     if short in ("saver", "ir"):
@@ -190,11 +190,9 @@ def backend_and_library(text: str) -> tuple[str, Path | None]:
             f"--backend {text} records calls and computes no results. To record an ONNX model's, "
             f"use `qairt run --provider QNN --provider-option backend_type={short}`."
         )
-    backend = next(
-        (known for known in _BACKENDS if BACKENDS[known].library_stem.lower() == short), None
-    )
-    if backend is None:
-        choices = [*_BACKENDS, *(library_name(BACKENDS[known].library_stem) for known in _BACKENDS)]
+    stems = {spec.library_stem.lower(): spec.name for spec in BACKENDS.values()}
+    if (backend := stems.get(short)) is None:
+        choices = [*BACKENDS, *(library_name(spec.library_stem) for spec in BACKENDS.values())]
         raise ArgumentError(
             f"--backend {text} is no known backend. {suggest(name, choices)} For a library of "
             "another name, give its backend, and its path in QAIRT_<BACKEND>_LIBRARY."
@@ -210,7 +208,7 @@ def backend_and_library(text: str) -> tuple[str, Path | None]:
 
 
 def names_by_graph(flag: str, text: str | None, graphs: Sequence[str]) -> dict[str, list[str]]:
-    """`a,b` for a single graph, `graph:a,b;graph:c`, or a .txt file that holds either."""
+    """Parse `a,b` for a single graph, `graph:a,b;graph:c`, or a .txt file that holds either."""
     if text and text.lower().endswith(".txt"):
         text = read_text(text).replace("\n", ";")
     names: dict[str, list[str]] = {}
@@ -230,7 +228,7 @@ def names_by_graph(flag: str, text: str | None, graphs: Sequence[str]) -> dict[s
 
 
 def execution_fields(flags: argparse.Namespace, backend: str) -> dict[str, Any]:
-    """The ExecutionConfig fields that hold for every graph. Flags override the config file."""
+    """Give the ExecutionConfig fields that hold for every graph. Flags beat the config file."""
     from qairt.api._backend_json import fields_from_config_file
     from qairt.api.common.backends.htp.config import HtpMemoryConfig
 
@@ -262,7 +260,7 @@ def execution_fields(flags: argparse.Namespace, backend: str) -> dict[str, Any]:
 def _set_device(fields: dict[str, Any], text: str, backend: str) -> None:
     from qairt.api.common.backends.htp.config import HtpDeviceConfig, HtpDeviceCoreConfig
 
-    if backend != "HTP":
+    if not BACKENDS[backend].per_chip:
         raise UnsupportedError(f"--device_options is for HTP, not {backend}. Leave it out.")
     device = fields.setdefault("device_custom_configs", [HtpDeviceConfig()])[0]
     for pair in items(text, ";"):

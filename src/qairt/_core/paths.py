@@ -6,6 +6,11 @@ from pathlib import Path
 
 from qairt._core.errors import ArgumentError, suggest
 
+_ENDINGS = {
+    "report": (".json", ".csv", ".txt", ".trace", ".trace.json"),
+    "comparison": (".htm", ".html", ".json"),
+}
+
 
 def as_path(path: object, expected: str) -> Path:
     if not isinstance(path, str | os.PathLike):
@@ -31,8 +36,19 @@ def readable_file(path: Path) -> Path:
     return path
 
 
+def require_ending(path: str | os.PathLike[str], what: str) -> str:
+    """Give the ending that tells in which format to save a report or a comparison."""
+    endings = _ENDINGS[what]
+    if found := [ending for ending in endings if Path(path).name.lower().endswith(ending)]:
+        return max(found, key=len)
+    raise ArgumentError(
+        f"The name {path} does not tell a {what}'s format. End it with "
+        f"{', '.join(endings[:-1])} or {endings[-1]}."
+    )
+
+
 def destination(path: object, name: str, suffixes: Sequence[str], advice: str) -> Path:
-    """The file to save to. In a folder it is `<name>` with the first suffix."""
+    """Give the file to save to. In a folder it is `<name>` with the first suffix."""
     target = as_path(path, "a path to save to")
     if target.is_dir() or not target.suffix or str(path).endswith(("/", os.sep)):
         # The name of a graph comes from a file, and must not lead out of the folder.

@@ -1,1 +1,0 @@
-"""Takes a call from its inputs to results that have been judged."""

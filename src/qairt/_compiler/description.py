@@ -1,0 +1,40 @@
+"""Describes a model in plain values."""
+
+import math
+from typing import Any
+
+from qairt._compiler.artifact import AnyModel, Artifact
+from qairt._formats.manifest import GraphManifest, spec_to_json
+
+
+def describe_model(model: AnyModel) -> dict[str, Any]:
+    chip, graphs = model.chip, [spec_to_json(graph) for graph in model.graphs.values()]
+    artifact = model if isinstance(model, Artifact) else None
+    if artifact is not None:
+        graphs = list(map(_describe_graph, artifact.manifest.graphs))
+    return {
+        "backend": model.backend.name if artifact and artifact.is_compiled else None,
+        "chipset": chip and chip.name,
+        "soc_model": chip and chip.soc_model,
+        "dsp_arch": f"v{chip.arch}" if chip and chip.arch else None,
+        "sdk_version": artifact and artifact.manifest.sdk_version,
+        "quantized": model.quantized,
+        "chosen_by_shape": model.chosen_by_shape,
+        "graphs": graphs,
+    }
+
+
+def _describe_graph(graph: GraphManifest) -> dict[str, Any]:
+    limits = {}
+    for binding in graph.inputs:
+        if ranges := [each[:2] for each in (binding.limit, binding.safe_range) if each]:
+            lows, highs = zip(*ranges, strict=True)
+            ends = (max(lows), min(highs))
+            limits[binding.source.name] = [end if math.isfinite(end) else None for end in ends]
+    return spec_to_json(graph.spec) | {
+        "settings": dict(graph.settings),
+        "cpu_nodes": list(graph.cpu_nodes),
+        "verified": graph.verified._asdict(),
+        "limits": limits,
+        "native": spec_to_json(graph.native),
+    }

@@ -1,0 +1,129 @@
+"""The run loops: each takes one graph's inputs through a schedule, and yields unjudged steps."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+from qairt._backends.options import RunOptions
+from qairt._core.tensors import Array, Values, copy_values
+from qairt._runtime import tuning
+from qairt._runtime.dispatch import Dispatcher
+from qairt._runtime.inputs import Signature
+from qairt._runtime.loaded import LoadedGraph, Step
+from qairt._runtime.restarts import Restart, make_restart
+from qairt._runtime.streams import Stream, open_streams, run_on_streams
+from qairt._targets.interface import Schedule
+
+# A batch's inputs stay in memory until its results are judged.
+_MAX_BATCH_BYTES = 512 << 20
+
+
+class Clock:
+    """The time that counts towards a `duration`."""
+
+    def __init__(self) -> None:
+        self._paused = 0.0
+
+    def read(self) -> float:
+        return perf_counter() - self._paused
+
+    def turn_back(self, reading: float) -> None:
+        """Leave out the time since an earlier reading."""
+        self._paused += self.read() - reading
+
+
+def run_steps(
+    dispatcher: Dispatcher, inputs: Any, options: RunOptions, clock: Clock
+) -> Iterator[Step]:
+    """Run an iterable of inputs, or an input list, in the way that suits the session."""
+    schedule, graph = options.schedule, dispatcher.only
+    start = make_restart(dispatcher.signature, inputs, schedule.repeats)
+    streams = options.streams
+    # An iterator may make each item from the last result, and a schedule is a measurement.
+    if streams is None and (isinstance(inputs, Iterator) or schedule.repeats):
+        streams = 1
+    if not streams and (graph is None or tuning.list_candidates(graph) == [1]):
+        streams = 1
+    in_turn = streams == 1 and options.queue_depth is None
+    if in_turn and graph is not None and graph.session.batched:
+        return _run_in_batches(graph, start, options)
+
+    def run_with(count: int, items: Iterator[Values]) -> Iterator[Step]:
+        if count == 1 and options.queue_depth is None:
+            return (run_once(dispatcher.pick(item), item, options) for item in items)
+        slots = [Stream(dispatcher.pick, number, count) for number in range(count)]
+        ahead = _detach(items, inputs)
+        isolated = graph is not None and graph.session.isolated
+        return run_on_streams(slots, ahead, options.timeout, options.queue_depth, isolated=isolated)
+
+    # Loading is not timed, so it comes first.
+    if streams and graph is not None:
+        open_streams(graph, streams)
+    if graph is None and schedule.seconds is not None:
+        for first in itertools.islice(start(), 1):
+            dispatcher.pick(first)
+    items = schedule.cycled(start, clock.read)
+    if in_turn and graph is not None and options.profiling_level is not None:
+        return _run_traced(graph, _detach(items, inputs), options)
+    if graph is not None and not streams:
+        return tuning.run_tuned(graph, items, run_with)
+    return run_with(streams or 1, items)
+
+
+def _detach(items: Iterator[Values], origin: object) -> Iterator[Values]:
+    """Make items safe to read ahead: a generator may refill its arrays."""
+    return items if isinstance(origin, list | tuple | str) else map(copy_values, items)
+
+
+def run_once(graph: LoadedGraph, inputs: Values, options: RunOptions) -> Step:
+    if options.profiling_level is None:
+        return graph.run(inputs, options.timeout)
+    (step,) = _run_traced(graph, [inputs], options)
+    return step
+
+
+def _run_traced(graph: LoadedGraph, items: Iterable[Values], options: RunOptions) -> Iterator[Step]:
+    """Let the session read ahead, since ONNX Runtime traces many inferences at once."""
+    waiting: deque[Values] = deque()
+
+    def encode_each() -> Iterator[Sequence[Array]]:
+        for item in items:
+            waiting.append(item)
+            yield graph.encode(item)
+
+    for inference in graph.session.run_all(
+        graph.native_name, encode_each, Schedule(), options.timeout
+    ):
+        yield graph.make_step(waiting.popleft(), inference)
+
+
+def _run_in_batches(graph: LoadedGraph, start: Restart, options: RunOptions) -> Iterator[Step]:
+    """Hand the session the whole schedule, since each call to it starts a process."""
+    schedule = options.schedule
+    items = map(copy_values, itertools.islice(start(), schedule.count))
+    while batch := list(items if schedule.repeats else _take_batch(items)):
+        if schedule.keep is not None and options.verify != "off":
+            schedule = schedule._replace(keep=max(schedule.keep, len(batch)))
+        tensors = functools.partial(map, graph.encode, batch)
+        inferences = graph.session.run_all(graph.native_name, tensors, schedule, options.timeout)
+        yield from map(graph.make_step, itertools.cycle(batch), inferences)
+
+
+def _take_batch(items: Iterator[Values]) -> Iterator[Values]:
+    size = 0
+    for item in items:
+        yield item
+        size += sum(array.nbytes for array in item.values())
+        if size >= _MAX_BATCH_BYTES:
+            return
+
+
+def run_on_devices(
+    signature: Signature, streams: Sequence[Stream], inputs: Any, options: RunOptions, clock: Clock
+) -> Iterator[Step]:
+    start = make_restart(signature, inputs, options.schedule.repeats)
+    ahead = _detach(options.schedule.cycled(start, clock.read), inputs)
+    return run_on_streams(streams, ahead, options.timeout, options.queue_depth, spare_devices=True)

@@ -1,0 +1,119 @@
+"""What a call returns, and the account of its inferences."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, suggest
+from qairt._core.findings import Verification, find_least_sure
+from qairt._core.tensors import Array
+from qairt._runtime.loaded import LoadedGraph, Step
+from qairt._runtime.record import GraphProfile, Latency, Place, ProfilingData, RunRecord
+
+_Outputs: TypeAlias = dict[str, Array]
+_ResultData: TypeAlias = (
+    _Outputs | Sequence[_Outputs] | dict[str, _Outputs] | dict[str, Sequence[_Outputs]]
+)
+_NO_RESULT = Verification("skipped", "there was no result to verify")
+
+
+class _UnknownKeyError(ArgumentError, KeyError):
+    __str__ = ArgumentError.__str__
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class ExecutionResult:
+    """The outputs of a call. Index it by output name, or by graph name where `data` has graphs."""
+
+    data: _ResultData | None = None
+    """The outputs by name; a list of those for several inferences; a dict for several graphs."""
+    profiling_data: ProfilingData | None = None
+    """The call's measurements, if it had a profiling level."""
+    # For one inference, only the parts of a record: making it would show in the quickest calls.
+    _record: RunRecord | tuple[Place, Verification, float] | None = field(default=None, init=False)
+
+    @property
+    def run(self) -> RunRecord:
+        """Where the model ran, for how long, and whether the result was verified."""
+        if self._record is None:
+            raise QairtError("This result has no `run`: it was not returned by calling a model.")
+        if not isinstance(self._record, RunRecord):
+            place, verdict, seconds = self._record
+            self._record = place.make_record(verdict, Latency(seconds))
+        return self._record
+
+    def _list_names(self) -> list[str]:
+        if isinstance(self.data, Mapping):
+            return list(self.data)
+        return list(self.data[0]) if self.data else []
+
+    def __getitem__(self, name: str) -> Any:
+        data: Any = self.data
+        if type(data) is dict and name in data:
+            return data[name]
+        if name not in (names := self._list_names()):
+            raise _UnknownKeyError(f"The result has no {name!r}. {suggest(name, names)}")
+        return data[name] if isinstance(data, Mapping) else [outputs[name] for outputs in data]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._list_names()
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return ((name, self[name]) for name in self._list_names())
+
+    def __repr__(self) -> str:
+        return f"ExecutionResult({self._list_names()}, run={self._record and self.run})"
+
+
+class Account:
+    """The running totals of a call: its latency, its least sure verdict and its profile."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._latency = Latency()
+        self._graphs: dict[LoadedGraph, GraphProfile | None] = {}
+        self._verified: Verification | None = None
+        self.profile: ProfilingData | None = None
+
+    def add(self, step: Step, verdict: Verification | None) -> None:
+        """Count a step. `verdict` is None for outputs that stayed on the device."""
+        graph, inference = step.graph, step.inference
+        if graph not in self._graphs:
+            self._graphs[graph] = self._start_profile(step)
+        if verdict is not None and verdict is not self._verified:
+            self._verified = find_least_sure([self._verified or verdict, verdict])
+        self._latency.add(inference.seconds)
+        if profile := self._graphs[graph]:
+            profile.add(inference.seconds, inference.events)
+
+    def make_result(self, data: Any) -> ExecutionResult:
+        if not self._graphs:
+            raise ArgumentError(
+                f"The inputs given to {self._model!r} are empty. Give those of at least one "
+                "inference."
+            )
+        places = [graph.place for graph in self._graphs]
+        cpu_nodes = dict.fromkeys(node for place in places for node in place.cpu_nodes)
+        place = places[0]._replace(cpu_nodes=tuple(cpu_nodes))
+        result = ExecutionResult(data, self.profile)
+        result._record = place.make_record(self._verified or _NO_RESULT, self._latency)
+        return result
+
+    def _start_profile(self, step: Step) -> GraphProfile | None:
+        graph, level = step.graph, step.graph.options.profiling_level
+        if level is None:
+            return None
+        is_by_node = graph.plan.engine.profiling_level in ("detailed", "linting")
+        if is_by_node and not any(event.node for event in step.inference.events):
+            raise UnsupportedError(
+                f"{graph.place.backend} gave no figures for the nodes of "
+                f"{graph.manifest.name!r}, so there is no {level!r} profile. A binary must be "
+                f"compiled for it, with CompileConfig(profiling_level={level!r}); 'basic' works "
+                "for any."
+            )
+        option, report = "optrace" if graph.options.engine.optrace else None, graph.session.report
+        self.profile = self.profile or ProfilingData(
+            "execute", self._model, level, option, *graph.place[:4], report.seconds, report.events
+        )
+        self.profile.graphs.append(GraphProfile(graph.manifest.name, source_map=graph.executed_map))
+        return self.profile.graphs[-1]

@@ -1,0 +1,86 @@
+"""What `qairt doctor` finds: versions, libraries and the outcome of a self-test."""
+
+import os
+import platform
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+from qairt._core.backends import BACKENDS, CPU, HTP, BackendSpec
+from qairt._core.digests import cache_folder
+from qairt._core.errors import QairtError
+from qairt._protocol.platforms import is_arm
+from qairt._targets import libraries
+from qairt._targets.chip_names import own_chip
+from qairt.api._convert import convert
+from qairt.api._placement import find_target
+
+if TYPE_CHECKING:
+    from qairt.api.configs.device import Device
+
+_PACKAGES = ("open-qairt", "onnxruntime", "onnxruntime-qnn", "onnx", "numpy", "pydantic")
+_SELF_TEST = """
+<ir_version: 10, opset_import: ["": 21]>
+self_test (float[1, 2, 4, 4] x) => (float[1, 2, 4, 4] y)
+<float[2, 2, 1, 1] w = {1, 0.5, -0.5, 1}, float s = {0.0625}, uint8 z = {128}> {
+  %s
+}"""
+_FLOAT = "c = Conv(x, w)  y = Tanh(c)"
+_QUANTIZED = """q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  a = Add(d, d)
+  r = QuantizeLinear(a, s, z)  y = DequantizeLinear(r, s, z)"""
+_TOLERANCE = 0.07
+
+
+def examine(device: "Device | None") -> dict[str, dict[str, Any]]:
+    wheel, chip = libraries.installed_wheel(), own_chip()
+    report: dict[str, dict[str, Any]] = {
+        "versions": {name: _find_version(name) for name in _PACKAGES}
+        | {"QNN SDK": wheel and wheel.sdk_version, "Python": platform.python_version()},
+        "machine": {
+            "system": f"{platform.system()} {platform.machine()}",
+            "NPU": str(chip or "unknown") if is_arm() else "none; HTP is emulated",
+            "cache": str(cache_folder()),
+            "QAIRT_SDK_ROOT": os.environ.get("QAIRT_SDK_ROOT"),
+        },
+        "libraries": {name: _find_library(spec) for name, spec in BACKENDS.items() if spec != CPU},
+    }
+    target: Any = find_target(device)
+    if target.is_device:
+        report["device"], chip = target.describe(), target.device.survey.chip
+    floats = chip is None or chip.fp16 is not False
+    tests = {
+        CPU.name: _run_self_test(CPU, None, True),
+        HTP.name: _run_self_test(HTP, device, floats),
+    }
+    return report | {"self_test": tests}
+
+
+def _find_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _find_library(backend: BackendSpec) -> str | None:
+    try:
+        return str(libraries.backend_library(backend))
+    except QairtError:
+        return None
+
+
+def _run_self_test(backend: BackendSpec, device: "Device | None", floats: bool) -> str:
+    x = (np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4) - 16) / 8
+    expected = np.tanh(np.einsum("oi,nihw->nohw", [[1, 0.5], [-0.5, 1]], x)) if floats else 2 * x
+    graph = onnx.parser.parse_model(_SELF_TEST % (_FLOAT if floats else _QUANTIZED))
+    try:
+        with convert(graph) as model:
+            result = model(x, backend=backend.name, device=device, verify="off")
+    except QairtError as failure:
+        return f"failed: {failure}"
+    error, run = float(np.abs(result["y"] - expected).max()), result.run
+    where = " ".join(filter(None, [run.chipset, "emulated" if run.emulated else "", run.device]))
+    verdict = "passed" if error <= _TOLERANCE else "failed"
+    return f"{verdict}: largest error {error:.1e}{f' ({where})' if where else ''}"

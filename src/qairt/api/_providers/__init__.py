@@ -1,0 +1,1 @@
+"""The checked options of execution providers."""

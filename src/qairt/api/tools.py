@@ -1,0 +1,140 @@
+"""What the command line does besides converting, compiling and running.
+
+Each function imports what it needs, so that a command starts quickly.
+"""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qairt._core.chips import all_chips, chip_named
+from qairt._core.errors import ArgumentError, DeviceError
+
+if TYPE_CHECKING:
+    from qairt._core.tensors import Array, TensorSpec
+    from qairt._targets.remote.target import RemoteTarget
+    from qairt.api.configs.device import Device
+
+__all__ = [
+    "clean_device",
+    "diagnose",
+    "fetch_runtime",
+    "list_chips",
+    "list_devices",
+    "net_run",
+    "parse_device",
+    "read_input",
+]
+
+
+def list_chips(search: str = "") -> list[dict[str, Any]]:
+    """Describe the known chips with `search` in a name or architecture. Raises if none has."""
+    wanted = search.casefold()
+    chips = [c for c in all_chips() if wanted in f"{c} {c.marketing_name or ''}".casefold()]
+    return [
+        {
+            "chipset": chip.name,
+            "soc_model": chip.soc_model,
+            "dsp_arch": chip.arch and f"v{chip.arch}",
+            "vtcm_mb": chip.vtcm_mb,
+            "fp16": chip.fp16,
+            "name": chip.marketing_name,
+        }
+        for chip in chips or [chip_named(wanted)]
+    ]
+
+
+def parse_device(text: str) -> "Device":
+    """Make a device of an adb serial, `user@host` for ssh, `TYPE` or `TYPE:IDENTIFIER`."""
+    from qairt.api.configs._device_text import device_from_text
+
+    return device_from_text(text)
+
+
+def list_devices(server: str | None = None) -> list[dict[str, str | None]]:
+    """Describe the devices that adb sees: here, or on the server at `HOST[:PORT]`."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from qairt._targets.remote.adb import server_of
+    from qairt._targets.remote.adb_protocol import ListedDevice
+    from qairt._targets.remote.address import System, split_host
+    from qairt._targets.remote.device import RemoteDevice, Settings
+    from qairt.api.configs._device_target import make_adb_address
+
+    settings, address = Settings.from_environment(), make_adb_address(None)
+    if server is not None:
+        if (place := split_host(server)) is None:
+            raise ArgumentError(f"--server is {server!r}. Write it as HOST or HOST:PORT.")
+        address = dataclasses.replace(address, host=place[0], port=place[1])
+
+    def describe(device: ListedDevice) -> dict[str, str | None]:
+        own = dataclasses.replace(address, serial=device.serial)
+        try:
+            chipset = RemoteDevice(System.ANDROID, own, settings).survey.chip_name
+        except DeviceError:
+            chipset = None
+        return device._asdict() | {"chipset": chipset}
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(describe, server_of(address).devices(settings.patience)))
+
+
+def clean_device(device: "Device") -> dict[str, str]:
+    """Remove all that was ever sent to a device. Returns its name and the folder that is gone."""
+    target = _require_remote(device)
+    return {"folder": target.clean(), "device": target.device.label}
+
+
+def fetch_runtime(
+    platform: "str | Device", version: str | None = None, source: Path | None = None
+) -> dict[str, Any]:
+    """Download Qualcomm's libraries, to send to devices that have none.
+
+    Args:
+        platform: A name such as "linux-aarch64", or a device, which is asked for its own.
+        version: Of onnxruntime-qnn; by default, the one installed here.
+        source: A folder that holds the wheel, in place of pip's index.
+
+    Returns:
+        The `platform`, the `sdk_version` and the `folder` that the libraries are in.
+    """
+    from qairt._targets.remote import wheels
+
+    if not isinstance(platform, str):
+        platform = _require_remote(platform).device.survey.platform
+    runtime = wheels.fetch(platform, version, source)
+    return {"platform": platform, "sdk_version": runtime.sdk_version, "folder": runtime.folder}
+
+
+def diagnose(device: "Device | None" = None) -> dict[str, dict[str, Any]]:
+    """Give versions and libraries by section, and run a self-test on the CPU and on the NPU."""
+    from qairt.api._doctor import examine
+
+    return examine(device)
+
+
+def read_input(path: str | os.PathLike[str], tensor: "TensorSpec") -> "Array":
+    """Read one input from a raw, .npy or image file. Raises if the file does not fit `tensor`."""
+    from qairt._formats.input_files import read_input_file
+
+    return read_input_file(Path(path), tensor)
+
+
+def net_run(arguments: Sequence[str], program: str = "qairt-net-run") -> None:
+    """Do what qnn-net-run does with these arguments. `program` is its name in the help."""
+    from qairt.api._net_run.flags import parse_flags
+
+    flags = parse_flags(arguments, program)
+    from qairt.api._net_run.job import run
+
+    run(flags)
+
+
+def _require_remote(device: "Device") -> "RemoteTarget":
+    from qairt.api.configs._device_target import find_remote_target
+
+    if (target := find_remote_target(device.info)) is None:
+        raise ArgumentError(f"The {device.type} device is this machine. Name a remote device.")
+    return target

@@ -1,0 +1,136 @@
+"""State that stays with the engine between the steps of a stream."""
+
+import numpy as np
+import pytest
+
+import qairt
+from qairt._core.errors import WorkerLostError
+from qairt._targets.process import ProcessChannel
+from tests.support.graphs import parse
+from tests.support.processes import is_gone, wait_until, worker_behind
+
+WIDTH = 1024
+STATE = {"after": "before"}
+# The state is large beside the other tensors, and small enough to go through the pipe.
+ACCUMULATOR = f"""
+g (float[1,1] x, float[1,{WIDTH}] before) => (float[1,1] y, float[1,{WIDTH}] after)
+{{ after = Add(x, before)  y = ReduceMax(after) }}"""
+STATE_BYTES = 4 * WIDTH
+LEFT_OUT = {"optional_output_tensor_names": []}
+
+
+def ones(count):
+    return [np.ones((1, 1), np.float32)] * count
+
+
+def accumulator(**fields):
+    optional = [{"name": "after", "optional": True}]
+    return qairt.convert(parse(ACCUMULATOR), output_tensor_config=optional, **fields)
+
+
+def sums_of(results):
+    return [round(result["y"].item()) for result in results]
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The bytes that go to workers and come from them."""
+    counts, write, read = {"sent": 0, "received": 0}, ProcessChannel.write, ProcessChannel.read_into
+
+    def counted_write(channel, data, deadline):
+        counts["sent"] += sum(map(len, data))
+        write(channel, data, deadline)
+
+    def counted_read(channel, buffer, deadline):
+        counts["received"] += (size := read(channel, buffer, deadline))
+        return size
+
+    monkeypatch.setattr(ProcessChannel, "write", counted_write)
+    monkeypatch.setattr(ProcessChannel, "read_into", counted_read)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("fields", "comes_back"),
+    [
+        ({}, True),
+        ({"verify": "off"}, True),
+        (LEFT_OUT, True),
+        (LEFT_OUT | {"verify": "off"}, False),
+    ],
+)
+def test_state_is_never_sent_again_and_comes_back_only_if_used(traffic, fields, comes_back):
+    with accumulator() as model:
+        results = model.map(ones(4), state=STATE, backend="HTP", **fields)
+        assert sums_of([next(results), next(results)]) == [1, 2]
+        traffic.update(sent=0, received=0)
+        third = next(results)
+        assert 0 < traffic["sent"] < STATE_BYTES / 4
+        assert (traffic["received"] > STATE_BYTES) == comes_back
+        assert ("after" in third) == ("optional_output_tensor_names" not in fields)
+        assert sums_of([third, *results]) == [3, 4]
+
+
+@pytest.mark.parametrize("fields", [{}, LEFT_OUT | {"verify": "off"}])
+def test_an_item_sets_the_state_and_two_streams_keep_their_own(fields):
+    reset = {"x": ones(1)[0], "before": np.full((1, WIDTH), 10, np.float32)}
+    with accumulator() as model:
+        first = model.map([*ones(2), reset, *ones(1)], state=STATE, backend="HTP", **fields)
+        second = model.map(ones(4), state=STATE, backend="HTP", **fields)
+        pairs = [sums_of(pair) for pair in zip(first, second, strict=True)]
+    assert pairs == [[1, 1], [2, 2], [11, 3], [12, 4]]
+
+
+def test_a_stream_goes_on_from_the_hosts_copy_after_its_model_was_unloaded():
+    model = accumulator()
+    results = model.map(ones(4), state=STATE, backend="HTP")
+    assert sums_of([next(results), next(results)]) == [1, 2]
+    model.destroy()
+    assert sums_of(results) == [3, 4]
+
+
+@pytest.mark.parametrize("has_copy", [True, False])
+def test_a_stream_never_goes_on_from_other_state_in_a_new_worker(has_copy):
+    fields = {"backend": "HTP", "verify": "off", **({} if has_copy else LEFT_OUT)}
+    with accumulator() as model:
+        results = model.map(ones(4), state=STATE, **fields)
+        assert sums_of([next(results), next(results)]) == [1, 2]
+        (worker := worker_behind(model)).kill()
+        wait_until(lambda: is_gone(worker))
+        # Another call meets the loss first, and a third starts a new worker.
+        inputs = {"x": ones(1)[0], "before": np.zeros((1, WIDTH), np.float32)}
+        with pytest.raises(WorkerLostError):
+            model(inputs, **fields)
+        assert sums_of([model(inputs, **fields)]) == [1]
+        if has_copy:
+            assert sums_of(results) == [3, 4]
+        else:
+            with pytest.raises(WorkerLostError, match="state"):
+                next(results)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_quantized_state_stays_in_its_integers(traffic, native):
+    config = qairt.CalibrationConfig(dataset=ones(8), state=STATE, act_precision=16)
+    with accumulator(calibration_config=config) as model:
+        (before,) = (tensor for tensor in model.input_tensors if tensor.name == "before")
+        results = model.map(ones(5), state=STATE, backend="HTP", use_native_output_data=native)
+        next(results), next(results)
+        traffic.update(sent=0)
+        after = next(results)["after"]
+        assert 0 < traffic["sent"] < WIDTH
+    encoding = before.quantization
+    assert after.dtype == (np.uint16 if native else np.float32)
+    real = (after.astype(np.float64) + encoding.offset) * encoding.scale if native else after
+    np.testing.assert_allclose(real, 3, atol=0.01)
+
+
+@pytest.mark.parametrize("backend", ["CPU", "HTP"])
+def test_native_state_on_two_scales_is_converted_on_the_host(backend):
+    samples = [{"x": ones(1)[0], "before": np.full((1, WIDTH), v, np.float32)} for v in (0, 7)]
+    config = qairt.CalibrationConfig(dataset=samples, act_precision=16)
+    with accumulator(calibration_config=config) as model:
+        results = model.map(
+            ones(4), state=STATE, backend=backend, native_input_tensor_names=["before"]
+        )
+        assert sums_of(results) == [1, 2, 3, 4]
