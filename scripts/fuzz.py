@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["qairt"]):
     from qairt._formats import manifest
     from qairt._formats.encodings import read_encodings
     from qairt._formats.input_list import read_input_list
-    from qairt._protocol import frames
+    from qairt._protocol import frames, messages
     from qairt._targets.remote import adb_protocol
     from qairt.api._backend_json import fields_from_config_file
     from qairt.api.configs.device import soc_details_from_str, split_adb_target
@@ -82,7 +82,7 @@ def worker_frames(data: bytes) -> None:
     reader = frames.FrameReader(io.BytesIO(data).readinto)
     with contextlib.suppress(frames.ProtocolError, EOFError):
         while True:
-            reader.read(most_blob_bytes=1 << 16)
+            reader.read(max_blob_bytes=1 << 16)
 
 
 def adb_replies(data: bytes) -> None:
@@ -116,7 +116,9 @@ EXAMPLES = {
         b' "offset": [-128, -128]}]}',
     ],
     manifests: [(ROOT / "tests/release/stored/format_1.bin.json").read_bytes()],
-    worker_frames: frames.encode({"op": "run", "sizes": [4]}, [b"data"]),
+    worker_frames: frames.encode(
+        messages.RunResult((messages.Tensor("y", "uint8", (4,), 4), None)), [b"data"]
+    ),
     adb_replies: [b"OKAY0014serial device model:M\n", b"DATA\2\0\0\0hiDONE\0\0\0\0"],
 }
 TARGETS = {target.__name__: target for target in EXAMPLES}

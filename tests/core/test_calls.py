@@ -15,6 +15,7 @@ import qairt
 from qairt._core.casting import cast_keeping_values
 from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.tensors import Quantization
+from qairt._protocol.messages import Run
 from qairt._targets.local import LOCAL
 from qairt._targets.worker import Worker
 from tests.support.graphs import conv, normal, on_cpu, parse, sqnr_db, two_heads
@@ -132,7 +133,7 @@ def test_large_outputs_of_onnx_runtimes_worker_come_by_shared_memory(monkeypatch
 
     def counting(self, header, *arguments, **keywords):
         reply, blobs = request(self, header, *arguments, **keywords)
-        piped.extend([sum(map(len, blobs))] if header["op"] == "run" else [])
+        piped.extend([sum(map(len, blobs[1:]))] if isinstance(header, Run) else [])
         return reply, blobs
 
     monkeypatch.setattr(Worker, "request", counting)

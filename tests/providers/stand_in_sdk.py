@@ -55,21 +55,22 @@ def _flags(arguments):
 
 
 def _generate(flags):
+    from qairt._protocol.messages import Compile, Dlc, Libraries
     from qairt._protocol.options import EngineOptions
-    from qairt._worker.qnn.backend import Libraries
-    from qairt._worker.qnn.prepare import Dlc, compile_binary
+    from qairt._worker.qnn.prepare import compile_binary
 
     folder = Path(flags["output_dir"])
-    binary = compile_binary(
-        [Dlc(path) for path in flags["dlc_path"].split(",")],
+    request = Compile(
+        tuple(Dlc(path) for path in flags["dlc_path"].split(",")),
         Libraries(flags["backend"], str(WHEEL / "libQnnSystem.so")),
         57,
         EngineOptions(),
         str(folder / f"{flags['binary_file']}.bin"),
     )
+    binary = compile_binary(request)
     if "backend_binary" in flags:
         (folder / f"{flags['backend_binary']}.bin").write_bytes(b"the card's program")
-    return [graph["name"] for graph in binary["graphs"]]
+    return [graph.name for graph in binary.graphs]
 
 
 def _main(root, tool, *arguments):

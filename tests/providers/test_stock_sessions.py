@@ -117,8 +117,8 @@ def test_chip_vtcm_and_finalization_mode_reach_the_binary(
     stock_session(("QNN", options), entries={"ep.context_enable": "1"})
     (binary,) = tmp_path.glob("*.bin")
     described = describe(binary, FileFormat.BINARY)
-    assert described["soc_model"] == soc_model
-    settings = described["graphs"][0]["settings"]
+    assert described.soc_model == soc_model
+    settings = described.graphs[0].settings
     assert (settings["vtcm_mb"], settings["optimization_level"]) == (vtcm_mb, mode)
 
 

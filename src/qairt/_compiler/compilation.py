@@ -19,9 +19,9 @@ from qairt._core.cache import cached, key_of
 from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import Binding, GraphManifest, Manifest
+from qairt._protocol.messages import Dlc
 from qairt._protocol.options import FileFormat
 from qairt._targets.libraries import require_wheel
-from qairt._worker.qnn.prepare import Dlc
 
 
 def compile_sources(
@@ -59,18 +59,16 @@ def compile_sources(
             dlcs.append(Dlc(str(lowered.path), model.name))
         binary = toolchain.finalize(dlcs, ", ".join(names), folder / FileFormat.BINARY.value)
         shutil.rmtree(scratch, ignore_errors=True)
-        by_name = {graph["name"]: graph for graph in binary["graphs"]}
+        by_name = {graph.name: graph for graph in binary.graphs}
         # The SDK's own generator keeps the DLCs' names for the graphs.
-        described = [by_name.get(g.name, b) for g, b in zip(graphs, binary["graphs"], strict=True)]
+        described = [by_name.get(g.name, b) for g, b in zip(graphs, binary.graphs, strict=True)]
         finished = replace(
             manifest,
             graphs=tuple(as_built(g, d, options) for g, d in zip(graphs, described, strict=True)),
-            chip=settings.chip_as_built(options, binary["arch"]),
-            sdk_version=binary["sdk_version"],
+            chip=settings.chip_as_built(options, binary.arch),
+            sdk_version=binary.sdk_version,
         )
-        return facts_of(
-            FileFormat.BINARY, finished, events=binary.get("events", ()), range_proofs=proofs
-        )
+        return facts_of(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
 
     manifest = Manifest(
         options.backend,
@@ -107,7 +105,7 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
         lowered = lower(source, replace(options, allow_cpu_fallback=False), folder / "scratch")
         path = lowered.path.rename(folder / FileFormat.DLC.value)
         shutil.rmtree(folder / "scratch")
-        graph = as_built(lowered.graph, describe(path, FileFormat.DLC)["graphs"][0], options)
+        graph = as_built(lowered.graph, describe(path, FileFormat.DLC).graphs[0], options)
         version = require_wheel().sdk_version
         manifest = Manifest(HTP, (graph,), sdk_version=version, quantized=source.quantized)
         return facts_of(FileFormat.DLC, manifest)
@@ -198,12 +196,13 @@ def _dlc_of(dlc: Artifact, options: CompileOptions) -> Dlc:
                 "intermediate tensors. Use debug or set_output_tensors on the ONNX model."
             )
         known = [name for own in maps for node in own.graph for name in node.outputs]
-        for name in set(exposed) - set(known):
+        if unknown := set(exposed) - set(known):
+            name = min(unknown)
             raise ArgumentError(
                 f"set_output_tensors names {name!r}, which no node computes. {suggest(name, known)}"
             )
         exposed = known if options.debug else exposed
-    return Dlc(str(dlc.path), graphs[0].name if len(graphs) == 1 else None, exposed)
+    return Dlc(str(dlc.path), graphs[0].name if len(graphs) == 1 else None, tuple(exposed))
 
 
 def _mixed(

@@ -1,103 +1,102 @@
-"""Frames on a byte stream: a prefix, the sizes of the blobs, a JSON header, then the blobs."""
-
-from __future__ import annotations
+"""Messages on a byte stream. A frame is a prefix, the blobs' sizes, a JSON header and the blobs."""
 
 import functools
+import io
 import json
+import os
+import select
 import struct
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from time import perf_counter
+from typing import get_args
 
-MOST_HEADER_BYTES = 64 << 20
-MOST_BLOBS = 1 << 16
-MOST_BLOB_BYTES = 4 << 30
+from .messages import VERSION, Message, Run, RunResult
+from .records import from_plain, to_plain
 
-_MAGIC = b"QRT1"
-_PREFIX = struct.Struct("<4sII")
+MAX_HEADER_BYTES = 64 << 20
+MAX_BLOBS = 1 << 16
+MAX_BLOB_BYTES = 4 << 30
+SECONDS = struct.Struct("<d")
+
+_MAGIC = b"QRT"
+_PREFIX = struct.Struct("<3sBII")
 _BUFFER_BYTES = 1 << 16
+_SPIN_SECONDS = 300e-6
+_MESSAGES = {kind.__name__: kind for kind in get_args(Message)}
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_from_json = json.JSONDecoder().raw_decode
+Blob = bytes | bytearray | memoryview
 
 
 class ProtocolError(Exception):
-    """The other side sent something that is not a frame."""
+    """The other side sent something that is not a message of this version."""
 
 
-Header = dict[str, Any]
-Blob = bytes | bytearray | memoryview
-SECONDS = struct.Struct("<d")
-"""A time travels as a blob, which keeps the header the same from one inference to the next."""
+def _encode_head(message: Message, sizes: tuple[int, ...]) -> bytes:
+    header = {"type": type(message).__name__, **to_plain(message)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    prefix = _PREFIX.pack(_MAGIC, VERSION, len(text), len(sizes))
+    return prefix + struct.pack(f"<{len(sizes)}Q", *sizes) + text
 
 
-def head_of(header: Header, sizes: Sequence[int]) -> bytes:
-    """All of a frame but its blobs."""
-    text = _to_json(header).encode()
-    return struct.pack(f"<4sII{len(sizes)}Q", _MAGIC, len(text), len(sizes), *sizes) + text
+def _decode_head(head: bytes, count: int) -> tuple[Message, tuple[int, ...]]:
+    try:
+        header = json.loads(head[8 * count :].decode())
+        name = header.pop("type", None) if isinstance(header, dict) else None
+        if name not in _MESSAGES:
+            raise ProtocolError(f"it sent the unknown message {name!r:.80}")
+        return from_plain(_MESSAGES[name], header), struct.unpack_from(f"<{count}Q", head)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ProtocolError(f"it sent a malformed message ({error})") from None
 
 
-@functools.lru_cache(maxsize=16)
-def _empty_head(sizes: tuple[int, ...]) -> bytes:
-    return head_of({}, sizes)
+# One inference has the same headers as the last, so a warm call does no work on JSON.
+_encode_repeated_head: Callable[..., bytes] = functools.lru_cache(maxsize=64)(_encode_head)
+_decode_repeated_head = functools.lru_cache(maxsize=64)(_decode_head)
 
 
-def encode(header: Header | bytes, blobs: Sequence[Blob] = ()) -> list[bytes | memoryview]:
-    """The pieces to send. `header` may be a ready head; large blobs are not copied."""
+def encode(message: Message, blobs: Sequence[Blob] = ()) -> list[Blob]:
+    """Return the pieces of a frame. Large blobs are not copied."""
     sizes = tuple(map(len, blobs))
-    if not isinstance(header, bytes):
-        header = head_of(header, sizes) if header else _empty_head(sizes)
-    if sum(sizes) < _BUFFER_BYTES:
-        return [b"".join((header, *blobs))]
-    return [header, *(memoryview(blob) for blob in blobs)]
+    repeats = type(message) is Run or (type(message) is RunResult and not message.events)
+    head = (_encode_repeated_head if repeats else _encode_head)(message, sizes)
+    return [b"".join((head, *blobs))] if sum(sizes) < _BUFFER_BYTES else [head, *blobs]
 
 
 class FrameReader:
-    """`read_into` fills the start of a buffer and returns the count, or 0 at the end."""
+    """Reads frames with `read_into`, which fills the start of a buffer and returns the count."""
 
     def __init__(self, read_into: Callable[[memoryview], int]) -> None:
         self._read_into = read_into
         self._bytes = bytearray(_BUFFER_BYTES)
         self._buffer = memoryview(self._bytes)
         self._start = self._end = 0
-        self._last: tuple[bytes, Header, Sequence[int]] | None = None
+        self.peer_version: int | None = None
+        """The version of the other side's last frame."""
 
-    def read(self, most_blob_bytes: int = MOST_BLOB_BYTES) -> tuple[Header, list[bytearray]]:
-        """The next frame, whose header must not be changed. Raises EOFError at the end."""
-        self._refill_if_empty()
-        last, start = self._last, self._start
-        if last and self._bytes.startswith(last[0], start, self._end):
-            self._start += len(last[0])
-        else:
-            last = self._last = self._read_head()
-        _, header, sizes = last
-        if sum(sizes) > most_blob_bytes:
-            raise ProtocolError(
-                f"it announced {sum(sizes)} bytes where at most {most_blob_bytes} were expected"
-            )
-        return header, list(map(self._take, sizes))
-
-    def _read_head(self) -> tuple[bytes, Header, Sequence[int]]:
-        prefix = self._take(_PREFIX.size)
-        magic, header_size, count = _PREFIX.unpack(prefix)
-        if magic != _MAGIC:
-            stray = bytes(prefix + self._buffer[self._start : self._end])[:80]
-            raise ProtocolError(f"it sent {stray!r} where a frame should start")
-        if header_size > MOST_HEADER_BYTES or count > MOST_BLOBS:
-            raise ProtocolError(f"it announced a header of {header_size} bytes and {count} blobs")
-        sizes, text = self._take(8 * count), self._take(header_size)
-        try:
-            header = _from_json(text.decode())[0]
-        except (ValueError, RecursionError) as error:
-            raise ProtocolError(f"its header is not JSON ({error})") from None
-        if not isinstance(header, dict):
-            raise ProtocolError("its header is not a JSON object")
-        return bytes(prefix + sizes + text), header, struct.unpack(f"<{count}Q", sizes)
-
-    def _refill_if_empty(self) -> None:
+    def read(self, max_blob_bytes: int = MAX_BLOB_BYTES) -> tuple[Message, list[bytearray]]:
+        """Read a message, which must not be changed, and its blobs. Raises EOFError at the end."""
         if self._start == self._end:
             self._start, self._end = 0, self._read_into(self._buffer)
             if not self._end:
                 raise EOFError
+        prefix = self._take(_PREFIX.size)
+        magic, version, header_size, count = _PREFIX.unpack(prefix)
+        if magic != _MAGIC:
+            stray = bytes(prefix + self._buffer[self._start : self._end])[:80]
+            raise ProtocolError(f"it sent {stray!r} where a frame should start")
+        self.peer_version = version
+        if version != VERSION:
+            raise ProtocolError("it speaks another version")
+        if header_size > MAX_HEADER_BYTES or count > MAX_BLOBS:
+            raise ProtocolError(f"it announced a header of {header_size} bytes and {count} blobs")
+        decode = _decode_repeated_head if header_size < _BUFFER_BYTES else _decode_head
+        message, sizes = decode(bytes(self._take(8 * count + header_size)), count)
+        if sum(sizes) > max_blob_bytes:
+            raise ProtocolError(
+                f"it announced {sum(sizes)} bytes where at most {max_blob_bytes} were expected"
+            )
+        return message, list(map(self._take, sizes))
 
     def _take(self, size: int) -> bytearray:
         start = self._start
@@ -115,3 +114,26 @@ class FrameReader:
                 raise EOFError
             buffered += received
         return data
+
+
+class Pipes:
+    """One end of the two pipes between a worker and the process that started it."""
+
+    def __init__(self, incoming: io.FileIO, outgoing: io.FileIO) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        if sys.platform != "win32":
+            self._arrival = select.poll()
+            self._arrival.register(incoming, select.POLLIN)
+
+    def read_into(self, buffer: memoryview) -> int:
+        if sys.platform != "win32":
+            # Spin for a moment before sleeping: waking takes as long as a small graph.
+            end = perf_counter() + _SPIN_SECONDS
+            while not self._arrival.poll(0) and perf_counter() < end:
+                os.sched_yield()
+        return self._incoming.readinto(buffer)
+
+    def write(self, pieces: Sequence[Blob]) -> None:
+        for piece in pieces:
+            while (sent := self._outgoing.write(piece)) < len(piece):
+                piece = memoryview(piece)[sent:]

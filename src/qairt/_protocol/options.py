@@ -3,11 +3,8 @@
 They are no dataclasses, since importing that module is a third of a worker's start in Python.
 """
 
-from __future__ import annotations
-
 import enum
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class FileFormat(enum.Enum):
@@ -19,6 +16,8 @@ class FileFormat(enum.Enum):
 
 
 class OpPackage(NamedTuple):
+    """A library of custom operators."""
+
     path: str
     interface_provider: str
     target: str | None = None
@@ -36,7 +35,7 @@ class GraphOptions(NamedTuple):
 
 
 class EngineOptions(NamedTuple):
-    """Only what differs from these defaults is forwarded to a backend."""
+    """How an engine compiles, loads and runs. A backend gets only what is not the default."""
 
     library: str | None = None
     """A backend library to use in place of the backend's usual one."""
@@ -84,13 +83,3 @@ class EngineOptions(NamedTuple):
     def backend_settings(self) -> tuple[object, ...]:
         """What a QNN backend takes once, for everything that it then loads."""
         return (self.platform_options, self.signed_pd, self.device_id, self.op_packages)
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> EngineOptions:
-        nested = {
-            "op_packages": tuple(OpPackage(*package) for package in fields["op_packages"]),
-            "graphs": tuple(GraphOptions(*graph) for graph in fields["graphs"]),
-            "enable_graphs": tuple(fields["enable_graphs"]),
-            "provider_options": tuple(map(tuple, fields["provider_options"])),
-        }
-        return cls(**{**fields, **nested})

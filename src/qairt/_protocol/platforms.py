@@ -33,6 +33,11 @@ def is_arm() -> bool:
     return processor.startswith("ARM") or host.machine().lower() in ("aarch64", "arm64")
 
 
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
 def host_platform() -> str:
     if sys.platform != "win32":
         return f"{sys.platform}-{'aarch64' if is_arm() else 'x86_64'}"

@@ -1,7 +1,5 @@
 """What an engine measures."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 MICROSECONDS = "us"

@@ -12,11 +12,11 @@ import numpy as np
 from qairt._core.errors import ExecutionError, UnsupportedError
 from qairt._core.tensors import Array
 from qairt._protocol.errors import EngineError
+from qairt._protocol.messages import Libraries, Load
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Inference, Program, Schedule, Session
+from qairt._targets.reports import make_load_report
 from qairt._targets.worker import emit_native, engine_failure
-from qairt._targets.worker_session import load_report, output_forms
-from qairt._targets.worker_target import Libraries
 from qairt._worker.ort_engine import OrtProgram
 from qairt._worker.qnn import log
 from qairt._worker.qnn.program import QnnProgram
@@ -28,26 +28,23 @@ _qnn_lock = threading.RLock()
 _qnn_process: list[int] = []
 
 
-def _failure(action: str, error: EngineError) -> ExecutionError | UnsupportedError:
-    return engine_failure(action, error, error.code, error.unavailable)
-
-
 class OrtSession(Session):
+    """An ONNX program in this process's ONNX Runtime."""
+
     def __init__(self, program: Program, options: EngineOptions) -> None:
-        (self._graph,) = program.graphs
         try:
             self.engine = OrtProgram(str(program.path), options)
         except EngineError as error:
-            raise _failure(f"load {self._graph.name!r} on {program.backend}", error) from error
-        self._names = [tensor.name for tensor in self._graph.inputs]
+            raise engine_failure(f"load {program}", error) from error
+        self._names = [tensor.name for tensor in program.graphs[0].inputs]
         self._tracing = threading.Lock()
-        self.report = load_report(self.engine.report)
+        self.report = make_load_report(self.engine.report, self.engine.optimized_graph)
 
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
         try:
             return Inference(*self.engine.run(dict(zip(self._names, inputs)), timeout))  # noqa: B905
         except EngineError as error:
-            raise _failure(f"run graph {graph!r}", error) from error
+            raise engine_failure(f"run graph {graph!r}", error) from error
 
     def run_all(
         self,
@@ -76,30 +73,29 @@ class OrtSession(Session):
 
 
 class QnnSession(Session):
-    """For `QAIRT_IN_PROCESS=1`: no copies and no pipe, and no protection from a crash."""
+    """A QNN program under `QAIRT_IN_PROCESS=1`: no copies, and no protection from a crash."""
 
     def __init__(self, program: Program, libraries: Libraries, options: EngineOptions) -> None:
-        multiplier = options.batch_multiplier
-        self._outputs = {graph.name: output_forms(graph, multiplier) for graph in program.graphs}
-        soc_model = program.chip.soc_model if program.chip else None
+        request = Load(0, program.format, str(program.path), options, libraries, program.soc_model)
         if not _qnn_process:
             _qnn_process.append(os.getpid())
         _refuse_after_fork()
         with _qnn_lock:
             try:
-                engine = QnnProgram(
-                    program.format.name.lower(), str(program.path), libraries, soc_model, options
-                )
+                engine = QnnProgram(request)
             except EngineError as error:
-                names = " and ".join(map(repr, self._outputs))
-                raise _failure(f"load {names} on {program.backend}", error) from error
+                raise engine_failure(f"load {program}", error) from error
             finally:
                 _forward_log()
         self._engine = engine
+        self._outputs = {
+            name: [(tensor.fixed_shape, tensor.dtype) for tensor in graph.outputs]
+            for name, graph in program.batch_graphs(options.batch_multiplier).items()
+        }
         self._free = weakref.finalize(self, _free, engine)
         # At exit the backend goes as a whole, and may be gone already.
         self._free.atexit = False
-        self.report = load_report(engine.report)
+        self.report = make_load_report(engine.report)
 
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
         if timeout is not None:
@@ -118,7 +114,7 @@ class QnnSession(Session):
                     outputs, *self._engine.run(graph, addresses, [a.nbytes for a in arrays])
                 )
             except EngineError as error:
-                raise _failure(f"run graph {graph!r}", error) from error
+                raise engine_failure(f"run graph {graph!r}", error) from error
             finally:
                 if log.forwarded:
                     _forward_log()

@@ -4,7 +4,8 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -32,6 +33,26 @@ class Program:
     """Files that must lie beside `path`, under their own names: ONNX external data."""
     sdk_version: str | None = None
     """The SDK that compiled it."""
+
+    @property
+    def soc_model(self) -> int | None:
+        return self.chip.soc_model if self.chip else None
+
+    def batch_graphs(self, multiplier: int) -> dict[str, GraphSpec]:
+        """Return the graphs by name, with dimension 0 of each tensor multiplied."""
+
+        def batch(tensor: TensorSpec) -> TensorSpec:
+            if not tensor.shape or not isinstance(size := tensor.shape[0], int):
+                return tensor
+            return replace(tensor, shape=(size * multiplier, *tensor.shape[1:]))
+
+        return {
+            g.name: GraphSpec(g.name, tuple(map(batch, g.inputs)), tuple(map(batch, g.outputs)))
+            for g in self.graphs
+        }
+
+    def __str__(self) -> str:
+        return f"{' and '.join(repr(graph.name) for graph in self.graphs)} on {self.backend}"
 
 
 class TargetFacts(NamedTuple):
@@ -153,6 +174,7 @@ class Session(ABC):
         """Run once, writing the outputs at these positions to buffers.
 
         Unless `fetch` is set they are not sent to the host, which gets an empty array for each.
+        An output may go to a buffer that is also an input, at the cost of a copy in the worker.
         """
         raise NotImplementedError
 
@@ -197,12 +219,16 @@ class Channel(ABC):
     """A byte stream to a running worker."""
 
     @abstractmethod
-    def write(self, data: Sequence[bytes | memoryview], deadline: float | None) -> None:
-        """Send everything. Raises TimeoutError past `deadline` (time.monotonic), else OSError."""
+    def write(self, pieces: Sequence[bytes | bytearray | memoryview]) -> None:
+        """Send everything, or raise OSError."""
 
     @abstractmethod
-    def read_into(self, buffer: memoryview, deadline: float | None) -> int:
-        """Receive at least one byte, or return 0 at the end of the stream. Raises like `write`."""
+    def read_into(self, buffer: memoryview) -> int:
+        """Receive at least one byte, or return 0 at the end of the stream. Raises OSError."""
+
+    @abstractmethod
+    def limit_time(self, seconds: float) -> AbstractContextManager[None]:
+        """Make the block raise TimeoutError if it is still writing or reading after this long."""
 
     @abstractmethod
     def take_log(self) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import UnsupportedError
 from qairt._protocol import shared_memory
+from qairt._protocol.messages import Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import is_arm
 from qairt._targets import libraries as installed
@@ -14,7 +15,8 @@ from qairt._targets.chip_names import own_chip
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
 from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
-from qairt._targets.worker_target import Libraries, WorkerTarget
+from qairt._targets.worker_session import WorkerSession
+from qairt._targets.worker_target import WorkerTarget
 
 
 class LocalTarget(WorkerTarget):
@@ -61,7 +63,7 @@ class LocalTarget(WorkerTarget):
             if libraries is None:
                 return OrtSession(program, options)
             return QnnSession(program, libraries, options)
-        return super().open(program, options, timeout)
+        return WorkerSession(self, program, options, timeout)
 
     def helper(self, job: str, *settings: Hashable) -> Worker:
         """A worker for one of the compiler's jobs, apart from those that run: it grows larger."""

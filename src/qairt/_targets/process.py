@@ -8,24 +8,23 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any, cast
 
 from qairt._core.errors import ExecutionError
-from qairt._protocol.pipes import eager_reader, write_all
+from qairt._protocol.frames import Pipes
 from qairt._protocol.scratch import scratch_parent
 from qairt._targets import bundle
 from qairt._targets.interface import Channel
 from qairt._targets.watchdog import Check, watch
 
 _MOST_LOG_BYTES = 1 << 20
-_Result = TypeVar("_Result")
 
 
-class ProcessChannel(Channel):
+class ProcessChannel(Pipes, Channel):
+    """A worker on this machine, and the pipes to it."""
+
     def __init__(self) -> None:
-        self._timed_out = False
         try:
             self._start()
         except OSError as error:
@@ -60,19 +59,28 @@ class ProcessChannel(Channel):
                 cwd=scratch_parent(),
                 **options,
             )
-        self._requests = cast(io.FileIO, self._process.stdin)
-        self._replies = cast(io.FileIO, self._process.stdout)
-        self._read_into = eager_reader(self._replies)
+        super().__init__(
+            cast(io.FileIO, self._process.stdout), cast(io.FileIO, self._process.stdin)
+        )
 
-    def write(self, data: Sequence[bytes | memoryview], deadline: float | None) -> None:
-        if deadline is not None:
-            return self._before(deadline, lambda: self.write(data, None))
-        return write_all(self._requests, data)
+    @contextlib.contextmanager
+    def limit_time(self, seconds: float) -> Iterator[None]:
+        expired = threading.Event()
 
-    def read_into(self, buffer: memoryview, deadline: float | None) -> int:
-        if deadline is not None:
-            return self._before(deadline, lambda: self.read_into(buffer, None))
-        return self._read_into(buffer)
+        def expire() -> None:
+            # Pipes cannot time out on every platform, but killing the worker ends any wait.
+            expired.set()
+            self._process.kill()
+
+        alarm = threading.Timer(seconds, expire)
+        alarm.daemon = True
+        alarm.start()
+        try:
+            yield
+        finally:
+            alarm.cancel()
+            if expired.is_set():
+                raise TimeoutError
 
     def take_log(self) -> str:
         if self._log.closed:
@@ -89,37 +97,17 @@ class ProcessChannel(Channel):
         self._last_words = self.take_log()
         self.abandon()
         if status >= 0:
-            return (
-                f"exited with status {status:#x}"
-                if status > 255
-                else f"exited with status {status}"
-            )
+            return f"exited with status {hex(status) if status > 255 else status}"
         try:
             return f"was killed by {signal.Signals(-status).name}"
         except ValueError:
             return f"was killed by signal {-status}"
 
     def abandon(self) -> None:
-        for stream in (self._requests, self._replies, self._lifeline, self._log):
+        for stream in (self._outgoing, self._incoming, self._lifeline, self._log):
             if stream is not None:
                 stream.close()
 
     def watch(self, check: Check) -> contextlib.AbstractContextManager[None]:
         """Within the block, the worker is killed as soon as `check` raises."""
         return watch(self._process, check)
-
-    def _before(self, deadline: float, wait: Callable[[], _Result]) -> _Result:
-        """Pipes cannot time out on every platform, but killing the worker ends any wait."""
-        alarm = threading.Timer(max(deadline - time.monotonic(), 0), self._time_out)
-        alarm.daemon = True
-        alarm.start()
-        try:
-            return wait()
-        finally:
-            alarm.cancel()
-            if self._timed_out:
-                raise TimeoutError
-
-    def _time_out(self) -> None:
-        self._timed_out = True
-        self._process.kill()

@@ -10,19 +10,23 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
 from qairt._protocol import frames
+from qairt._protocol.errors import EngineError
+from qairt._protocol.messages import VERSION, Done, Failure, Free, Log, Message, Request, Share
 from qairt._protocol.shared_memory import SharedMemory
 from qairt._targets.interface import Channel
 
 IDLE_SECONDS = 20.0
-_CLOSING_SECONDS = 30.0
+MAX_VERSION_BYTES = 1024
+_HOUSEKEEPING_SECONDS = 30.0
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ORT_LINE = re.compile(r"\[([VIWEF]):onnxruntime:[^\]]*\] (.*)")
 _ORT_LEVELS = {"V": 10, "I": 20, "W": 30, "E": 40, "F": 50}
+_Reply = TypeVar("_Reply", bound=Message)
 
 native_logger = logging.getLogger("qairt.execute")
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
@@ -36,12 +40,14 @@ def emit_native(level: int, line: str) -> None:
 
 
 class Worker:
-    """Hold `lock` around a request, and around the use of `memory` that goes with it."""
+    """A process that loads and runs programs, here or on a device. It starts when first asked.
+
+    Hold `lock` around a request together with the use of shared memory that goes with it.
+    """
 
     def __init__(self, start: Callable[[], Channel], label: str | None = None) -> None:
         self._start = start
         self._name = f"the worker on {label}" if label else "the worker process"
-        self._deadline: float | None = None
         self._idle_since = 0.0
         self.lock, self._watching = threading.RLock(), threading.Lock()
         self._reset()
@@ -53,28 +59,30 @@ class Worker:
         self._dropped: deque[int] = deque()
         self.has_answered = False
         self.loaded: set[int] = set()
-        """The programs that the running process holds."""
+        """The numbers of the programs and buffers that the running process holds."""
 
     def start(self) -> Channel:
         with self.lock:
             if self._channel is None:
-                self._channel = channel = self._start()
-                self._reader = frames.FrameReader(
-                    lambda buffer: channel.read_into(buffer, self._deadline)
-                )
+                self._channel = self._start()
+                self._reader = frames.FrameReader(self._channel.read_into)
                 self._unread_replies = 0
             return self._channel
 
-    def memory(self, size: int) -> SharedMemory:
+    def share_memory(self, size: int) -> memoryview:
+        """Return memory of at least this size that the worker has mapped too."""
         if self._memory is None or self._memory.size < size:
-            self._memory = SharedMemory(size)
-        return self._memory
+            memory = SharedMemory(size)
+            action = "share memory with the worker"
+            self.request(Share(memory.name, size), Done, action, timeout=_HOUSEKEEPING_SECONDS)
+            self._memory = memory
+        return self._memory.view
 
-    def prefetch(self, header: dict[str, Any]) -> None:
+    def prefetch(self, message: Request) -> None:
         """Start the worker and set it on a request whose answer is of no interest."""
         if self._channel is None and self.lock.acquire(blocking=False):
             try:
-                self.start().write(frames.encode(header), None)
+                self.start().write(frames.encode(message))
                 self._unread_replies += 1
             except OSError:
                 self.stop()
@@ -84,40 +92,59 @@ class Worker:
 
     def request(
         self,
-        header: frames.Header | bytes,
-        blobs: Sequence[frames.Blob] = (),
-        *,
+        message: Request,
+        expected: type[_Reply],
         action: str,
+        blobs: Sequence[frames.Blob] = (),
         timeout: float | None = None,
-        most_bytes: int = 0,
-    ) -> tuple[dict[str, Any], list[bytearray]]:
-        """`action` completes "Cannot ..."; `most_bytes` bounds the blobs of the reply."""
+        max_bytes: int = 0,
+    ) -> tuple[_Reply, list[bytearray]]:
+        """Send a request and return its reply, with at most `max_bytes` of blobs.
+
+        `action` completes "Cannot ..." in errors.
+        """
+        pieces = frames.encode(message, blobs)
         with self.lock:
             if self._dropped:
                 self._free_dropped()
             channel = self._channel or self.start()
-            self._deadline = None if timeout is None else time.monotonic() + timeout
             try:
-                channel.write(frames.encode(header, blobs), self._deadline)
-                while self._unread_replies:
-                    self._reader.read(0)
-                    self._unread_replies -= 1
-                reply, payload = self._reader.read(most_bytes)
-                self.has_answered = True
+                if timeout is None:
+                    reply, data = self._exchange(channel, pieces, max_bytes)
+                else:
+                    with channel.limit_time(timeout):
+                        reply, data = self._exchange(channel, pieces, max_bytes)
             except (OSError, EOFError, frames.ProtocolError) as error:
-                raise self.lost(action, error, timeout) from error
+                raise self.give_up(action, error, timeout) from error
             except BaseException:
                 # Ctrl-C: nothing else interrupts a native call.
                 self.stop()
                 raise
-        if "log" in reply:
-            for level, line in reply["log"]:
-                emit_native(level, line)
-        if "error" in reply:
-            raise engine_failure(
-                action, reply["error"], reply.get("code"), reply.get("unavailable")
-            )
-        return reply, payload
+            self.has_answered = True
+            if isinstance(reply, expected):
+                return reply, data
+            if not isinstance(reply, Failure):
+                problem = f"it sent {type(reply).__name__} where {expected.__name__} was expected"
+            elif reply.unreadable:
+                problem = f"it could not read the request, and said of the host: {reply.message}"
+            else:
+                raise engine_failure(action, EngineError(*reply[:2], unavailable=reply.unavailable))
+            raise self.give_up(action, frames.ProtocolError(problem))
+
+    def _exchange(
+        self, channel: Channel, pieces: list[frames.Blob], max_bytes: int
+    ) -> tuple[Message, list[bytearray]]:
+        channel.write(pieces)
+        while True:
+            limit = MAX_VERSION_BYTES if self._unread_replies else max_bytes
+            reply, data = self._reader.read(limit)
+            if type(reply) is Log:
+                for level, line in reply.lines:
+                    emit_native(level, line)
+                reply, data = self._reader.read(limit)
+            if not self._unread_replies:
+                return reply, data
+            self._unread_replies -= 1
 
     def take_log(self) -> str:
         with self.lock:
@@ -129,7 +156,9 @@ class Worker:
             if from_level is not None and _ORT_LEVELS[severity] >= from_level:
                 emit_native(_ORT_LEVELS[severity], line)
 
-    def lost(self, action: str, cause: Exception, timeout: float | None = None) -> WorkerLostError:
+    def give_up(
+        self, action: str, cause: Exception, timeout: float | None = None
+    ) -> WorkerLostError:
         """Stop a worker that is past use, and describe what happened."""
         channel = self._channel
         ending = self.stop()
@@ -138,6 +167,13 @@ class Worker:
             return WorkerLostError(
                 f"Cannot {action}: {self._name} did not answer {limit} and was stopped. Raise "
                 "`timeout` if the model needs longer. The next call starts a new worker."
+            )
+        if isinstance(cause, frames.ProtocolError):
+            return WorkerLostError(
+                f"Cannot {action}: {self._name} broke the protocol: {cause}. The host speaks "
+                f"version {VERSION}, and the worker {self._reader.peer_version or 'named none'}. "
+                "Restart Python if open-qairt was upgraded while it ran. For a device, run `qairt "
+                "devices clean`, and check that its Python prints nothing as it starts."
             )
         if not isinstance(cause, EOFError | BrokenPipeError):
             ending = f"broke off ({cause})"
@@ -149,25 +185,27 @@ class Worker:
             f"{last_words}"
         )
 
-    def free(self, program: int) -> None:
+    def free(self, numbers: Iterable[int]) -> None:
+        """Free programs and buffers now."""
         with self.lock:
-            self.drop(program)
+            for number in numbers:
+                self.drop(number)
             try:
                 self._free_dropped()
             except ExecutionError:
                 self.stop()
 
-    def drop(self, program: int) -> None:
-        """Free a program with the next request. Safe to call from the garbage collector."""
-        self._dropped.append(program)
+    def drop(self, number: int) -> None:
+        """Free a program or buffer with the next request. The garbage collector may call this."""
+        self._dropped.append(number)
         self.stop_when_idle()
 
     def _free_dropped(self) -> None:
         dropped = {self._dropped.popleft() for _ in range(len(self._dropped))} & self.loaded
         self.loaded -= dropped
         if dropped:
-            request = {"op": "close", "ids": sorted(dropped)}
-            self.request(request, action="unload a model", timeout=_CLOSING_SECONDS)
+            request = Free(tuple(sorted(dropped)))
+            self.request(request, Done, "unload a model", timeout=_HOUSEKEEPING_SECONDS)
 
     def stop(self) -> str:
         with self.lock:
@@ -208,13 +246,11 @@ class Worker:
         self._reset()
 
 
-def engine_failure(
-    action: str, message: object, code: int | None, unavailable: object
-) -> ExecutionError | UnsupportedError:
-    if unavailable:
-        return UnsupportedError(f"Cannot {action}: {message}")
-    error = ExecutionError(f"Cannot {action}: {message}")
-    error.code = code
+def engine_failure(action: str, cause: EngineError) -> ExecutionError | UnsupportedError:
+    if cause.unavailable:
+        return UnsupportedError(f"Cannot {action}: {cause}")
+    error = ExecutionError(f"Cannot {action}: {cause}")
+    error.code = cause.code
     return error
 
 

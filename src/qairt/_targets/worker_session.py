@@ -1,73 +1,69 @@
-"""A program loaded in a worker, and how its tensors travel there and back."""
+"""A program loaded in a worker, its buffers, and how tensors travel there and back."""
 
-import functools
 import itertools
+import math
 import struct
 import weakref
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qairt._core.errors import ExecutionError, UnsupportedError
-from qairt._core.source_map import Node
-from qairt._core.tensors import Array, GraphSpec
-from qairt._protocol import frames
+from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._core.tensors import Array, TensorSpec, format_shape
+from qairt._protocol import frames, messages
+from qairt._protocol.messages import Done, Libraries, Run, RunResult, Tensor
 from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._protocol.profile import ProfileEvent
-from qairt._protocol.shared_memory import SharedMemory, offsets_of
-from qairt._targets.interface import Inference, LoadReport, Program, Session
-from qairt._worker.qnn.backend import Libraries
-
-if TYPE_CHECKING:
-    from qairt._targets.worker_target import WorkerTarget
+from qairt._protocol.shared_memory import offsets_of
+from qairt._targets.interface import Buffer, Inference, Program, Session
+from qairt._targets.reports import make_load_report
+from qairt._targets.worker_target import WorkerTarget
 
 # Below this, the pipe is as quick.
-_LEAST_SHARED_BYTES = 16 << 10
-_program_ids = itertools.count(1)
+_MIN_SHARED_BYTES = 16 << 10
+_MAX_CALLS = 64
+_ARRAYS = (np.ndarray, np.generic)
+_STATE_IS_GONE = "The state in its buffers is gone. Start again from a state that you have kept."
+# No number comes twice, so a buffer of an earlier worker never stands for a later one's memory.
+_numbers = itertools.count(1)
 
 
-def output_forms(graph: GraphSpec, multiplier: int) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
-    """Each output's shape and dtype."""
-    forms = [(tensor.fixed_shape, tensor.dtype) for tensor in graph.outputs]
-    return [(shape and (shape[0] * multiplier, *shape[1:]), dtype) for shape, dtype in forms]
-
-
-def load_report(fields: dict[str, Any]) -> LoadReport:
-    return LoadReport(
-        seconds=fields["seconds"],
-        events=[ProfileEvent(*event) for event in fields.get("events", ())],
-        unapplied=dict(fields["unapplied"]),
-        cpu_nodes=tuple(fields.get("cpu_nodes", ())),
-        adapter=fields.get("adapter"),
-        software_adapter=bool(fields.get("software_adapter")),
-        nodes=[Node(n, op, tuple(i), tuple(o)) for n, op, i, o in fields.get("nodes", ())],
-    )
-
-
-def _bytes_of(array: Array) -> memoryview:
+def _view_bytes(array: Array) -> memoryview:
     return array.data.cast("B") if array.size else memoryview(b"")
 
 
+@dataclass
+class _Call:
+    """What stays the same between runs of a graph with the same shapes and buffers."""
+
+    request: Run
+    action: str
+    shared_bytes: int
+    """The shared memory that it needs; 0 if its tensors take the channel."""
+    max_reply_bytes: int
+    checked_outputs: object = None
+
+
 class WorkerSession(Session):
-    isolated = True
+    """A program of either engine, loaded in a worker."""
+
+    isolated = has_buffers = True
 
     def __init__(
-        self,
-        target: "WorkerTarget",
-        program: Program,
-        options: EngineOptions,
-        timeout: float | None,
+        self, target: WorkerTarget, program: Program, options: EngineOptions, timeout: float | None
     ) -> None:
         self._target, self._program, self._options = target, program, options
-        self._id = next(_program_ids)
-        self._graphs = {graph.name: graph for graph in program.graphs}
-        self._soc_model = program.chip.soc_model if program.chip else None
+        self._number = next(_numbers)
+        self._graphs = program.batch_graphs(options.batch_multiplier)
+        self._is_onnx = program.format is FileFormat.ONNX
+        self._calls: dict[object, _Call] = {}
+        self._buffers: weakref.WeakSet[WorkerBuffer] = weakref.WeakSet()
+        self._largest_reply = 0
+        """The room to leave in shared memory for outputs whose shapes are open."""
         libraries = target.libraries(program, options)
-        self._worker = target.worker_for(libraries, self._soc_model, options)
-        weakref.finalize(self, self._worker.drop, self._id).atexit = False
+        self._worker = target.worker_for(libraries, program.soc_model, options)
+        weakref.finalize(self, self._worker.drop, self._number).atexit = False
         with self._worker.lock:
             self._load(libraries, timeout)
 
@@ -77,154 +73,224 @@ class WorkerSession(Session):
             package._replace(path=target.stage(Path(package.path)))
             for package in self._options.op_packages
         )
-        request = {
-            "op": "open",
-            "id": self._id,
-            "kind": program.format.name.lower(),
-            "path": target.stage(program.path, program.companions),
-            "libraries": libraries,
-            "soc_model": self._soc_model,
-            "options": self._options._replace(op_packages=packages)._asdict(),
-            "cwd": str(Path.cwd()) if self._options.provider and target.is_local else None,
-        }
-        action = f"load {' and '.join(map(repr, self._graphs))} on {program.backend}"
+        request = messages.Load(
+            self._number,
+            program.format,
+            target.stage(program.path, program.companions),
+            self._options._replace(op_packages=packages),
+            libraries,
+            program.soc_model,
+            str(Path.cwd()) if self._options.provider and target.is_local else None,
+        )
+        action = f"load {program}"
         try:
-            reply, _ = worker.request(request, action=action, timeout=timeout)
-            worker.loaded.add(self._id)
-            self.report = load_report(reply)
+            reply, blobs = worker.request(
+                request, messages.LoadResult, action, (), timeout, frames.MAX_HEADER_BYTES
+            )
+            worker.loaded.add(self._number)
+            self.report = make_load_report(reply, b"".join(blobs))
         except ExecutionError as error:
             raise target.explain(error) from error.__cause__
-        except (KeyError, TypeError, ValueError) as error:
-            raise self._bad_reply(action, error) from error
+        except frames.ProtocolError as error:
+            raise worker.give_up(action, error) from error
         finally:
-            self._forward_log()
+            if self._is_onnx and self._options.log_level is not None:
+                worker.forward_log(self._options.log_level)
             worker.stop_when_idle()
 
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
-        worker = self._worker
-        with worker.lock:
-            if self._id not in worker.loaded:
-                self._load(self._target.libraries(self._program, self._options), timeout)
+        return self.run_with_buffers(graph, inputs, {}, False, timeout)
+
+    def allocate(self, tensor: TensorSpec) -> Buffer:
+        buffer = WorkerBuffer(self, tensor)
+        with self._worker.lock:
+            request = messages.Allocate(buffer.number, tensor.nbytes)
             try:
-                return self._run(graph, inputs, timeout)
-            except (LookupError, TypeError, ValueError, struct.error) as error:
-                raise self._bad_reply(f"run graph {graph!r}", error) from error
+                self._worker.request(request, Done, f"allocate a buffer for {tensor}")
             except ExecutionError as error:
                 raise self._target.explain(error) from error.__cause__
+            self._worker.loaded.add(buffer.number)
+            self._buffers.add(buffer)
+        return buffer
+
+    def run_with_buffers(
+        self,
+        graph: str,
+        inputs: Sequence[Array | Buffer],
+        outputs: Mapping[int, Buffer],
+        fetch: bool,
+        timeout: float | None = None,
+    ) -> Inference:
+        worker, arrays, buffers = self._worker, [], [*outputs.values()]
+        key: list[object] = [graph, fetch, *outputs]
+        for given in inputs:
+            if isinstance(given, _ARRAYS):
+                arrays.append(given)
+                key += given.shape, given.dtype
+            else:
+                buffers.append(given)
+                key.append(None)
+        with worker.lock:
+            key += map(self._find_number, buffers)
+            if self._number not in worker.loaded:
+                self._load(self._target.libraries(self._program, self._options), timeout)
+            if (call := self._calls.get(tuple(key))) is None:
+                if len(self._calls) == _MAX_CALLS:
+                    self._calls.clear()
+                call = self._calls[tuple(key)] = self._plan(graph, inputs, outputs, fetch)
+            try:
+                return self._exchange(call, arrays, timeout)
+            except ExecutionError as error:
+                raise self._explain(error, bool(buffers)) from error.__cause__
             finally:
-                self._forward_log()
+                if self._is_onnx and self._options.log_level is not None:
+                    worker.forward_log(self._options.log_level)
 
-    @abstractmethod
-    def _run(self, graph: str, inputs: Sequence[Array], timeout: float | None) -> Inference: ...
+    def _explain(self, error: ExecutionError, had_state: bool) -> ExecutionError:
+        error = self._target.explain(error)
+        if had_state and isinstance(error, WorkerLostError):
+            return WorkerLostError(f"{error}\n{_STATE_IS_GONE}")
+        return error
 
-    def _bad_reply(self, action: str, error: Exception) -> ExecutionError:
-        return self._worker.lost(action, frames.ProtocolError(f"bad reply: {error!r}"))
+    def _find_number(self, buffer: Buffer) -> int:
+        """Return the number of a buffer that this session's worker still holds."""
+        if not isinstance(buffer, WorkerBuffer) or buffer.session._worker is not self._worker:
+            raise ExecutionError(
+                f"{self._program} got a buffer of another worker. Allocate one in this session."
+            )
+        if buffer.is_lost:
+            raise WorkerLostError(
+                f"Cannot use the buffer for {buffer.tensor}: the worker that held it has ended, or "
+                f"its model was unloaded. {_STATE_IS_GONE}"
+            )
+        return buffer.number
 
-    def _shares(self, sizes: Sequence[int]) -> bool:
-        return self._target.shares_memory and sum(sizes) >= _LEAST_SHARED_BYTES
+    def _plan(
+        self, name: str, inputs: Sequence[Array | Buffer], bound: Mapping[int, Buffer], fetch: bool
+    ) -> _Call:
+        graph = self._graphs[name]
+        tensors = [self._bind(*pair) for pair in zip(graph.inputs, inputs, strict=True)]
+        numbers: list[int | None] = [None] * len(graph.outputs)
+        for index, buffer in bound.items():
+            numbers[index] = self._bind(graph.outputs[index], buffer).buffer
+        sent = (tensor for index, tensor in enumerate(graph.outputs) if fetch or index not in bound)
+        reply_sizes = [tensor.nbytes for tensor in sent if tensor.is_fixed]
+        max_bytes = (
+            frames.MAX_BLOB_BYTES if self._is_onnx else frames.SECONDS.size + sum(reply_sizes)
+        )
+        *offsets, end = offsets_of(t.size if t.buffer is None else 0 for t in tensors)
+        shared_bytes = end + max(offsets_of(reply_sizes)[-1], self._largest_reply)
+        request = Run(self._number, name, tuple(tensors), tuple(numbers), fetch)
+        if not self._target.shares_memory or shared_bytes < _MIN_SHARED_BYTES:
+            return _Call(request, f"run graph {name!r}", 0, max_bytes)
+        pairs = zip(tensors, offsets, strict=True)
+        placed = tuple(t._replace(offset=at) if t.buffer is None else t for t, at in pairs)
+        request = request._replace(inputs=placed, output_offset=end)
+        return _Call(request, f"run graph {name!r}", shared_bytes, max_bytes)
 
-    def _placed(self, inputs: Sequence[Array], starts: Sequence[int]) -> SharedMemory:
-        """Shared memory that holds the inputs, and has room up to the last of `starts`."""
-        memory = self._worker.memory(starts[-1])
-        for array, start in zip(inputs, starts, strict=False):
-            memory.view[start : start + array.nbytes] = _bytes_of(array)
-        return memory
+    def _bind(self, tensor: TensorSpec, given: Array | Buffer) -> Tensor:
+        """Describe an array or a buffer as this tensor, which it must fit."""
+        if isinstance(given, WorkerBuffer):
+            shape, dtype, number = given.tensor.fixed_shape, given.tensor.dtype, given.number
+        else:
+            array = np.asarray(given)
+            shape, dtype, number = array.shape, array.dtype, None
+        if dtype.hasobject:
+            raise UnsupportedError(f"{tensor.name!r} takes strings, which only the local CPU runs.")
+        size = math.prod(shape) * dtype.itemsize
+        if dtype != tensor.dtype or (tensor.is_fixed and size != tensor.nbytes):
+            raise ExecutionError(
+                f"Cannot run {self._program}: {tensor} was given {size} bytes as {dtype}"
+                f"{format_shape(shape)}. Give it an array or a buffer of its own size and dtype."
+            )
+        shape = tensor.fixed_shape if tensor.is_fixed else shape
+        return Tensor(tensor.name, dtype.name, shape, size, buffer=number)
 
-    def _forward_log(self) -> None:
-        if self._options.log_level is not None and self._program.format is FileFormat.ONNX:
-            self._worker.forward_log(self._options.log_level)
+    def _exchange(self, call: _Call, arrays: list[Array], timeout: float | None) -> Inference:
+        worker, request, blobs = self._worker, call.request, list(map(_view_bytes, arrays))
+        memory = None
+        if call.shared_bytes:
+            memory = worker.share_memory(call.shared_bytes)
+            for tensor in request.inputs:
+                if tensor.offset is not None:
+                    memory[tensor.offset : tensor.offset + tensor.size] = blobs.pop(0)
+        reply, data = worker.request(
+            request, RunResult, call.action, blobs, timeout, call.max_reply_bytes
+        )
+        try:
+            # The reader gives the same object for the same header.
+            if reply.outputs is not call.checked_outputs:
+                self._check_outputs(request, reply)
+                call.checked_outputs = reply.outputs
+            (seconds,) = frames.SECONDS.unpack(data.pop(0))
+            outputs: list[Array] = []
+            for sent in reply.outputs:
+                if sent is None:
+                    outputs.append(np.empty(0))
+                elif sent.offset is None or memory is None:
+                    outputs.append(np.ndarray(sent.shape, sent.dtype, data.pop(0)))
+                else:
+                    outputs.append(np.ndarray(sent.shape, sent.dtype, memory, sent.offset).copy())
+        except (LookupError, TypeError, ValueError, struct.error) as error:
+            problem = frames.ProtocolError(f"it sent outputs that do not fit ({error})")
+            raise worker.give_up(call.action, problem) from error
+        return Inference(outputs, seconds, reply.events)
+
+    def _check_outputs(self, request: Run, reply: RunResult) -> None:
+        """Raise ValueError unless a reply, which is not trusted, has the outputs asked for."""
+        outputs = self._graphs[request.graph].outputs
+        for tensor, number, sent in zip(
+            outputs, request.output_buffers, reply.outputs, strict=True
+        ):
+            if sent is None:
+                fits = number is not None and not request.fetch
+            elif self._is_onnx:
+                fits = np.dtype(sent.dtype).kind in "biufc"
+            else:
+                fits = (sent.dtype, sent.shape) == (tensor.dtype.name, tensor.shape)
+            if not fits:
+                raise ValueError(f"{sent!r:.200} for {tensor}")
+        needed = offsets_of(sent.size for sent in reply.outputs if sent)[-1]
+        if needed > self._largest_reply and not all(tensor.is_fixed for tensor in outputs):
+            self._largest_reply = needed
+            self._calls.clear()
+
+    def transfer(self, buffer: "WorkerBuffer", array: Array | None) -> bytearray:
+        """Write an array to a buffer, or without one, return the buffer's bytes."""
+        blobs, size = [], buffer.tensor.nbytes
+        if array is not None:
+            self._bind(buffer.tensor, array)
+            blobs, size = [_view_bytes(np.ascontiguousarray(array))], 0
+        action = f"{'write' if blobs else 'read'} the buffer for {buffer.tensor}"
+        with self._worker.lock:
+            request = messages.Transfer(self._find_number(buffer))
+            try:
+                _, data = self._worker.request(request, Done, action, blobs, None, size)
+                if sum(map(len, data)) != size:
+                    raise self._worker.give_up(action, frames.ProtocolError("it sent too little"))
+            except ExecutionError as error:
+                raise self._explain(error, had_state=True) from error.__cause__
+        return bytearray().join(data)
 
     def close(self) -> None:
-        self._worker.free(self._id)
+        with self._worker.lock:
+            self._worker.free([self._number, *(buffer.number for buffer in self._buffers)])
 
 
-class _Layout(NamedTuple):
-    """What is the same in every inference of a graph."""
+class WorkerBuffer(Buffer):
+    """A tensor's memory in a worker. It keeps its session loaded."""
 
-    request: dict[str, Any]
-    head: bytes
-    """Of a request that carries its inputs."""
-    input_sizes: list[int]
-    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
-    reply_bytes: int
-    starts: list[int] | None
-    """Where the tensors lie in shared memory, if they go there."""
-    action: str
+    def __init__(self, session: WorkerSession, tensor: TensorSpec) -> None:
+        self.session, self.tensor, self.number = session, tensor, next(_numbers)
+        weakref.finalize(self, session._worker.drop, self.number).atexit = False
 
+    @property
+    def is_lost(self) -> bool:
+        return self.number not in self.session._worker.loaded
 
-class QnnWorkerSession(WorkerSession):
-    @functools.cached_property
-    def _layouts(self) -> dict[str, _Layout]:
-        return {name: self._layout_of(graph) for name, graph in self._graphs.items()}
+    def read(self) -> Array:
+        data = self.session.transfer(self, None)
+        return np.ndarray(self.tensor.fixed_shape, self.tensor.dtype, data)
 
-    def _layout_of(self, graph: GraphSpec) -> _Layout:
-        multiplier = self._options.batch_multiplier
-        inputs, outputs = (
-            [tensor.nbytes * (multiplier if tensor.shape else 1) for tensor in side]
-            for side in (graph.inputs, graph.outputs)
-        )
-        request = {"op": "execute", "id": self._id, "graph": graph.name, "sizes": inputs + outputs}
-        return _Layout(
-            request,
-            frames.head_of(request, inputs),
-            inputs,
-            output_forms(graph, multiplier),
-            frames.SECONDS.size + sum(outputs),
-            offsets_of(inputs + outputs) if self._shares(inputs + outputs) else None,
-            f"run graph {graph.name!r}",
-        )
-
-    def _run(self, graph: str, inputs: Sequence[Array], timeout: float | None) -> Inference:
-        request, head, sizes, forms, most, starts, action = self._layouts[graph]
-        if (given := [array.nbytes for array in inputs]) != sizes:
-            raise ExecutionError(f"Cannot {action}: it takes {sizes} bytes, but got {given}.")
-        ask = self._worker.request
-        if starts is None:
-            blobs = list(map(_bytes_of, inputs))
-            reply, (time, *data) = ask(head, blobs, action=action, timeout=timeout, most_bytes=most)
-            outputs = [np.ndarray(*form, blob) for form, blob in zip(forms, data, strict=True)]
-        else:
-            memory = self._placed(inputs, starts)
-            request = request | {"memory": (memory.name, memory.size)}
-            reply, (time,) = ask(request, action=action, timeout=timeout, most_bytes=most)
-            placed = zip(forms, starts[len(inputs) :], strict=False)
-            outputs = [np.ndarray(*form, memory.view, start).copy() for form, start in placed]
-        events = [ProfileEvent(*event) for event in reply["events"]] if "events" in reply else ()
-        return Inference(outputs, frames.SECONDS.unpack(time)[0], events)
-
-
-class OrtWorkerSession(WorkerSession):
-    @functools.cached_property
-    def _output_sizes(self) -> list[int]:
-        """The room for outputs in shared memory: what they last needed. More takes the pipe."""
-        (spec,) = self._graphs.values()
-        return [tensor.nbytes for tensor in spec.outputs if tensor.is_fixed]
-
-    def _run(self, graph: str, inputs: Sequence[Array], timeout: float | None) -> Inference:
-        spec, sizes = self._graphs[graph], [array.nbytes for array in inputs]
-        if any(array.dtype.hasobject for array in inputs):
-            raise UnsupportedError(f"Graph {graph!r} takes strings, which only the local CPU runs.")
-        tensors = [
-            (t.name, a.dtype.name, a.shape) for t, a in zip(spec.inputs, inputs, strict=True)
-        ]
-        request = {"op": "run", "id": self._id, "sizes": sizes, "tensors": tensors}
-        blobs, memory = list(map(_bytes_of, inputs)), None
-        if self._shares(both := sizes + self._output_sizes):
-            memory, blobs = self._placed(inputs, offsets_of(both)), []
-            request["memory"] = (memory.name, memory.size)
-        action, most = f"run graph {graph!r}", frames.MOST_BLOB_BYTES
-        reply, data = self._worker.request(
-            request, blobs, action=action, timeout=timeout, most_bytes=most
-        )
-        forms = [
-            (shape, dtype) for (dtype, shape), _ in zip(reply["tensors"], spec.outputs, strict=True)
-        ]
-        if memory is not None and "starts" in reply:
-            placed = zip(forms, reply["starts"], strict=True)
-            outputs = [np.ndarray(*form, memory.view, start).copy() for form, start in placed]
-        else:
-            sent = zip(forms, data, strict=True)
-            outputs = [np.frombuffer(blob, dtype).reshape(shape) for (shape, dtype), blob in sent]
-        self._output_sizes = [array.nbytes for array in outputs]
-        events = [ProfileEvent(*event) for event in reply["events"]]
-        return Inference(outputs, float(reply["seconds"]), events)
+    def write(self, array: Array) -> None:
+        self.session.transfer(self, array)

@@ -5,17 +5,17 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from qairt._core.errors import ExecutionError
-from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._targets.interface import Channel, Program, Session, Target
+from qairt._protocol.messages import Libraries
+from qairt._protocol.options import EngineOptions
+from qairt._targets.interface import Channel, Program, Target
 from qairt._targets.worker import Worker
-from qairt._targets.worker_session import OrtWorkerSession, QnnWorkerSession
-from qairt._worker.qnn.backend import Libraries
-
-__all__ = ["Libraries", "WorkerTarget"]
 
 
 class WorkerTarget(Target):
-    """For each load, `libraries` is called first, then `stage`, then `start_worker` if needed."""
+    """A target whose programs run in workers, as `WorkerSession`s.
+
+    For each load, `libraries` is called first, then `stage`, then `start_worker` if needed.
+    """
 
     shares_memory = False
     """Whether the worker is on this machine, and can map this process's memory."""
@@ -38,10 +38,6 @@ class WorkerTarget(Target):
     def explain(self, error: ExecutionError) -> ExecutionError:
         """Add what this target knows about a failure."""
         return error
-
-    def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
-        session = OrtWorkerSession if program.format is FileFormat.ONNX else QnnWorkerSession
-        return session(self, program, options, timeout)
 
     def worker_for(
         self, libraries: Libraries | None, soc_model: int | None, options: EngineOptions

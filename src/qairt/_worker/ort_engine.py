@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -12,10 +11,12 @@ from time import perf_counter
 from typing import Any
 
 from .._protocol.errors import EngineError
+from .._protocol.messages import LoadResult, Tensor
 from .._protocol.options import EngineOptions
+from .._protocol.platforms import usable_cores as usable_cores
 from .._protocol.profile import MICROSECONDS, ProfileEvent
 from .._protocol.scratch import scratch_folder
-from .ort_graph import NodeRow, nodes_of
+from .tensors import Data
 
 CPU_PROVIDER = "CPUExecutionProvider"
 FATAL_ONLY = 4
@@ -57,11 +58,6 @@ def plain(error: Exception) -> str:
     return _SOURCE_LOCATION.sub("", _STATUS_PREFIX.sub("", str(error))).strip()
 
 
-def usable_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
     """Names and operators; the session must have recorded its assignment."""
     return [
@@ -100,6 +96,8 @@ def _session_options(ort: Any, options: EngineOptions) -> Any:
 
 
 class OrtProgram:
+    """An ONNX file, loaded in ONNX Runtime and ready to run."""
+
     def __init__(self, path: str, options: EngineOptions) -> None:
         start = perf_counter()
         self._ort = import_onnxruntime()
@@ -107,19 +105,20 @@ class OrtProgram:
         self._trace: _Trace | None = None
         self._warm = False
         self.traces = options.profiling_level == "detailed"
-        self.report: dict[str, Any] = {"unapplied": _unapplied(options)}
+        self.report = LoadResult(0.0, _unapplied(options))
         self.session = self._new_session()
         self.output_names = [tensor.name for tensor in self.session.get_outputs()]
-        self.report["seconds"] = perf_counter() - start
+        self.report = self.report._replace(seconds=perf_counter() - start)
+        self.optimized_graph = b""
+        """With `traces`, on the CPU: the graph that really runs, whose names a profile has."""
         self._untraced = self.session
         if options.provider in (None, CPU_PROVIDER):
             # Here the Python wrapper only checks the inputs again, a quarter of a small call.
             self._untraced = getattr(self.session, "_sess", self.session)
             if self.traces:
-                self.report["nodes"] = self._optimized_nodes()
+                self.optimized_graph = self._optimize()
 
-    def _optimized_nodes(self) -> list[NodeRow]:
-        """The graph that really runs, which a profile's names refer to."""
+    def _optimize(self) -> bytes:
         settings = _session_options(self._ort, self._options)
         with scratch_folder() as folder:
             path = Path(folder, "optimized.onnx")
@@ -130,7 +129,7 @@ class OrtProgram:
                 self._on_cpu(settings)
             except Exception as error:
                 raise EngineError(plain(error)) from error
-            return nodes_of(path.read_bytes())
+            return path.read_bytes()
 
     def _on_cpu(self, settings: Any) -> Any:
         options = {"enable_fallback": False, "disabled_optimizers": _SLOW_ON_CPU}
@@ -161,11 +160,11 @@ class OrtProgram:
             raise
         except Exception as error:
             raise EngineError(plain(error)) from error
-        self.report |= {
-            "adapter": adapter.name,
-            "software_adapter": adapter.software,
-            "cpu_nodes": [name for name, _ in nodes_on_cpu(session)],
-        }
+        self.report = self.report._replace(
+            adapter=adapter.name,
+            software_adapter=adapter.software,
+            cpu_nodes=tuple(name for name, _ in nodes_on_cpu(session)),
+        )
         return session
 
     def run(self, feed: dict[str, Any], timeout: float | None = None) -> tuple[list[Any], float]:
@@ -193,14 +192,14 @@ class OrtProgram:
         ]
 
     def run_on_bytes(
-        self, tensors: Sequence[tuple[str, str, list[int]]], data: Sequence[bytearray | memoryview]
-    ) -> tuple[dict[str, Any], list[memoryview]]:
-        """`run` for a request, which gives each input's name, dtype and shape."""
+        self, tensors: Sequence[Tensor], data: Sequence[Data]
+    ) -> tuple[tuple[Tensor, ...], list[Data], float, Sequence[ProfileEvent]]:
+        """Run for a request. Returns the outputs' forms and bytes, the seconds and the events."""
         import numpy as np
 
         feed = {
-            name: np.frombuffer(blob, dtype).reshape(shape)
-            for (name, dtype, shape), blob in zip(tensors, data, strict=True)
+            tensor.name: np.frombuffer(blob, tensor.dtype).reshape(tensor.shape)
+            for tensor, blob in zip(tensors, data, strict=True)
         }
         try:
             outputs, seconds = self.run(feed)
@@ -208,9 +207,10 @@ class OrtProgram:
             events = [event for run in self.take_events() for event in run]
         if any(array.dtype.hasobject for array in outputs):
             raise EngineError("string outputs can only be had from the local CPU backend")
-        described = [(array.dtype.name, array.shape) for array in outputs]
-        blobs = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in outputs]
-        return {"seconds": seconds, "events": events, "tensors": described}, blobs
+        named = zip(self.output_names, outputs, strict=True)
+        forms = tuple(Tensor(name, a.dtype.name, a.shape, a.nbytes) for name, a in named)
+        flat = (np.ascontiguousarray(array).reshape(-1) for array in outputs)
+        return forms, [array.view(np.uint8).data for array in flat], seconds, events
 
     def _run_once(self, feed: dict[str, Any], timeout: float | None) -> tuple[list[Any], float]:
         alarm = settings = None

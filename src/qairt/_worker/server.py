@@ -3,147 +3,133 @@
 Each new process waits for this module to load, so what only some requests need is imported late.
 """
 
-from __future__ import annotations
-
+import contextlib
 import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .._protocol import frames
+from .._protocol import frames, messages
 from .._protocol.errors import EngineError
-from .._protocol.options import EngineOptions
-from .._protocol.pipes import eager_reader, write_all
-from .._protocol.shared_memory import SharedMemory, address_of, offsets_of
-from .allocation import keep_freed_memory, return_freed_memory
+from .._protocol.messages import Done, Failure
+from .._protocol.options import FileFormat
+from .._protocol.shared_memory import address_of
+from .allocation import keep_freed_memory
 from .lifeline import follow_host
-from .qnn import log, system
-from .qnn.backend import Libraries, build_id_of
+from .qnn import log
+from .qnn.backend import build_id_of
 from .qnn.program import QnnProgram
+from .qnn.system import System
+from .tensors import TensorStore
 
 if TYPE_CHECKING:
     from .ort_engine import OrtProgram
 
-_Request = dict[str, Any]
-_Reply = tuple[dict[str, Any], Sequence[frames.Blob]]
+_Answer = tuple[messages.Reply, Sequence[frames.Blob]]
 
 
 class Server:
-    """A request's `op` names the method that answers it."""
+    """Holds the programs and buffers of one host, and answers its requests."""
 
     def __init__(self) -> None:
-        self._qnn: dict[int, QnnProgram] = {}
-        self._ort: dict[int, OrtProgram] = {}
-        self._memory: SharedMemory | None = None
+        self._programs: dict[int, QnnProgram | OrtProgram] = {}
+        self._store = TensorStore()
 
-    def answer(self, request: _Request, blobs: list[bytearray]) -> _Reply:
+    def answer(self, request: messages.Message, blobs: list[bytearray]) -> _Answer:
         try:
-            reply, payload = getattr(self, request["op"])(request, blobs)
+            return self._dispatch(request, blobs)
         except EngineError as error:
-            reply = {"error": str(error), "code": error.code, "unavailable": error.unavailable}
-            payload = ()
-        except (OSError, MemoryError) as error:
-            reply, payload = {"error": f"{type(error).__name__}: {error}"}, ()
-        if log.forwarded:
-            reply["log"] = log.take_forwarded()
-        return reply, payload
+            return Failure(str(error), error.code, error.unavailable), ()
+        except (OSError, MemoryError, LookupError, ValueError) as error:
+            return Failure(f"{type(error).__name__}: {error}"), ()
 
-    def describe(self, request: _Request, _: object) -> _Reply:
-        """Read a binary's or a DLC's graphs without loading it."""
-        library = system.System.at(request["system"])
-        if request["kind"] == "dlc":
-            from .qnn import prepare
+    def _dispatch(self, request: messages.Message, blobs: list[bytearray]) -> _Answer:
+        match request:
+            case messages.Run():
+                return self._run(request, blobs)
+            case messages.Load():
+                return self._load(request)
+            case messages.Share(name, size):
+                self._store.share(name, size)
+            case messages.Allocate(number, size):
+                self._store.buffers[number] = bytearray(size)
+            case messages.Transfer(number) if blobs:
+                self._store.get_buffer(number, len(blobs[0]))[:] = blobs[0]
+            case messages.Transfer(number):
+                return Done(), [self._store.buffers[number]]
+            case messages.Free(numbers):
+                for number in numbers:
+                    self._store.buffers.pop(number, None)
+                    if isinstance(program := self._programs.pop(number, None), QnnProgram):
+                        program.close()
+            case messages.Identify(str(library)):
+                return Done(), [build_id_of(library)]
+            case messages.Identify():
+                from .ort_engine import import_onnxruntime
 
-            return prepare.describe_dlc(library, request["path"]), ()
-        return library.describe_file(request["path"]), ()
+                return Done(), [import_onnxruntime().__version__.encode()]
+            case messages.Lower():
+                from .lowering import lower
 
-    def build_id(self, request: _Request, _: object) -> _Reply:
-        """A backend library's own account of its version, such as "v2.51.0.260929181845"."""
-        return {"build_id": build_id_of(request["library"])}, ()
+                return lower(request, bytes(blobs[0])), ()
+            case messages.Compile():
+                from .qnn.prepare import compile_binary
 
-    def lower(self, request: _Request, blobs: list[bytearray]) -> _Reply:
-        from .lowering import lower
+                return compile_binary(request), ()
+            case messages.Describe(FileFormat.DLC, path, system):
+                from .qnn.prepare import describe_dlc
 
-        reply = lower(bytes(blobs[0]), **request["arguments"])
-        return_freed_memory()  # The worker that finalizes needs as much next.
-        return reply, ()
+                return describe_dlc(System.at(system), path), ()
+            case messages.Describe(_, path, system):
+                return System.at(system).describe_file(path), ()
+            case _:
+                raise frames.ProtocolError(f"it sent the reply {type(request).__name__}")
+        return Done(), ()
 
-    def warm_up(self, request: _Request, _: object) -> _Reply:
-        """Load what lowering needs while the host is still rewriting the graph."""
-        from .lowering import warm_up
-
-        warm_up()
-        return {}, ()
-
-    def compile(self, request: _Request, _: object) -> _Reply:
-        from .qnn import prepare
-
-        return prepare.compile_binary(
-            [prepare.Dlc(*dlc) for dlc in request["dlcs"]],
-            Libraries(*request["libraries"]),
-            request["soc_model"],
-            EngineOptions.from_json(request["options"]),
-            request["path"],
-        ), ()
-
-    def open(self, request: _Request, _: object) -> _Reply:
-        options = EngineOptions.from_json(request["options"])
-        number, kind, path = request["id"], request["kind"], request["path"]
-        if options.host_cores and sys.platform == "linux":
+    def _load(self, request: messages.Load) -> _Answer:
+        if request.options.host_cores and sys.platform == "linux":
             # The emulator's threads start later, and inherit this.
-            os.sched_setaffinity(0, options.host_cores)
-        if kind != "onnx":
-            libraries = Libraries(*request["libraries"])
-            self._qnn[number] = QnnProgram(kind, path, libraries, request["soc_model"], options)
-            return self._qnn[number].report, ()
+            os.sched_setaffinity(0, request.options.host_cores)
+        if request.format is not FileFormat.ONNX:
+            self._programs[request.program] = qnn = QnnProgram(request)
+            return qnn.report, ()
         from .ort_engine import OrtProgram
 
-        if request.get("cwd"):
+        if request.cwd:
             # Providers take relative paths, and dump their files there.
-            os.chdir(request["cwd"])
-        self._ort[number] = OrtProgram(path, options)
-        return self._ort[number].report, ()
+            os.chdir(request.cwd)
+        self._programs[request.program] = ort = OrtProgram(request.path, request.options)
+        return ort.report, [ort.optimized_graph]
 
-    def close(self, request: _Request, _: object) -> _Reply:
-        for number in request["ids"]:
-            if self._ort.pop(number, None) is None:
-                self._qnn.pop(number).close()
-        return {}, ()
-
-    def execute(self, request: _Request, blobs: list[bytearray]) -> _Reply:
-        """Run a QNN graph. `sizes` are the inputs' and the outputs'; the time is the first blob."""
-        program, sizes = self._qnn[request["id"]], request["sizes"]
-        outputs = []
-        if "memory" in request:
-            start = self._mapped(*request["memory"]).address
-            addresses = [start + offset for offset in offsets_of(sizes)[:-1]]
+    def _run(self, request: messages.Run, blobs: list[bytearray]) -> _Answer:
+        program, store = self._programs[request.program], self._store
+        inputs = store.find_inputs(request, blobs)
+        if isinstance(program, QnnProgram):
+            forms = program.graphs[request.graph].outputs
+            result = store.place_outputs(request, forms)
+            outputs = store.reserve_outputs(request, forms, result)
+            tensors = inputs + outputs
+            addresses, sizes = list(map(address_of, tensors)), list(map(len, tensors))
+            seconds, events = program.run(request.graph, addresses, sizes)
         else:
-            outputs = list(map(bytearray, sizes[len(blobs) :]))
-            addresses = list(map(address_of, blobs + outputs))
-        seconds, events = program.run(request["graph"], addresses, sizes)
-        return {"events": events} if events else {}, [frames.SECONDS.pack(seconds), *outputs]
+            # ONNX Runtime knows the shapes of its outputs only afterwards.
+            forms, outputs, seconds, events = program.run_on_bytes(request.inputs, inputs)
+            result = store.place_outputs(request, forms)
+        sent = [frames.SECONDS.pack(seconds), *store.deliver(request, result, outputs)]
+        return result._replace(events=tuple(events)) if events else result, sent
 
-    def run(self, request: _Request, blobs: list[bytearray]) -> _Reply:
-        """Run an ONNX model, whose outputs' sizes are not known beforehand."""
-        program, sizes = self._ort[request["id"]], request["sizes"]
-        if "memory" not in request:
-            return program.run_on_bytes(request["tensors"], blobs)
-        memory = self._mapped(*request["memory"])
-        placed = zip(offsets_of(sizes), sizes, strict=False)
-        inputs = [memory.view[start : start + size] for start, size in placed]
-        reply, outputs = program.run_on_bytes(request["tensors"], inputs)
-        *starts, end = offsets_of([*sizes, *map(len, outputs)])[len(sizes) :]
-        if end > memory.size:
-            return reply, outputs
-        for start, output in zip(starts, outputs, strict=True):
-            memory.view[start : start + len(output)] = output
-        return reply | {"starts": starts}, ()
 
-    def _mapped(self, name: str, size: int) -> SharedMemory:
-        if self._memory is None or self._memory.name != name:
-            self._memory = SharedMemory(size, name)
-        return self._memory
+def _serve(pipes: frames.Pipes) -> None:
+    server, reader = Server(), frames.FrameReader(pipes.read_into)
+    try:
+        while True:
+            reply = frames.encode(*server.answer(*reader.read()))
+            if log.forwarded:
+                pipes.write(frames.encode(messages.Log(log.take_forwarded())))
+            pipes.write(reply)
+    except frames.ProtocolError as error:
+        pipes.write(frames.encode(Failure(str(error), unreadable=True)))
 
 
 def main(lifeline: int | None = None) -> None:
@@ -160,11 +146,7 @@ def main(lifeline: int | None = None) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     keep_freed_memory()
     follow_host(requests.fileno(), lifeline)
-
-    server, reader = Server(), frames.FrameReader(eager_reader(requests))
-    try:
-        while True:
-            write_all(replies, frames.encode(*server.answer(*reader.read())))
-    except (EOFError, BrokenPipeError):
-        # The libraries' exit handlers can crash or hang, and there is nothing left to save.
-        os._exit(0)
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        _serve(frames.Pipes(requests, replies))
+    # The libraries' exit handlers can crash or hang, and there is nothing left to save.
+    os._exit(0)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -29,6 +29,7 @@ from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
 from qairt._graph.graphs import infer_shapes, name_of, save_model, spec_of, tidy
 from qairt._graph.passes import PassContext
+from qairt._protocol.messages import LowerResult
 from qairt._protocol.options import FileFormat
 from qairt._protocol.scratch import scratch_folder
 
@@ -198,17 +199,17 @@ def _lowered(
     while True:
         serialized = ir.to_proto(model).SerializeToString()
         reply = Toolchain(options).lower(source, serialized, folder, mixed)
-        if reply["failure"] or reply["cpu_nodes"]:
+        if reply.failure or reply.rejected:
             _require_floating_point(source, options)
-        late = _REJECTED_LATE.match(reply["failure"] or "")
+        late = _REJECTED_LATE.match(reply.failure or "")
         if not late or late[1] not in nodes or late[1] in refused:
             break
         refused[late[1]] = explain(nodes[late[1]], "", options.chip)
         _pin(model, [nodes[late[1]]])
     rejected = [*refused.values(), *_rejections(reply, nodes, refused, options)]
-    if reply["failure"] and not rejected:
+    if reply.failure and not rejected:
         raise CompileError(
-            f"Cannot compile {source.name!r} for {options.chip}: {reply['failure']} Try it with "
+            f"Cannot compile {source.name!r} for {options.chip}: {reply.failure} Try it with "
             "backend='CPU': if that fails too, the model itself is at fault."
         )
     return graph, _in_source_terms(rejected, draft)
@@ -230,23 +231,20 @@ def _require_floating_point(source: Source, options: CompileOptions) -> None:
     probe = onnx.parser.parse_model(_FLOAT_PROBE).SerializeToString()
     with scratch_folder() as folder:
         reply = Toolchain(options).lower(source, probe, Path(folder), mixed=False)
-    if reply["cpu_nodes"]:
+    if reply.rejected:
         require_compilable(source, replace(options, chip=replace(options.chip, fp16=False)))
 
 
 def _rejections(
-    reply: Mapping[str, Any],
+    reply: LowerResult,
     nodes: Mapping[str, ir.Node],
     refused: Mapping[str, Rejection],
     options: CompileOptions,
 ) -> list[Rejection]:
-    reasons = reply["reasons"]
-    left = reply["cpu_nodes"] or [(name, op_type) for name, (op_type, _) in reasons.items()]
     rejections = []
-    for name, op_type in left:
+    for name, op_type, reason in reply.rejected:
         if not name or name.rpartition("/")[0] in refused:
             continue
-        reason = reasons[name][1] if name in reasons else ""
         if name in nodes:
             rejections.append(explain(nodes[name], reason, options.chip))
         else:

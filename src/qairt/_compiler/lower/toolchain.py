@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from qairt._compiler.lower.budget import Budget, ModelSize
 from qairt._compiler.request import CompileOptions
@@ -19,18 +19,19 @@ from qairt._core.errors import (
     WorkerLostError,
 )
 from qairt._core.tensors import format_shape
+from qairt._protocol import messages
+from qairt._protocol.messages import Description, Dlc, Libraries, LowerResult
 from qairt._protocol.options import FileFormat, GraphOptions
 from qairt._protocol.platforms import library_name
 from qairt._targets import libraries as installed
 from qairt._targets.local import LOCAL, local_libraries
 from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
-from qairt._targets.worker_target import Libraries
-from qairt._worker.qnn.prepare import Dlc
 
 _MOST_TENSOR_BYTES = (1 << 32) - 1
 _READING_SECONDS = 120.0
 BACKEND_BINARY = "backend.bin"
+_Reply = TypeVar("_Reply", LowerResult, Description)
 
 
 def require_compilable(source: Source, options: CompileOptions) -> None:
@@ -60,18 +61,13 @@ def require_compilable(source: Source, options: CompileOptions) -> None:
         )
 
 
-def describe(path: Path, format: FileFormat) -> dict[str, Any]:
+def describe(path: Path, format: FileFormat) -> Description:
     """A binary's or a DLC's own account of itself."""
     system = installed.system_library()
     worker = LOCAL.helper("describe", system)
-    request = {
-        "op": "describe",
-        "kind": format.name.lower(),
-        "path": str(path),
-        "system": str(system),
-    }
+    request = messages.Describe(format, str(path), str(system))
     try:
-        return worker.request(request, action="read it", timeout=_READING_SECONDS)[0]
+        return worker.request(request, Description, "read it", timeout=_READING_SECONDS)[0]
     finally:
         worker.stop_when_idle()
 
@@ -93,8 +89,8 @@ def _measure_dlcs(dlcs: Sequence[Dlc]) -> ModelSize:
     described = [describe(path, FileFormat.DLC) for path in paths]
     return ModelSize(
         sum(path.stat().st_size for path in paths),
-        sum(len(graph["nodes"]) for dlc in described for graph in dlc["graphs"]),
-        sum(dlc["elements"] for dlc in described),
+        sum(len(graph.nodes or ()) for dlc in described for graph in dlc.graphs),
+        sum(dlc.elements for dlc in described),
     )
 
 
@@ -136,9 +132,9 @@ class Toolchain:
 
     def start(self) -> None:
         """Let the worker load ONNX Runtime while the host rewrites the graph."""
-        self._lowerer.prefetch({"op": "warm_up"})
+        self._lowerer.prefetch(messages.Identify())
 
-    def lower(self, source: Source, graph: bytes, folder: Path, mixed: bool) -> dict[str, Any]:
+    def lower(self, source: Source, graph: bytes, folder: Path, mixed: bool) -> LowerResult:
         """Write DLCs, or with `mixed` an EPContext model, into `folder`."""
         # Other backends judge the nodes when they compose the DLC.
         judge = self._wheel_library("Htp" if self._on_htp else "Ir")
@@ -159,18 +155,17 @@ class Toolchain:
                 "dump_qnn_ir_dlc_dir": str(folder),
                 "qnn_ir_backend_path": str(self._wheel_library("Ir")),
             }
-        arguments = {
-            "weights_folder": str(source.path.parent),
-            "folder": str(folder),
-            "provider_options": provider,
-            "session_entries": session,
-        }
         if self._on_htp and not mixed:
             # The next worker starts on the core that the host is about to leave idle.
-            self._finalizer.prefetch({"op": "build_id", "library": self._libraries.backend})
-        request = {"op": "lower", "arguments": arguments}
+            self._finalizer.prefetch(messages.Identify(self._libraries.backend))
+        request = messages.Lower(str(source.path.parent), str(folder), provider, session)
         return self._ask(
-            self._lowerer, request, source.name, lambda: _measure_graph(source, graph), graph
+            self._lowerer,
+            request,
+            LowerResult,
+            source.name,
+            lambda: _measure_graph(source, graph),
+            graph,
         )
 
     def _mixed_settings(self, name: str) -> dict[str, str]:
@@ -195,14 +190,14 @@ class Toolchain:
         }
         return {key: str(int(value)) for key, value in settings.items() if value is not None}
 
-    def finalize(self, dlcs: Sequence[Dlc], name: str, path: Path) -> dict[str, Any]:
+    def finalize(self, dlcs: Sequence[Dlc], name: str, path: Path) -> Description:
         """Write the DLCs' graphs as one context binary, and describe it."""
         options, libraries = self._options, self._libraries
         if options.engine.extension is not None or options.backend_binary is not None:
             from qairt._compiler.lower.sdk_tools import generate_binary, with_graphs_renamed
 
             own_names = {
-                dlc.graph_name: describe(Path(dlc.path), FileFormat.DLC)["graphs"][0]["name"]
+                dlc.graph_name: describe(Path(dlc.path), FileFormat.DLC).graphs[0].name
                 for dlc in dlcs
                 if dlc.graph_name is not None
             }
@@ -216,33 +211,28 @@ class Toolchain:
                 options.sdk_root,
             )
             return describe(path, FileFormat.BINARY)
-        request = {
-            "op": "compile",
-            "dlcs": dlcs,
-            "libraries": libraries,
-            "soc_model": self._soc_model,
-            "options": options.engine._replace(enable_graphs=())._asdict(),
-            "path": str(path),
-        }
-        return self._ask(self._finalizer, request, name, lambda: _measure_dlcs(dlcs))
+        engine = options.engine._replace(enable_graphs=())
+        request = messages.Compile(tuple(dlcs), libraries, self._soc_model, engine, str(path))
+        return self._ask(self._finalizer, request, Description, name, lambda: _measure_dlcs(dlcs))
 
     def _ask(
         self,
         worker: Worker,
-        request: dict[str, Any],
+        request: messages.Request,
+        expected: type[_Reply],
         name: str,
         measure: Callable[[], ModelSize],
         *blobs: bytes,
-    ) -> dict[str, Any]:
+    ) -> _Reply:
         action = f"compile {name!r} for {self._options.backend} of {self._options.chip}"
         budget = Budget(action, measure)
 
-        def attempt() -> dict[str, Any]:
+        def attempt() -> _Reply:
             with worker.lock:
                 channel = worker.start()
                 assert isinstance(channel, ProcessChannel)
                 with channel.watch(budget.check):
-                    return worker.request(request, blobs, action=action)[0]
+                    return worker.request(request, expected, action, blobs)[0]
 
         try:
             if worker.has_answered:

@@ -134,7 +134,7 @@ def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Ma
     """From the file's own metadata."""
     try:
         described = describe(copy, format)
-        if not described["graphs"]:
+        if not described.graphs:
             raise ExecutionError("it holds no graph")
     except ExecutionError as error:
         raise ArgumentError(
@@ -142,18 +142,20 @@ def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Ma
             f"{_WORDS[format]}, or is from a newer SDK. Copy it again, or compile the model again. "
             f"{error}"
         ) from error
-    backend = _BACKENDS_BY_ID.get(described.get("backend_id", HTP.qnn_id))
+    backend = _BACKENDS_BY_ID.get(
+        HTP.qnn_id if described.backend_id is None else described.backend_id
+    )
     if backend is None:
         raise ArgumentError(
-            f"{str(path)!r} is for QNN backend number {described['backend_id']}, which is none of "
+            f"{str(path)!r} is for QNN backend number {described.backend_id}, which is none of "
             f"{', '.join(BACKENDS)}. Compile the model for one of these."
         )
-    graphs = tuple(bare_graph(graph, backend.narrow) for graph in described["graphs"])
+    graphs = tuple(bare_graph(graph, backend.narrow) for graph in described.graphs)
     tensors = [t for graph in graphs for t in (*graph.native.inputs, *graph.native.outputs)]
     return Manifest(
         backend,
         graphs,
-        chip_from(described.get("soc_model"), described.get("arch")),
-        described.get("sdk_version"),
+        chip_from(described.soc_model, described.arch),
+        described.sdk_version,
         quantized=any(tensor.quantization for tensor in tensors),
     )

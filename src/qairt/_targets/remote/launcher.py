@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._protocol.messages import Done, Identify, Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import library_name
 from qairt._targets import bundle
@@ -19,8 +20,9 @@ from qairt._targets.remote.failures import diagnose
 from qairt._targets.remote.runtime import Runtime
 from qairt._targets.remote.survey import Python
 from qairt._targets.remote.transport import COMMAND_SECONDS, UNREACHABLE
-from qairt._targets.worker import Worker
-from qairt._targets.worker_target import Libraries, WorkerTarget
+from qairt._targets.worker import MAX_VERSION_BYTES, Worker
+from qairt._targets.worker_session import WorkerSession
+from qairt._targets.worker_target import WorkerTarget
 
 _WORKER = "worker.pyz"
 
@@ -48,14 +50,15 @@ class WorkerRoute(WorkerTarget):
         """Ask one of the device's own libraries which SDK it is from."""
         library = f"{folder}/{name}"
         worker = Worker(lambda: self.start_worker(Libraries(library, "")), self.label)
-        request = {"op": "build_id", "library": library}
         try:
             with self._explaining_loader():
-                reply, _ = worker.request(request, action=f"load {name}", timeout=COMMAND_SECONDS)
+                _, blobs = worker.request(
+                    Identify(library), Done, f"load {name}", (), COMMAND_SECONDS, MAX_VERSION_BYTES
+                )
         finally:
             worker.stop()
-        version = re.search(r"\d+\.\d+\.\d+", str(reply.get("build_id"))[:100], re.ASCII)
-        return version[0] if version else None
+        version = re.search(rb"\d+\.\d+\.\d+", b"".join(blobs))
+        return version[0].decode() if version else None
 
     @contextlib.contextmanager
     def _explaining_loader(self) -> Iterator[None]:
@@ -71,12 +74,12 @@ class WorkerRoute(WorkerTarget):
         starts = self._starts
         with self._explaining_loader():
             try:
-                return super().open(program, options, timeout)
+                return WorkerSession(self, program, options, timeout)
             except WorkerLostError as error:
                 if self._starts != starts or isinstance(error.__cause__, TimeoutError):
                     raise
             # That worker was an earlier model's, and may have been dead since long ago.
-            return super().open(program, options, timeout)
+            return WorkerSession(self, program, options, timeout)
 
     def facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import DeviceError, ExecutionError, UnsupportedError, WorkerLostError, warn
-from qairt._core.tensors import Array, GraphSpec
+from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import extension_library, host_platform, library_name, tool_name
 from qairt._protocol.scratch import scratch_folder
@@ -35,7 +34,6 @@ from qairt._targets.remote.net_run_profile import Timed, Viewer
 from qairt._targets.remote.store import Store
 from qairt._targets.remote.transport import LARGEST_REPLY, describe_status, last_lines, printable
 from qairt._targets.worker import emit_native
-from qairt._targets.worker_session import output_forms
 
 _KEPT_OUTPUT_BYTES = 256 << 10
 _LEVEL_OF_TAG = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "VERBOSE": logging.DEBUG}
@@ -133,7 +131,7 @@ class NetRunSession(Session):
         schedule: Schedule,
         timeout: float | None = None,
     ) -> Iterator[Inference]:
-        spec = next(spec for spec in self._program.graphs if spec.name == graph)
+        spec = self._program.batch_graphs(self._options.batch_multiplier)[graph]
         store = self._device.store()
         with store.scratch() as folder:
             sent = self._send_inputs(folder, spec, itertools.islice(inputs(), schedule.count))
@@ -266,22 +264,21 @@ class NetRunSession(Session):
             return
         listing = self._transport.run(self._transport.shell.first_results(results), limit=16 << 20)
         paths = command.output_paths(graph, set(listing.values("file")))
-        shapes = [shape for shape, _ in output_forms(graph, self._options.batch_multiplier)]
         for number in range(count):
             yield [
-                self._pull(f"{results}/{before}Result_{number}{after}", shape, tensor.dtype)
-                for (before, after), shape, tensor in zip(paths, shapes, graph.outputs, strict=True)
+                self._pull(f"{results}/{before}Result_{number}{after}", tensor)
+                for (before, after), tensor in zip(paths, graph.outputs, strict=True)
             ]
 
-    def _pull(self, path: str, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
+    def _pull(self, path: str, tensor: TensorSpec) -> Array:
+        size = tensor.nbytes
         data = bytearray().join(self._transport.download(path, size))
         if len(data) != size:
             raise DeviceError(
                 f"{path} on {self._device.label} has {len(data):,} bytes, not {size:,}. If its "
                 "disk is full, free space with `qairt devices clean`, or lower keep_num_outputs."
             )
-        return np.frombuffer(data, dtype).reshape(shape)
+        return np.frombuffer(data, tensor.dtype).reshape(tensor.fixed_shape)
 
     def close(self) -> None:
         """Nothing stays loaded between calls."""

@@ -170,7 +170,8 @@ class SshTransport(Transport):
             # If the command ends early, its status and message say why.
             with contextlib.suppress(ConnectionError):
                 for chunk in chunks:
-                    process.write([chunk], time.monotonic() + COMMAND_SECONDS)
+                    with process.limit_time(COMMAND_SECONDS):
+                        process.write([chunk])
                 process.end_input()
                 process.read(time.monotonic() + COMMAND_SECONDS)
             ending = process.close()

@@ -83,6 +83,7 @@ class Process(Channel):
         self._ended = self._unreachable = False
         self._ending: str | None = None
         self._id: int | None = None
+        self._deadline: float | None = None
         greeting = b""
         try:
             while len(greeting) < LARGEST_REPLY and (data := self.read(deadline)):
@@ -121,16 +122,24 @@ class Process(Channel):
                 self._unreachable = True
                 raise BrokenPipeError(f"it has been silent for over {patience:g} s")
 
-    def write(self, data: Sequence[bytes | memoryview], deadline: float | None) -> None:
+    @contextlib.contextmanager
+    def limit_time(self, seconds: float) -> Iterator[None]:
+        self._deadline = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._deadline = None
+
+    def write(self, pieces: Sequence[bytes | bytearray | memoryview]) -> None:
         # One packet for a small request: each costs a wake-up on both sides.
-        whole = b"".join(data)
+        whole = b"".join(pieces)
         sent = 0
 
         def send_some(seconds: float) -> int:
             return self._stream.send(whole[sent : sent + CHUNK_BYTES], seconds)
 
         while sent < len(whole):
-            sent += self._patiently(send_some, deadline)
+            sent += self._patiently(send_some, self._deadline)
 
     def end_input(self) -> None:
         self._stream.end_input()
@@ -144,8 +153,8 @@ class Process(Channel):
         self._ended = not data
         return data
 
-    def read_into(self, buffer: memoryview, deadline: float | None) -> int:
-        unread = self._unread or memoryview(self.read(deadline))
+    def read_into(self, buffer: memoryview) -> int:
+        unread = self._unread or memoryview(self.read(self._deadline))
         size = min(len(buffer), len(unread))
         buffer[:size], self._unread = unread[:size], unread[size:]
         return size

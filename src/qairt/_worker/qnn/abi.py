@@ -7,14 +7,16 @@ effect on the libraries in `onnxruntime-qnn`.
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import struct
 import sys
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_float, c_int32, c_uint32, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._protocol.errors import EngineError
+from ..._protocol.messages import TensorInfo
 
 HTP_BACKEND_ID = 6
 INPUT, OUTPUT, INTERMEDIATE, STATIC, OPTIONAL_OUTPUT = 0, 1, 3, 4, 12
@@ -78,48 +80,37 @@ class GraphInfo(ctypes.Structure):
     )
 
 
-class TensorInfo(NamedTuple):
-    """A graph input or output as plain values. `scale` is None unless it is quantized."""
+def read_tensor(tensor: Tensor) -> TensorInfo:
+    name, data_type = text(tensor.name), tensor.data_type & 0xFFFFFFFF
+    # The high byte is the kind, and the low one the bit count written as if it were decimal.
+    kind, bits = data_type >> 8, f"{data_type & 0xFF:x}"
+    quantized = kind in _FIXED_POINT_KINDS
+    if data_type != _BOOL and (kind not in _KINDS or bits not in ("8", "16", "32", "64")):
+        raise EngineError(f"tensor {name!r} has the unsupported QNN data type {data_type:#x}")
+    if quantized and tensor.encoding != 0:
+        raise EngineError(f"tensor {name!r} has no single scale and offset")
+    return TensorInfo(
+        tensor.id,
+        name,
+        data_type,
+        "bool" if data_type == _BOOL else _KINDS[kind] + bits,
+        tuple(tensor.dimensions[: tensor.rank]),
+        tensor.scale if quantized else None,
+        tensor.offset if quantized else 0,
+        tensor.type == OPTIONAL_OUTPUT,
+    )
 
-    id: int
-    name: str
-    data_type: int
-    dtype: str
-    shape: Sequence[int]
-    scale: float | None
-    offset: int
-    optional: bool
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> TensorInfo:
-        name, data_type = text(tensor.name), tensor.data_type & 0xFFFFFFFF
-        # The high byte is the kind, and the low one the bit count written as if it were decimal.
-        kind, bits = data_type >> 8, f"{data_type & 0xFF:x}"
-        quantized = kind in _FIXED_POINT_KINDS
-        if data_type != _BOOL and (kind not in _KINDS or bits not in ("8", "16", "32", "64")):
-            raise EngineError(f"tensor {name!r} has the unsupported QNN data type {data_type:#x}")
-        if quantized and tensor.encoding != 0:
-            raise EngineError(f"tensor {name!r} has no single scale and offset")
-        return cls(
-            tensor.id,
-            name,
-            data_type,
-            "bool" if data_type == _BOOL else _KINDS[kind] + bits,
-            tensor.dimensions[: tensor.rank],
-            tensor.scale if quantized else None,
-            tensor.offset if quantized else 0,
-            tensor.type == OPTIONAL_OUTPUT,
-        )
-
-    def describe_in(self, tensor: Tensor, tensor_type: int, shape: Sequence[int]) -> None:
-        tensor.version, tensor.id, tensor.name = 1, self.id, self.name.encode()
-        tensor.type = OPTIONAL_OUTPUT if self.optional else tensor_type
-        tensor.data_type = self.data_type
-        tensor.rank, tensor.dimensions = len(shape), (c_uint32 * len(shape))(*shape)
-        if self.scale is None:
-            tensor.definition = tensor.encoding = _UNDEFINED
-        else:
-            tensor.definition, tensor.scale, tensor.offset = 1, self.scale, self.offset
+def write_tensor(tensor: Tensor, info: TensorInfo, tensor_type: int) -> None:
+    tensor.version, tensor.id, tensor.name = 1, info.id, info.name.encode()
+    tensor.type = OPTIONAL_OUTPUT if info.optional else tensor_type
+    tensor.data_type = info.data_type
+    tensor.rank, tensor.dimensions = len(info.shape), (c_uint32 * len(info.shape))(*info.shape)
+    tensor.size = math.prod(info.shape) * max(int(f"{info.data_type & 0xFF:x}") // 8, 1)
+    if info.scale is None:
+        tensor.definition = tensor.encoding = _UNDEFINED
+    else:
+        tensor.definition, tensor.scale, tensor.offset = 1, info.scale, info.offset
 
 
 def text(value: bytes | None) -> str:

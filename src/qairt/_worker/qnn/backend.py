@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_void_p
-from typing import NamedTuple
 
 from ..._protocol.errors import EngineError
 from ..._protocol.options import EngineOptions
@@ -55,13 +54,6 @@ _backends: dict[tuple[object, ...], Backend] = {}
 _soc_models: dict[str, int | None] = {}
 
 
-class Libraries(NamedTuple):
-    """Paths as the worker sees them."""
-
-    backend: str
-    system: str
-
-
 def slot_of(function: str) -> int:
     return _SLOTS[function]
 
@@ -81,11 +73,11 @@ def _provider_of(library: str) -> abi.Provider:
     return abi.Provider(library, "QnnInterface_getProviders", table_offset=40)
 
 
-def build_id_of(library: str) -> str:
+def build_id_of(library: str) -> bytes:
     build_id = c_char_p()
     if read_build_id := _provider_of(library).function(_SLOTS["backendGetBuildId"], 1):
         read_build_id(byref(build_id))
-    return abi.text(build_id.value)
+    return build_id.value or b""
 
 
 class Backend:

@@ -17,6 +17,7 @@ from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_uint32, c_uint64, c_vo
 from typing import Any
 
 from ..._protocol.errors import EngineError
+from ..._protocol.messages import GraphDescription, NodeInfo
 from ..._protocol.options import GraphOptions
 from . import abi, configs
 from .backend import Backend, slot_of
@@ -41,7 +42,7 @@ _Constant = CFUNCTYPE(c_uint64)
 
 
 class Composer:
-    """After `compose`, `handles` and `nodes` hold each graph's, by its name."""
+    """Builds the graphs of one DLC. Afterwards `handles` has each graph's, by its name."""
 
     def __init__(
         self,
@@ -57,12 +58,11 @@ class Composer:
         self._tensor_ids = itertools.count(1)
         self._kept: list[object] = []
         self.handles: dict[str, c_void_p] = {}
-        self.nodes: dict[str, list[tuple[str, str, list[str], list[str]]]] = {}
+        self._nodes: dict[str, list[NodeInfo]] = {}
         self.elements = 0
         """Of all the tensors that nodes compute."""
 
-    def compose(self, system: System, dlc: c_void_p, context: c_void_p) -> list[dict[str, Any]]:
-        """The graphs, as `describe_graph` gives them."""
+    def compose(self, system: System, dlc: c_void_p, context: c_void_p) -> list[GraphDescription]:
         table = self._table()
         cells = (c_uint64 * (_SPARE_SLOTS + 1))()
         addresses = [ctypes.addressof(cells) + 8 * index for index in range(len(cells))]
@@ -84,7 +84,8 @@ class Composer:
             raise EngineError("the DLC holds no graph that this SDK can compose")
         infos = ctypes.cast(written[0], POINTER(abi.GraphInfo))
         return [
-            describe_graph(infos[index]) | {"name": name} for index, name in enumerate(self.handles)
+            describe_graph(infos[index])._replace(name=name, nodes=tuple(nodes))
+            for index, (name, nodes) in enumerate(self._nodes.items())
         ]
 
     def _table(self) -> _ProviderCopy:
@@ -114,7 +115,7 @@ class Composer:
                 "graphCreate", context, name.encode(), settings.array, handle
             )
         self.handles[name] = c_void_p(handle[0])
-        self._current = self.nodes[name] = []
+        self._current = self._nodes[name] = []
         return status
 
     def _expose(self, tensor: abi.Tensor) -> None:
@@ -138,8 +139,8 @@ class Composer:
             (
                 abi.text(node.name),
                 abi.text(node.type),
-                [abi.text(tensor.name) for tensor in inputs if tensor.type != abi.STATIC],
-                [abi.text(tensor.name) for tensor in outputs],
+                tuple(abi.text(tensor.name) for tensor in inputs if tensor.type != abi.STATIC),
+                tuple(abi.text(tensor.name) for tensor in outputs),
             )
         )
         if self._backend is None:

@@ -55,5 +55,5 @@ def take_errors(most: int = 6) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def take_forwarded() -> list[tuple[int, str]]:
-    return [forwarded.popleft() for _ in range(len(forwarded))]
+def take_forwarded() -> tuple[tuple[int, str], ...]:
+    return tuple(forwarded.popleft() for _ in range(len(forwarded)))

@@ -8,34 +8,22 @@ import os
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
 
+from ..._protocol.messages import Compile, Description, Dlc
 from ..._protocol.options import EngineOptions
 from ..._protocol.shared_memory import address_of
 from . import configs
-from .backend import Backend, Libraries
+from .backend import Backend
 from .compose import Composer
-from .context import Context
 from .profiling import Profile
-from .system import System
+from .system import Context, System
 
 
-class Dlc(NamedTuple):
-    path: str
-    graph_name: str | None = None
-    """A new name for the DLC's only graph."""
-    exposed: Sequence[str] = ()
-    """Intermediate tensors to turn into outputs."""
-
-
-def describe_dlc(system: System, path: str) -> dict[str, Any]:
+def describe_dlc(system: System, path: str) -> Description:
     composer = Composer(None)
     with system.opened_dlc(path) as dlc:
         graphs = composer.compose(system, dlc, c_void_p(1))
-    return {
-        "graphs": [graph | {"nodes": composer.nodes[graph["name"]]} for graph in graphs],
-        "elements": composer.elements,
-    }
+    return Description(tuple(graphs), elements=composer.elements)
 
 
 @contextlib.contextmanager
@@ -55,24 +43,19 @@ def finalized(
         for dlc, handle in zip(dlcs, handles, strict=True):
             composer = Composer(backend, dlc.graph_name, settings, dlc.exposed)
             for graph in composer.compose(system, handle, context):
-                name = graph["name"]
+                name = graph.name
                 with Profile(backend, options) as profile, _away_from_cwd(options.optrace):
                     arguments = (composer.handles[name], profile.handle, None)
                     backend.call("graphFinalize", *arguments, about=f"graph {name!r}")
                     result.events.extend(profile.events())
-                result.graphs.append(graph | {"nodes": composer.nodes[name]})
+                result.graphs.append(graph)
             result.graph_handles.update(composer.handles)
         yield result
 
 
-def compile_binary(
-    dlcs: Sequence[Dlc],
-    libraries: Libraries,
-    soc_model: int | None,
-    options: EngineOptions,
-    path: str,
-) -> dict[str, Any]:
-    """Write the binary; return its description, with each graph's nodes and the profile events."""
+def compile_binary(request: Compile) -> Description:
+    """Write the binary, and describe it with its graphs' nodes and the profile's events."""
+    dlcs, libraries, soc_model, options, path = request
     backend = Backend.shared(libraries.backend, soc_model, options)
     system = System.at(libraries.system)
     with finalized(dlcs, backend, system, options) as result:
@@ -84,9 +67,9 @@ def compile_binary(
             described = system.describe(address, written.value)
             with memoryview(memory)[: written.value] as binary, Path(path).open("wb") as file:
                 file.write(binary)
-    nodes = {graph["name"]: graph["nodes"] for graph in result.graphs}
-    graphs = [graph | {"nodes": nodes[graph["name"]]} for graph in described["graphs"]]
-    return described | {"graphs": graphs, "events": result.events}
+    nodes = {graph.name: graph.nodes for graph in result.graphs}
+    graphs = tuple(graph._replace(nodes=nodes[graph.name]) for graph in described.graphs)
+    return described._replace(graphs=graphs, events=tuple(result.events))
 
 
 @contextlib.contextmanager

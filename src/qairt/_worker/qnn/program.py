@@ -4,36 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 from collections.abc import Sequence
 from ctypes import byref, c_void_p
 from time import perf_counter
-from typing import Any
 
 from ..._protocol.errors import EngineError
-from ..._protocol.options import EngineOptions
+from ..._protocol.messages import Dlc, GraphDescription, Load, LoadResult, Tensor
+from ..._protocol.options import FileFormat
 from ..._protocol.profile import ProfileEvent
 from . import abi, configs, log, power
-from .backend import Backend, Libraries
-from .context import Context
+from .backend import Backend
 from .profiling import Profile
 from .rpc_memory import RpcMemory
-from .system import System, binary_in_memory
+from .system import Context, System, binary_in_memory
 
 
 class _Graph:
     """A graph's tensors, described once; a run only points them at its data."""
 
-    def __init__(self, handle: c_void_p, described: dict[str, Any], multiplier: int) -> None:
-        infos: list[abi.TensorInfo] = [*described["inputs"], *described["outputs"]]
-        self.input_count = count = len(described["inputs"])
+    def __init__(self, handle: c_void_p, described: GraphDescription, multiplier: int) -> None:
+        infos = described.inputs + described.outputs
+        self.input_count = count = len(described.inputs)
         self._array = (abi.Tensor * len(infos))()
         self.tensors: list[abi.Tensor] = list(self._array)
+        forms = []
         for index, (tensor, info) in enumerate(zip(self.tensors, infos, strict=True)):
-            shape = [info.shape[0] * multiplier, *info.shape[1:]] if info.shape else []
-            info.describe_in(tensor, abi.INPUT if index < count else abi.OUTPUT, shape)
-            tensor.size = math.prod(shape) * max(int(f"{info.data_type & 0xFF:x}") // 8, 1)
-        self.sizes = [tensor.size for tensor in self.tensors]
+            shape = info.shape and (info.shape[0] * multiplier, *info.shape[1:])
+            tensor_type = abi.INPUT if index < count else abi.OUTPUT
+            abi.write_tensor(tensor, info._replace(shape=shape), tensor_type)
+            forms.append(Tensor(info.name, info.dtype, shape, tensor.size))
+        self.sizes = [form.size for form in forms]
+        self.outputs = tuple(forms[count:])
         self.shared_buffers: list[int] = []
         inputs = ctypes.addressof(self._array)
         outputs = inputs + count * ctypes.sizeof(abi.Tensor)
@@ -41,28 +42,25 @@ class _Graph:
 
 
 class QnnProgram:
-    def __init__(
-        self,
-        kind: str,
-        path: str,
-        libraries: Libraries,
-        soc_model: int | None,
-        options: EngineOptions,
-    ) -> None:
+    """A context binary or a DLC, loaded in a backend and ready to run."""
+
+    def __init__(self, request: Load) -> None:
         start = perf_counter()
-        self._options = options
-        self._backend = Backend.shared(libraries.backend, soc_model, options)
+        self._options = options = request.options
+        if (libraries := request.libraries) is None:
+            raise EngineError(f"a {request.format.name} file needs QNN's libraries")
+        self._backend = Backend.shared(libraries.backend, request.soc_model, options)
         self._execute = self._backend.function("graphExecute", 7)
         self._unapplied: dict[str, str] = {}
         if self._backend.only_records:
             reason = f"{libraries.backend} only records calls, so the outputs mean nothing"
             self._unapplied["backend"] = reason
-        load = self._load_binary if kind == "binary" else self._load_dlc
+        load = self._load_binary if request.format is FileFormat.BINARY else self._load_dlc
         with contextlib.ExitStack() as stack:
-            loaded = load(path, System.at(libraries.system), stack)
-            self._graphs = {
-                graph["name"]: _Graph(
-                    loaded.graph_handles[graph["name"]], graph, options.batch_multiplier
+            loaded = load(request.path, System.at(libraries.system), stack)
+            self.graphs = {
+                graph.name: _Graph(
+                    loaded.graph_handles[graph.name], graph, options.batch_multiplier
                 )
                 for graph in loaded.graphs
             }
@@ -70,17 +68,13 @@ class QnnProgram:
             if options.shared_buffers:
                 self._share_buffers(loaded.handle, stack)
             self._resources = stack.pop_all()
-        self.report = {
-            "seconds": perf_counter() - start,
-            "events": loaded.events,
-            "unapplied": self._unapplied,
-        }
+        self.report = LoadResult(perf_counter() - start, self._unapplied, tuple(loaded.events))
 
     def run(
         self, name: str, addresses: Sequence[int], sizes: list[int]
     ) -> tuple[float, Sequence[ProfileEvent]]:
         """The addresses and sizes are those of the inputs, then of the outputs."""
-        graph, backend = self._graphs[name], self._backend
+        graph, backend = self.graphs[name], self._backend
         # The backend trusts the buffers, and would overrun a short one.
         if sizes != graph.sizes:
             raise EngineError(f"graph {name!r} has tensors of {graph.sizes} bytes, not {sizes}")
@@ -117,22 +111,22 @@ class QnnProgram:
 
         for hint in configs.context_hints(self._options):
             self._unapplied[hint] = "it applies to a context binary, and this backend runs a DLC"
-        dlcs = [prepare.Dlc(path)]
+        dlcs = [Dlc(path)]
         return stack.enter_context(prepare.finalized(dlcs, self._backend, system, self._options))
 
     def _load_binary(self, path: str, system: System, stack: contextlib.ExitStack) -> Context:
         backend, options = self._backend, self._options
         with contextlib.ExitStack() as file, Profile(backend, options) as profile:
             binary = file.enter_context(binary_in_memory(path, options.use_mmap))
-            graphs = system.describe(*binary)["graphs"]
+            stored = system.describe(*binary).graphs
             context = self._context_from(binary, profile)
             if options.persistent_binary or options.memory_limit_hint:
                 stack.enter_context(file.pop_all())
             stack.callback(backend.try_call, "contextFree", context, None)
             events = profile.events()
-        graphs = [g for g in graphs if g["name"] in (options.enable_graphs or [g["name"]])]
+        graphs = [g for g in stored if g.name in (options.enable_graphs or [g.name])]
         handles = {
-            graph["name"]: backend.create("graphRetrieve", context, graph["name"].encode())
+            graph.name: backend.create("graphRetrieve", context, graph.name.encode())
             for graph in graphs
         }
         return Context(context, graphs, handles, events)
@@ -177,11 +171,11 @@ class QnnProgram:
     def _share_buffers(self, context: c_void_p, stack: contextlib.ExitStack) -> None:
         try:
             memory = RpcMemory(self._backend, context, stack)
-            for graph in self._graphs.values():
+            for graph in self.graphs.values():
                 graph.shared_buffers = [memory.bind(tensor) for tensor in graph.tensors]
         except EngineError as error:
             self._unapplied["memory_custom_config"] = str(error)
-            for graph in self._graphs.values():
+            for graph in self.graphs.values():
                 graph.shared_buffers = []
                 for tensor in graph.tensors:
                     tensor.memory_type = 0

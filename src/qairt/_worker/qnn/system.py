@@ -10,9 +10,11 @@ import os
 import re
 from collections.abc import Iterator
 from ctypes import byref, c_void_p
-from typing import Any
+from typing import NamedTuple
 
 from ..._protocol.errors import EngineError
+from ..._protocol.messages import Description, GraphDescription
+from ..._protocol.profile import ProfileEvent
 from ..._protocol.shared_memory import address_of
 from . import abi, log
 
@@ -44,20 +46,26 @@ def binary_in_memory(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
         yield address_of(memory), size
 
 
-def describe_graph(graph: abi.GraphInfo) -> dict[str, Any]:
-    described = {
-        "name": abi.text(graph.name),
-        "inputs": [abi.TensorInfo.of(graph.inputs[i]) for i in range(graph.input_count)],
-        "outputs": [abi.TensorInfo.of(graph.outputs[i]) for i in range(graph.output_count)],
-        "settings": {},
-    }
+def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
+    settings = {}
     if graph.version >= 3 and graph.settings and graph.settings_size >= 40:
-        described["settings"] = {
+        settings = {
             "vtcm_mb": abi.read("I", graph.settings + 16) >> 20,
             "optimization_level": abi.read("I", graph.settings + 20),
             "hvx_threads": abi.read("Q", graph.settings + 32),
         }
-    return described
+    inputs = tuple(map(abi.read_tensor, graph.inputs[: graph.input_count]))
+    outputs = tuple(map(abi.read_tensor, graph.outputs[: graph.output_count]))
+    return GraphDescription(abi.text(graph.name), inputs, outputs, settings)
+
+
+class Context(NamedTuple):
+    """A QNN context whose graphs are ready to run."""
+
+    handle: c_void_p
+    graphs: list[GraphDescription]
+    graph_handles: dict[str, c_void_p]
+    events: list[ProfileEvent]
 
 
 class System:
@@ -100,11 +108,11 @@ class System:
         finally:
             self.call("dlcFree", dlc)
 
-    def describe_file(self, path: str) -> dict[str, Any]:
+    def describe_file(self, path: str) -> Description:
         with binary_in_memory(path, mapped=True) as binary:
             return self.describe(*binary)
 
-    def describe(self, address: int, size: int) -> dict[str, Any]:
+    def describe(self, address: int, size: int) -> Description:
         """A context binary's backend, SDK, chip and graphs."""
         context, info = c_void_p(), c_void_p()
         log.errors.clear()
@@ -116,21 +124,16 @@ class System:
             self.call("contextFree", context)
 
 
-def _describe_binary(info: int) -> dict[str, Any]:
+def _describe_binary(info: int) -> Description:
     version, body = abi.read("I", info), info + 8
     count_offset = 88 if version >= 3 else 112
     graphs = ctypes.cast(abi.read("Q", body + count_offset + 8), ctypes.POINTER(abi.GraphInfo))
     build = abi.text(ctypes.c_char_p(abi.read("Q", body + 8)).value)
-    sdk_version = re.search(r"\d+\.\d+\.\d+", build)
-    described = {
-        "backend_id": abi.read("I", body),
-        "sdk_version": sdk_version and sdk_version[0],
-        "soc_model": None,
-        "arch": None,
-        "graphs": [describe_graph(graphs[i]) for i in range(abi.read("I", body + count_offset))],
-    }
+    sdk_version = found[0] if (found := re.search(r"\d+\.\d+\.\d+", build)) else None
+    backend_id, soc_model, arch = abi.read("I", body), None, None
     if version >= 3:
-        described["soc_model"] = abi.read("I", body + 128) or None
-        if described["backend_id"] == abi.HTP_BACKEND_ID and abi.read("I", body + 112) >= 8:
-            described["arch"] = abi.read("I", abi.read("Q", body + 120) + 4) or None
-    return described
+        soc_model = abi.read("I", body + 128) or None
+        if backend_id == abi.HTP_BACKEND_ID and abi.read("I", body + 112) >= 8:
+            arch = abi.read("I", abi.read("Q", body + 120) + 4) or None
+    described = tuple(map(describe_graph, graphs[: abi.read("I", body + count_offset)]))
+    return Description(described, backend_id, sdk_version, soc_model, arch)

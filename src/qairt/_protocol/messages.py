@@ -1,0 +1,210 @@
+"""Every request that a worker answers, and every reply. docs/protocol.md specifies them.
+
+Raise `VERSION` with any change to these records or to the options that they hold.
+"""
+
+from typing import NamedTuple
+
+from .options import EngineOptions, FileFormat
+from .profile import ProfileEvent
+
+VERSION = 2
+
+
+class Libraries(NamedTuple):
+    """A QNN backend library and the System library, by the worker's paths."""
+
+    backend: str
+    system: str
+
+
+class Load(NamedTuple):
+    """Load a file as the program with this number."""
+
+    program: int
+    format: FileFormat
+    path: str
+    options: EngineOptions
+    libraries: Libraries | None = None
+    soc_model: int | None = None
+    cwd: str | None = None
+
+
+class LoadResult(NamedTuple):
+    """The reply to `Load`. With a profile by node, a blob may hold the optimized ONNX graph."""
+
+    seconds: float
+    unapplied: dict[str, str]
+    events: tuple[ProfileEvent, ...] = ()
+    cpu_nodes: tuple[str, ...] = ()
+    adapter: str | None = None
+    software_adapter: bool = False
+
+
+class Tensor(NamedTuple):
+    """A tensor of `size` bytes: in a buffer, at an offset of shared memory, or in the next blob."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    offset: int | None = None
+    buffer: int | None = None
+
+
+class Run(NamedTuple):
+    """Run a graph once."""
+
+    program: int
+    graph: str
+    inputs: tuple[Tensor, ...]
+    output_buffers: tuple[int | None, ...]
+    fetch: bool = False
+    """Whether the outputs that go to buffers are also sent."""
+    output_offset: int | None = None
+    """Where outputs may start in shared memory."""
+
+
+class RunResult(NamedTuple):
+    """The reply to `Run`. The time is the first blob, so that the header stays the same."""
+
+    outputs: tuple[Tensor | None, ...]
+    events: tuple[ProfileEvent, ...] = ()
+
+
+class Share(NamedTuple):
+    """Map the host's shared memory, in place of any earlier one."""
+
+    name: str
+    size: int
+
+
+class Allocate(NamedTuple):
+    """Make the buffer with this number, of `size` zero bytes."""
+
+    buffer: int
+    size: int
+
+
+class Transfer(NamedTuple):
+    """Fill a buffer from the request's blob, or without one, send it as the reply's."""
+
+    buffer: int
+
+
+class Free(NamedTuple):
+    """Free programs and buffers, which are numbered in one series."""
+
+    numbers: tuple[int, ...]
+
+
+class Identify(NamedTuple):
+    """Load a backend library, or with None ONNX Runtime, and send its version as a blob."""
+
+    library: str | None = None
+
+
+class Lower(NamedTuple):
+    """Have the QNN provider lower the ONNX graph in the blob, and write its files to `folder`."""
+
+    weights_folder: str
+    folder: str
+    provider_options: dict[str, str]
+    session_entries: dict[str, str]
+
+
+class LowerResult(NamedTuple):
+    """The reply to `Lower`, with the name, operator and reason of each node left to the CPU."""
+
+    rejected: tuple[tuple[str, str, str], ...]
+    failure: str | None = None
+
+
+class Dlc(NamedTuple):
+    """A DLC to compile, with a new name for its only graph and tensors to turn into outputs."""
+
+    path: str
+    graph_name: str | None = None
+    exposed: tuple[str, ...] = ()
+
+
+class Compile(NamedTuple):
+    """Write the graphs of DLCs to `path` as one context binary."""
+
+    dlcs: tuple[Dlc, ...]
+    libraries: Libraries
+    soc_model: int | None
+    options: EngineOptions
+    path: str
+
+
+class Describe(NamedTuple):
+    """Read the graphs of a binary or a DLC with this System library, without loading it."""
+
+    format: FileFormat
+    path: str
+    system: str
+
+
+class TensorInfo(NamedTuple):
+    """An input or output of a QNN graph. `scale` is None unless it is quantized."""
+
+    id: int
+    name: str
+    data_type: int
+    dtype: str
+    shape: tuple[int, ...]
+    scale: float | None
+    offset: int
+    optional: bool
+
+
+NodeInfo = tuple[str, str, tuple[str, ...], tuple[str, ...]]
+"""A node's name, operator, inputs and outputs."""
+
+
+class GraphDescription(NamedTuple):
+    """A QNN graph. A binary does not keep its nodes."""
+
+    name: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    settings: dict[str, int]
+    nodes: tuple[NodeInfo, ...] | None = None
+
+
+class Description(NamedTuple):
+    """The reply to `Describe` and `Compile`: what a binary or a DLC says of itself."""
+
+    graphs: tuple[GraphDescription, ...]
+    backend_id: int | None = None
+    sdk_version: str | None = None
+    soc_model: int | None = None
+    arch: int | None = None
+    elements: int = 0
+    """The size of all the tensors that a DLC's nodes compute."""
+    events: tuple[ProfileEvent, ...] = ()
+
+
+class Done(NamedTuple):
+    """The reply to any other request."""
+
+
+class Failure(NamedTuple):
+    """The reply to a request that failed: an `EngineError`, or a frame that was `unreadable`."""
+
+    message: str
+    code: int | None = None
+    unavailable: bool = False
+    unreadable: bool = False
+
+
+class Log(NamedTuple):
+    """Lines of QNN's log, each with a level of Python's `logging`. One may precede any reply."""
+
+    lines: tuple[tuple[int, str], ...]
+
+
+Request = Load | Run | Share | Allocate | Transfer | Free | Identify | Lower | Compile | Describe
+Reply = LoadResult | RunResult | LowerResult | Description | Done | Failure | Log
+Message = Request | Reply
