@@ -4,7 +4,7 @@
 
 The model is a stack of 4096 x 4096 MatMuls. Each stage has a fresh process, whose peak resident
 size counts together with its workers'. It exits with 1 if a stage fails or passes three times the
-model's size; on HTP, which has no such target, a failure is only reported.
+model's size; on HTP a failure is only reported.
 """
 
 import argparse

@@ -5,7 +5,7 @@ import pytest
 
 import qairt
 from qairt._core.errors import WorkerLostError
-from qairt._targets.process import ProcessChannel
+from qairt._protocol import frames
 from tests.support.graphs import parse
 from tests.support.processes import is_gone, wait_until, worker_behind
 
@@ -35,18 +35,19 @@ def sums_of(results):
 @pytest.fixture
 def traffic(monkeypatch):
     """The bytes that go to workers and come from them."""
-    counts, write, read = {"sent": 0, "received": 0}, ProcessChannel.write, ProcessChannel.read_into
+    counts, encode, read = {"sent": 0, "received": 0}, frames.encode, frames.FrameReader.read
 
-    def counted_write(channel, data, deadline):
-        counts["sent"] += sum(map(len, data))
-        write(channel, data, deadline)
+    def counted_encode(*given):
+        counts["sent"] += sum(map(len, pieces := encode(*given)))
+        return pieces
 
-    def counted_read(channel, buffer, deadline):
-        counts["received"] += (size := read(channel, buffer, deadline))
-        return size
+    def counted_read(*given):
+        message, blobs = read(*given)
+        counts["received"] += sum(map(len, blobs))
+        return message, blobs
 
-    monkeypatch.setattr(ProcessChannel, "write", counted_write)
-    monkeypatch.setattr(ProcessChannel, "read_into", counted_read)
+    monkeypatch.setattr(frames, "encode", counted_encode)
+    monkeypatch.setattr(frames.FrameReader, "read", counted_read)
     return counts
 
 
