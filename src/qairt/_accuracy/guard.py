@@ -91,7 +91,7 @@ def _merge(old: _Envelope | None, new: _Envelope) -> _Envelope:
 
 
 def _measure_size(low: float, high: float) -> float:
-    """A tensor's spread, or the value of a uniform one. Zeros have no digits to lose."""
+    """Measure a tensor's spread, or the value of a uniform one. Zeros have no digits to lose."""
     return high - low or abs(high) or math.inf
 
 

@@ -33,10 +33,10 @@ class _Limit(NamedTuple):
 
 
 class Limits:
-    """Beyond these, a result stands only if it is verified."""
+    """The ranges of a graph's inputs beyond which a result stands only if it is verified."""
 
     def __init__(self, graph: GraphManifest, calibrated: bool) -> None:
-        """`calibrated` tells whether the ranges of quantized inputs count."""
+        """Collect them. `calibrated` tells whether the ranges of quantized inputs count."""
         self._limits = []
         encodings = {tensor.name: tensor.quantization for tensor in graph.native.inputs}
         for binding in graph.inputs:

@@ -11,7 +11,7 @@ from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.guards.safe_ranges import add_safe_ranges
 from qairt._compiler.source import Source
-from qairt._core.errors import AccuracyError, QairtError, warn
+from qairt._core.errors import AccuracyError, QairtError, format_count, warn
 from qairt._core.findings import Verification, find_least_sure
 from qairt._core.tensors import Array
 from qairt._targets.local import LOCAL
@@ -68,7 +68,7 @@ def _verify(artifact: Artifact, graph: str, source: Source | None) -> Verificati
         warn(f"{graph!r} is saved unverified: {verdict.reason}")
         return _CANNOT_RUN
     place = "the emulator" if runs[0].emulated else "the NPU"
-    count = f"{len(samples)} sample{'s' * (len(samples) > 1)}"
+    count = format_count(len(samples), "sample")
     verdict = Verification("passed", f"on {count}, on {place}; {verdict.reason}")
     artifact.entry.set_note(subject, verdict)
     return verdict

@@ -83,7 +83,7 @@ class Verifier:
         return found
 
     def list_parts(self, output: str, inputs: Values) -> list["Part"]:
-        """What a Concat has joined into an output."""
+        """List what a Concat has joined into an output."""
         from qairt._accuracy.replay import parts_of
 
         # A GPU runs open shapes as they are, but the places of the parts follow from fixed ones.
@@ -211,7 +211,7 @@ class _Case:
         return bool(signal_and_error(self._quantized_on_cpu[output], actual)[1].max() <= most)
 
     def _compare_with_integers(self, output: str, actual: Array) -> _Doubt | None:
-        """Noise that would do for 8 bits is a fault if the same integers do far better on a CPU."""
+        """Suspect noise that would do for 8 bits, if the same integers do far better on a CPU."""
         expected = self._expected[output]
         reached = sqnr_db(expected, actual)
         if reached >= FP16.quiet_db or self._quantized_on_cpu is None:
@@ -244,12 +244,12 @@ class _Case:
             yield from filter(None, [self._compare_with_integers(output, actual)])
 
     def _named(self, node: str, op_type: str) -> str:
-        """A node of the converted graph, as the user knows it."""
+        """Name a node of the converted graph as the user knows it."""
         known = self._verifier.reference.source_map.sources_of(node)
         return f"{node if node in known or not known else known[-1]!r} ({op_type})"
 
     def _cause(self, doubt: _Doubt) -> str | None:
-        """Where a doubt comes from and what to do; None if the precision explains it."""
+        """Say where a deviation comes from and what to do; None if the precision explains it."""
         layers, part = self._layers(doubt.tolerance), doubt.part
         tensor = part.tensor if part else doubt.output
         if layers.is_doubtful(tensor):

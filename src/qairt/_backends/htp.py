@@ -18,7 +18,7 @@ from qairt._targets.interface import TargetFacts
 
 
 class HtpBackend(SdkBackend):
-    """`backend="HTP"`: a QNN library whose graphs get watches, and may have nodes on the CPU."""
+    """A QNN library whose graphs get watches, and may have nodes on the CPU."""
 
     rescales = True
 
@@ -55,7 +55,7 @@ class HtpBackend(SdkBackend):
         )
 
     def _needs_watches(self, model: AnyModel, facts: TargetFacts) -> bool:
-        """Beside the emulator every call is verified, so only a device's guard reads them."""
+        """Whether a guard will read them. Beside the emulator, every call is verified instead."""
         is_hardware = self.target.is_device or not facts.emulated
         return is_hardware and self.options.may_watch and not model.quantized
 

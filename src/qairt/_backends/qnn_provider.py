@@ -14,7 +14,7 @@ QNN_PROVIDER = "QNNExecutionProvider"
 
 
 class QnnProviderBackend(ProviderBackend):
-    """`provider="QNN"`."""
+    """The provider that `provider="QNN"` names, set to one chip."""
 
     needs_fixed_shapes = True
 

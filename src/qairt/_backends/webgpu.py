@@ -25,7 +25,7 @@ _INT64_LIMIT = InputLimit(
 
 
 class WebGpuBackend(ProviderBackend):
-    """`backend="GPU"` away from a Snapdragon, and `provider="WebGPU"`."""
+    """The provider behind `backend="GPU"` away from a Snapdragon, and `provider="WebGPU"`."""
 
     needs_fixed_shapes = True
 

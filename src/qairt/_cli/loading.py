@@ -158,15 +158,18 @@ def random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
 
 @contextlib.contextmanager
 def owning_up_to_random_inputs(given: Sequence[str] | None, graph: GraphSpec) -> Iterator[None]:
-    """Without `given` inputs, add to an error that random ones may have caused it."""
+    """Say of an error that random inputs may have caused it, unless inputs were `given`."""
     try:
         yield
     except (AccuracyError, CompileError, ExecutionError) as error:
         is_open = not all(tensor.is_fixed for tensor in graph.inputs)
         if not given and (is_open or isinstance(error, AccuracyError)):
+            sizes, flag = (
+                (", with 1 for each open dimension", " or --shape") if is_open else ("", "")
+            )
             error.args = (
-                f"{error}\nThe inputs were random{', with 1 for each open dimension' * is_open}, "
-                f"which may not suit this model. Give --input{' or --shape' * is_open}.",
+                f"{error}\nThe inputs were random{sizes}, which may not suit this model. "
+                f"Give --input{flag}.",
             )
         raise
 

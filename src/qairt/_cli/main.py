@@ -123,5 +123,5 @@ def plain_messages(command: str | None = None) -> Iterator[None]:
             for problem in error.errors():
                 field = ".".join(str(part) for part in problem["loc"][:1])
                 message = problem["msg"].removeprefix("Value error, ")
-                print(f"error: {field}{': ' * bool(field)}{message}", file=sys.stderr)
+                print(f"error: {f'{field}: ' if field else ''}{message}", file=sys.stderr)
             sys.exit(1)

@@ -29,5 +29,6 @@ def execution_fields(
 def input_notes(inputs: Sequence[str] | None, graph: "GraphSpec") -> list[str]:
     if inputs:
         return []
-    is_open = not all(tensor.is_fixed for tensor in graph.inputs)
-    return [f"The inputs were random{', with every open dimension at 1 (see --dim)' * is_open}."]
+    if all(tensor.is_fixed for tensor in graph.inputs):
+        return ["The inputs were random."]
+    return ["The inputs were random, with every open dimension at 1 (see --dim)."]

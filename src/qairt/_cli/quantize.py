@@ -118,7 +118,7 @@ def command(
 
 
 def dataset_of(texts: Sequence[str], graph: "GraphSpec") -> Any:
-    """Paths that each hold whole samples stay paths, and are read one at a time."""
+    """Turn --input into a data set. Paths that hold whole samples are read one at a time."""
     from qairt._cli import loading
 
     paths = [Path(text) for text in texts]

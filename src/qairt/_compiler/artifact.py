@@ -98,7 +98,7 @@ class Artifact:
         return stored and Verification(*stored)
 
     def range_proof(self, graph: str) -> RangeProof | None:
-        """For a graph that was compiled with watches."""
+        """Give the proof of a graph that was compiled with watches."""
         stored = self.entry.facts.get("range_proofs", {}).get(graph)
         return stored and RangeProof.from_json(stored)
 
@@ -112,5 +112,5 @@ AnyModel: TypeAlias = Source | Artifact
 
 
 def facts_of(format: FileFormat, manifest: Manifest, **more: object) -> dict[str, Any]:
-    """What a cache entry must hold to become an `Artifact`."""
+    """Give what a cache entry must hold to become an `Artifact`."""
     return {"file": format.value, "manifest": manifest.to_json(), **more}

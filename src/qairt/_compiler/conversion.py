@@ -137,7 +137,7 @@ def _converted(
 
 
 def load_graph(source: Source) -> "ir.Model":
-    """A copy to rewrite, whose weights are mapped from the cache."""
+    """Load a copy to rewrite, whose weights are mapped from the cache."""
     import onnx_ir as ir
 
     return ir.load(source.path)
@@ -146,7 +146,7 @@ def load_graph(source: Source) -> "ir.Model":
 def followed(
     source_map: SourceMap, model: "ir.Model", context: "PassContext | None" = None
 ) -> SourceMap:
-    """The source map of a graph that has been rewritten."""
+    """Give the source map of a graph that has been rewritten."""
     from qairt._graph.graphs import name_of, skeleton_of
 
     inputs = map(name_of, model.graph.inputs)
@@ -161,7 +161,7 @@ def derive(
     rewrite: "Callable[[ir.Model, PassContext], Rewritten | None]",
     conversion: ConvertOptions | None = None,
 ) -> Source:
-    """`source` after a rewrite. `key_parts` must hold, in its `repr`, all that decides the result.
+    """Rewrite a source. `key_parts` must hold, in its `repr`, all that decides the result.
 
     A float model that comes out quantized is remembered as its `float_source`. `conversion` is
     what the rewrite does, if it changes the inputs.
@@ -189,7 +189,7 @@ def derive(
 def specialize(
     source: Source, shapes: Mapping[str, tuple[int, ...]], constants: Mapping[str, Array]
 ) -> Source:
-    """`source` with these shapes for its inputs, and these inputs turned into constants."""
+    """Give a source these shapes for its inputs, and turn these inputs into constants."""
     requests = tuple(TensorRequest(name, shape) for name, shape in shapes.items())
     options = ConvertOptions(inputs=requests, constants=constants)
 

@@ -12,7 +12,7 @@ _MOST_CONSTANT_ELEMENTS = 4096
 
 
 def add_step(origin: Mapping[str, Any] | None, options: ConvertOptions) -> dict[str, Any] | None:
-    """`origin` after one more conversion; None if that cannot be described."""
+    """Extend an origin by one conversion; None if that cannot be described."""
     constants = options.constants
     if origin is None or not all(map(_fits_manifest, constants.values())):
         return None

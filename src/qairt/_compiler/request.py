@@ -25,6 +25,8 @@ class TensorRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvertOptions:
+    """The shapes, constants and boundary that a conversion is to give a model."""
+
     batch: int | None = None
     symbols: tuple[tuple[str, int], ...] = ()
     inputs: tuple[TensorRequest, ...] = ()
@@ -37,6 +39,8 @@ class ConvertOptions:
 
 @dataclass(frozen=True)
 class CompileOptions:
+    """What a model is to be compiled for, and how."""
+
     chip: Chip
     backend: BackendSpec = HTP
     repairs: tuple[str, ...] | None = None

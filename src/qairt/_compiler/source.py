@@ -88,7 +88,7 @@ class Source:
         return found
 
     def samples(self) -> Sequence[Mapping[str, Array]]:
-        """Typical inputs, from which repairs measure ranges."""
+        """List the typical inputs, from which repairs measure ranges."""
         return (*self.sample_data, *self.learnt)
 
     @functools.cached_property
@@ -103,7 +103,7 @@ class Source:
 
 
 def arrays_key(arrays: Mapping[str, Array]) -> tuple[object, ...]:
-    """Stands for named arrays in a cache key."""
+    """Describe named arrays for a cache key."""
     return tuple(
         (name, array.dtype.name, array.shape, digest_of(_contents(array)))
         for name, array in sorted(arrays.items())

@@ -76,8 +76,12 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(quoted) or "none"
 
 
+def format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
-    """A sentence with the choices nearest to a misspelt name, or else with all of them."""
+    """Name the choices nearest to a misspelt name, or else all of them, in a sentence."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=3)
     if nearest:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from qairt._core.errors import CompileError, listed
+from qairt._core.errors import CompileError, format_count, listed
 
-_MOST_GROUPS = 12
+_MAX_GROUPS = 12
 
 
 class Rejection(NamedTuple):
@@ -49,7 +49,7 @@ def find_least_sure(verdicts: Sequence[Verification]) -> Verification:
 
 
 def grouped(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str], list[str]]:
-    """Node names by operator, reason and remedy."""
+    """Group node names by operator, reason and remedy."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for node, op_type, reason, remedy in rejected:
         groups.setdefault((op_type, reason, remedy), []).append(node)
@@ -62,16 +62,16 @@ def placement_error(
     groups = list(grouped(rejected).items())
     lines = [
         f"  {op_type} {listed(nodes, most=4)}: {' '.join(filter(None, map(_sentence, texts)))}"
-        for (op_type, *texts), nodes in groups[:_MOST_GROUPS]
+        for (op_type, *texts), nodes in groups[:_MAX_GROUPS]
     ]
-    if len(groups) > _MOST_GROUPS:
-        lines.append(f"  and {len(groups) - _MOST_GROUPS} more kinds, which `qairt check` lists.")
+    if len(groups) > _MAX_GROUPS:
+        lines.append(f"  and {len(groups) - _MAX_GROUPS} more kinds, which `qairt check` lists.")
     if parameter_inputs:
         lines.append(
             "These inputs only choose sizes, axes or branches, so constant_inputs can fix them: "
             f"{listed(parameter_inputs)}."
         )
-    count = f"{len(rejected)} node{'s' * (len(rejected) != 1)}"
+    count = format_count(len(rejected), "node")
     return CompileError(
         f"{count} of {model!r} cannot run on {place}:\n" + "\n".join(lines) + "\nChange the model, "
         "or pass allow_cpu_fallback=True to run these nodes on the CPU."

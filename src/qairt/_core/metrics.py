@@ -40,11 +40,12 @@ class AxisSlices(NamedTuple):
 
     @property
     def sqnr_db(self) -> Array:
-        return _decibels(self.signal, self.noise)
+        """Measure signal to noise: `inf` when exact, 0 when the error is as large as the reference."""
+        return to_decibels(self.signal, self.noise)
 
 
 def signal_and_error(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """The reference's finite part, and the size of each element's error, both as float64."""
+    """Give the reference's finite part, and the size of each element's error, as float64."""
     expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
     if expected.shape != actual.shape:
         raise ValueError(f"Cannot compare shape {actual.shape} with shape {expected.shape}.")
@@ -57,7 +58,7 @@ def signal_and_error(expected: Array, actual: Array) -> tuple[Array, Array]:
     return np.where(np.isfinite(expected), expected, 0.0), error
 
 
-def _decibels(signal: Array, noise: Array) -> Array:
+def to_decibels(signal: Array | float, noise: Array | float) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(noise == 0, np.inf, 10 * (np.log10(signal) - np.log10(noise)))
 
@@ -65,11 +66,11 @@ def _decibels(signal: Array, noise: Array) -> Array:
 def sqnr_db(expected: Array, actual: Array) -> float:
     """Signal to noise: `inf` when exact, 0 when the error is as large as the reference."""
     signal, error = signal_and_error(expected, actual)
-    return float(_decibels(np.sum(signal**2), np.sum(error**2)))
+    return float(to_decibels(np.sum(signal**2), np.sum(error**2)))
 
 
 def slices(signal: Array, error: Array) -> Iterator[AxisSlices]:
-    """The energy of the signal and of the error in each slice, for each axis worth slicing."""
+    """Measure the energy of signal and error in each slice, for each axis worth slicing."""
     signal, error = signal**2, error**2
     for axis, size in enumerate(signal.shape):
         if size > 1 and signal.size >= size * _SMALLEST_SLICE:

@@ -27,6 +27,8 @@ class TensorOrigin(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceMap:
+    """The source's nodes, a rewritten graph's, and which stands for which."""
+
     source: tuple[Node, ...]
     """The user's nodes that compute on data, in order."""
     graph: tuple[Node, ...]
@@ -41,7 +43,7 @@ class SourceMap:
         return cls(source, source, {node.name: NodeOrigin((node.name,)) for node in source})
 
     def sources_of(self, name: str) -> tuple[str, ...]:
-        """The source nodes behind a node of the graph, or behind one named after it."""
+        """Find the source nodes behind a node of the graph, or behind one named after it."""
         return self.origin_of(name).nodes
 
     def origin_of(self, name: str) -> NodeOrigin:
@@ -49,7 +51,7 @@ class SourceMap:
         return next(known, NodeOrigin(()))
 
     def producer_of(self, tensor: str) -> Node | None:
-        """The source node that computes a source tensor."""
+        """Find the source node that computes a source tensor."""
         return next((node for node in self.source if tensor in node.outputs), None)
 
     def followed_to(
@@ -58,7 +60,7 @@ class SourceMap:
         inputs: Iterable[str],
         renamed: Mapping[str, TensorOrigin] | None = None,
     ) -> "SourceMap":
-        """The map of a graph rewritten from this one. `nodes` are in topological order."""
+        """Make the map of a graph rewritten from this one. `nodes` are in topological order."""
         nodes = list(nodes)
         graph = _data_nodes(nodes, inputs)
         renamed = dict(renamed or {})

@@ -62,6 +62,8 @@ class Counter(NamedTuple):
 
 @dataclass(frozen=True)
 class GraphSummary:
+    """One graph's latency, counters and costs by source node."""
+
     name: str
     latency: Latency
     counters: tuple[Counter, ...]
@@ -76,7 +78,7 @@ class GraphSummary:
 
 
 def summarize(data: ProfilingData) -> list[GraphSummary]:
-    """Raises where a profile lacks what its level promises."""
+    """Sum up each graph of a profile. Raises if it lacks what its level promises."""
     graphs = [_summary(graph) for graph in data.graphs if graph.latency.count]
     if data.stage == "execute" and not graphs:
         raise UnsupportedError(
@@ -103,20 +105,12 @@ def _summary(graph: GraphProfile) -> GraphSummary:
     unit = next((event.unit for run in per_node for event in run), None)
     costs = [_totals((e.node or "", e) for e in run if e.unit == unit) for run in per_node]
     nodes = _by_source(costs[0], costs[1], graph.source_map, unit == CYCLES)
-    details = _totals(
-        ((e.node, e.name), e) for e in runs[1] or runs[0] if e.node and e.name != _NODE_EVENT
-    )
-    if details:
-        nodes = [cost._replace(details=_details_of(cost, details)) for cost in nodes]
+    if extra := [e for e in runs[1] or runs[0] if e.node and e.name != _NODE_EVENT]:
+        nodes = [
+            cost._replace(details=_totals((e.name, e) for e in extra if e.node in cost.executed))
+            for cost in nodes
+        ]
     return GraphSummary(graph.name, graph.latency, tuple(counters), unit, tuple(nodes))
-
-
-def _details_of(cost: NodeCost, details: Mapping[tuple[str, str], float]) -> dict[str, float]:
-    totals: dict[str, float] = {}
-    for (node, name), value in details.items():
-        if node in cost.executed:
-            totals[name] = totals.get(name, 0) + value
-    return totals
 
 
 def _totals(keyed: Iterable[tuple[Key, ProfileEvent]]) -> dict[Key, float]:
@@ -165,7 +159,7 @@ def _by_source(
 def _fusions_on_htp(
     costs: Mapping[str, float], source_map: SourceMap
 ) -> Iterator[tuple[Node, Node]]:
-    """HTP fuses again as it prepares a graph, and books a fused node's cycles to the next one."""
+    """Infer what HTP fused as it prepared a graph: it books such a node's cycles to the next."""
     graph = Graph(source_map.graph)
     for node in graph.nodes:
         if node.op_type in ADAPTERS or node.name not in costs:
@@ -186,7 +180,7 @@ def _fusions_on_htp(
 def _groups(
     origins: Mapping[str, NodeOrigin], fusions: Iterable[tuple[Node, Node]]
 ) -> Iterable[Sequence[str]]:
-    """Executed nodes that have a source node in common, so that each is counted in one place."""
+    """Group the executed nodes that share a source node, so that each is counted once."""
     together = Partition()
     computing = {name: o.nodes for name, o in origins.items() if o.nodes and not o.inserted}
     for nodes in computing.values():

@@ -21,7 +21,7 @@ _WIDEST_CELL = 72
 
 
 class Table(NamedTuple):
-    """The first `text_columns` hold words, and the others figures."""
+    """Rows of text. The first `text_columns` hold words, and the others figures."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -29,13 +29,15 @@ class Table(NamedTuple):
 
 
 def title_of(data: ProfilingData) -> str:
-    place = " ".join(filter(None, [data.backend, data.chipset, "(emulated)" * data.emulated]))
+    place = " ".join(
+        filter(None, [data.backend, data.chipset, "(emulated)" if data.emulated else ""])
+    )
     device = f" on {data.device}" if data.device else ""
     return f"{data.model}: {data.stage}, {place}{device}, level {data.level}"
 
 
 def steady_seconds(latency: Latency) -> dict[str, float]:
-    """Statistics of the inferences after the first; empty if there were none."""
+    """Give statistics of the inferences after the first; none if there were none."""
     if latency.count < 2:
         return {}
     mean = (latency.total - latency.first) / (latency.count - 1)
@@ -43,9 +45,9 @@ def steady_seconds(latency: Latency) -> dict[str, float]:
 
 
 def as_text(data: ProfilingData, graphs: Sequence[GraphSummary], top: int | None = None) -> str:
-    """With `top`, only that many of the costliest nodes get a row each."""
+    """Format a profile. With `top`, only that many of the costliest nodes get a row each."""
     start = f"{_load_label(data)}: {data.load_seconds * 1e3:,.1f} ms"
-    parts = ["\n".join([title_of(data), *[EMULATED_NOTE] * data.emulated, start])]
+    parts = ["\n".join([title_of(data), *([EMULATED_NOTE] if data.emulated else []), start])]
     if data.stage == "compile" and data.load_events:
         stages = [(e.name, e.unit, f"{e.value:,.0f}") for e in data.load_events if e.node is None]
         parts.append(aligned(Table(("Stage", "Unit", "Value"), stages, 2)))
@@ -54,13 +56,13 @@ def as_text(data: ProfilingData, graphs: Sequence[GraphSummary], top: int | None
         ):
             parts.append("It came from the cache: the stages are those of its first compilation.")
     if graphs:
-        parts.append(aligned(latency_table([(graph.name, graph.latency) for graph in graphs])))
+        parts.append(aligned(_latency_table(graphs)))
     if any(graph.latency.count == 1 for graph in graphs):
         parts.append(
             "One inference has no steady state: set num_inferences (--runs) to measure it."
         )
     for graph in graphs:
-        of_graph = f" of {graph.name}" * (len(graphs) > 1)
+        of_graph = f" of {graph.name}" if len(graphs) > 1 else ""
         counters = [(c.name, c.unit, _figure(c.first), _figure(c.steady)) for c in graph.counters]
         if counters and (top is None or not graph.nodes):
             header = (f"Counter{of_graph}", "Unit", "First", "Steady")
@@ -70,14 +72,14 @@ def as_text(data: ProfilingData, graphs: Sequence[GraphSummary], top: int | None
     return "\n\n".join(parts)
 
 
-def latency_table(latencies: Sequence[tuple[str, Latency]], subject: str = "Graph") -> Table:
+def _latency_table(graphs: Sequence[GraphSummary]) -> Table:
     names = ("mean", *_PERCENTILES)
     rows = []
-    for label, latency in latencies:
+    for label, latency in ((graph.name, graph.latency) for graph in graphs):
         steady = steady_seconds(latency)
         figures = [f"{steady[name] * 1e3:,.3f}" if steady else "-" for name in names]
         rows.append((label, f"{latency.count:,}", f"{latency.first * 1e3:,.3f}", *figures))
-    header = (subject, "Runs", "First ms", "Steady ms: mean", *_PERCENTILES)
+    header = ("Graph", "Runs", "First ms", "Steady ms: mean", *_PERCENTILES)
     return Table(header, rows)
 
 
@@ -133,7 +135,7 @@ def aligned(table: Table) -> str:
 
 
 def as_dict(data: ProfilingData, graphs: Sequence[GraphSummary]) -> dict[str, Any]:
-    """Our figures, with the `header` and `messages` of Qualcomm's profile viewer."""
+    """Give our figures, with the `header` and `messages` of Qualcomm's profile viewer."""
     method = "BACKEND_FINALIZE" if data.stage == "compile" else "APP_CONTEXT_CREATE"
     messages = [message(method, 0, data.load_seconds, data.load_events)]
     clock = data.load_seconds

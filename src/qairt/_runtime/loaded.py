@@ -182,7 +182,7 @@ def _make_encoder(binding: Binding, native: TensorSpec, is_native: bool) -> _Con
 def _make_decoder(
     binding: Binding, native: TensorSpec, multiplier: int, is_native: bool, copy: bool
 ) -> _Convert | None:
-    """`copy` is for a tensor that an earlier output already hands to the caller."""
+    """Make an output's conversion. `copy` is for a tensor that another output hands out too."""
     source, scale = multiply_batch(binding.source, multiplier), binding.scale
     shape = _find_reshape(multiply_batch(native, multiplier), source)
     encoding = None if is_native else native.quantization

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from qairt._core.errors import format_count
 from qairt._core.findings import Verification
 from qairt._core.source_map import SourceMap
 from qairt._protocol.profile import ProfileEvent
 
-_MOST_SAMPLES = 4096
+_MAX_SAMPLES = 4096
 
 
 class Latency:
@@ -31,15 +32,16 @@ class Latency:
     def add(self, seconds: float) -> None:
         if self.count == 0:
             self.first = self.min = seconds
-        elif len(self._samples) < _MOST_SAMPLES:
+        elif len(self._samples) < _MAX_SAMPLES:
             self._samples.append(seconds)
-        elif (slot := _sampler.randrange(self.count)) < _MOST_SAMPLES:
+        elif (slot := _sampler.randrange(self.count)) < _MAX_SAMPLES:
             self._samples[slot] = seconds
         self.count += 1
         self.total += seconds
         self.min, self.max = min(self.min, seconds), max(self.max, seconds)
 
     def percentile(self, percent: float) -> float:
+        """Give the seconds within which this share of the steady inferences, 0 to 100, ended."""
         return float(np.percentile(self._samples or [self.first], percent))
 
     @property
@@ -88,6 +90,7 @@ class RunRecord(NamedTuple):
         return self.latency.count
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the record as plain values, for JSON."""
         return self._asdict() | {
             "inferences": self.inferences,
             "cpu_nodes": list(self.cpu_nodes),
@@ -97,10 +100,17 @@ class RunRecord(NamedTuple):
         }
 
     def __str__(self) -> str:
-        place = " ".join(filter(None, [self.backend, self.chipset, self.adapter]))
+        emulated = "(emulated)" if self.emulated else None
+        place = [
+            self.backend,
+            self.chipset,
+            self.adapter,
+            emulated,
+            self.device and f"on {self.device}",
+        ]
         notes = [
-            f"{place}{' (emulated)' * self.emulated}{f' on {self.device}' if self.device else ''}",
-            f"{self.inferences} inference{'s' * (self.inferences != 1)}",
+            " ".join(filter(None, place)),
+            format_count(self.inferences, "inference"),
             *([f"{len(self.cpu_nodes)} nodes on the CPU"] if self.cpu_nodes else []),
             f"verification {self.verified}",
         ]

@@ -18,7 +18,7 @@ class ConfigEnum(enum.StrEnum):
 
 
 def lowercase(value: object) -> object:
-    """A `BeforeValidator` for fields whose choices are lower-case words."""
+    """Normalize the value of a field whose choices are lower-case words."""
     return value.strip().lower() if isinstance(value, str) else value
 
 

@@ -20,7 +20,7 @@ _GIVE_SHAPES = "Give `samples`, or fix the shapes in `convert` with `define_symb
 
 
 def _assumed_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]]:
-    """1 for a batch, which is a dimension that comes first in some input or is named so."""
+    """Guess open sizes. A batch, which comes first in some input or is named so, is 1."""
     batches = {tensor.shape[0] for tensor in inputs if tensor.shape} - {None}
 
     def size_of(axis: int, size: int | str | None) -> int:
@@ -53,7 +53,7 @@ def _shape_note(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> str:
 
 
 def _as_called(source: Source, notes: list[str]) -> Source:
-    """The graph that a call would compile: with fixed shapes, and its parameters frozen."""
+    """Give the graph that a call would compile: with fixed shapes, and its parameters frozen."""
     first = next(iter(source.samples()), None)
     parameters = source.parameter_inputs
     constants = {} if first is None else {name: first[name] for name in parameters}
@@ -95,7 +95,7 @@ def _missing_precision(source: Source, chip: Chip) -> Risk | None:
 
 
 def check_source(source: Source, chip: Chip) -> CheckReport:
-    """`source` carries the samples, if there are any."""
+    """Check a source for a chip, on its samples if it has any."""
     chip.require_htp()
     report = CheckReport(source.name, chip.name, source.quantized)
     notes: list[str] = []
@@ -110,7 +110,7 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
         assessment = assess(called, CompileOptions(chip))
     except (ArgumentError, CompileError) as error:
         kind = "open dimensions" if is_guess else "compilation"
-        risks.append(Risk(kind, "error", source.name, str(error), _GIVE_SHAPES * is_guess))
+        risks.append(Risk(kind, "error", source.name, str(error), _GIVE_SHAPES if is_guess else ""))
         return replace(report, risks=tuple(risks), notes=tuple(notes))
 
     # On a chip without fp16, its range is no concern.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from qairt._core.errors import listed
+from qairt._core.errors import format_count, listed
 from qairt._core.findings import AppliedRepair, Rejection, grouped
 
 _WIDTH = 100
@@ -41,13 +41,14 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        """No node is rejected, and no risk is an error."""
+        """Whether no node is rejected, and no risk is an error."""
         return not self.rejected and all(risk.severity != "error" for risk in self.risks)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the report as plain values, with rejected nodes grouped."""
         return {
             "model": self.model,
             "chipset": self.chipset,
@@ -68,7 +69,7 @@ class CheckReport:
             severity: sum(risk.severity == severity for risk in self.risks)
             for severity in _SEVERITIES
         }
-        found = [f"{n} {what}{'s' * (n != 1)}" for what, n in counts.items() if n]
+        found = [format_count(n, what) for what, n in counts.items() if n]
         return ", ".join(["runs wholly on the NPU" if self.ok else "not ready for the NPU", *found])
 
     def _rejected_lines(self) -> Iterator[str]:

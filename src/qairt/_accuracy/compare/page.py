@@ -65,7 +65,7 @@ def _figures(difference: Difference) -> list[str]:
 
 def _row(label: str, names: Sequence[str], figures: Iterable[Sequence[str]], wrong: bool) -> str:
     cells = "".join(f'<td class="name">{escape(name)}</td>' for name in names)
-    marked = ' class="wrong"' * wrong
+    marked = ' class="wrong"' if wrong else ""
     return f'<tr id="{label}"{marked}>{cells}{"".join(map(_cells, figures))}</tr>\n'
 
 

@@ -13,6 +13,8 @@ _LOWEST_DB, _HIGHEST_DB = -20, 100
 
 
 class Series(NamedTuple):
+    """One line of a plot."""
+
     title: str
     style: str
     """CSS classes: the stage, and `line` or `dots`."""
@@ -53,7 +55,7 @@ def plot(
     names: Sequence[str] = (),
     wrong: Collection[int] = (),
 ) -> str:
-    """A figure with its legend. Each named position links to the element `layer-<index>`."""
+    """Draw a figure with its legend. Each named position links to the element `layer-<index>`."""
     axes = _Axes(len(series[0].values), [value for one in series for value in one.values])
     parts = axes.grid(axis_title)
     for one in series:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from qairt._core.errors import format_count
 from qairt._core.metrics import Slice
 
 QUANTIZED, HTP = "quantized", "HTP"
@@ -76,7 +77,7 @@ class Findings:
     @property
     def title(self) -> str:
         place = "emulated" if self.emulated else self.device or "this machine"
-        samples = f"{self.samples} sample{'s' * (self.samples != 1)}"
+        samples = format_count(self.samples, "sample")
         return f"{self.model} on {self.chipset} ({place}) against float on CPU, {samples}"
 
     @property

@@ -1,12 +1,11 @@
 """Adds up a tensor's error over a stream of samples, and judges it."""
 
-import math
 
 import numpy as np
 
 from qairt._accuracy.compare.report import Difference
 from qairt._accuracy.tolerances import LOST_DB, LOST_SHARE
-from qairt._core.metrics import AxisSlices, Slice, signal_and_error, slices
+from qairt._core.metrics import AxisSlices, Slice, signal_and_error, slices, to_decibels
 from qairt._core.tensors import Array
 
 # Nearly every network has channels so faint that rounding erases them, and they do not matter.
@@ -14,6 +13,8 @@ _FAINT_SLICE = 0.1
 
 
 class Tally:
+    """The energy of one tensor's signal and error so far, as a whole and by slice."""
+
     def __init__(self) -> None:
         self._signal = self._noise = self._largest_error = 0.0
         self._shape: tuple[int, ...] | None = None
@@ -39,14 +40,14 @@ class Tally:
                 for old in self._slices
                 if (new := found.get(old.axis)) and new.signal.size == old.signal.size
             ]
-        return _decibels(*energies)
+        return float(to_decibels(*energies))
 
     @property
     def sqnr_db(self) -> float:
-        return _decibels(self._signal, self._noise)
+        return float(to_decibels(self._signal, self._noise))
 
     def worst_slice(self, joined: bool) -> Slice | None:
-        """The worst slice that matters. In a `joined` tensor, faint parts are data of their own."""
+        """Find the worst slice that matters. In a `joined` tensor, faint parts matter too."""
         found = []
         for along in self._slices:
             matters = along.signal >= _FAINT_SLICE * along.signal.mean()
@@ -63,13 +64,7 @@ class Tally:
 
 
 def is_lost(difference: Difference, least_db: float, slice_margin_db: float) -> bool:
-    """A slice counts only if it is also `slice_margin_db` worse than the whole."""
+    """Whether the whole is lost, or a slice that is also `slice_margin_db` worse than it."""
     whole_db, _, worst = difference
     least_slice_db = min(LOST_DB, whole_db - slice_margin_db)
     return whole_db < least_db or (worst is not None and worst.sqnr_db < least_slice_db)
-
-
-def _decibels(signal: float, noise: float) -> float:
-    if noise == 0:
-        return math.inf
-    return -math.inf if signal == 0 else 10 * (math.log10(signal) - math.log10(noise))

@@ -33,7 +33,7 @@ def _table(names: Sequence[str], figures: Sequence[str]) -> Table:
 
 def _add(table: Table, cells: Sequence[str], wrong: bool) -> None:
     # As Text, brackets in a name are not markup.
-    first = Text(cells[0] + " (wrong)" * wrong)
+    first = Text(f"{cells[0]} (wrong)" if wrong else cells[0])
     table.add_row(first, *map(Text, cells[1:]))
 
 
@@ -71,7 +71,7 @@ def _layers(report: Findings, layers: Sequence[LayerComparison]) -> Table:
 
 
 def _worst(layers: Sequence[LayerComparison], count: int | None) -> list[LayerComparison]:
-    """The first that go wrong and then the noisiest, in the order of the graph."""
+    """Pick the first layers that go wrong and then the noisiest, in the order of the graph."""
 
     def rank(index: int) -> tuple[bool, float]:
         is_right = layers[index].wrong_in is None
@@ -81,7 +81,7 @@ def _worst(layers: Sequence[LayerComparison], count: int | None) -> list[LayerCo
 
 
 def as_text(report: Findings, most_layers: int | None = None, width: int | None = None) -> str:
-    """Without a `width`, no line is wrapped."""
+    """Format the findings. Without a `width`, no line is wrapped."""
     parts: list[Table | Text] = [Text(report.title), _outputs(report)]
     if any(output.drift for output in report.outputs.values()):
         parts.append(_drift(report))

@@ -40,7 +40,7 @@ def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float
                 return kind(text)
         except ValueError:
             pass
-        whole = "whole " * (kind is int)
+        whole = "whole " if kind is int else ""
         raise argparse.ArgumentTypeError(f"{text!r} is not a {whole}number of at least {least:g}")
 
     return parse

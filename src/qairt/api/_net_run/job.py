@@ -14,7 +14,7 @@ import yaml
 
 from qairt._backends.options import RunOptions
 from qairt._core.atomic import write_atomically
-from qairt._core.errors import ArgumentError, listed, warn
+from qairt._core.errors import ArgumentError, format_count, listed, warn
 from qairt._core.progress import tracked
 from qairt._core.tensors import Array, TensorSpec, format_shape
 from qairt._formats.input_list import Batch, read_input_list
@@ -221,14 +221,10 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
     if job.record is not None:
         place = " ".join(filter(None, [job.record.backend, job.record.chipset]))
         print(
-            f"{job.graph}: {_counted(job.inferences, 'inference')} on {place}"
-            f"{' (emulated)' * job.record.emulated}; {_counted(results.count, 'result')} in "
+            f"{job.graph}: {format_count(job.inferences, 'inference')} on {place}"
+            f"{' (emulated)' if job.record.emulated else ''}; {format_count(results.count, 'result')} in "
             f"{job.folder}"
         )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _metadata(jobs: Sequence[_Job], finished: bool) -> dict[str, Any]:

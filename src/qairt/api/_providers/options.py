@@ -38,7 +38,7 @@ GenieLogLevel = Literal["error", "warn", "info", "verbose"]
 
 
 def as_text(value: object) -> str:
-    """A value as ONNX Runtime takes it."""
+    """Spell a value as ONNX Runtime takes it."""
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, os.PathLike):
@@ -129,7 +129,7 @@ def each(value: int | tuple[int, ...]) -> tuple[int, ...]:
 
 class _ProviderOptions(AISWBaseModel):
     def to_dict(self) -> dict[str, str]:
-        """The options that were set, as the text that ONNX Runtime takes."""
+        """Give the options that were set, as the text that ONNX Runtime takes."""
         return {
             key: as_text(value)
             for key, value in self
@@ -256,7 +256,7 @@ class QnnOptions(_ProviderOptions):
         return self
 
     def _chips(self) -> list[Chip | None]:
-        """One entry for each chip that is compiled for; None where no soc_model names it."""
+        """List the chips that are compiled for, with None where no soc_model names one."""
         models, arches = each(self.soc_model), each(self.htp_arch)
         count = max(len(models), len(arches))
         models, arches = (ids * count if ids == (0,) else ids for ids in (models, arches))

@@ -21,7 +21,7 @@ _Identifier = str | RemoteDeviceIdentifier | None
 
 
 def _holds_password(text: str) -> bool:
-    """`name:secret@host` does, and `10.0.0.7:5555@host`, a serial on an adb server, does not."""
+    """Whether it is like `name:secret@host`, and not a serial such as `10.0.0.7:5555@host`."""
     login = text.rpartition("@")[0]
     return ":" in login and not is_ip_address(login.rpartition(":")[0])
 
@@ -84,7 +84,7 @@ def describe(
 
 
 def without_password(identifier: str) -> str:
-    """The same login identifier with its password taken out."""
+    """Take the password out of a login identifier."""
     scheme = SSH_SCHEME if identifier.startswith(SSH_SCHEME) else ""
     login, at, server = identifier.removeprefix(scheme).rpartition("@")
     return f"{scheme}{login.partition(':')[0]}{at}{server}"

@@ -13,7 +13,7 @@ _SHORT_NAMES = {
 
 
 def device_from_text(text: str) -> Device:
-    """Without a type, a login is a Linux machine over ssh, and anything else an Android serial."""
+    """Parse --device. Without a type, a login is Linux over ssh, and the rest an Android serial."""
     head, _, rest = text.strip().partition(":")
     platform = _SHORT_NAMES.get(head.lower()) or DevicePlatformType._missing_(head)
     if platform is not None:

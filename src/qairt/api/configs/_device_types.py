@@ -1,7 +1,7 @@
 """The parts of a device's description."""
 
 import os
-from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
+from typing import Annotated, Any, Literal, Protocol, runtime_checkable
 
 from pydantic import (
     BeforeValidator,
@@ -26,13 +26,17 @@ class DevicePlatformType(ConfigEnum):
     X86_64_WINDOWS_MSVC = "x86_64_windows_msvc"
 
 
-def without_inputs(error: ValidationError) -> ValidationError:
-    """`errors()` and `json()` repeat the input even where the message hides it."""
+def hide_inputs(fields: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
+    """Validate, dropping an error's inputs: `errors()` repeats them even if the message does not."""
+    try:
+        return validate(fields)
+    except ValidationError as error:
+        title, problems = error.title, error.errors(include_input=False)
     details = [
         InitErrorDetails(type=entry["type"], loc=entry["loc"], input=None, ctx=entry.get("ctx", {}))
-        for entry in error.errors()
+        for entry in problems
     ]
-    return ValidationError.from_exception_data(error.title, details, hide_input=True)
+    raise ValidationError.from_exception_data(title, details, hide_input=True)
 
 
 def _path_text(value: object) -> object:
@@ -55,14 +59,7 @@ class DeviceCredentials(AISWBaseModel):
     key_file: Annotated[str | None, BeforeValidator(_path_text)] = None
     check_host_key: bool = True
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _hide_inputs(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        try:
-            return validate(fields)
-        except ValidationError as error:
-            hidden = without_inputs(error)
-        raise hidden
+    _hide_inputs = model_validator(mode="wrap")(hide_inputs)
 
 
 class DeviceInfo(AISWBaseModel):

@@ -20,6 +20,8 @@ class ProfilingLevel(ConfigEnum):
 
 
 class ProfilingOption(ConfigEnum):
+    """What is measured besides the level."""
+
     OPTRACE = "optrace"
 
 

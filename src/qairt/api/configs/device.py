@@ -3,7 +3,7 @@
 import logging
 from typing import Any, Self
 
-from pydantic import ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import model_validator
 
 from qairt._core.errors import QairtError
 from qairt._targets.remote.address import split_adb_target, split_login_identifier
@@ -15,7 +15,7 @@ from qairt.api.configs._device_types import (
     DeviceInterface,
     DevicePlatformType,
     RemoteDeviceIdentifier,
-    without_inputs,
+    hide_inputs,
 )
 from qairt.api.configs._soc import (
     SocDetails,
@@ -64,14 +64,7 @@ class Device(AISWBaseModel):
         return self
 
     # Not inherited: it wraps only the validators that are defined before it.
-    @model_validator(mode="wrap")
-    @classmethod
-    def _hide_inputs(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        try:
-            return validate(fields)
-        except ValidationError as error:
-            hidden = without_inputs(error)
-        raise hidden
+    _hide_inputs = model_validator(mode="wrap")(hide_inputs)
 
     @property
     def info(self) -> DeviceInfo:

@@ -101,7 +101,7 @@ def quantized(
     calibration_config: CalibrationConfig | None,
     encodings: str | os.PathLike[str] | None,
 ) -> Source:
-    """`source` in integers. The result is cached by content, that of the data included."""
+    """Quantize a source. The result is cached by content, that of the data included."""
     config = CalibrationConfig() if calibration_config is None else calibration_config
     recipe = _recipe_of(config)
     _require_data(source, config, has_encodings=encodings is not None)

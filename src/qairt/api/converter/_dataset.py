@@ -24,7 +24,7 @@ _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".raw", ".bin"}
 
 
 def read_samples(dataset: Any, spec: GraphSpec, state: Mapping[str, str]) -> Iterator[Sample]:
-    """The first sample has every input: state that it does not give starts at zero."""
+    """Read a data set. The first sample has every input: state that it lacks starts at zero."""
     form = Signature(spec)
     require_state_names(state, spec)
     data = form.drop(state.values())
@@ -49,7 +49,7 @@ def read_samples(dataset: Any, spec: GraphSpec, state: Mapping[str, str]) -> Ite
 
 
 def with_samples(source: Source, dataset: Any) -> Source:
-    """`source` with typical inputs, on which repairs and checks measure ranges."""
+    """Give a source typical inputs, on which repairs and checks measure ranges."""
     return source.with_samples(
         [copy_values(s.inputs) for s in read_samples(dataset, source.spec, {})]
     )
@@ -59,7 +59,7 @@ def with_samples(source: Source, dataset: Any) -> Source:
 def rereadable(
     dataset: Any, read: Callable[[], Iterator[Sample]]
 ) -> Iterator[Callable[[], Iterator[Sample]]]:
-    """Lets `read` be called again. Data that may not repeat itself waits on disk meanwhile."""
+    """Let `read` be called again. Data that may not repeat itself waits on disk meanwhile."""
     if isinstance(dataset, str | os.PathLike | np.ndarray | Mapping | list | tuple):
         yield read
         return
@@ -88,7 +88,7 @@ def _zero_state(spec: GraphSpec, given: Mapping[str, Array]) -> dict[str, Array]
 
 
 def _items(dataset: Any, form: Signature) -> Iterator[tuple[Path | None, Any]]:
-    """Each item, or else the file that holds it."""
+    """Give each item, or else the file that holds it."""
     are_paths = isinstance(dataset, list | tuple) and all(map(_is_path, dataset))
     several = are_paths or (form.is_several(dataset) and not _is_path(dataset))
     for item in dataset if several else [dataset]:
@@ -107,7 +107,7 @@ def _is_path(item: object) -> bool:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """In natural order, so that frame10 of a stream follows frame9."""
+    """List the samples in natural order, so that frame10 of a stream follows frame9."""
     files = [
         path
         for path in folder.iterdir()
@@ -149,7 +149,7 @@ def _read_npz(path: Path) -> dict[str, Array]:
 
 
 def _count_in(array: Any, tensor: TensorSpec) -> int:
-    """How many samples lie along the first axis of a stack; 0 if the array is not one."""
+    """Count the samples along the first axis of a stack; 0 if the array is not one."""
     shape = tuple(getattr(array, "shape", ()))
     if not shape or tensor.accepts(shape):
         return 0

@@ -30,12 +30,12 @@ def _dtype(value: Any) -> np.dtype[Any] | None:
 
 
 def _text(value: object) -> object:
-    """Exporters name tensors by numbers, which YAML reads as such."""
+    """Spell a name that is a number, as exporters give them and YAML reads them."""
     return str(value) if type(value) is int else value
 
 
 def _sizes(value: object) -> object:
-    """As text, `1,3,8,8`, `1x3x8x8` and `(1, 3, 8, 8)` are all the same shape."""
+    """Split a shape that is text: `1,3,8,8`, `1x3x8x8` or `(1, 3, 8, 8)`."""
     return re.findall(r"[^\s,x]+", value.strip(" ()[]")) if isinstance(value, str) else value
 
 

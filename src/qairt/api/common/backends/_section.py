@@ -16,7 +16,7 @@ class JsonSection(AISWBaseModel):
 
     @classmethod
     def list_config_options(cls) -> list[str]:
-        """The names of the fields."""
+        """List the names of the fields."""
         return sorted(cls.model_fields)
 
     def _as_json(self, leave_out: frozenset[str] = frozenset()) -> dict[str, Any]:

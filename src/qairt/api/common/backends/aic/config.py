@@ -74,7 +74,7 @@ class AicConfigHelper(ConfigHelper):
         runtime_config: AicRuntimeConfig | None = None,
         graph_names: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """One flat object; empty when there is nothing to set."""
+        """Write the configs as one flat object, which is empty when there is nothing to set."""
         options: dict[str, Any] = {}
         if compiler_config is not None:
             options |= compiler_config._as_json(_KEY_UNPUBLISHED - compiler_config.model_fields_set)

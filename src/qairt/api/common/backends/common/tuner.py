@@ -24,13 +24,13 @@ class Criteria(ConfigEnum):
 
 
 def get_graph_names(model: Model | CompiledModel | Sequence[Model]) -> list[str]:
-    """The names that `HtpGraphConfig` takes for a model, or for models compiled together."""
+    """List the names that `HtpGraphConfig` takes for a model, or for several compiled together."""
     models = model if isinstance(model, Sequence) else [model]
     return [name for one in models for name in one.graph_names]
 
 
 def get_report_details(profiler: Profiler, criteria: Criteria | str) -> tuple[int, OpTraceReport]:
-    """The score of the profiler's last call, with its report.
+    """Give the score of the profiler's last call, with its report. Raises if there is no call.
 
     Latency is the median of the steady state in microseconds, summed over the graphs.
     """

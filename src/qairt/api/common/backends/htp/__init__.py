@@ -23,5 +23,5 @@ __all__ = [
 
 
 def list_options() -> dict[str, list[str]]:
-    """The fields of each config class, by the name of the class."""
+    """List the fields of each config class, by the name of the class."""
     return HtpConfigHelper.list_options()

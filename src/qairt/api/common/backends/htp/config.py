@@ -144,7 +144,7 @@ class HtpConfigHelper(ConfigHelper):
         HtpGroupContextConfig | None,
         dict[str, Any],
     ]:
-        """Contexts, graphs, devices, memory, group context, and the unrecognised sections.
+        """Read contexts, graphs, devices, memory, group context, and the unrecognised sections.
 
         Unrecognised keys of a known section are kept in the config's `_extras`.
         """
@@ -184,7 +184,7 @@ class HtpConfigHelper(ConfigHelper):
         group_context_config: HtpGroupContextConfig | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """The inverse of `from_backend_extension_dict`, whose results it takes in order."""
+        """Write the JSON for what `from_backend_extension_dict` gives, taken in the same order."""
         sections = {
             "graphs": [config._to_json() for config in graph_configs or ()],
             "devices": [config._to_json() for config in device_configs or ()],
@@ -196,7 +196,7 @@ class HtpConfigHelper(ConfigHelper):
 
 
 def _objects(section: object, name: str) -> list[Mapping[str, Any]]:
-    """Older SDKs wrote one object where newer ones write a list."""
+    """List a section's objects. Older SDKs wrote one object where newer ones write a list."""
     if section is None or section == {}:
         return []
     entries: Sequence[Any] = section if isinstance(section, list | tuple) else [section]

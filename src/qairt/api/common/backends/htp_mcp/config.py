@@ -43,7 +43,7 @@ class HtpMcpConfigHelper(ConfigHelper):
         graph_configs: Sequence[HtpMcpGraphConfig] | None = None,
         device_configs: Sequence[HtpMcpDeviceConfig] | None = None,
     ) -> dict[str, Any]:
-        """The sections `context`, `graphs` and `devices`, as for HTP, less the empty ones."""
+        """Write the sections `context`, `graphs` and `devices`, as for HTP, less the empty ones."""
         sections = {
             "context": [config._as_json() for config in context_configs or ()],
             "graphs": [
