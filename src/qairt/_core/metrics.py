@@ -40,7 +40,7 @@ class AxisSlices(NamedTuple):
 
     @property
     def sqnr_db(self) -> Array:
-        """Measure signal to noise: `inf` when exact, 0 when the error is as large as the reference."""
+        """The ratio of signal to noise in each slice."""
         return to_decibels(self.signal, self.noise)
 
 
@@ -64,7 +64,7 @@ def to_decibels(signal: Array | float, noise: Array | float) -> Array:
 
 
 def sqnr_db(expected: Array, actual: Array) -> float:
-    """Signal to noise: `inf` when exact, 0 when the error is as large as the reference."""
+    """Measure signal to noise: `inf` when exact, 0 when the error is as large as the signal."""
     signal, error = signal_and_error(expected, actual)
     return float(to_decibels(np.sum(signal**2), np.sum(error**2)))
 

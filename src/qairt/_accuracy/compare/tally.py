@@ -1,6 +1,5 @@
 """Adds up a tensor's error over a stream of samples, and judges it."""
 
-
 import numpy as np
 
 from qairt._accuracy.compare.report import Difference

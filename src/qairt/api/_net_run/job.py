@@ -219,11 +219,11 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
                 log.add("APP_CONTEXT_CREATE", profile.load_seconds, profile.load_events)
             log.add("BACKEND_EXECUTE", outcome.run.latency.first, profile.graphs[0].first_events)
     if job.record is not None:
-        place = " ".join(filter(None, [job.record.backend, job.record.chipset]))
+        emulated = "(emulated)" if job.record.emulated else None
+        place = " ".join(filter(None, [job.record.backend, job.record.chipset, emulated]))
         print(
-            f"{job.graph}: {format_count(job.inferences, 'inference')} on {place}"
-            f"{' (emulated)' if job.record.emulated else ''}; {format_count(results.count, 'result')} in "
-            f"{job.folder}"
+            f"{job.graph}: {format_count(job.inferences, 'inference')} on {place}; "
+            f"{format_count(results.count, 'result')} in {job.folder}"
         )
 
 

@@ -26,8 +26,8 @@ class DevicePlatformType(ConfigEnum):
     X86_64_WINDOWS_MSVC = "x86_64_windows_msvc"
 
 
-def hide_inputs(fields: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
-    """Validate, dropping an error's inputs: `errors()` repeats them even if the message does not."""
+def hide_inputs(cls: Any, fields: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
+    """Validate, dropping an error's inputs: `errors()` shows them even if the message does not."""
     try:
         return validate(fields)
     except ValidationError as error:
