@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from qairt._compiler.legalize.registry import repair
-from qairt._graph.graphs import run_on_cpu
+from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.passes import PassContext
 from qairt._graph.simplify import simplify
 from tests.support.graphs import on_cpu, parse

@@ -2,7 +2,7 @@ import pytest
 
 import qairt
 from qairt._compiler.legalize import numeric
-from qairt._compiler.legalize.operators.quantized import QUANTIZED
+from qairt._compiler.legalize.quantized import QUANTIZED
 from qairt._compiler.legalize.registry import repair_names
 from qairt._core.errors import CompileError
 from tests.operators.building import assert_agrees, evaluate, repaired

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from qairt._accuracy.defects import PROBABILITIES, Defect, defect_of
 from qairt._accuracy.replay import operator_behind, replay
 from qairt._accuracy.tolerances import FEW_ELEMENTS, INTEGERS, Tolerance
 from qairt._compiler.legalize.numeric.masks import MASK_SIZE
-from qairt._compiler.legalize.numeric.measuring import peak_of
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._core.tensors import Array
+from qairt._graph.evaluation import EvaluationError, peak_of
 from qairt._graph.expressions import op_of, operands
 from qairt._graph.graphs import constant_of, name_of
 
@@ -61,7 +60,7 @@ class Layers:
     def _replayed(self) -> Mapping[str, Array]:
         try:
             return replay(self._model, self._inputs, self._actual)
-        except (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException):
+        except EvaluationError:
             # A wrong layer can be an invalid input to the next, such as an index out of range.
             return self._expected
 

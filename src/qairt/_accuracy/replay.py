@@ -10,15 +10,9 @@ from qairt._accuracy.defects import KEEPS_ELEMENTS, KEEPS_SCALE
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer, replace
+from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.expressions import op_of, operands
-from qairt._graph.graphs import (
-    constant_of,
-    fixed_shape_of,
-    name_of,
-    quantization_of,
-    run_on_cpu,
-    tidy,
-)
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, quantization_of, tidy
 from qairt._graph.passes import PassContext
 
 

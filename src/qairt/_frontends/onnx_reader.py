@@ -2,14 +2,13 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper
 from onnx_ir.passes import common
 
 from qairt._core.errors import ArgumentError
@@ -51,10 +50,12 @@ def parse(data: bytes, origin: str) -> onnx.ModelProto:
 
 def outline(proto: onnx.ModelProto) -> dict[str, Any]:
     """The other files that a model needs, and whether it is an EPContext model."""
+    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     files = {
         entry.value
-        for tensor in external_data_helper._get_all_tensors(proto)
-        if external_data_helper.uses_external_data(tensor)
+        for body in bodies
+        for tensor in _list_tensors(body)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
         for entry in tensor.external_data
         if entry.key == "location"
     }
@@ -62,6 +63,14 @@ def outline(proto: onnx.ModelProto) -> dict[str, Any]:
     files |= {location for context in contexts if (location := binary_location(context))}
     ours = any(entry.key == MANIFEST_KEY for entry in proto.metadata_props)
     return {"files": sorted(files), "compiled": bool(contexts) or ours}
+
+
+def _list_tensors(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+    yield from body.initializer if isinstance(body, onnx.GraphProto) else ()
+    for attribute in (attribute for node in body.node for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+        for graph in (attribute.g, *attribute.graphs):
+            yield from _list_tensors(graph)
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -75,18 +84,31 @@ def binary_location(context: Mapping[str, Any]) -> str | None:
     return str(context["ep_cache_context"].decode(errors="replace"))
 
 
-def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    tensors: list[Any] = []
-    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
-    for body in bodies:
-        graphs = [*([body] if isinstance(body, ir.Graph) else []), *body.subgraphs()]
-        tensors += [value.const_value for graph in graphs for value in graph.initializers.values()]
+def relocate_tensors(model: ir.Model, locate: Callable[[ir.ExternalTensor], Path]) -> None:
+    """Have each tensor whose data lies in a file name the file that `locate` gives for it."""
+
+    def relocate(old: Any) -> Any:
+        if not isinstance(old, ir.ExternalTensor):
+            return old
+        file, fields = locate(old), (old.offset, old.length, old.dtype)
+        return ir.ExternalTensor(
+            file.name, *fields, shape=old.shape, name=old.name or "", base_dir=file.parent
+        )
+
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (body, *body.subgraphs()):
+            for value in graph.initializers.values():
+                value.const_value = relocate(value.const_value)
         for node in body.all_nodes():
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.TENSOR:
-                    tensors.append(attribute.value)
-                elif attribute.type == ir.AttributeType.TENSORS:
-                    tensors += attribute.value or ()
+            for name, field in list(node.attributes.items()):
+                if field.type == ir.AttributeType.TENSOR and not field.is_ref():
+                    node.attributes[name] = ir.AttrTensor(name, relocate(field.value))
+                elif field.type == ir.AttributeType.TENSORS and not field.is_ref():
+                    node.attributes[name] = ir.AttrTensors(name, list(map(relocate, field.value)))
+
+
+def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
 
 
@@ -98,8 +120,7 @@ def deserialize(proto: onnx.ModelProto, path: Path | None, origin: str) -> ir.Mo
         raise ArgumentError(
             f"{origin} is not valid ONNX: {error.__cause__ or error}. Export it again."
         ) from error
-    for tensor in external_tensors(model):
-        _attach(tensor, path, origin)
+    relocate_tensors(model, lambda tensor: _find_data_file(tensor, path, origin))
     graph = model.graph
     # Old exporters list the weights among the inputs.
     common.RemoveInitializersFromInputsPass()(model)
@@ -114,7 +135,7 @@ def deserialize(proto: onnx.ModelProto, path: Path | None, origin: str) -> ir.Mo
     return model
 
 
-def _attach(tensor: ir.ExternalTensor, path: Path | None, origin: str) -> None:
+def _find_data_file(tensor: ir.ExternalTensor, path: Path | None, origin: str) -> Path:
     if path is None:
         raise ArgumentError(
             f"{origin} keeps {tensor.name!r} in the file {str(tensor.location)!r}, whose folder is "
@@ -126,7 +147,7 @@ def _attach(tensor: ir.ExternalTensor, path: Path | None, origin: str) -> None:
             f"Damaged file: {data} has {data.stat().st_size} bytes, but {origin} expects "
             f"{tensor.name!r} to end at byte {(tensor.offset or 0) + tensor.nbytes}. Copy it again."
         )
-    tensor.base_dir, tensor._location = data.parent, data.name
+    return data
 
 
 def _name_nodes(model: ir.Model, given: set[str]) -> None:

@@ -75,6 +75,19 @@ def as_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
     return found[0], found[1] if op_of(value) == "Mul" else 1 / found[1]
 
 
+def floor_of(value: ir.Value) -> tuple[ir.Value, float] | None:
+    """The variable and the bound of `max(variable, bound)`."""
+    node = value.producer()
+    if node is None or op_of(value) not in ("Relu", "Clip"):
+        return with_scalar(value, "Max")
+    low, high = [*node.inputs[1:], None, None][:2]
+    floor = node.attributes.get_float("min") if low is None else scalar_of(low)
+    ceiling = node.attributes.get_float("max", math.inf) if high is None else scalar_of(high)
+    if node.op_type == "Relu":
+        floor = 0.0
+    return None if floor is None or (ceiling or 0) < 1e38 else (operands(value)[0], floor)
+
+
 def without_reshapes(value: ir.Value) -> ir.Value:
     while op_of(value) in RESHAPES:
         value = operands(value)[0]

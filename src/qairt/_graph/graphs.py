@@ -1,8 +1,7 @@
 """Small operations on an ONNX graph that passes share."""
 
-import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +14,6 @@ from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.source_map import Node
 from qairt._core.tensors import Array, Dimension, Quantization, TensorSpec
 from qairt._formats.external_data import WEIGHTS_FILE
-from qairt._protocol.scratch import scratch_folder
-
-CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 INLINE_BYTES = 4096
@@ -182,45 +178,3 @@ def outline_of(model: ir.Model) -> onnx.ModelProto:
 def save_model(model: ir.Model, path: Path, weights_file: str = WEIGHTS_FILE) -> None:
     """Write the graph with its large tensors in a file beside it. The model is left unchanged."""
     ir.save(model, path, external_data=weights_file, size_threshold_bytes=INLINE_BYTES)
-
-
-@contextlib.contextmanager
-def open_on_cpu(
-    model: ir.Model, tensors: Sequence[str] = (), optimize: bool = False
-) -> Iterator[CpuSession]:
-    """Evaluates the graph, by default as written, giving its outputs and the named tensors."""
-    import onnxruntime
-
-    values = ir.convenience.create_value_mapping(model.graph)
-    outputs = list(model.graph.outputs)
-    extra = [values[name] for name in tensors if values[name] not in outputs]
-    options: Any = onnxruntime.SessionOptions()
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Several sessions may take turns, and idle threads would spin in each other's way.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.log_severity_level = 4
-    with scratch_folder() as folder:
-        path = Path(folder, "model.onnx")
-        model.graph.outputs.extend(extra)
-        try:
-            save_model(model, path)
-        finally:
-            for _ in extra:
-                model.graph.outputs.pop()
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        names = [output.name for output in session.get_outputs()]
-        wanted = [tensor.name for tensor in session.get_inputs()]
-
-        def run(sample: Mapping[str, Array]) -> dict[str, Array]:
-            results = session.run(names, {name: sample[name] for name in wanted})
-            return dict(zip(names, results, strict=True))
-
-        yield run
-
-
-def run_on_cpu(
-    model: ir.Model, samples: Iterable[Mapping[str, Array]], tensors: Sequence[str] = ()
-) -> Iterator[dict[str, Array]]:
-    with open_on_cpu(model, tensors) as run:
-        yield from map(run, samples)

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from qairt._core.errors import ArgumentError, QairtError
+from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
-from qairt._graph.graphs import run_on_cpu
+from qairt._graph.evaluation import EvaluationError, open_on_cpu
 from qairt._quantization.ranges import Observed
 from qairt._quantization.recipe import Recipe, Sample
 
@@ -30,12 +30,6 @@ class Calibration:
     """A few samples spread over the set, each with the state that it ran with."""
 
 
-class _Run(NamedTuple):
-    label: str
-    inputs: dict[str, Array]
-    values: dict[str, Array]
-
-
 def calibrate(
     model: ir.Model,
     tensors: Sequence[str],
@@ -50,23 +44,23 @@ def calibrate(
     """
     result = Calibration({name: Observed(is_whole=name in tested) for name in tensors})
     stride = 1
-    for run in _runs(model, [*tensors, *averaged], samples, recipe.state):
+    for sample, values in _run_samples(model, [*tensors, *averaged], samples, recipe.state):
         for name, observed in result.observed.items():
-            low, high = (float(end(run.values[name], initial=0)) for end in (np.min, np.max))
+            low, high = (float(end(values[name], initial=0)) for end in (np.min, np.max))
             if not math.isfinite(high - low):
                 raise ArgumentError(
-                    f"With calibration {run.label}, the float model's tensor {name!r} holds NaN "
+                    f"With calibration {sample.label}, the float model's tensor {name!r} holds NaN "
                     "or infinity, which has no range. Remove that sample, or replace the "
                     "infinite constant in the model with a finite one."
                 )
             observed.widen(low, high)
-            observed.is_whole = observed.is_whole and not np.any(run.values[name] % 1)
+            observed.is_whole = observed.is_whole and not np.any(values[name] % 1)
         for name in averaged:
-            values, so_far = run.values[name], result.means.get(name, 0.0)
-            mean = values.mean((0, *range(2, values.ndim)), np.float64)
+            mean = values[name].mean((0, *range(2, values[name].ndim)), np.float64)
+            so_far = result.means.get(name, 0.0)
             result.means[name] = so_far + (mean - so_far) / (result.count + 1)
         if recipe.target_sqnr_db is not None and result.count % stride == 0:
-            result.kept.append(run.inputs)
+            result.kept.append(sample.inputs)
             if len(result.kept) > _MOST_KEPT:
                 result.kept, stride = result.kept[::2], stride * 2
         result.count += 1
@@ -75,38 +69,27 @@ def calibrate(
             result.observed[fed].widen(result.observed[output].low, result.observed[output].high)
     if recipe.method != "min-max":
         # A second pass, so that the bins can be laid over the final range.
-        for run in _runs(model, tensors, samples, recipe.state):
+        for _, values in _run_samples(model, tensors, samples, recipe.state):
             for name, observed in result.observed.items():
-                observed.count(run.values[name])
+                observed.count(values[name])
     return result
 
 
-def _runs(
+def _run_samples(
     model: ir.Model, tensors: Sequence[str], samples: Samples, state: Mapping[str, str]
-) -> Iterator[_Run]:
+) -> Iterator[tuple[Sample, dict[str, Array]]]:
+    """Each sample, with the state that it ran with, and what the inputs and `tensors` held."""
     fed_back: dict[str, Array] = {}
-    current: Sample | None = None
-
-    def feed() -> Iterator[dict[str, Array]]:
-        nonlocal current
-        for sample in samples():
-            current = Sample(sample.label, fed_back | sample.inputs)
-            yield current.inputs
-            current = None
-
     computed = set(tensors) - {value.name for value in model.graph.inputs}
-    try:
-        for values in run_on_cpu(model, feed(), sorted(computed)):
-            assert current is not None
+    with open_on_cpu(model, sorted(computed)) as run:
+        for label, inputs in samples():
+            sample = Sample(label, fed_back | inputs)
+            try:
+                values = run(sample.inputs)
+            except EvaluationError as error:
+                raise ArgumentError(
+                    f"The float model fails on calibration {label}: {error} "
+                    "Correct that sample or remove it."
+                ) from error
             fed_back = {name: values[output] for output, name in state.items()}
-            yield _Run(current.label, current.inputs, current.inputs | values)
-    except (QairtError, MemoryError):
-        raise
-    except Exception as error:
-        # ONNX Runtime's errors share no base class.
-        if current is None:
-            raise
-        raise ArgumentError(
-            f"The float model fails on calibration {current.label}: {error} "
-            "Correct that sample or remove it."
-        ) from error
+            yield sample, sample.inputs | values

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.operators.quantized.functions import FIXED_RESULTS
+from qairt._compiler.legalize.quantized.functions import FIXED_RESULTS
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
@@ -23,12 +23,7 @@ from qairt._quantization.layers import (
     source_name,
     upper_limit,
 )
-from qairt._quantization.ranges import (
-    NARROWEST_RANGE,
-    asymmetric,
-    on_whole_numbers,
-    symmetric,
-)
+from qairt._quantization.ranges import NARROWEST_RANGE, asymmetric, on_whole_numbers, symmetric
 from qairt._quantization.recipe import Recipe
 
 FILE = "file"

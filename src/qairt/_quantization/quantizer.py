@@ -19,12 +19,7 @@ from qairt._quantization.plan import Planner, Widths
 from qairt._quantization.prepare import prepare
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
-from qairt._quantization.report import (
-    float_nodes,
-    tensor_entries,
-    usual_precision,
-    widened_entries,
-)
+from qairt._quantization.report import float_nodes, tensor_entries, usual_precision, widened_entries
 from qairt._quantization.search import search
 
 _SAMPLES_FOR_PASSES = 8

@@ -17,7 +17,8 @@ import onnx_ir as ir
 
 from qairt._core.errors import UnsupportedError
 from qairt._core.tensors import Array
-from qairt._graph.graphs import name_of, run_on_cpu
+from qairt._graph.evaluation import run_on_cpu
+from qairt._graph.graphs import name_of
 from qairt._quantization.graph_plan import plan_graph
 from qairt._quantization.layers import Layer
 from qairt._quantization.plan import FILE, Planner, Precision, Widths

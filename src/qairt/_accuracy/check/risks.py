@@ -11,12 +11,13 @@ from qairt._accuracy.replay import operator_behind, origin_of
 from qairt._compiler.boundary import quantization_at
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.legalize.numeric.masks import MASK_SIZE, applies_mask, masked_among
-from qairt._compiler.legalize.numeric.measuring import peak_of, peaks_on, tensors_on
+from qairt._compiler.legalize.numeric.measuring import peaks_on, tensors_on
 from qairt._compiler.lower.lowering import Assessment
 from qairt._compiler.source import Source
 from qairt._core.metrics import FEWEST_LEVELS, FP16_MAX, LARGEST_DIVISOR
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array
+from qairt._graph.evaluation import peak_of
 from qairt._graph.expressions import op_of, operands, scalar_of
 from qairt._graph.graphs import constant_of, name_of
 

@@ -10,27 +10,20 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, sqnr_db
 from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer
+from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import CpuSession, fixed_shape_of, is_random, name_of, open_on_cpu
+from qairt._graph.graphs import fixed_shape_of, is_random, name_of
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
 _LOWEST, _HIGHEST, _RESOLUTION = -14.0, 18.0, 1 / 32
 _UNCHANGED_DB = 40.0
 # Probing each side of each input takes time. More inputs than this grow together only.
 _MOST_PROBED_ALONE = 4
-_CPU_ERRORS = (
-    ort_errors.Fail,
-    ort_errors.InvalidArgument,
-    ort_errors.InvalidGraph,
-    ort_errors.NotImplemented,
-    ort_errors.RuntimeException,
-)
 
 
 def find_safe_ranges(
@@ -46,7 +39,7 @@ def find_safe_ranges(
             open_on_cpu(_saturate(model), optimize=True) as saturating,
         ):
             ranges = _Prober(exact, saturating, _make_base(model, samples)).probe_all(floats)
-    except _CPU_ERRORS:
+    except EvaluationError:
         # Such as an operator that only the NPU has. The manifest then shows no range.
         return {}
     for sample in samples:
@@ -106,8 +99,7 @@ def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[
     for value in model.graph.inputs:
         name, shape = name_of(value), fixed_shape_of(value) or ()
         plain = _make_pattern(shape) if is_float(value) else np.ones(shape)
-        given = samples[0][name].reshape(shape) if samples else plain
-        base[name] = np.asarray(given, value.dtype.numpy() if value.dtype else None)
+        base[name] = fit_input(samples[0][name] if samples else plain, value)
     return base
 
 

@@ -6,12 +6,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from qairt._compiler.legalize import numeric
-from qairt._compiler.legalize.control_flow import CONTROL_FLOW
 from qairt._compiler.legalize.functions import LOCAL_FUNCTIONS, STANDARD_FUNCTIONS
 from qairt._compiler.legalize.input_limits import LIMIT_INPUTS
 from qairt._compiler.legalize.narrow_types import CAST_AT_BOUNDARY, NARROW_TYPES
 from qairt._compiler.legalize.operators.angles import ANGLES
 from qairt._compiler.legalize.operators.attention import ATTENTION
+from qairt._compiler.legalize.operators.control_flow import CONTROL_FLOW
 from qairt._compiler.legalize.operators.convolution import CONVOLUTION
 from qairt._compiler.legalize.operators.elementwise import ELEMENTWISE
 from qairt._compiler.legalize.operators.fourier import FOURIER
@@ -24,12 +24,12 @@ from qairt._compiler.legalize.operators.linear import LINEAR
 from qairt._compiler.legalize.operators.logarithms import LOGARITHMS
 from qairt._compiler.legalize.operators.normalization import NORMALIZATION
 from qairt._compiler.legalize.operators.pooling import POOLING
-from qairt._compiler.legalize.operators.quantized import QUANTIZED
 from qairt._compiler.legalize.operators.recurrent import RECURRENT
 from qairt._compiler.legalize.operators.reductions import REDUCTIONS
 from qairt._compiler.legalize.operators.resize import RESIZE
 from qairt._compiler.legalize.operators.sampling import SAMPLING
 from qairt._compiler.legalize.opset import UPGRADE_OPSET
+from qairt._compiler.legalize.quantized import QUANTIZED
 from qairt._compiler.legalize.rank import MERGE_CARRIERS, RANK
 from qairt._compiler.legalize.refusals import refuse_faults
 from qairt._compiler.legalize.shared_constants import separate_shared_constants

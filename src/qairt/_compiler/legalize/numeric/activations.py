@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.spreads import floor_of
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer, node_pass, replace
 from qairt._graph.encodings import dequantized, dequantizer_of, quantizer_of
 from qairt._graph.expressions import (
     Reduction,
+    floor_of,
     is_float,
     op_of,
     operands,

@@ -23,9 +23,10 @@ from qairt._compiler.legalize.numeric.homogeneity import (
     powers_of,
 )
 from qairt._compiler.legalize.numeric.masks import find_fed_masks, masked_among
-from qairt._compiler.legalize.numeric.measuring import peak_of, tensors_on
+from qairt._compiler.legalize.numeric.measuring import tensors_on
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
+from qairt._graph.evaluation import peak_of
 from qairt._graph.expressions import is_float
 from qairt._graph.graphs import constant_of, name_of, operator_of
 

@@ -2,47 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
+from qairt._graph.evaluation import EvaluationError, fit_input, open_on_cpu, peak_of
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import fixed_shape_of, name_of, run_on_cpu
-
-
-def _fitted(sample: Mapping[str, Array], graph: ir.Graph) -> dict[str, Array]:
-    """Earlier repairs may have changed the type or the shape of an input."""
-    fitted = {}
-    for value in graph.inputs:
-        array = np.asarray(sample[name_of(value)], value.dtype.numpy() if value.dtype else None)
-        shape = fixed_shape_of(value)
-        fitted[name_of(value)] = array if shape is None else array.reshape(shape)
-    return fitted
+from qairt._graph.graphs import name_of
 
 
 def tensors_on(
     model: ir.Model, samples: Iterable[Mapping[str, Array]], names: Sequence[str]
 ) -> Iterator[dict[str, Array]]:
     """For each sample, the graph's inputs, its outputs and the named tensors."""
-    from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-
-    fitted, done = [_fitted(sample, model.graph) for sample in samples], 0
-    try:
-        for results in run_on_cpu(model, fitted, names):
-            yield fitted[done] | results
-            done += 1
-    except InvalidArgument as error:
-        raise ArgumentError(
-            f"The model fails on sample {done}: {error} Correct that sample or remove it."
-        ) from error
-
-
-def peak_of(array: Array) -> float:
-    """The largest magnitude, NaN aside."""
-    if array.size == 0:
-        return 0.0
-    return float(np.nan_to_num(np.fmax.reduce(np.abs(array), axis=None), posinf=np.inf))
+    with open_on_cpu(model, names) as run:
+        for index, sample in enumerate(samples):
+            inputs = {name_of(v): fit_input(sample[name_of(v)], v) for v in model.graph.inputs}
+            try:
+                yield inputs | run(inputs)
+            except EvaluationError as error:
+                raise ArgumentError(
+                    f"The model fails on sample {index}: {error} Correct that sample or remove it."
+                ) from error
 
 
 def peaks_on(model: ir.Model, samples: Iterable[Mapping[str, Array]]) -> dict[ir.Value, float]:

@@ -15,7 +15,6 @@ from qairt._compiler.legalize.numeric.spreads import (
     NEGLIGIBLE_SQUARE,
     Spread,
     centring_of,
-    floor_of,
     root_power,
     spread_under,
 )
@@ -24,6 +23,7 @@ from qairt._graph.editing import Writer, node_pass, replace
 from qairt._graph.expressions import (
     RESHAPES,
     Reduction,
+    floor_of,
     only_user,
     op_of,
     operands,

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from qairt._graph.expressions import (
     Reduction,
     base_of_square,
+    floor_of,
     mean_of,
     op_of,
     operands,
@@ -36,19 +37,6 @@ def root_power(value: ir.Value) -> int | None:
     if op_of(value) == "Pow":
         return {0.5: 1, -0.5: -1}.get(scalar_of(operands(value)[1]) or 0)
     return 1 if op_of(value) in ("Sqrt", "ReduceL2") else None
-
-
-def floor_of(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """The variable and the bound of `max(variable, bound)`."""
-    node = value.producer()
-    if node is None or op_of(value) not in ("Relu", "Clip"):
-        return with_scalar(value, "Max")
-    low, high = [*node.inputs[1:], None, None][:2]
-    floor = node.attributes.get_float("min") if low is None else scalar_of(low)
-    ceiling = node.attributes.get_float("max", math.inf) if high is None else scalar_of(high)
-    if node.op_type == "Relu":
-        floor = 0.0
-    return None if floor is None or (ceiling or 0) < 1e38 else (operands(value)[0], floor)
 
 
 def _exact_mean(value: ir.Value) -> Reduction | None:

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.legalize.numeric.homogeneity import SUMS_OF_PRODUCTS
-from qairt._compiler.legalize.numeric.measuring import peak_of
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
+from qairt._graph.evaluation import peak_of
 from qairt._graph.expressions import MOVES, op_of, operands, with_scalar
 from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._graph.rules import RuleSet

@@ -4,13 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.spreads import floor_of
-from qairt._graph.expressions import (
-    base_of_square,
-    op_of,
-    operands,
-    with_scalar,
-)
+from qairt._graph.expressions import base_of_square, floor_of, op_of, operands, with_scalar
 from qairt._graph.rules import ADDED_BY, RuleSet
 from qairt._graph.site import Site
 from qairt._graph.tensor import Tensor

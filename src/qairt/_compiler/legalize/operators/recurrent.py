@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qairt._compiler.legalize.control_flow import require_affordable
+from qairt._compiler.legalize.operators.control_flow import require_affordable
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.rules import RuleSet
 from qairt._graph.site import Site, UnrepairableError

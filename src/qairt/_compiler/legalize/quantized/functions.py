@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array, Quantization
-from qairt._graph.graphs import run_on_cpu
+from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.rounding import (
     MOST_SCALE_RATIO,
     WITHIN_FP16,

@@ -2,8 +2,8 @@
 
 import math
 
-from qairt._compiler.legalize.operators.quantized.neighbours import find_origin, list_readers
 from qairt._compiler.legalize.operators.reductions import reduced_axes
+from qairt._compiler.legalize.quantized.neighbours import find_origin, list_readers
 from qairt._graph.graphs import operator_of
 from qairt._graph.rounding import (
     copy,

@@ -1,11 +1,7 @@
 """Quantized layers with weights, in the forms that the NPU gets wrong or cannot compile."""
 
-from qairt._compiler.legalize.operators.quantized.neighbours import (
-    TRANSPARENT,
-    find_origin,
-    list_steps_back,
-)
 from qairt._compiler.legalize.operators.windows import windows_of
+from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
 from qairt._graph.encodings import is_symmetric
 from qairt._graph.graphs import operator_of
 from qairt._graph.rounding import (

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from qairt._compiler.legalize.operators.layout import bordered, padding_of
-from qairt._compiler.legalize.operators.quantized.neighbours import (
+from qairt._compiler.legalize.quantized.neighbours import (
     QUANTIZERS,
     TRANSPARENT,
     find_origin,
@@ -16,18 +16,9 @@ from qairt._compiler.legalize.operators.quantized.neighbours import (
 )
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
-from qairt._graph.encodings import (
-    ABSORBING,
-    dequantizer_of,
-)
+from qairt._graph.encodings import ABSORBING, dequantizer_of
 from qairt._graph.graphs import constant_of, operator_of, quantization_of
-from qairt._graph.rounding import (
-    find_encoding,
-    find_encodings,
-    requantize,
-    span,
-    store,
-)
+from qairt._graph.rounding import find_encoding, find_encodings, requantize, span, store
 from qairt._graph.rules import RuleSet
 from qairt._graph.site import Site
 from qairt._graph.tensor import Tensor

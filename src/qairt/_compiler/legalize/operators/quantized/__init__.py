@@ -1,9 +1,0 @@
-"""Repairs of what the NPU gets wrong, or cannot compile, only on integers."""
-
-from qairt._compiler.legalize.operators.quantized.arithmetic import ARITHMETIC
-from qairt._compiler.legalize.operators.quantized.functions import FUNCTIONS
-from qairt._compiler.legalize.operators.quantized.layers import LAYERS
-from qairt._compiler.legalize.operators.quantized.movement import MOVEMENT
-from qairt._compiler.legalize.operators.quantized.ranges import RANGES
-
-QUANTIZED = (FUNCTIONS, RANGES, LAYERS, ARITHMETIC, MOVEMENT)

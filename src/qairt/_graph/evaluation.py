@@ -1,0 +1,87 @@
+"""Runs a graph on the CPU, to see what its tensors hold."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qairt._core.tensors import Array
+from qairt._graph.graphs import fixed_shape_of, save_model
+from qairt._protocol.scratch import scratch_folder
+
+CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
+
+
+class EvaluationError(Exception):
+    """ONNX Runtime's CPU provider could not load or run a graph."""
+
+
+@contextlib.contextmanager
+def _translate_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no public class.
+        raise EvaluationError(str(error)) from error
+
+
+@contextlib.contextmanager
+def open_on_cpu(
+    model: ir.Model, tensors: Sequence[str] = (), optimize: bool = False
+) -> Iterator[CpuSession]:
+    """Open a session that gives the outputs and the named tensors, by default as written."""
+    import onnxruntime
+
+    values = ir.convenience.create_value_mapping(model.graph)
+    outputs = list(model.graph.outputs)
+    extra = [values[name] for name in tensors if values[name] not in outputs]
+    options: Any = onnxruntime.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Several sessions may take turns, and idle threads would spin in each other's way.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.log_severity_level = 4
+    with scratch_folder() as folder:
+        path = Path(folder, "model.onnx")
+        model.graph.outputs.extend(extra)
+        try:
+            save_model(model, path)
+        finally:
+            for _ in extra:
+                model.graph.outputs.pop()
+        with _translate_errors():
+            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        names = [output.name for output in session.get_outputs()]
+        wanted = [tensor.name for tensor in session.get_inputs()]
+
+        def run(sample: Mapping[str, Array]) -> dict[str, Array]:
+            feed = {name: sample[name] for name in wanted}
+            with _translate_errors():
+                return dict(zip(names, session.run(names, feed), strict=True))
+
+        yield run
+
+
+def run_on_cpu(
+    model: ir.Model, samples: Iterable[Mapping[str, Array]], tensors: Sequence[str] = ()
+) -> Iterator[dict[str, Array]]:
+    with open_on_cpu(model, tensors) as run:
+        yield from map(run, samples)
+
+
+def fit_input(array: Array, value: ir.Value) -> Array:
+    """Give a sample the type and the shape of an input, which repairs may have changed."""
+    array = np.asarray(array, value.dtype.numpy() if value.dtype else None)
+    shape = fixed_shape_of(value)
+    return array if shape is None else array.reshape(shape)
+
+
+def peak_of(array: Array) -> float:
+    """The largest magnitude, NaN aside."""
+    if array.size == 0:
+        return 0.0
+    return float(np.nan_to_num(np.fmax.reduce(np.abs(array), axis=None), posinf=np.inf))
