@@ -5,17 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._accuracy.tolerances import FAR_WORSE_DB, FP16, LOST_DB, LOST_SHARE, Tolerance
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import signal_and_error, slices, sqnr_db
 from qairt._core.tensors import Array
 
 PROBABILITIES = frozenset({"Softmax", "Sigmoid"})
 # Operators whose output holds each element of their first input once, rounded or bounded at most.
-KEEPS_ELEMENTS = frozenset(
-    {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Identity"}
-    | {"QuantizeLinear", "DequantizeLinear", "Clip"}
-)
+KEEPS_ELEMENTS = traits.REARRANGING | traits.QUANTIZERS | {"Clip"}
 # After these a probability is still one.
-KEEPS_SCALE = KEEPS_ELEMENTS | {"Gather", "Slice", "Split", "ReduceMax", "ReduceMean", "TopK"}
+KEEPS_SCALE = KEEPS_ELEMENTS | traits.SLICES | {"Gather", "ReduceMax", "ReduceMean", "TopK"}
 
 # An error this far under the peak is no loss, whatever the slice held.
 _NEGLIGIBLE = 1e-3

@@ -12,15 +12,14 @@ from qairt._accuracy.defects import PROBABILITIES, Defect, defect_of
 from qairt._accuracy.replay import operator_behind, replay
 from qairt._accuracy.tolerances import FEW_ELEMENTS, INTEGERS, Tolerance
 from qairt._compiler.legalize.numeric.masks import MASK_SIZE
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import EvaluationError, peak_of
 from qairt._graph.expressions import op_of, operands
 from qairt._graph.graphs import constant_of, name_of
 
-_CHOICES = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
-_COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-_STEPS = frozenset({"Floor", "Ceil", "Round", "Sign", "Cast"})
+_STEPS = traits.ROUNDING | {"Sign", "Cast"}
 # Operators that add up many terms, with the number of factors in each.
 _SUMS = {"MatMul": 2, "Gemm": 2, "Conv": 2, "ReduceSum": 1}
 # A float32 result this far under its inputs is the rounding error of a true zero.
@@ -112,8 +111,8 @@ class Layers:
             return False
         expected, actual = self._expected[name_of(value)], self._actual[name_of(value)]
         close = self._tolerance.near_tie * (np.ptp(data) if data.size > 1 else peak_of(data))
-        if op_type in _CHOICES and actual.dtype.kind == "i":
-            axis = node.attributes.get_int("axis", _CHOICES[op_type])
+        if op_type in traits.RANKING and actual.dtype.kind == "i":
+            axis = node.attributes.get_int("axis", -1 if op_type == "TopK" else 0)
             if not 0 <= actual.min() <= actual.max() < data.shape[axis]:
                 return False
             best, chosen = (
@@ -123,7 +122,8 @@ class Layers:
                 for i in (expected, actual)
             )
             return bool(np.abs(best - chosen).max() <= close)
-        if op_type in _COMPARISONS and arguments[1] is not None:
+        # An Equal is meant for exact values, so no closeness excuses it.
+        if op_type in traits.COMPARISONS - {"Equal"} and arguments[1] is not None:
             return bool(np.abs(data - arguments[1])[expected != actual].max(initial=0) <= close)
         if op_type in _STEPS:
             differs = expected != actual
@@ -188,7 +188,7 @@ class Layers:
             if any(peak_of(self._expected[name_of(v)].astype(float)) > FP16_MAX for v in outside):
                 rescale = _OTHER_UNITS
             return f"It reaches {max(size, peak):.6g}, and fp16 ends at {FP16_MAX:.0f}. {rescale}"
-        divisor = self._reference(inputs[-1]) if op_of(value) in ("Div", "Reciprocal") else None
+        divisor = self._reference(inputs[-1]) if op_of(value) in traits.DIVIDING else None
         if divisor is not None and peak_of(divisor) > LARGEST_DIVISOR:
             return f"It divides by {peak_of(divisor):.6g}, too much for the NPU's fp16. {rescale}"
         if 0 < peak < FP16_SMALLEST_NORMAL:

@@ -11,8 +11,15 @@ from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer, replace
 from qairt._graph.evaluation import run_on_cpu
-from qairt._graph.expressions import op_of, operands
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, quantization_of, tidy
+from qairt._graph.expressions import look_behind, op_of, operands
+from qairt._graph.graphs import (
+    constant_of,
+    fixed_shape_of,
+    name_of,
+    operator_of,
+    quantization_of,
+    tidy,
+)
 from qairt._graph.passes import PassContext
 
 
@@ -49,16 +56,12 @@ class Part(NamedTuple):
 
 def origin_of(value: ir.Value) -> ir.Value:
     """The tensor that `value` is a rearrangement of."""
-    while op_of(value) in KEEPS_ELEMENTS:
-        value = operands(value)[0]
-    return value
+    return look_behind(value, KEEPS_ELEMENTS)
 
 
 def operator_behind(value: ir.Value) -> str:
     """The operator that gave a tensor its scale."""
-    while op_of(value) in KEEPS_SCALE:
-        value = operands(value)[0]
-    return op_of(value)
+    return op_of(look_behind(value, KEEPS_SCALE))
 
 
 def _parts(value: ir.Value, positions: Array) -> Iterator[Part]:
@@ -66,12 +69,12 @@ def _parts(value: ir.Value, positions: Array) -> Iterator[Part]:
     shapes = [fixed_shape_of(operand) for operand in inputs]
     if node is None or not shapes or shapes[0] is None:
         return
-    if node.op_type == "Transpose":
+    if operator_of(node) == "Transpose":
         order = node.attributes.get_ints("perm", range(positions.ndim)[::-1])
         yield from _parts(inputs[0], positions.transpose(np.argsort(order)))
-    elif node.op_type in KEEPS_ELEMENTS:
+    elif operator_of(node) in KEEPS_ELEMENTS:
         yield from _parts(inputs[0], positions.reshape(shapes[0]))
-    elif node.op_type == "Concat" and None not in shapes:
+    elif operator_of(node) == "Concat" and None not in shapes:
         axis = node.attributes["axis"].as_int()
         ends = np.cumsum([shape[axis] for shape in shapes if shape is not None])
         for operand, piece in zip(inputs, np.split(positions, ends[:-1], axis), strict=True):
@@ -95,7 +98,7 @@ def remove_rounding(model: ir.Model, _: PassContext) -> None:
     """
     for node in list(model.graph):
         result = node.outputs[0]
-        stored = node.inputs[0] if node.op_type == "DequantizeLinear" else None
+        stored = node.inputs[0] if operator_of(node) == "DequantizeLinear" else None
         encoding = quantization_of(stored.producer(), "QuantizeLinear") if stored else None
         if stored and encoding and encoding == quantization_of(node, "DequantizeLinear"):
             (low, high), writer = find_real_range(encoding), Writer(node)

@@ -3,18 +3,20 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 from qairt._formats.manifest import Binding
+from qairt._graph.expressions import look_behind, op_of, operands
 from qairt._graph.graphs import (
     TensorNotes,
     constant_of,
     fixed_shape_of,
     name_of,
+    operator_of,
     quantization_of,
     spec_of,
 )
@@ -25,17 +27,12 @@ _MOST_CONSTANT_ELEMENTS = 1 << 20
 
 def quantization_at(value: ir.Value) -> Quantization | None:
     """The encoding of a float tensor that is quantized at once, or that was just dequantized."""
-    if value.is_graph_input() or not _is_from(value, _DEQUANTIZE):
+    if value.is_graph_input() or op_of(value) != _DEQUANTIZE:
         encodings = {quantization_of(node, _QUANTIZE) for node in value.consumers()}
         encoding = encodings.pop() if len(encodings) == 1 and not value.is_graph_output() else None
     else:
         encoding = quantization_of(value.producer(), _DEQUANTIZE)
     return encoding if value.dtype == ir.DataType.FLOAT else None
-
-
-def _is_from(value: ir.Value, op_type: str) -> bool:
-    producer = value.producer()
-    return producer is not None and producer.op_type == op_type
 
 
 def graph_spec_of(model: ir.Model, name: str = "") -> GraphSpec:
@@ -58,7 +55,7 @@ def graph_spec_of(model: ir.Model, name: str = "") -> GraphSpec:
 
 def layer_outputs(source_map: SourceMap) -> list[str]:
     """What the source's nodes compute, quantizing and dequantizing aside."""
-    layers = (node for node in source_map.source if node.op_type not in (_QUANTIZE, _DEQUANTIZE))
+    layers = (node for node in source_map.source if node.op_type not in traits.QUANTIZERS)
     return [tensor for node in layers for tensor in node.outputs if tensor]
 
 
@@ -107,7 +104,7 @@ def expose_layers(
         ):
             continue
         # ONNX Runtime would move an exposed Transpose out of its quantizers. It is exact anyway.
-        quantized_transpose = _is_from(value, "Transpose") and quantization_at(value)
+        quantized_transpose = op_of(value) == "Transpose" and quantization_at(value)
         if quantized_transpose or _is_inside_integer_unit(value):
             continue
         binding = _exposed(model, value, origin, debug_only=True)
@@ -121,10 +118,9 @@ def expose_layers(
 def _is_inside_integer_unit(value: ir.Value) -> bool:
     """A Conv and its Relu are one integer operation, with no tensor between them."""
     users = value.consumers()
-    clipped = len(users) == 1 and users[0].op_type in ("Relu", "Clip")
-    return (
-        clipped and not _is_from(value, _DEQUANTIZE) and bool(quantization_at(users[0].outputs[0]))
-    )
+    if len(users) != 1 or operator_of(users[0]) not in traits.CLIPPING:
+        return False
+    return op_of(value) != _DEQUANTIZE and bool(quantization_at(users[0].outputs[0]))
 
 
 def _exposed(model: ir.Model, value: ir.Value, origin: TensorOrigin, debug_only: bool) -> Binding:
@@ -140,10 +136,7 @@ def _exposed(model: ir.Model, value: ir.Value, origin: TensorOrigin, debug_only:
 
 
 def _stored_form(value: ir.Value) -> ir.Value:
-    producer = value.producer()
-    if producer is not None and producer.op_type == _DEQUANTIZE and producer.inputs[0] is not None:
-        return producer.inputs[0]
-    return value.consumers()[0].outputs[0]
+    return operands(value)[0] if op_of(value) == _DEQUANTIZE else value.consumers()[0].outputs[0]
 
 
 def bind(
@@ -167,7 +160,7 @@ def bind(
 
     outputs = []
     for tensor, value in zip(spec.outputs, list(graph.outputs), strict=False):
-        constant = _constant_behind(value) if host_constants else None
+        constant = constant_of(look_behind(value, {"Identity"})) if host_constants else None
         if constant is not None and constant.size <= _MOST_CONSTANT_ELEMENTS:
             graph.outputs.remove(value)
             known = replace(tensor, shape=tensor.shape if tensor.is_fixed else constant.shape)
@@ -192,12 +185,6 @@ def _copied(graph: ir.Graph, value: ir.Value) -> ir.Value:
     graph.append(ir.node("Identity", [value], outputs=[copy], name=f"{value.name}/Identity"))
     graph.outputs[graph.outputs.index(value)] = copy
     return copy
-
-
-def _constant_behind(value: ir.Value | None) -> np.ndarray | None:
-    while value is not None and (node := value.producer()) and node.op_type == "Identity":
-        value = node.inputs[0]
-    return constant_of(value)
 
 
 def _take_integers(graph: ir.Graph, value: ir.Value) -> None:

@@ -10,15 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from qairt._core import operator_traits as traits
+
 # Operators that move or convert data and compute nothing, by what they change. ONNX's, ONNX
 # Runtime's and QNN's names are all here.
 ADAPTERS = {
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"), "shape"),
+    **dict.fromkeys(traits.RESHAPES, "shape"),
     **dict.fromkeys(("Transpose", "ReorderInput", "ReorderOutput"), "order"),
     **dict.fromkeys(("Cast", "CastLike", "MemcpyFromHost", "MemcpyToHost"), "type"),
-    **dict.fromkeys(
-        ("Quantize", "Dequantize", "Convert", "QuantizeLinear", "DequantizeLinear"), "quantization"
-    ),
+    **dict.fromkeys(traits.QUANTIZERS | {"Quantize", "Dequantize", "Convert"}, "quantization"),
 }
 _FUSED_OPERATOR = re.compile(r"^(?:Fused|QLinear|Nhwc|Q(?=Gemm))|2d$")
 _SUFFIX_START = re.compile(r"[_/:]")

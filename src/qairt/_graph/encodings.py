@@ -10,18 +10,19 @@ from typing import TypeGuard
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
+from qairt._graph.expressions import only_user, op_of
 from qairt._graph.graphs import constant_of, operator_of
 
-# Each output element is an element of the first input, or padding.
-_SELECTING = frozenset(
-    {"Expand", "Gather", "GatherElements", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Slice"}
+# Rules wrap a quantized node in none of these. They stay as an inlined body had them.
+_LEFT_ALONE = frozenset(
+    "DepthToSpace Flatten GatherND GlobalMaxPool SpaceToDepth Split Squeeze Unsqueeze".split()
 )
+# Each output element is an element of the first input, or padding.
+_SELECTING = traits.SELECTING - _LEFT_ALONE | {"Pad"}
 # Each element of the input is also in the output.
-_REARRANGING = frozenset({"Identity", "Reshape", "Tile", "Transpose"})
-_COMBINING = frozenset({"Concat", "Max", "Min"})
-# The range of their result may stand in for a Relu or Clip, which then lies before the quantizer.
-ABSORBING = frozenset({"Add", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Sub"})
+_KEEPING_ALL = traits.REARRANGING - _LEFT_ALONE | {"Tile"}
 
 
 def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
@@ -39,10 +40,9 @@ def quantizer_of(value: ir.Value) -> ir.Node | None:
 
 def find_quantizer_after(value: ir.Value) -> ir.Node | None:
     """The QuantizeLinear of a node's result, even behind an activation that the node absorbs."""
-    node, users = value.producer(), value.consumers()
-    if node and operator_of(node) in ABSORBING and len(users) == 1 and not value.is_graph_output():
-        is_absorbed = operator_of(users[0]) in ("Clip", "Relu") and users[0].inputs[0] is value
-        value = users[0].outputs[0] if is_absorbed else value
+    user = only_user(value) if op_of(value) in traits.ABSORBING else None
+    if user and operator_of(user) in traits.CLIPPING and user.inputs[0] is value:
+        value = user.outputs[0]
     return quantizer_of(value)
 
 
@@ -118,7 +118,7 @@ def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> 
         encodings.setdefault(node.outputs[0], quantizer)
         source = node.inputs[0]
         # What a Slice leaves out may saturate.
-        if source and (node.op_type in _REARRANGING or _is_only_sliced(source)):
+        if source and (node.op_type in _KEEPING_ALL or _is_only_sliced(source)):
             wanted[source] = quantizer
 
     ordered = []
@@ -134,7 +134,9 @@ def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> 
         old = results.get(value)
         if old is None and not quantizer_of(value):
             ordered += _round_trip(value, encodings[value])
-        elif old and node.op_type not in ABSORBING and wanted[value] and not quantizer_of(old):
+        elif (
+            old and node.op_type not in traits.ABSORBING and wanted[value] and not quantizer_of(old)
+        ):
             results.pop(value).replace_all_uses_with(value)
             ordered += _round_trip(value, encodings[value])
     return ordered
@@ -155,9 +157,9 @@ def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:
 def _encoding_of_inputs(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
     if node.op_type == "Concat":
         sources = [value for value in node.inputs if not _is_border(value)]
-    elif node.op_type in _COMBINING:
+    elif node.op_type in ("Max", "Min"):
         sources = list(node.inputs)
-    elif node.op_type in _SELECTING | _REARRANGING:
+    elif node.op_type in _SELECTING:
         sources = list(node.inputs[:1])
     else:
         return None

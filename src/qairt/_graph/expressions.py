@@ -1,29 +1,15 @@
 """Reads the arithmetic of a graph, whichever way an exporter spelt it."""
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.graphs import constant_of, operator_of
-
-RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
-# Operators that only move or repeat the elements of their first input.
-MOVES = RESHAPES | {
-    "DepthToSpace",
-    "Expand",
-    "Gather",
-    "GatherElements",
-    "GatherND",
-    "Slice",
-    "SpaceToDepth",
-    "Split",
-    "Tile",
-    "Transpose",
-    "Trilu",
-}
 
 
 def op_of(value: ir.Value) -> str:
@@ -78,7 +64,7 @@ def as_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
 def floor_of(value: ir.Value) -> tuple[ir.Value, float] | None:
     """The variable and the bound of `max(variable, bound)`."""
     node = value.producer()
-    if node is None or op_of(value) not in ("Relu", "Clip"):
+    if node is None or op_of(value) not in traits.CLIPPING:
         return with_scalar(value, "Max")
     low, high = [*node.inputs[1:], None, None][:2]
     floor = node.attributes.get_float("min") if low is None else scalar_of(low)
@@ -88,10 +74,15 @@ def floor_of(value: ir.Value) -> tuple[ir.Value, float] | None:
     return None if floor is None or (ceiling or 0) < 1e38 else (operands(value)[0], floor)
 
 
-def without_reshapes(value: ir.Value) -> ir.Value:
-    while op_of(value) in RESHAPES:
+def look_behind(value: ir.Value, operators: Container[str]) -> ir.Value:
+    """The tensor at the start of a chain of such operators, going back through first inputs."""
+    while op_of(value) in operators:
         value = operands(value)[0]
     return value
+
+
+def without_reshapes(value: ir.Value) -> ir.Value:
+    return look_behind(value, traits.RESHAPES)
 
 
 def without_factors(value: ir.Value) -> tuple[ir.Value, float]:

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.source_map import Node
 from qairt._core.tensors import Array, Dimension, Quantization, TensorSpec
@@ -20,9 +21,6 @@ INLINE_BYTES = 4096
 MICROSOFT = "com.microsoft"
 # ONNX Runtime's forms of these mean the same as ONNX's, and serve where the opset is too old.
 _AS_STANDARD = frozenset({"DequantizeLinear", "Gelu", "QuantizeLinear"})
-_RANDOM = frozenset(
-    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
-)
 _NOTES_KEY = "open-qairt.tensors"
 
 
@@ -68,7 +66,7 @@ def constant_of(value: ir.Value | None) -> Array | None:
 def is_random(node: ir.Node) -> bool:
     """Whether the node may give other numbers on each run."""
     if operator_of(node) != "Dropout":
-        return operator_of(node) in _RANDOM
+        return operator_of(node) in traits.RANDOM
     ratio, training = (*node.inputs[1:], None, None)[:2]
     settings = map(constant_of, (ratio, training))
     return training is not None and all(each is None or each.any() for each in settings)

@@ -5,18 +5,15 @@ values also reach the computation is data, and is never frozen.
 """
 
 import math
-from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of
+from qairt._core import operator_traits as traits
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
 
-_REDUCTIONS = (
-    "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
-)  # fmt: skip
 # For each operator, the inputs that decide its shapes or what it does.
 _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
-    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS},
+    **dict.fromkeys(traits.REDUCTIONS, (1,)),
     "AffineGrid": (1,),
     "BlackmanWindow": (0,),
     "CenterCropPad": (1,),
@@ -47,7 +44,6 @@ _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
     "Unsqueeze": (1,),
     "Upsample": (1,),
 }
-_READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
 # Pads and regions hold two numbers for each axis.
 _MOST_ELEMENTS = 16
 
@@ -92,18 +88,11 @@ def _only_parameterizes(start: ir.Value) -> bool:
                 if node.op_type in ("If", "Loop") and not _is_discrete(start):
                     return False
                 found = True
-                continue
-            later = [output for output in _carriers(node) if output not in seen]
-            seen.update(later)
-            pending += later
+            elif operator_of(node) not in traits.SHAPE_READERS:
+                pending += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
     return found
 
 
 def _is_parameter_slot(node: ir.Node, index: int) -> bool:
-    return node.domain == "" and index in _PARAMETER_SLOTS.get(node.op_type, ())
-
-
-def _carriers(node: ir.Node) -> Iterator[ir.Value]:
-    """The outputs that depend on the values, not only the shapes, of a node's inputs."""
-    if node.op_type not in _READS_ONLY_SHAPE:
-        yield from node.outputs
+    return index in _PARAMETER_SLOTS.get(operator_of(node), ())

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
+from qairt._core import operator_traits as traits
 from qairt._graph.graphs import fixed_shape_of, infer_shapes, is_random, operator_of, tidy
 
 _MOST_ROUNDS = 8
@@ -18,7 +19,7 @@ logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 def _should_fold(node: ir.Node) -> bool | None:
     # Folding these would turn quantized weights back into floats.
-    if operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+    if operator_of(node) in traits.QUANTIZERS:
         return False
     if is_random(node):
         return False

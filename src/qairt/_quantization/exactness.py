@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._graph.graphs import constant_of, name_of, operator_of
 from qairt._graph.rounding import WITHIN_FP16
-from qairt._quantization.layers import COMPARISONS, Network, Signal
+from qairt._quantization.layers import Network, Signal
 from qairt._quantization.ranges import Observed
 
-_STEPS = COMPARISONS | {"Ceil", "Floor", "Mod"}
+_STEPS = traits.COMPARISONS | {"Ceil", "Floor", "Mod"}
 # What lies behind any other operator is a measurement or a learned value, and inexact anyway.
 _ARITHMETIC = frozenset(
     {"Abs", "Add", "Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg"}

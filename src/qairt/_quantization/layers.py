@@ -6,28 +6,18 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._formats.encodings import GivenEncodings
-from qairt._graph.encodings import ABSORBING
 from qairt._graph.graphs import constant_of, name_of
 from qairt._quantization.prepare import ORIGINAL_NAME
 
 # These only move or pick values, so their output keeps the encoding of their first input.
-_MOVERS = frozenset(
-    {"DepthToSpace", "Flatten", "Identity", "Reshape", "SpaceToDepth", "Squeeze", "Transpose"}
-    | {"Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile", "Unsqueeze"}
-    | {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
-)
-_SHAPE_READERS = frozenset({"Shape", "Size"})
-COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+_MOVERS = traits.SELECTING | {"TopK"}
 # The float inputs after the first are settings, not data.
 _ONE_DATA_INPUT = frozenset({"Clip", "Dropout", "Resize"})
-NORMS = frozenset(
-    f"{kind}Normalization" for kind in ("Group", "Instance", "Layer", "RMS", "SimplifiedLayer")
-)
-_WITH_BIAS = frozenset(
-    {"Conv", "ConvTranspose", "Gemm", "InstanceNormalization", "LayerNormalization"}
-)
+# A group norm has weights as the others do, though it first divides its channels into groups.
+NORMS = traits.NORMS | {"GroupNormalization"}
+_WITH_BIAS = traits.PRODUCTS | {"InstanceNormalization", "LayerNormalization"}
 
 
 @dataclass(eq=False)
@@ -113,7 +103,7 @@ class Network:
         self.signal_of: dict[ir.Value, Signal] = {}
         absorbed = set()
         for node in _data_nodes(model.graph):
-            if node in absorbed or node.op_type in CONTROL_FLOW:
+            if node in absorbed or node.op_type in traits.CONTROL_FLOW:
                 continue
             if self._only_moves(node):
                 self._add_mover(node)
@@ -172,7 +162,7 @@ class Network:
 
     def _activation_after(self, node: ir.Node) -> ir.Node | None:
         output = node.outputs[0]
-        if node.op_type not in ABSORBING:
+        if node.op_type not in traits.ABSORBING:
             return None
         if len(output.uses()) != 1 or output.is_graph_output() or output.name in self.given:
             return None
@@ -213,7 +203,7 @@ def _data_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """The nodes that compute on data. Arithmetic on shapes must stay exact."""
     live = set(graph.inputs)
     for node in graph:
-        reads_data = not live.isdisjoint(node.inputs) and node.op_type not in _SHAPE_READERS
-        if reads_data or node.op_type in CONTROL_FLOW:
+        reads_data = not live.isdisjoint(node.inputs) and node.op_type not in traits.SHAPE_READERS
+        if reads_data or node.op_type in traits.CONTROL_FLOW:
             live.update(node.outputs)
             yield node

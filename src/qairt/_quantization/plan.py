@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.legalize.quantized.functions import FIXED_RESULTS
+from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
@@ -14,7 +15,6 @@ from qairt._graph.graphs import constant_of, name_of
 from qairt._graph.rounding import MOST_SCALE_RATIO
 from qairt._quantization.calibration import Calibration
 from qairt._quantization.layers import (
-    COMPARISONS,
     NORMS,
     Constant,
     Layer,
@@ -213,7 +213,7 @@ class Planner:
     def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
         """The encoding of what a constant is compared with, in which equal values stay equal."""
         is_free = source_name(constant.value) not in self.network.given
-        if layer.node.op_type not in COMPARISONS or not layer.inputs or not is_free:
+        if layer.node.op_type not in traits.COMPARISONS or not layer.inputs or not is_free:
             return None
         choice = self.of_signal(layer.inputs[0], bits)
         encoding, values = choice.encoding, values_of(constant.value)

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from qairt._core import operator_traits as traits
 from qairt._graph.graphs import name_of
 from qairt._quantization.graph_plan import GraphPlan
-from qairt._quantization.layers import CONTROL_FLOW, Layer, Network, source_name
+from qairt._quantization.layers import Layer, Network, source_name
 from qairt._quantization.plan import Choice, Widths
 
 
@@ -65,5 +66,5 @@ def widened_entries(
 def float_nodes(network: Network, widths: Widths) -> list[str]:
     """What stays in floating point: layers that the encodings file asks for, branches and loops."""
     return [layer.name for layer in network.layers if layer not in widths] + [
-        name_of(node) for node in network.model.graph if node.op_type in CONTROL_FLOW
+        name_of(node) for node in network.model.graph if node.op_type in traits.CONTROL_FLOW
     ]

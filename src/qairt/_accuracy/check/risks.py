@@ -14,12 +14,13 @@ from qairt._compiler.legalize.numeric.masks import MASK_SIZE, applies_mask, mask
 from qairt._compiler.legalize.numeric.measuring import peaks_on, tensors_on
 from qairt._compiler.lower.lowering import Assessment
 from qairt._compiler.source import Source
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FEWEST_LEVELS, FP16_MAX, LARGEST_DIVISOR
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import peak_of
 from qairt._graph.expressions import op_of, operands, scalar_of
-from qairt._graph.graphs import constant_of, name_of
+from qairt._graph.graphs import constant_of, name_of, operator_of
 
 Samples = Sequence[Mapping[str, Array]]
 
@@ -42,11 +43,7 @@ def _large_constants(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
         constants = (constant_of(value) for value in node.inputs)
         floats = (array for array in constants if array is not None and array.dtype.kind == "f")
         peak, result = max(map(peak_of, floats), default=0.0), node.outputs[0]
-        if (
-            peak <= FP16_MAX
-            or node.op_type in _SATURATING
-            or node.op_type.endswith("uantizeLinear")
-        ):
+        if peak <= FP16_MAX or operator_of(node) in _SATURATING | traits.QUANTIZERS:
             continue
         found = f"Its constant of size {peak:.3g} saturates in fp16"
         if applies_mask(result):
@@ -75,10 +72,10 @@ def _unmeasured(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
         inputs = operands(result)
         if node.name not in own or result.dtype != ir.DataType.FLOAT:
             continue
-        power = (scalar_of(inputs[1]) or 0) if node.op_type == "Pow" else 0
-        if node.op_type == "Mul" and inputs[0] is inputs[1]:
+        power = (scalar_of(inputs[1]) or 0) if operator_of(node) == "Pow" else 0
+        if operator_of(node) == "Mul" and inputs[0] is inputs[1]:
             power = 2
-        if power >= 2 or node.op_type == "Exp":
+        if power >= 2 or operator_of(node) == "Exp":
             limit = FP16_MAX ** (1 / power) if power else np.log(FP16_MAX)
             yield Risk(
                 _FP16,
@@ -95,7 +92,7 @@ def _measured(model: ir.Model, source_map: SourceMap, samples: Samples) -> Itera
 
     def matters(value: ir.Value) -> bool:
         return value.is_graph_output() or any(
-            user.op_type not in _SATURATING or user.outputs[0] in beyond
+            operator_of(user) not in _SATURATING or user.outputs[0] in beyond
             for user in value.consumers()
             if user.outputs[0] not in beyond or matters(user.outputs[0])
         )
@@ -105,7 +102,7 @@ def _measured(model: ir.Model, source_map: SourceMap, samples: Samples) -> Itera
         if value in beyond and beyond.isdisjoint(inputs) and matters(value):
             found = f"It reaches {peak:.6g} on the samples, and fp16 ends at {FP16_MAX:.0f}."
             yield Risk(_FP16, "error", subject, found, _SMALLER_UNITS)
-        divisor = peaks.get(inputs[-1], 0) if op_of(value) in ("Div", "Reciprocal") else 0
+        divisor = peaks.get(inputs[-1], 0) if op_of(value) in traits.DIVIDING else 0
         if LARGEST_DIVISOR < divisor <= FP16_MAX:
             found = f"It divides by {divisor:.6g}, and above {LARGEST_DIVISOR:.0f} the NPU gives 0."
             yield Risk(_FP16, "error", subject, found, _SMALLER_UNITS)
@@ -154,7 +151,7 @@ def _stretched_ranges(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
     for node in model.graph:
         result = node.outputs[0]
         inputs, encoding = operands(result), quantization_at(result)
-        if node.op_type == "Softmax" and (span := _span(inputs[0]) or 0) >= MASK_SIZE:
+        if operator_of(node) == "Softmax" and (span := _span(inputs[0]) or 0) >= MASK_SIZE:
             step = getattr(quantization_at(inputs[0]), "scale", 0)
             yield Risk(
                 _MASK,
@@ -163,7 +160,7 @@ def _stretched_ranges(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
                 f"Its scores are quantized over a range of {span:.3g}, in steps of {step:.3g}.",
                 "Quantize the float model with `qairt.convert`, which clamps masks first.",
             )
-        for part in inputs if node.op_type == "Concat" and encoding else ():
+        for part in inputs if operator_of(node) == "Concat" and encoding else ():
             span = 1.0 if operator_behind(part) in PROBABILITIES else _span(part) or np.inf
             if encoding and (levels := span / encoding.scale) < FEWEST_LEVELS:
                 yield Risk(

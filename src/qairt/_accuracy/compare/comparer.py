@@ -17,6 +17,7 @@ from qairt._accuracy.compare.tally import Tally, is_lost
 from qairt._accuracy.defects import PROBABILITIES
 from qairt._accuracy.replay import operator_behind, origin_of, remove_rounding, replay
 from qairt._accuracy.tolerances import BEHIND_CPU_DB, FAR_WORSE_DB, FP16, INTEGERS
+from qairt._core import operator_traits as traits
 from qairt._core.source_map import Node, SourceMap
 from qairt._core.tensors import Array
 from qairt._graph.expressions import op_of, operands
@@ -25,9 +26,7 @@ from qairt._graph.passes import PassContext
 
 Values: TypeAlias = Mapping[str, Array]
 
-_MAIN_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOST_OPERATORS_NAMED = 3
-_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 
 class _Limits(NamedTuple):
@@ -147,8 +146,8 @@ class Comparer:
 
 def _main_node(nodes: list[Node]) -> Node:
     """The one after which a layer is named."""
-    with_weights = [node for node in nodes if node.op_type in _MAIN_OPERATORS]
-    computing = [node for node in nodes if node.op_type not in ("Relu", "Clip")]
+    with_weights = [node for node in nodes if node.op_type in traits.PRODUCTS]
+    computing = [node for node in nodes if node.op_type not in traits.CLIPPING]
     return (with_weights or computing or nodes)[-1]
 
 
@@ -172,7 +171,7 @@ def _grouped(nodes: Iterable[Node], tensors: Collection[str]) -> Iterator[tuple[
                 group[index] = node
                 waiting += [name for name in node.inputs if name in producers and name not in seen]
         found = [group[index] for index in sorted(group)]
-        if computing := [node for node in found if node.op_type not in _ROUNDING]:
+        if computing := [node for node in found if node.op_type not in traits.QUANTIZERS]:
             yield tensor, computing
 
 

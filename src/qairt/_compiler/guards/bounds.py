@@ -6,14 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
-from qairt._graph.expressions import MOVES, RESHAPES, op_of, operands, scalar_of
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of
+from qairt._graph.expressions import op_of, operands, scalar_of
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
 
 _WITHIN: dict[str, Interval] = {
-    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax", "Not", "And", "Or", "Xor"), (0, 1)),
-    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), (0, 1)),
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0, 1)),
+    **dict.fromkeys(traits.COMPARISONS | traits.LOGICAL, (0, 1)),
     **dict.fromkeys(("Tanh", "Sin", "Cos", "Erf", "Sign", "LpNormalization"), (-1, 1)),
     # The logarithms of float32's smallest and largest numbers.
     "Log": (-104, 89),
@@ -31,9 +32,7 @@ _OF_ALL_OPERANDS = {
     "Reciprocal": "invert",
 }
 # Each element of the output lies between two of the first input's.
-_SELECTING = MOVES - {"Trilu"} | {
-    *("ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "GlobalMaxPool", "GlobalAveragePool"),
-}
+_SELECTING = traits.SELECTING | {"ReduceMean", "GlobalAveragePool"}
 # Each element of the output is an input's, times a number in this interval.
 _SCALING: dict[str, Interval] = {
     **dict.fromkeys(("AveragePool", "Trilu", "Gelu", "HardSwish"), (0, 1)),
@@ -41,9 +40,6 @@ _SCALING: dict[str, Interval] = {
     # A cubic filter overshoots.
     "Resize": (-2, 2),
 }
-_NORMS = frozenset(
-    f"{kind}Normalization" for kind in ("Layer", "SimplifiedLayer", "RMS", "Instance")
-)
 
 
 def list_bounds(node: ir.Node) -> Iterator[Bound]:
@@ -51,12 +47,11 @@ def list_bounds(node: ir.Node) -> Iterator[Bound]:
     for value in filter(None, node.inputs):
         if (contents := constant_of(value)) is not None:
             yield Bound(name_of(value), "within", (), _find_extremes(contents))
-    if node.op_type in MOVES and node.domain == "":
+    if operator_of(node) in traits.COPYING:
         yield from (Bound(name_of(v), "hull", [name_of(operands(v)[0])]) for v in node.outputs)
         return
     first, *others = node.outputs
-    known = node.domain in ("", "com.microsoft")
-    chain = _describe(node) if known else []
+    chain = _describe(node)
     previous: list[str] = []
     for index, (rule, inputs, numbers) in enumerate(chain or [("within", [], UNBOUNDED)], 1):
         name = name_of(first) + (f"/bound{index}" if index < len(chain) else "")
@@ -70,7 +65,7 @@ _Step = tuple[str, list[ir.Value], tuple[float, ...]]
 
 def _describe(node: ir.Node) -> list[_Step]:
     """Rules, each of which takes the result of the last before its own operands."""
-    op, given = node.op_type, operands(node.outputs[0])
+    op, given = operator_of(node), operands(node.outputs[0])
     data, size = given[:1], _count_elements(given[0]) if given else 1
     if op in _WITHIN:
         return [("within", [], _WITHIN[op])]
@@ -80,13 +75,13 @@ def _describe(node: ir.Node) -> list[_Step]:
         return [("hull", data, ())]
     if op in _SCALING:
         return [("scale", data, _SCALING[op])]
-    if op in _NORMS:
+    if op in traits.NORMS:
         # No element of a normalized group exceeds the root of its size.
         shape = fixed_shape_of(given[0]) or ()
         axis = 2 if op == "InstanceNormalization" else node.attributes.get_int("axis", -1)
         root = math.sqrt(math.prod(shape[axis:])) if shape else math.inf
         return [("within", [], (-root, root)), ("multiply", given[1:2], ()), ("add", given[2:], ())]
-    if op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+    if op in traits.PRODUCTS:
         return _describe_product(node, given)
     match op:
         case "BatchNormalization":
@@ -100,7 +95,7 @@ def _describe(node: ir.Node) -> list[_Step]:
             return [("within", [], (0, 1))]
         case "Cast" if node.outputs[0].dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
             return [("hull", data, ())]
-        case "Floor" | "Ceil" | "Round":
+        case _ if op in traits.ROUNDING:
             return [("within", [], (-1, 1)), ("add", data, ())]
         case "Where":
             return [("hull", given[1:], ())]
@@ -127,7 +122,7 @@ def _describe(node: ir.Node) -> list[_Step]:
 
 
 def _describe_product(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
-    op, (left, right, *bias) = node.op_type, given
+    op, (left, right, *bias) = operator_of(node), given
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
     weights, shape = constant_of(right), fixed_shape_of(left)
     if beta != 1 or not shape:
@@ -164,7 +159,9 @@ def _is_along_rows(value: ir.Value, operator: str) -> bool:
 def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
     """A normalized row has a known length, which bounds a product far better than its peak does."""
     length = by_output.shape[-1]
-    while op_of(data) in RESHAPES and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length:
+    while (
+        op_of(data) in traits.RESHAPES and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length
+    ):
         data = operands(data)[0]
     if not _is_along_rows(data, "LayerNormalization"):
         return None
@@ -188,9 +185,9 @@ def _describe_batch_norm(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
 
 def _arrange_by_output(node: ir.Node, weights: Array) -> Array:
     """The weights, with those that meet in one element of the output along the last axis."""
-    if node.op_type == "ConvTranspose":
+    if operator_of(node) == "ConvTranspose":
         weights = weights.swapaxes(0, 1)
-    if node.op_type.startswith("Conv"):
+    if operator_of(node).startswith("Conv"):
         return weights.reshape(len(weights), -1)
     return weights if node.attributes.get_int("transB", 0) else weights.swapaxes(-1, -2)
 

@@ -11,13 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, sqnr_db
 from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import fixed_shape_of, is_random, name_of
+from qairt._graph.graphs import fixed_shape_of, is_random, name_of, operator_of
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
 _LOWEST, _HIGHEST, _RESOLUTION = -14.0, 18.0, 1 / 32
@@ -54,13 +55,13 @@ def find_safe_ranges(
 def _can_probe(node: ir.Node) -> bool:
     """Huge inputs must not decide a size or how long a loop runs."""
     is_fixed = all(fixed_shape_of(value) is not None for value in node.outputs if value.uses())
-    return is_fixed and node.op_type not in ("Loop", "Scan", "If") and not is_random(node)
+    return is_fixed and operator_of(node) not in traits.CONTROL_FLOW and not is_random(node)
 
 
 def _saturate(model: ir.Model) -> ir.Model:
     model = model.clone()
     for node in list(model.graph):
-        if node.op_type in ("Div", "Reciprocal") and is_float(node.outputs[0]):
+        if operator_of(node) in traits.DIVIDING and is_float(node.outputs[0]):
             _flush_small_quotients(node)
     first = model.graph[0]
     start = ir.node("Constant", [], {"value_float": 0.0}, name="start of saturation")

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.guards.bounds import list_bounds
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._core.range_proof import (
     UNBOUNDED,
@@ -25,15 +26,15 @@ from qairt._core.range_proof import (
 from qairt._formats.manifest import Binding
 from qairt._graph.editing import Writer
 from qairt._graph.expressions import (
-    MOVES,
     as_multiple,
     is_float,
+    look_behind,
     only_user,
     op_of,
     operands,
     scalar_of,
 )
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, spec_of, tidy
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of, spec_of, tidy
 from qairt._graph.passes import PassContext
 from qairt._quantization.prepare import fold_batch_norms
 
@@ -42,7 +43,7 @@ _TYPICAL: Interval = (-16.0, 16.0)
 _LARGEST_ANGLE = 64.0
 # From here it puts one number in a hundred on the other side of a whole one.
 _LARGEST_ROUNDED = 16.0
-_MAGNIFYING = ("Log", "Reciprocal", "Div", "Sign", "LpNormalization")
+_MAGNIFYING = traits.DIVIDING | {"Log", "Sign", "LpNormalization"}
 
 
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
@@ -96,7 +97,7 @@ class _Placer:
         for output in filter(is_float, node.outputs):
             user = only_user(output)
             # What saturates below zero is cut off, and a watch after the Relu needs no Abs.
-            if user is None or user.op_type != "Relu":
+            if user is None or operator_of(user) != "Relu":
                 self._watch_a_cheaper_operand(output, bounds)
                 self._require_ceiling(output, FP16_MAX)
 
@@ -143,15 +144,15 @@ class _Placer:
 def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
     """The tensors whose smallest elements decide the node's result."""
     given = operands(node.outputs[0])
-    inverts = node.op_type == "Pow" and (scalar_of(given[1]) or -1) < 0
-    if not (inverts or node.op_type in _MAGNIFYING):
+    inverts = operator_of(node) == "Pow" and (scalar_of(given[1]) or -1) < 0
+    if not (inverts or operator_of(node) in _MAGNIFYING):
         return
-    value = last = given[1] if node.op_type == "Div" else given[0]
+    value = last = given[1] if operator_of(node) == "Div" else given[0]
     if not is_float(value):
         return
     yield value
     # A root or a factor can lift a number that has already lost its digits.
-    while (multiple := as_multiple(value)) or op_of(value) in MOVES | {"Sqrt"}:
+    while (multiple := as_multiple(value)) or op_of(value) in traits.MOVES | {"Sqrt"}:
         value = multiple[0] if multiple else operands(value)[0]
     if value is not last:
         yield value
@@ -160,18 +161,16 @@ def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
 def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
     """Operands that must stay smaller than fp16's range."""
     given = operands(node.outputs[0])
-    if node.op_type in ("Div", "Reciprocal") and is_float(given[-1]):
+    if operator_of(node) in traits.DIVIDING and is_float(given[-1]):
         yield given[-1], LARGEST_DIVISOR
-    elif node.op_type in ("Sin", "Cos"):
+    elif operator_of(node) in ("Sin", "Cos"):
         yield given[0], _LARGEST_ANGLE
-    elif node.op_type in ("Round", "Floor", "Ceil"):
+    elif operator_of(node) in traits.ROUNDING:
         yield given[0], _LARGEST_ROUNDED
 
 
 def _is_rectified(value: ir.Value) -> bool:
-    while op_of(value) in MOVES | {"MaxPool"}:
-        value = operands(value)[0]
-    return op_of(value) in ("Relu", "Abs", "Exp")
+    return op_of(look_behind(value, traits.MOVES | {"MaxPool"})) in ("Relu", "Abs", "Exp")
 
 
 def _estimate_cost(value: ir.Value) -> float:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.findings import InputLimit
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
@@ -28,24 +29,10 @@ _FP16: Range = (-int(FP16_MAX), int(FP16_MAX))
 _WHOLE_IN_FP16 = 2048
 
 # These pass on every value of their first input, and no other.
-_KEEPING = frozenset(
-    {
-        "Cast",
-        "Expand",
-        "Flatten",
-        "Identity",
-        "Reshape",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-    }
-)
-_SELECTING = _KEEPING | {
-    *("Gather", "GatherElements", "GatherND", "ReduceMax", "ReduceMean", "ReduceMin"),
-    *("ReverseSequence", "Slice", "Split"),
-}
-_THROUGH_FLOATS = frozenset({"ArgMax", "ArgMin", "TopK"})
+_KEEPING = traits.REARRANGING | traits.REPEATS | {"Cast"}
+# These give values from within the range of their first input.
+_SELECTING = _KEEPING | traits.GATHERS | traits.SLICES
+_SELECTING |= {"ReduceMax", "ReduceMean", "ReduceMin", "ReverseSequence"}
 _SUMMING = frozenset({"CumSum", "MatMul", "ReduceSum"})
 
 
@@ -79,13 +66,13 @@ LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs)
 
 def _needs_of(node: ir.Node) -> Iterator[_Need]:
     inputs, result = [value for value in node.inputs if value is not None], node.outputs[0]
-    if not inputs or operator_of(node) in ("DequantizeLinear", "Shape", "Size"):
+    if not inputs or operator_of(node) in traits.SHAPE_READERS | {"DequantizeLinear"}:
         return
     first, where = inputs[0], f"node {node.name!r}"
     for value in filter(_is_integer, [*inputs, result]):
         if value is result or value.is_graph_input():
             yield _Need(value, _INT32, f"the NPU computes {where} with 32-bit integers")
-    if _is_integer(first) and operator_of(node) in _THROUGH_FLOATS | _SUMMING:
+    if _is_integer(first) and operator_of(node) in traits.RANKING | _SUMMING:
         value = result if operator_of(node) in _SUMMING else first
         yield _Need(value, _EXACT_IN_FP32, f"the NPU computes {where} exactly only up to 2^24")
     elif _is_integer(first) and operator_of(node) == "Cast" and _is_float(result) and result.uses():

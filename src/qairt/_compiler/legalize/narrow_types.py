@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._graph.graphs import constant_of, operator_of
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.rules import ANY_OPERATOR, RuleSet
@@ -24,21 +25,10 @@ _NARROWS, _RESTORES = "qairt.narrows", "qairt.restores"
 _WRAPPING = frozenset({"Abs", "Add", "CumSum", "Div", "Mul", "ReduceSum", "Sub"})
 # A bound beyond int32 acts as int32's own limit does.
 _BOUNDING = frozenset({"Clip", "Max", "Min"})
-_MOVING = frozenset(
-    {
-        "Concat",
-        "Flatten",
-        "Gather",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-    }
-)
+# What may lie between a QuantizeLinear and its DequantizeLinear. Conversion drops an Identity.
+_MOVING = traits.REARRANGING - {"Identity"} | traits.SLICES | {"Concat", "Gather"}
 # The width of the type is part of what these compute.
-_WIDTH_MATTERS = ("Bit", "QLinear", "Quantize", "Dequantize", "CastLike", "Shape", "Size")
+_WIDTH_MATTERS = ("Bit", "QLinear", "Quantize", "Dequantize", "Cast", *traits.SHAPE_READERS)
 
 
 def _narrowed(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -68,7 +58,7 @@ def _cast(op: Site, x: Tensor) -> Tensor | None:
 
 @NARROW_TYPES.rule(ANY_OPERATOR, "computed in int32 or float32")
 def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
-    if not any(map(_is_wide, inputs)) or op.op_type.startswith((*_WIDTH_MATTERS, "Cast")):
+    if not any(map(_is_wide, inputs)) or op.op_type.startswith(_WIDTH_MATTERS):
         return None
     schema = schema_of(op.model, op.node)
     has_body = any(field.type == ir.AttributeType.GRAPH for field in op.node.attributes.values())

@@ -2,20 +2,19 @@
 
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.chips import Chip
 from qairt._core.errors import UnsupportedError, listed
-from qairt._graph.graphs import constant_of, name_of
+from qairt._graph.encodings import dequantizer_of
+from qairt._graph.graphs import constant_of, name_of, operator_of
 
 _FIRST_WITH_16_BIT_WEIGHTS = 73
-_WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose", "Gemm", "LayerNormalization", "MatMul"})
+_WITH_WEIGHTS = traits.PRODUCTS | {"LayerNormalization"}
 
 
 def _has_16_bit_weights(node: ir.Node) -> bool:
-    weight = node.inputs[1] if node.op_type in _WITH_WEIGHTS else None
-    dequantize = weight.producer() if weight is not None else None
-    if dequantize is None or dequantize.op_type != "DequantizeLinear":
-        return False
-    stored = dequantize.inputs[0]
+    dequantizer = dequantizer_of(node.inputs[1]) if operator_of(node) in _WITH_WEIGHTS else None
+    stored = dequantizer.inputs[0] if dequantizer else None
     if stored is None or stored.dtype not in (ir.DataType.INT16, ir.DataType.UINT16):
         return False
     is_narrowed = node.op_type == "MatMul" and stored.dtype == ir.DataType.UINT16

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from qairt._compiler.legalize.operators.layout import padding_of
 from qairt._compiler.legalize.operators.reductions import as_reduced, reduced_axes
 from qairt._compiler.legalize.reasons import HIGHEST_RANK
+from qairt._core import operator_traits as traits
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.encodings import has_one_scale
 from qairt._graph.graphs import fixed_shape_of, name_of, operator_of
@@ -289,7 +290,7 @@ def _carriers_from(start: ir.Value) -> list[ir.Value] | None:
     carriers = [start]
     for value in carriers:
         for user in value.consumers():
-            if operator_of(user) in ("QuantizeLinear", "DequantizeLinear") and has_one_scale(user):
+            if operator_of(user) in traits.QUANTIZERS and has_one_scale(user):
                 carriers.append(user.outputs[0])
             elif operator_of(user) != "Reshape":
                 return None

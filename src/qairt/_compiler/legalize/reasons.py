@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.chips import Chip
 from qairt._core.findings import Rejection
 from qairt._graph.graphs import fixed_shape_of, is_random, operator_of
@@ -130,7 +131,7 @@ def _from_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
 
 def lacks_floats(chip: Chip, node: ir.Node) -> bool:
     """Whether the node computes in floats, and the chip cannot."""
-    if chip.fp16 is not False or operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+    if chip.fp16 is not False or operator_of(node) in traits.QUANTIZERS:
         return False
     return not all(map(_is_quantized_next, node.outputs))
 
@@ -141,7 +142,7 @@ def _is_quantized_next(value: ir.Value) -> bool:
     # An encoding's own range stands in for a Relu or Clip before it.
     return not value.is_graph_output() and all(
         operator_of(user) == "QuantizeLinear"
-        or (operator_of(user) in ("Clip", "Relu") and _is_quantized_next(user.outputs[0]))
+        or (operator_of(user) in traits.CLIPPING and _is_quantized_next(user.outputs[0]))
         for user in value.consumers()
     )
 

@@ -33,6 +33,7 @@ from qairt._compiler.legalize.quantized import QUANTIZED
 from qairt._compiler.legalize.rank import MERGE_CARRIERS, RANK
 from qairt._compiler.legalize.refusals import refuse_faults
 from qairt._compiler.legalize.shared_constants import separate_shared_constants
+from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
 from qairt._graph.graphs import fixed_shape_of, infer_shapes, operator_of, tidy
 from qairt._graph.passes import Pass, PassContext, run_passes
@@ -119,10 +120,10 @@ def _reads_only_constants(node: ir.Node) -> bool:
 
 
 def _can_fold(node: ir.Node) -> bool:
-    if operator_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+    if operator_of(node) in traits.QUANTIZERS:
         return False
     return (
-        operator_of(node) in ("CastLike", "Shape", "Size")
+        operator_of(node) in traits.SHAPE_READERS | {"CastLike"}
         or (_reads_only_constants(node) and _UNFOLDABLE not in node.meta)
         or any(value.uses() and fixed_shape_of(value) is None for value in node.outputs)
     )

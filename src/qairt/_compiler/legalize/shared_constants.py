@@ -11,9 +11,9 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
+from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import fixed_shape_of, operator_of, tidy
-
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def separate_shared_constants(model: ir.Model) -> None:
@@ -21,10 +21,11 @@ def separate_shared_constants(model: ir.Model) -> None:
     copies: dict[tuple[ir.Value, Hashable], ir.Value] = {}
     numbers = itertools.count()
     for node in list(model.graph):
-        if operator_of(node) in _QUANTIZERS:
+        if operator_of(node) in traits.QUANTIZERS:
             continue
         for index, value in enumerate(node.inputs):
-            if value is None or (stored := _find_initializer(value)) is None:
+            stored = value and look_behind(value, traits.QUANTIZERS)
+            if not (value and stored and stored.is_initializer()) or stored.is_graph_input():
                 continue
             role = _describe_role(node, index, value)
             if first_roles.setdefault(stored, role) != role:
@@ -33,13 +34,6 @@ def separate_shared_constants(model: ir.Model) -> None:
                 node.replace_input_with(index, copies[value, role])
     if copies:
         tidy(model)
-
-
-def _find_initializer(value: ir.Value) -> ir.Value | None:
-    """The initializer that a value is, or is quantized from."""
-    while (node := value.producer()) and operator_of(node) in _QUANTIZERS and node.inputs[0]:
-        value = node.inputs[0]
-    return value if value.is_initializer() and not value.is_graph_input() else None
 
 
 def _describe_role(node: ir.Node, index: int, value: ir.Value) -> Hashable:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer, node_pass, replace
 from qairt._graph.encodings import dequantized, dequantizer_of, quantizer_of
@@ -87,7 +88,7 @@ def _nearby(
 def _results(value: ir.Value) -> list[ir.Value]:
     results: list[ir.Value] = []
     for user in value.consumers():
-        rounds = operator_of(user) in ("QuantizeLinear", "DequantizeLinear")
+        rounds = operator_of(user) in traits.QUANTIZERS
         results += _results(user.outputs[0]) if rounds else user.outputs[:1]
     return results
 

@@ -17,13 +17,13 @@ import onnx_ir as ir
 from qairt._compiler.legalize.numeric.homogeneity import (
     INVARIANT,
     LINEAR,
-    SUMS_OF_PRODUCTS,
     find_float_inputs,
     find_scaling_inputs,
     powers_of,
 )
 from qairt._compiler.legalize.numeric.masks import find_fed_masks, masked_among
 from qairt._compiler.legalize.numeric.measuring import tensors_on
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import peak_of
@@ -49,7 +49,7 @@ _LARGEST_DATA = 2**22
 # In deviations. The NPU's norms take the variance as a difference of squares, which then cancel.
 _FARTHEST_MEAN = 100
 # An element decides these however small it is, but needs none of its digits.
-BY_SIGN = frozenset("Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Sign".split())
+BY_SIGN = traits.COMPARISONS | {"Ceil", "Floor", "Sign"}
 _DIGITS = 10
 # Functions that are about proportional to a small input.
 _THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "Tanh"})
@@ -186,7 +186,7 @@ def _pass_back(
     powers = powers_of(node)
     if powers and all(index in inputs for index in range(len(powers))):
         factors = [inputs[index] for index in range(len(powers))]
-        is_mixed = operator in SUMS_OF_PRODUCTS and any(sizes[v].has_both_signs for v in factors)
+        is_mixed = operator in traits.PRODUCTS and any(sizes[v].has_both_signs for v in factors)
         own = _share_among(need, sizes[result], [sizes[v] for v in factors], powers, is_mixed)
         yield from zip(factors, own, strict=True)
         yield from ((value, need) for index, value in inputs.items() if index >= len(powers))

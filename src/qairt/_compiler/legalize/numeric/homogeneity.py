@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
-from qairt._graph.expressions import MOVES, is_float, scalar_of
+from qairt._core import operator_traits as traits
+from qairt._graph.expressions import is_float, scalar_of
 from qairt._graph.graphs import operator_of
 
 # Operators whose output scales as these inputs do, if they all scale alike. None stands for all.
 LINEAR: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(MOVES, (0,)),
+    **dict.fromkeys(traits.MOVES, (0,)),
     **dict.fromkeys(("Abs", "Neg", "Relu", "LeakyRelu", "PRelu", "CumSum", "Resize", "TopK"), (0,)),
     **dict.fromkeys(("AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"), (0,)),
     **{f"Reduce{kind}": (0,) for kind in ("Sum", "Mean", "Max", "Min", "L1", "L2")},
@@ -15,16 +16,14 @@ LINEAR: dict[str, tuple[int, ...] | None] = {
     "Pad": (0, 2),
     "Where": (1, 2),
 }
-WITH_EPSILON = [f"{kind}Normalization" for kind in ("Layer", "SimplifiedLayer", "RMS", "Instance")]
 # Operators whose output stays the same when these inputs scale alike, and any epsilon with them.
 INVARIANT: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(("ArgMax", "ArgMin", "Sign", "LpNormalization", *WITH_EPSILON), (0,)),
-    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")),
+    **dict.fromkeys(("ArgMax", "ArgMin", "Sign", "LpNormalization", *traits.NORMS), (0,)),
+    **dict.fromkeys(traits.COMPARISONS),
 }
-SUMS_OF_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # Operators that multiply powers of their inputs. A third input is a bias.
 _POWERS: dict[str, tuple[float, ...]] = {
-    **dict.fromkeys(("Mul", *SUMS_OF_PRODUCTS), (1, 1)),
+    **dict.fromkeys(("Mul", *traits.PRODUCTS), (1, 1)),
     "Div": (1, -1),
     "Reciprocal": (-1,),
     "Sqrt": (0.5,),

@@ -13,17 +13,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.legalize.numeric.measuring import tensors_on
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer, replace
-from qairt._graph.expressions import (
-    MOVES,
-    as_multiple,
-    is_float,
-    op_of,
-    operands,
-    scalar_of,
-    with_scalar,
-)
+from qairt._graph.expressions import as_multiple, is_float, op_of, operands, scalar_of, with_scalar
 from qairt._graph.graphs import constant_of, name_of, operator_of, tidy
 from qairt._graph.passes import Pass, PassContext
 
@@ -41,7 +34,7 @@ _MARGIN_FOR_UNSEEN_DATA = 1.5
 
 # For each operator, the inputs whose numbers reach its output unscaled. None stands for all.
 _CARRIED: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(MOVES | {"Cast", "CastLike", "Dropout", "Neg"}, (0,)),
+    **dict.fromkeys(traits.MOVES | {"Cast", "CastLike", "Dropout", "Neg"}, (0,)),
     **dict.fromkeys(("Add", "Sub", "Sum", "Min", "Max", "Concat")),
     **dict.fromkeys(("Pad", "ScatterND", "ScatterElements"), (0, 2)),
     "Clip": (0, 1),
@@ -76,7 +69,7 @@ def is_switch(value: ir.Value, is_enough: bool) -> bool:
         return bool(np.isin(contents, (-1, 0, 1)).all())
     if value.dtype is not None and not value.dtype.is_floating_point():
         return True
-    if op_type in MOVES | {"Cast", "CastLike", "Neg"}:
+    if op_type in traits.MOVES | {"Cast", "CastLike", "Neg"}:
         return is_switch(inputs[0], is_enough)
     if op_type in ("Sub", "Add", "Mul", "Min", "Max", "Concat", "Where"):
         has_constant = any(constant_of(operand) is not None for operand in inputs)

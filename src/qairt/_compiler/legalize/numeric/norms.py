@@ -18,10 +18,10 @@ from qairt._compiler.legalize.numeric.spreads import (
     root_power,
     spread_under,
 )
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.editing import Writer, node_pass, replace
 from qairt._graph.expressions import (
-    RESHAPES,
     Reduction,
     floor_of,
     only_user,
@@ -53,7 +53,7 @@ def _next_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
     op_type, inputs = op_of(result), operands(result)
     is_bare = value is statistic
     step = divisor._replace(value=result, statistic=result if is_bare else statistic)
-    if op_type in RESHAPES and is_bare:
+    if op_type in traits.RESHAPES and is_bare:
         return step
     if op_type == "Expand" and result.shape == spread.over.data.shape:
         return divisor._replace(value=result)

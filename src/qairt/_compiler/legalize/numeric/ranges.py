@@ -16,12 +16,12 @@ from qairt._compiler.legalize.numeric.extents import Extent, Measurements, measu
 from qairt._compiler.legalize.numeric.homogeneity import (
     INVARIANT,
     LINEAR,
-    WITH_EPSILON,
     find_float_inputs,
     find_scaling_inputs,
     powers_of,
 )
 from qairt._compiler.legalize.numeric.refinements import refine
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.editing import Writer, replace
@@ -168,7 +168,7 @@ class _Rescaler:
             shifts, shift = self._plan(node)
             for index in range(len(node.inputs)):
                 self._feed(node, index, shifts.get(index, 0))
-            if operator_of(node) in WITH_EPSILON and shifts.get(0):
+            if operator_of(node) in traits.NORMS and shifts.get(0):
                 epsilon = node.attributes.get_float("epsilon", 1e-5) / 4 ** shifts[0]
                 node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
             if shift == 0:
@@ -181,7 +181,7 @@ class _Rescaler:
 
 def _rescale_measured(model: ir.Model, context: PassContext) -> None:
     # A quantized graph has ranges of its own, and a branch or loop reads tensors unannounced.
-    exempt = ("QuantizeLinear", "If", "Loop", "Scan")
+    exempt = traits.CONTROL_FLOW | {"QuantizeLinear"}
     if not context.samples or any(operator_of(node) in exempt for node in model.graph):
         return
     measured = measure(model, context.samples)

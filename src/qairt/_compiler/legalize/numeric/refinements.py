@@ -17,9 +17,9 @@ from qairt._compiler.legalize.numeric.extents import (
     Measurements,
     find_centred_axes,
 )
-from qairt._compiler.legalize.numeric.homogeneity import WITH_EPSILON
 from qairt._compiler.legalize.operators.angles import reduce_angle
 from qairt._compiler.legalize.operators.elementwise import spell_out_prelu
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.expressions import op_of, operands, scalar_of
 from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
@@ -152,14 +152,14 @@ _KERNELS = {
 }
 # These follow a large input, but cannot take it in other units.
 _UNBOUNDED: dict[str, _Formula] = {
-    **dict.fromkeys(("Ceil", "Floor", "Round"), _whole_number),
+    **dict.fromkeys(traits.ROUNDING, _whole_number),
     **{operator: _KERNELS[operator].formula for operator in ("Elu", "Gelu", "HardSwish", "Selu")},
 }
 _WITH_WEIGHTS: dict[str, _Formula] = {
     "BatchNormalization": _batch_norm,
     "PRelu": spell_out_prelu,
+    **dict.fromkeys(traits.NORMS, _norm),
 }
-_WITH_WEIGHTS |= dict.fromkeys(WITH_EPSILON, _norm)
 
 
 def refine(model: ir.Model, context: PassContext, measured: Measurements) -> bool:

@@ -8,8 +8,9 @@ import math
 
 import numpy as np
 
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.expressions import RESHAPES, op_of, operands
+from qairt._graph.expressions import op_of, operands
 from qairt._graph.rules import RuleSet
 from qairt._graph.site import Site
 from qairt._graph.tensor import Tensor
@@ -22,7 +23,7 @@ _TURN = 2 * math.pi
 _LONGEST_STEP = 16
 _PARTS_OF_A_TURN = 32
 _MOST_NODES_BACK = 6
-_REARRANGING = RESHAPES | {"Concat", "Transpose"}
+_REARRANGING = traits.REARRANGING | {"Concat"}
 
 
 @ANGLES.rule("Sin Cos", "whole turns are taken from its angle before fp16 rounds it")

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.homogeneity import SUMS_OF_PRODUCTS
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import peak_of
-from qairt._graph.expressions import MOVES, op_of, operands, with_scalar
+from qairt._graph.expressions import look_behind, op_of, operands, with_scalar
 from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._graph.rules import RuleSet
 from qairt._graph.site import Site
@@ -18,9 +18,9 @@ from qairt._graph.tensor import Tensor
 FUSIONS = RuleSet("prevent-fusions")
 
 # Any of these may turn out to do nothing, and be dropped from between the pair.
-_DROPPABLE = MOVES | {"Cast", "Concat", "Pad"}
+_DROPPABLE = traits.MOVES | {"Cast", "Concat", "Pad"}
 _FOLDED_INTO_WEIGHTS = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
-_FUSED_ACTIVATIONS = {"Clip", "LeakyRelu", "PRelu", "Relu"}
+_FUSED_ACTIVATIONS = traits.CLIPPING | {"LeakyRelu", "PRelu"}
 # In fp16, Sigmoid and Tanh are constant beyond this.
 _FLAT_FROM = 20
 # A depthwise Conv with a wider kernel loses a factor that the compiler takes into it.
@@ -101,7 +101,7 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
     source = x.value
     while (earlier := _step_towards_product(source)) is not None:
         source = earlier
-    return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in SUMS_OF_PRODUCTS else None
+    return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in traits.PRODUCTS else None
 
 
 @FUSIONS.rule(
@@ -112,7 +112,7 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
 def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     if op.quantized or not x.is_float:
         return None
-    source = _look_behind_moves(x.value)
+    source = look_behind(x.value, traits.MOVES)
     # A Conv takes zeros rightly, in the amounts that its own repair leaves.
     is_padding = op.op_type == "Conv" and op_of(source) == "Pad" and not _has_filling(source)
     return op.again(_fence(x), *others) if _is_bordered(source) and not is_padding else None
@@ -128,7 +128,7 @@ def _window_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | 
         return None
     source, first_axis = x.value, 2
     while not _is_cropped(source, first_axis):
-        if op_of(source) not in MOVES | _FUSED_ACTIVATIONS:
+        if op_of(source) not in traits.MOVES | _FUSED_ACTIVATIONS:
             return None
         if op_of(source) == "Transpose":
             first_axis = 1
@@ -154,7 +154,7 @@ def _is_cropped(value: ir.Value, first_axis: int) -> bool:
     fault="the NPU may fill two borders in a row with one value",
 )
 def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
-    source = _look_behind_moves(x.value)
+    source = look_behind(x.value, traits.MOVES)
     if not x.is_float or op.quantized or not _is_bordered(source):
         return None
     is_mixed = _has_filling(source) or _has_filling(op.node.outputs[0])
@@ -175,7 +175,7 @@ def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
         if op_of(source) == "Mul":
             gain *= peak_of(_find_constants(source)[0])
         source = earlier
-    factors = operands(source)[:2] if op_of(source) in SUMS_OF_PRODUCTS else []
+    factors = operands(source)[:2] if op_of(source) in traits.PRODUCTS else []
     weights = [contents for x in factors[::-1] if (contents := constant_of(x)) is not None]
     if not weights:
         return None
@@ -211,12 +211,6 @@ def _step_towards_product(value: ir.Value) -> ir.Value | None:
 def _fence(x: Tensor) -> Tensor:
     """The same numbers, from a node that the compiler neither drops nor fuses."""
     return x.at_least(x)
-
-
-def _look_behind_moves(value: ir.Value) -> ir.Value:
-    while op_of(value) in MOVES:
-        value = operands(value)[0]
-    return value
 
 
 def _find_constants(result: ir.Value) -> list[Array]:

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import operator_of
+from qairt._graph.expressions import op_of
 from qairt._graph.rules import RuleSet
 from qairt._graph.site import Site
 from qairt._graph.tensor import Tensor
@@ -22,8 +23,7 @@ def _from_start(op: Site, indices: Tensor, length: Array | int) -> Tensor:
     """Indices that count from the end, made to count from the start."""
     if (known := indices.constant) is not None:
         return indices.like(known % length) if (known < 0).any() else indices
-    producer = indices.value.producer()
-    if producer is not None and operator_of(producer) in ("ArgMax", "ArgMin", "TopK"):
+    if op_of(indices.value) in traits.RANKING:
         return indices
     return op.where(indices < 0, indices + length, indices)
 

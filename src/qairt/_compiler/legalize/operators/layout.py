@@ -4,14 +4,13 @@ import itertools
 
 import numpy as np
 
+from qairt._core import operator_traits as traits
 from qairt._graph.graphs import operator_of
 from qairt._graph.rules import RuleSet
 from qairt._graph.site import Site
 from qairt._graph.tensor import Tensor
 
 LAYOUT = RuleSet("rewrite-layout")
-
-_ON_IMAGES = ("AveragePool", "Conv", "MaxPool")
 
 
 def padding_of(op: Site, x: Tensor, pads: Tensor, axes: Tensor | None) -> list[tuple[int, int]]:
@@ -98,7 +97,7 @@ def _trailing_pad(
     # The provider may make any axis the innermost, but of an image it is always the channels.
     result = op.node.outputs[0]
     readers = map(operator_of, result.consumers())
-    is_image = not result.is_graph_output() and all(reader in _ON_IMAGES for reader in readers)
+    is_image = not result.is_graph_output() and traits.IMAGE_FILTERS.issuperset(readers)
     if not any(before == 0 < after for before, after in (padding[1:2] if is_image else padding)):
         return None
     return bordered(op, *_cropped(x, padding), fill if fill and fill.size else x.like(0))

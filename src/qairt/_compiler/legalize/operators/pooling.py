@@ -9,7 +9,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.windows import Window, windows_of
 from qairt._core.tensors import Array
-from qairt._graph.graphs import operator_of
+from qairt._graph.expressions import op_of
 from qairt._graph.rules import RuleSet
 from qairt._graph.site import Site
 from qairt._graph.tensor import Tensor
@@ -59,15 +59,13 @@ def _mean(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
 )
 def _average_pool(op: Site, x: Tensor) -> Tensor | None:
     windows = _windows(op, x)
-    producer = x.value.producer()
-    follows_pad = producer is not None and operator_of(producer) == "Pad"
     is_plain = all(w.dilation == 1 and w.before == w.after == w.reach == 0 for w in windows)
     # In floats it is also wrong for some windows that leave gaps, and some without a stride.
     is_sound = all(w.outputs == 1 for w in windows) or (
         any(w.stride > 1 for w in windows)
         and all(w.stride <= w.kernel <= _WIDEST_WINDOW for w in windows)
     )
-    if is_plain and not follows_pad and (is_sound or op.quantized):
+    if is_plain and op_of(x.value) != "Pad" and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
     # The integer kernel pads rightly, as long as the image is no smaller than a window.
     is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)

@@ -2,6 +2,7 @@
 
 from qairt._compiler.legalize.operators.windows import windows_of
 from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
+from qairt._core import operator_traits as traits
 from qairt._graph.encodings import is_symmetric
 from qairt._graph.graphs import operator_of
 from qairt._graph.rounding import (
@@ -94,11 +95,11 @@ def _single_weights(
 )
 def _cropped_image(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     own = find_encoding(x)
-    earlier = list_steps_back(x, TRANSPARENT | {"Clip", "Relu", "Slice", "Split"})
+    earlier = list_steps_back(x, TRANSPARENT | traits.CLIPPING | traits.SLICES)
     source = earlier[-1].inputs[0] if earlier else None
     if not own or not source or find_origin(Tensor(op, source)) not in _FILTERS:
         return None
-    cuts = [node for node in earlier if operator_of(node) in ("Slice", "Split")]
+    cuts = [node for node in earlier if operator_of(node) in traits.SLICES]
     ends = ([Tensor(op, v) for v in (cut.inputs[0], cut.outputs[0]) if v] for cut in cuts)
     if all(whole.shape[2:] == part.shape[2:] for whole, part in ends):
         return None

@@ -7,16 +7,16 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.layout import bordered, padding_of
 from qairt._compiler.legalize.quantized.neighbours import (
-    QUANTIZERS,
     TRANSPARENT,
     find_origin,
     is_output,
     list_readers,
     list_steps_back,
 )
+from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
-from qairt._graph.encodings import ABSORBING, dequantizer_of
+from qairt._graph.encodings import dequantizer_of
 from qairt._graph.graphs import constant_of, operator_of, quantization_of
 from qairt._graph.rounding import find_encoding, find_encodings, requantize, span, store
 from qairt._graph.rules import RuleSet
@@ -25,11 +25,9 @@ from qairt._graph.tensor import Tensor
 
 MOVEMENT = RuleSet("rewrite-quantized")
 
-_CONVERTING = ABSORBING | {"Clip", "Relu"}
-_PICKING = frozenset(
-    {"Expand", "Gather", "Pad", "ReduceMax", "ReduceMin", "Slice", "Split", "Tile"}
-)
-_ON_IMAGES = frozenset({"AveragePool", "Conv", "MaxPool"})
+_CONVERTING = traits.ABSORBING | traits.CLIPPING
+# As measured on the emulator, a Concat does not convert what comes from these.
+_PICKING = traits.REPEATS | traits.SLICES | {"Gather", "Pad", "ReduceMax", "ReduceMin"}
 _LONGEST_SOUND_GATHER = 31
 _SHORT_ROWS = (2, 4, 8, 16)
 
@@ -49,8 +47,10 @@ def _pad(
     if min(map(min, padding)) < 0 or not any(map(any, padding)):
         return None
     # Zeros around an image cost nothing, as the compiler gives them to the layer that follows.
-    readers = set(map(operator_of, list_readers(op.node.outputs[0]))) - QUANTIZERS
-    is_margin = readers and readers <= _ON_IMAGES and not value and not np.any(padding[:2])
+    readers = set(map(operator_of, list_readers(op.node.outputs[0]))) - traits.QUANTIZERS
+    is_margin = (
+        readers and readers <= traits.IMAGE_FILTERS and not value and not np.any(padding[:2])
+    )
     if is_margin and find_origin(x) not in ("Concat", "Pad", "Slice", "Split"):
         return None
     border = np.clip(value, *find_real_range(encodings[1]))
@@ -140,7 +140,9 @@ def _is_only_moved(x: Tensor) -> bool:
     if ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators):
         return True
     origin = find_origin(x)
-    return origin in _PICKING or not (QUANTIZERS.issuperset(operators) or origin in _CONVERTING)
+    return origin in _PICKING or not (
+        traits.QUANTIZERS.issuperset(operators) or origin in _CONVERTING
+    )
 
 
 @MOVEMENT.rule(
@@ -168,5 +170,5 @@ def _border(op: Site, *parts: Tensor) -> Tensor | None:
 
 def _find_rounded_constant(x: Tensor) -> Array | None:
     """The contents of a constant, which may be stored as floats and rounded by the graph."""
-    earlier = list_steps_back(x, QUANTIZERS)
+    earlier = list_steps_back(x, traits.QUANTIZERS)
     return constant_of(earlier[1].inputs[0]) if len(earlier) == 2 else x.constant

@@ -4,12 +4,13 @@ from collections.abc import Set
 
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
+from qairt._graph.expressions import look_behind, op_of
 from qairt._graph.graphs import operator_of
 from qairt._graph.tensor import Tensor
 
-QUANTIZERS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 # The compiler may drop any of these from between two nodes, and then merge the two.
-TRANSPARENT = QUANTIZERS | {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+TRANSPARENT = traits.QUANTIZERS | traits.REARRANGING
 
 
 def list_steps_back(x: Tensor, operators: Set[str]) -> list[ir.Node]:
@@ -23,19 +24,16 @@ def list_steps_back(x: Tensor, operators: Set[str]) -> list[ir.Node]:
 
 def find_origin(x: Tensor) -> str:
     """The operator that computed the values of a tensor; empty for an input of the model."""
-    earlier = list_steps_back(x, TRANSPARENT)
-    value = earlier[-1].inputs[0] if earlier else x.value
-    node = value and value.producer()
-    return operator_of(node) if node else ""
+    return op_of(look_behind(x.value, TRANSPARENT))
 
 
 def list_readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that read a tensor, or what its quantizers make of it."""
     users = value.consumers()
-    quantizers = [user for user in users if operator_of(user) in QUANTIZERS]
+    quantizers = [user for user in users if operator_of(user) in traits.QUANTIZERS]
     return [*users, *(each for user in quantizers for each in list_readers(user.outputs[0]))]
 
 
 def is_output(value: ir.Value) -> bool:
-    quantizers = (user for user in list_readers(value) if operator_of(user) in QUANTIZERS)
+    quantizers = (user for user in list_readers(value) if operator_of(user) in traits.QUANTIZERS)
     return any(user.outputs[0].is_graph_output() for user in quantizers)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qairt._compiler.legalize.operators.reductions import as_reduced, reduced_axes
+from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._graph.rounding import (
     MOST_SCALE_RATIO,
@@ -159,7 +160,7 @@ def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
 
 
 @RANGES.rule(
-    "Equal Greater GreaterOrEqual Less LessOrEqual",
+    " ".join(traits.COMPARISONS),
     "compared in 16 bits",
     fault="the NPU compares 8-bit operands in the steps of the coarser one",
 )
