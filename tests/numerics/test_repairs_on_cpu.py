@@ -6,16 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qairt._compiler.legalize.numeric import (
-    AFTER_DECOMPOSITION,
-    BEFORE_DECOMPOSITION,
-    BEFORE_QUANTIZATION,
-)
+from qairt._compiler.legalize.registry import STAGES
+from qairt._quantization.prepare import BEFORE_QUANTIZATION
 from tests.numerics import cases
 from tests.numerics.cases import LOWEST, X, case, op_types, rewritten
 from tests.support.graphs import normal, on_cpu, sqnr_db
 
-ALL = (*BEFORE_DECOMPOSITION, *AFTER_DECOMPOSITION)
+ALL = (*STAGES["fuse"].passes, *STAGES["rescale"].passes)
 FIRES = {
     "fuse-gelu": cases.GELUS,
     "fuse-norms": cases.NORMS,

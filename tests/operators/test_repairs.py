@@ -1,9 +1,7 @@
 import pytest
 
 import qairt
-from qairt._compiler.legalize import numeric
-from qairt._compiler.legalize.quantized import QUANTIZED
-from qairt._compiler.legalize.registry import repair_names
+from qairt._compiler.legalize.registry import STAGES, repair_names
 from qairt._core.errors import CompileError
 from tests.operators.building import assert_agrees, evaluate, repaired
 from tests.operators.cases import CASES
@@ -43,7 +41,8 @@ def test_it_is_right_on_the_npu_and_not_without_repairs(case):
 
 
 def test_every_operator_repair_has_cases():
-    others = {step.name for step in numeric.BEFORE_DECOMPOSITION + numeric.AFTER_DECOMPOSITION}
-    others |= {rules.name for rules in QUANTIZED}  # See tests/quantization/test_npu_faults.py.
+    # The others have theirs in tests/numerics and tests/quantization/test_npu_faults.py.
+    others = {step.name for stage in ("fuse", "rescale") for step in STAGES[stage].passes}
+    others |= {"fit-quantized-ranges", "rewrite-quantized"}
     tested = {case.repair for case in CASES.values()}
     assert set(repair_names()) - others == tested

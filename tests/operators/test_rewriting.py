@@ -92,6 +92,18 @@ def test_nodes_that_the_npu_runs_well_are_left_alone():
     assert not context.applied
 
 
+@pytest.mark.parametrize(
+    "body", ["y = Neg(x)", "y = ArgMax<axis=2>(x)", "a = ArgMax<axis=1>(x)  y = Add(a, a)"]
+)
+def test_narrowing_and_merging_axes_do_not_undo_each_other(body):
+    inputs = {"x": np.random.default_rng(0).permutation(96).reshape(2, 2, 3, 2, 2, 2)}
+    source = model_of(body, inputs)
+    assert len(repaired(source)[0].graph) < 20
+    with qairt.convert(source) as model:
+        result = model(inputs, backend="HTP", verify="off")
+    assert_agrees(dict(result), on_cpu(source, inputs), 0)
+
+
 def test_rewritten_layers_keep_their_names_types_and_shapes_for_debugging():
     inputs = {"x": ints([1, -2], [3, 4]).reshape(1, 2, 1, 1, 1, 2)}
     source = model_of("n = Neg(x)  f = Cast<to=1>(n)  e = Erf(f)  y = Relu(e)", inputs)

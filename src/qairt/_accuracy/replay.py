@@ -9,11 +9,12 @@ import onnx_ir as ir
 from qairt._accuracy.defects import KEEPS_ELEMENTS, KEEPS_SCALE
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
-from qairt._graph.editing import Writer, replace
+from qairt._graph.builder import Tensor
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.expressions import look_behind, op_of, operands
 from qairt._graph.graphs import (
     constant_of,
+    find_nodes,
     fixed_shape_of,
     name_of,
     operator_of,
@@ -21,6 +22,7 @@ from qairt._graph.graphs import (
     tidy,
 )
 from qairt._graph.passes import PassContext
+from qairt._graph.site import Site
 
 
 def replay(
@@ -96,15 +98,11 @@ def remove_rounding(model: ir.Model, _: PassContext) -> None:
 
     The ranges stay because quantizers let them stand in for a Relu or a Clip.
     """
-    for node in list(model.graph):
-        result = node.outputs[0]
-        stored = node.inputs[0] if operator_of(node) == "DequantizeLinear" else None
-        encoding = quantization_of(stored.producer(), "QuantizeLinear") if stored else None
-        if stored and encoding and encoding == quantization_of(node, "DequantizeLinear"):
-            (low, high), writer = find_real_range(encoding), Writer(node)
-            real = operands(stored)[0]
-            if writer.opset < 11:
-                replace(result, writer.add("Clip", real, min=low, max=high))
-            else:
-                replace(result, writer.add("Clip", real, low, high))
+    for node in find_nodes(model, "DequantizeLinear"):
+        stored = operands(node.outputs[0])[0]
+        encoding = quantization_of(stored.producer(), "QuantizeLinear")
+        if encoding and encoding == quantization_of(node, "DequantizeLinear"):
+            op, (low, high) = Site(model, node), find_real_range(encoding)
+            x = Tensor(op, operands(stored)[0])
+            op.replace([x.clip(low, high) if op.opset >= 11 else op("Clip", x, min=low, max=high)])
     tidy(model)

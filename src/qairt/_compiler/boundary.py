@@ -10,6 +10,7 @@ from qairt._core.errors import ArgumentError, suggest
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 from qairt._formats.manifest import Binding
+from qairt._graph.builder import build_on
 from qairt._graph.expressions import look_behind, op_of, operands
 from qairt._graph.graphs import (
     TensorNotes,
@@ -174,16 +175,17 @@ def bind(
         if not tensor.is_fixed and shape is not None and len(tensor.shape or shape) == len(shape):
             tensor = replace(tensor, shape=shape)
         if host_constants and value.is_graph_input():
-            value = _copied(graph, value)
+            value = _copied(model, value)
         outputs.append(Binding(tensor, name_of(value)))
     return inputs, outputs
 
 
-def _copied(graph: ir.Graph, value: ir.Value) -> ir.Value:
+def _copied(model: ir.Model, value: ir.Value) -> ir.Value:
     """In QNN, a tensor cannot be both an input and an output."""
-    copy = ir.Value(name=f"{value.name}/copy", type=value.type, shape=value.shape)
-    graph.append(ir.node("Identity", [value], outputs=[copy], name=f"{value.name}/Identity"))
-    graph.outputs[graph.outputs.index(value)] = copy
+    x = build_on(model, value)
+    copy = x.builder("Identity", x).insert()
+    copy.name = f"{value.name}/copy"
+    model.graph.outputs[model.graph.outputs.index(value)] = copy
     return copy
 
 

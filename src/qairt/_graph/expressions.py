@@ -126,10 +126,6 @@ def _sizes(value: ir.Value) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in value.shape or ()]
 
 
-def can_reshape_to(value: ir.Value) -> bool:
-    return value.shape is not None and _sizes(value).count(None) <= 1
-
-
 def reduction_of(value: ir.Value) -> Reduction | None:
     """What the Reduce node behind `value` reduces, if that is two or more floats at a time."""
     node, (data, *given) = value.producer(), operands(value)

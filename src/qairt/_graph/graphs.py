@@ -55,6 +55,15 @@ def operator_of(node: ir.Node) -> str:
     return node.op_type if is_standard else f"{node.domain}:{node.op_type}"
 
 
+def find_nodes(model: ir.Model, *operators: str) -> list[ir.Node]:
+    return [node for node in model.graph if operator_of(node) in operators]
+
+
+def get_input(node: ir.Node, index: int) -> ir.Value | None:
+    """One of a node's inputs; None if the node leaves it out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
 def constant_of(value: ir.Value | None) -> Array | None:
     """The value's contents, if they are known before the graph runs."""
     if value is None or value.is_graph_input():
@@ -67,7 +76,7 @@ def is_random(node: ir.Node) -> bool:
     """Whether the node may give other numbers on each run."""
     if operator_of(node) != "Dropout":
         return operator_of(node) in traits.RANDOM
-    ratio, training = (*node.inputs[1:], None, None)[:2]
+    ratio, training = get_input(node, 1), get_input(node, 2)
     settings = map(constant_of, (ratio, training))
     return training is not None and all(each is None or each.any() for each in settings)
 
@@ -90,7 +99,7 @@ def quantization_of(node: ir.Node | None, op_type: str) -> Quantization | None:
     if node is None or operator_of(node) != op_type:
         return None
     stored = node.outputs[0] if op_type == "QuantizeLinear" else node.inputs[0]
-    zero_point = node.inputs[2] if len(node.inputs) > 2 else None
+    zero_point = get_input(node, 2)
     scale = constant_of(node.inputs[1])
     zero = np.zeros(()) if zero_point is None else constant_of(zero_point)
     dtype = (zero_point and zero_point.dtype) or (stored and stored.dtype)
@@ -123,6 +132,13 @@ def skeleton_of(graph: Iterable[ir.Node]) -> Iterator[Node]:
                 yield from skeleton_of(attribute.as_graph())
                 inputs += map(name_of, attribute.as_graph().outputs)
         yield Node(name_of(node), node.op_type, tuple(inputs), tuple(map(name_of, node.outputs)))
+
+
+def replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    """Put `new` wherever `old` is among the graph's outputs. The nodes that read `old` still do."""
+    for position, output in enumerate(graph.outputs):
+        if output is old:
+            graph.outputs[position] = new
 
 
 def tidy(model: ir.Model) -> None:

@@ -7,9 +7,9 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from qairt._core import operator_traits as traits
+from qairt._graph.builder import Tensor
 from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
 from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
 
 # What a loop does with its counter to decide whether it goes on.
 _ON_COUNTERS = traits.COMPARISONS | traits.LOGICAL | {"Add", "Cast"}

@@ -6,12 +6,12 @@ A pass changes the model in place and keeps these rules:
   else gets a new name, and `context.renamed` records how it relates to the source's.
 - Graph inputs and outputs keep their names and their order of elements. A repair may change their
   dtype or shape: the host casts, with a range check, and reshapes.
-- New nodes are named `<replaced node>/<anything>`, and new values get a type and a shape.
+- New nodes come from a `Builder`, which names them after their anchor and infers their shapes.
+- It returns whether it modified the graph, which is then tidied: sorted, and rid of dead nodes.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -20,6 +20,7 @@ from qairt._core.errors import CompileError, QairtError
 from qairt._core.findings import AppliedRepair, InputLimit, Rejection
 from qairt._core.source_map import TensorOrigin
 from qairt._core.tensors import Array
+from qairt._graph.graphs import tidy
 
 
 @dataclass
@@ -29,6 +30,8 @@ class PassContext:
     chip: Chip | None = None
     samples: Sequence[Mapping[str, Array]] = ()
     """Typical inputs of the graph that the first pass receives; may be empty."""
+    pinned: Collection[str] = ()
+    """Tensors that have encodings from a file, so that their values must stay what they are."""
     applied: list[AppliedRepair] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     renamed: dict[str, TensorOrigin] = field(default_factory=dict)
@@ -44,16 +47,25 @@ class PassContext:
         self.rejected.append(Rejection(node.name or "", node.op_type, reason, remedy))
 
 
-class Pass(NamedTuple):
+@dataclass(eq=False)
+class Pass:
+    """A named change to a model. `apply` returns whether it modified the graph."""
+
     name: str
-    apply: Callable[[ir.Model, PassContext], None]
+    apply: Callable[[ir.Model, PassContext], bool]
+    is_repair: bool = True
+    """Whether `repairs` lists it and can leave it out."""
 
 
-def run_passes(model: ir.Model, passes: Iterable[Pass], context: PassContext) -> None:
+def run_passes(model: ir.Model, passes: Iterable[Pass], context: PassContext) -> bool:
+    """Run each pass once, and return whether any modified the graph."""
+    modified = False
     for step in passes:
         context.current_pass = step.name
         try:
-            step.apply(model, context)
+            if step.apply(model, context):
+                tidy(model)
+                modified = True
         except (QairtError, MemoryError):
             raise
         except Exception as error:
@@ -62,3 +74,4 @@ def run_passes(model: ir.Model, passes: Iterable[Pass], context: PassContext) ->
                 "the model with `onnx.checker`; if it is valid, this is a bug in open-qairt, and "
                 "`repairs` can name the passes to run without this one."
             ) from error
+    return modified

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array, Quantization
+from qairt._graph.builder import Builder, Tensor
 from qairt._graph.encodings import dequantizer_of, find_quantizer_after
 from qairt._graph.graphs import MICROSOFT, quantization_of
 from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
 
 WITHIN_FP16 = 6e4
 """Some integer kernels compute in fp16, and hold no larger magnitude."""
@@ -62,15 +62,15 @@ def span(low: float, high: float, dtype: np.dtype[Any]) -> Quantization:
 
 def quantize(x: Tensor, encoding: Quantization) -> Tensor:
     """The integers that stand for the result of a new node."""
-    return _add_quantizer(x.site, "QuantizeLinear", x, encoding)
+    return _add_quantizer(x.builder, "QuantizeLinear", x, encoding)
 
 
 def round_to(x: Tensor, encoding: Quantization) -> Tensor:
     """The result of a new node, quantized and dequantized."""
-    return _add_quantizer(x.site, "DequantizeLinear", quantize(x, encoding), encoding)
+    return _add_quantizer(x.builder, "DequantizeLinear", quantize(x, encoding), encoding)
 
 
-def store(op: Site, values: ArrayLike, encoding: Quantization) -> Tensor:
+def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
     """A constant in an encoding. Values beyond its range saturate, and NaN becomes zero."""
     limits = np.iinfo(encoding.dtype)
     steps = np.rint(np.nan_to_num(np.asarray(values, np.float64) / encoding.scale))
@@ -84,14 +84,14 @@ def multiply(x: Tensor, factor: float) -> Tensor:
     assert encoding is not None
     # The 16-bit kernel loses precision unless the factor takes the highest level.
     step = factor / np.iinfo(encoding.dtype).max
-    return x.site("Mul", x, store(x.site, factor, Quantization(step, 0, encoding.dtype)))
+    return x.builder("Mul", x, store(x.builder, factor, Quantization(step, 0, encoding.dtype)))
 
 
 def copy(x: Tensor) -> Tensor:
     """A quantized tensor, through a node that no optimizer drops. It has yet to be rounded."""
     encoding = find_encoding(x)
     assert encoding is not None
-    return x + store(x.site, 0, encoding)
+    return x + store(x.builder, 0, encoding)
 
 
 def widen(encoding: Quantization) -> Quantization:
@@ -105,7 +105,7 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
     if own is None or own == encoding:
         return x
     if (contents := x.constant) is not None:
-        return store(x.site, contents, encoding)
+        return store(x.builder, contents, encoding)
     # ONNX Runtime would merge two pairs of quantizers of one type that nothing separates.
     return round_to(copy(x) if own.dtype == encoding.dtype else x, encoding)
 
@@ -126,10 +126,10 @@ def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
         index = quantize(steps, counting).cast(np.int32)
     else:
         index = round_to(steps, counting).cast(np.int32) - lowest
-    return store(x.site, table, result).take(index)
+    return store(x.builder, table, result).take(index)
 
 
-def _add_quantizer(op: Site, op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
+def _add_quantizer(op: Builder, op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
     is_standard = op.opset >= _FIRST_OPSET_WITH_16_BITS or count_bits(encoding) == 8
     scale = op.constant(encoding.scale, np.float32)
     zero_point = op.constant(-encoding.offset, encoding.dtype)

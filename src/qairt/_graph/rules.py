@@ -1,26 +1,29 @@
-"""A repair made of rules, each of which replaces one kind of node.
+"""Passes made of rules, each of which replaces one kind of node.
 
-A rule is a function of a `Site` and the node's inputs. It returns the node's new outputs, or None
-to leave it alone, or raises `UnrepairableError`. Other rules may rewrite the nodes it adds.
+A rule is a function of a `Site` and the node's inputs, with None for those that the node leaves
+out. It returns the node's new outputs, or None to leave it alone, or raises `UnrepairableError`.
+Other rules may rewrite the nodes that it adds.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import onnx
 import onnx_ir as ir
 
+from qairt._graph.builder import Tensor
 from qairt._graph.graphs import fixed_shape_of
+from qairt._graph.inference import NoMatchError, infer_outputs
 from qairt._graph.passes import Pass, PassContext
-from qairt._graph.site import Site, UnrepairableError, infer_outputs
-from qairt._graph.tensor import OpenShapeError, Tensor
+from qairt._graph.site import ADDED_BY, Site, UnrepairableError
+
+__all__ = ["ANY_OPERATOR", "RuleSet", "Site", "Tensor", "UnrepairableError"]
 
 # Rules write operators as this opset and later ones define them.
 OLDEST_OPSET = 13
 ANY_OPERATOR = "*"
-# On a node: the names of the repairs that led to it.
-ADDED_BY = "qairt.added_by"
 # On a node: how to turn on a repair that would rewrite it, should the provider reject it.
 REMEDY = "qairt.remedy"
 # On a node: the rules that wrote it in place of its own operator, and so must not see it again.
@@ -33,36 +36,48 @@ _R = TypeVar("_R", bound=Rewrite)
 
 
 class _Rule(NamedTuple):
+    """A rewrite, with what `RuleSet.rule` was told of it."""
+
     rewrite: Rewrite
+    arity: int
+    when: Callable[[Site], bool] | None
     description: str
     fault: str
 
 
-class RuleSet:
+class RuleSet(Pass):
+    """A pass that offers each node to the rules for its operator, until one of them applies."""
+
     def __init__(self, name: str) -> None:
-        self.name = name
+        super().__init__(name, self._apply)
         self._rules: dict[str, tuple[_Rule, ...]] = {}
 
-    def rule(self, operators: str, description: str, *, fault: str = "") -> Callable[[_R], _R]:
+    def rule(
+        self,
+        operators: str,
+        description: str,
+        fault: str = "",
+        when: Callable[[Site], bool] | None = None,
+    ) -> Callable[[_R], _R]:
         """Register a rule for space-separated operators, such as `Erf com.microsoft:BiasGelu`.
 
         `fault` says what goes wrong if the provider is given a node that the rule would rewrite.
         Such a node is refused when the repair is off. There is no fault to name if the provider
         rejects the node itself, or errs only on rare values, which verification catches.
+        `when` is a condition that several rules share.
         """
 
         def register(rewrite: _R) -> _R:
+            arity = len(inspect.getfullargspec(rewrite).args) - 1
+            rule = _Rule(rewrite, arity, when, description, fault)
             for operator in operators.split():
-                earlier = self._rules.get(operator, ())
-                self._rules[operator] = (*earlier, _Rule(rewrite, description, fault))
+                self._rules[operator] = (*self._rules.get(operator, ()), rule)
             return rewrite
 
         return register
 
-    def as_pass(self) -> Pass:
-        return Pass(self.name, self.apply)
-
-    def apply(self, model: ir.Model, context: PassContext) -> None:
+    def _apply(self, model: ir.Model, context: PassContext) -> bool:
+        modified = False
         # The iteration also reaches the nodes that a replacement inserts.
         for node in model.graph:
             if _SHAPED not in node.meta:
@@ -72,11 +87,13 @@ class RuleSet:
                 try:
                     results = _attempt(rule, site)
                 except UnrepairableError:
-                    continue  # A later round may fold what is missing; `refuse` has the last word.
+                    continue  # A later round may fold what is missing; `find_fault` is asked last.
                 if results is not None:
                     self._record(site, rule, context)
                     site.replace(results)
+                    modified = True
                     break
+        return modified
 
     def _record(self, site: Site, rule: _Rule, context: PassContext) -> None:
         node = site.node
@@ -88,7 +105,7 @@ class RuleSet:
             if added.op_type == node.op_type:
                 added.meta[_SETTLED] = {rule, *node.meta.get(_SETTLED, ())}
 
-    def objection(self, model: ir.Model, node: ir.Node) -> UnrepairableError | None:
+    def find_fault(self, model: ir.Model, node: ir.Node) -> UnrepairableError | None:
         """Why a node that is still there after the repairs must not reach the provider."""
         for rule in self._rules_for(node):
             site = Site(model, node)
@@ -116,8 +133,9 @@ class RuleSet:
 def _attempt(rule: _Rule, site: Site) -> Sequence[Tensor | None] | None:
     results = None
     try:
-        results = rule.rewrite(site, *site.inputs)
-    except OpenShapeError:
+        if rule.when is None or rule.when(site):
+            results = rule.rewrite(site, *site.inputs, *[None] * (rule.arity - len(site.inputs)))
+    except NoMatchError:
         return None
     finally:
         if results is None:

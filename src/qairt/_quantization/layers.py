@@ -9,7 +9,10 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._formats.encodings import GivenEncodings
 from qairt._graph.graphs import constant_of, name_of
-from qairt._quantization.prepare import ORIGINAL_NAME
+from qairt._graph.weights import find_output_axis
+
+ORIGINAL_NAME = "qairt.original_name"
+"""The key in `Value.meta` under which a rearranged weight keeps the name it has in the source."""
 
 # These only move or pick values, so their output keeps the encoding of their first input.
 _MOVERS = traits.SELECTING | {"TopK"}
@@ -182,18 +185,9 @@ def upper_limit(node: ir.Node) -> float | None:
 
 def _constant(node: ir.Node, index: int, value: ir.Value) -> Constant:
     rank = len(value.shape or ())
-    if index == 1 and node.op_type == "Conv":
-        return Constant(index, value, "weight", 0)
-    if index == 1 and node.op_type == "ConvTranspose":
-        # With groups, no axis of the weight has an index for each output channel.
-        is_grouped = node.attributes.get_int("group", 1) != 1
-        return Constant(index, value, "weight", None if is_grouped else 1)
-    if index == 1 and node.op_type == "Gemm":
-        return Constant(index, value, "weight", 0 if node.attributes.get_int("transB", 0) else 1)
-    if index == 1 and node.op_type == "MatMul":
-        return Constant(index, value, "weight", 1 if rank == 2 else None)
-    if index == 1 and node.op_type in NORMS:
-        return Constant(index, value, "weight")
+    if index == 1 and node.op_type in traits.PRODUCTS | NORMS:
+        is_matrix = node.op_type == "MatMul" and rank == 2
+        return Constant(index, value, "weight", 1 if is_matrix else find_output_axis(node))
     if index == 2 and node.op_type in _WITH_BIAS and (rank == 1 or node.op_type in NORMS):
         return Constant(index, value, "bias")
     return Constant(index, value, "operand")

@@ -6,33 +6,21 @@ import onnx_ir as ir
 
 from qairt._graph.graphs import constant_of
 from qairt._graph.passes import Pass
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 
 def arrange_products(pinned: Collection[str]) -> Pass:
     """The pass. It spares a node with a `pinned` tensor, as new tensors would lack encodings."""
-    rules = RuleSet("arrange-products")
 
     def is_free(op: Site) -> bool:
-        tensors = [x for x in (*op.inputs, *op.outputs) if x]
-        has_ranks = all(x.value.shape is not None for x in tensors)
-        return has_ranks and all(_is_float(x) and x.value.name not in pinned for x in tensors)
+        values = [x.value for x in (*op.inputs, *op.outputs) if x]
+        is_described = all(v.shape is not None and v.dtype == ir.DataType.FLOAT for v in values)
+        return is_described and all(value.name not in pinned for value in values)
 
-    @rules.rule("MatMul", "transposed, so that its constant is the weight")
-    def matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-        return _swap_matmul(op, a, b) if is_free(op) else None
-
-    @rules.rule("Gemm", "split, so that its constant is the weight and its bias a vector")
-    def gemm(op: Site, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor | None:
-        return _split_gemm(op, a, b, c) if is_free(op) else None
-
-    return rules.as_pass()
-
-
-def _is_float(x: Tensor) -> bool:
-    return x.value.dtype == ir.DataType.FLOAT
+    rules, purpose = RuleSet("arrange-products"), "so that its constant is the weight"
+    rules.rule("MatMul", f"transposed, {purpose}", when=is_free)(_swap_matmul)
+    rules.rule("Gemm", f"split, {purpose} and its bias a vector", when=is_free)(_split_gemm)
+    return rules
 
 
 def _count_axes(x: Tensor) -> int:
@@ -42,12 +30,7 @@ def _count_axes(x: Tensor) -> int:
 
 def _swap_last_axes(x: Tensor) -> Tensor:
     rank = _count_axes(x)
-    if rank < 2:
-        return x
-    order = [*range(rank - 2), rank - 1, rank - 2]
-    if (contents := constant_of(x.value)) is not None:
-        return x.like(contents.transpose(order))
-    return x.site("Transpose", x, perm=order)
+    return x if rank < 2 else x.permute([*range(rank - 2), rank - 1, rank - 2])
 
 
 def _swap_matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:

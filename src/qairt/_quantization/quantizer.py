@@ -16,7 +16,7 @@ from qairt._quantization.exactness import keep_exact, list_tested_signals
 from qairt._quantization.graph_plan import plan_graph
 from qairt._quantization.layers import Network
 from qairt._quantization.plan import Planner, Widths
-from qairt._quantization.prepare import prepare
+from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
 from qairt._quantization.report import float_nodes, tensor_entries, usual_precision, widened_entries
@@ -40,7 +40,8 @@ def quantize(
         first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
         # Of a stream, only the first sample is sure to have the state.
         context.samples = [first[0] | inputs for inputs in first]
-    prepare(model, context, given)
+    context.pinned = given
+    normalize_graph(model, context)
     network = Network(model, given)
     if not network.signals:
         raise UnsupportedError(

@@ -45,7 +45,7 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
     resized = before != [value.shape for value in graph.inputs]
     shapes.freeze_inputs(model, options.constants)
     require_within_limits(model, origin)
-    run_passes(model, [Pass("simplify", lambda graph, _: _simplify(graph))], PassContext())
+    run_passes(model, [Pass("simplify", _simplify)], PassContext())
     if resized:
         shapes.require_consistent(model)
     for value in graph.outputs:
@@ -55,18 +55,19 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
 
     outputs = {name_of(value): value for value in graph.outputs}
     for value, request in inputs:
-        tensor_forms.adapt_input(graph, value, request)
+        tensor_forms.adapt_input(model, value, request)
     for request in options.outputs:
-        tensor_forms.adapt_output(graph, outputs[request.name], request)
+        tensor_forms.adapt_output(model, outputs[request.name], request)
     if options.inputs or options.outputs:
         tidy(model)
     _take_notes(model, options)
 
 
-def _simplify(model: ir.Model) -> None:
+def _simplify(model: ir.Model, _: PassContext) -> bool:
     simplify(model)
     if any(value.type is None or value.shape is None for value in model.graph.outputs):
         infer_shapes(model)
+    return True
 
 
 def _take_notes(model: ir.Model, options: ConvertOptions) -> None:

@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.request import TensorRequest
 from qairt._core.errors import ArgumentError
-from qairt._graph.graphs import name_of, operator_of, spec_of
+from qairt._graph.builder import build_on
+from qairt._graph.graphs import operator_of, replace_output, spec_of
 
 _CHANNELS_FIRST = {3: "NCF", 4: "NCHW", 5: "NCDHW"}
 _NEED_CHANNELS_FIRST = frozenset(
@@ -73,57 +73,25 @@ def axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
     return [layout.index(axis) for axis in own]
 
 
-def adapt_input(graph: ir.Graph, value: ir.Value, request: TensorRequest) -> None:
-    order, dtype = axis_order(value, request.layout), _other_dtype(value, request.dtype)
-    if order is None and dtype is None:
-        return
-    shape = value.shape
-    if order and shape is not None:
-        shape = ir.Shape([shape[order.index(axis)] for axis in range(len(order))])
-    outer = ir.Value(
-        name=value.name, shape=shape, type=ir.TensorType(dtype) if dtype else value.type
-    )
-    nodes = _adapters(outer, order, dtype and value.dtype, f"{value.name}/input")
-    inner = nodes[-1].outputs[0]
-    inner.shape, inner.type = value.shape, value.type
-    if value.is_graph_output():
-        # An output that is this very tensor shares its name, and so its form.
-        graph.outputs[graph.outputs.index(value)] = outer
-    value.replace_all_uses_with(inner, replace_graph_outputs=True)
-    graph.inputs[graph.inputs.index(value)] = outer
-    graph.extend(nodes)
+def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> None:
+    """Give an input the form that was asked for, and the nodes that read it their own."""
+    order, own = axis_order(value, request.layout), spec_of(value).dtype
+    if request.dtype is not None:
+        value.type = ir.TensorType(ir.DataType.from_numpy(request.dtype))
+    if order and value.shape is not None:
+        value.shape = ir.Shape([value.shape[order.index(axis)] for axis in range(len(order))])
+    inner = build_on(model, value).cast(own).permute(order or ())
+    if inner.value is not value:
+        inner.interpose(value)
 
 
-def adapt_output(graph: ir.Graph, value: ir.Value, request: TensorRequest) -> None:
-    order, dtype = axis_order(value, request.layout), _other_dtype(value, request.dtype)
-    if order is None and dtype is None:
-        return
-    back = order and [order.index(axis) for axis in range(len(order))]
-    name, value.name = name_of(value), f"{value.name}/computed"
-    nodes = _adapters(value, back, dtype, f"{name}/output")
-    outer = nodes[-1].outputs[0]
-    outer.name, outer.type = name, ir.TensorType(dtype) if dtype else value.type
-    if value.shape is not None:
-        outer.shape = ir.Shape([value.shape[axis] for axis in back or range(len(value.shape))])
-    graph.extend(nodes)
-    graph.outputs[graph.outputs.index(value)] = outer
-
-
-def _other_dtype(value: ir.Value, wanted: np.dtype[Any] | None) -> ir.DataType | None:
-    if wanted is None or wanted == spec_of(value).dtype:
-        return None
-    return ir.DataType.from_numpy(wanted)
-
-
-def _adapters(
-    value: ir.Value, order: list[int] | None, dtype: ir.DataType | None, prefix: str
-) -> list[ir.Node]:
-    steps: list[tuple[str, dict[str, Any]]] = [("Cast", {"to": int(dtype)})] if dtype else []
-    if order:
-        steps.append(("Transpose", {"perm": order}))
-    nodes = []
-    for op_type, attributes in steps:
-        nodes.append(ir.node(op_type, [value], attributes, name=f"{prefix}/{op_type}"))
-        value = nodes[-1].outputs[0]
-        value.name = f"{prefix}/{op_type}.out"
-    return nodes
+def adapt_output(model: ir.Model, value: ir.Value, request: TensorRequest) -> None:
+    """Give an output the form that was asked for."""
+    order, outer = axis_order(value, request.layout) or [], build_on(model, value)
+    if request.dtype is not None and request.dtype != spec_of(value).dtype:
+        outer = outer.cast(request.dtype)
+    outer = outer.permute(np.argsort(order).tolist())
+    if outer.value is not value:
+        replace_output(model.graph, value, outer.insert())
+        name, value.name = value.name, f"{value.name}/computed"
+        outer.value.name = name

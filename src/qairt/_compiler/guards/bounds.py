@@ -11,6 +11,7 @@ from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
 from qairt._graph.expressions import op_of, operands, scalar_of
 from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
+from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
     **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0, 1)),
@@ -84,8 +85,9 @@ def _describe(node: ir.Node) -> list[_Step]:
     if op in traits.PRODUCTS:
         return _describe_product(node, given)
     match op:
-        case "BatchNormalization":
-            return _describe_batch_norm(node, given)
+        case "BatchNormalization" if affine := find_affine(node, np.float64):
+            gain, shift = map(_find_extremes, affine)
+            return [("scale", data, gain), ("shift", [], shift)]
         case "Relu":
             return [("within", [], (0, 0)), ("max", data, ())]
         case "Clip":
@@ -170,17 +172,6 @@ def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
         return None
     reach = math.sqrt(length) * np.linalg.norm(by_output * gain.astype(np.float32), axis=-1)
     return float((reach + np.abs(by_output @ shift.astype(np.float32))).max())
-
-
-def _describe_batch_norm(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
-    data, *parameters = given
-    arrays = [array.astype(float) for array in map(constant_of, parameters) if array is not None]
-    if len(arrays) != 4:
-        return []
-    scale, bias, mean, variance = arrays
-    gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-    shift = bias - mean * gain
-    return [("scale", [data], _find_extremes(gain)), ("shift", [], _find_extremes(shift))]
 
 
 def _arrange_by_output(node: ir.Node, weights: Array) -> Array:

@@ -15,10 +15,11 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, sqnr_db
 from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
-from qairt._graph.editing import Writer
+from qairt._graph.builder import Tensor, build_on
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
-from qairt._graph.expressions import is_float
-from qairt._graph.graphs import fixed_shape_of, is_random, name_of, operator_of
+from qairt._graph.expressions import is_float, operands
+from qairt._graph.graphs import find_nodes, fixed_shape_of, is_random, name_of, operator_of, tidy
+from qairt._graph.site import Site
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
 _LOWEST, _HIGHEST, _RESOLUTION = -14.0, 18.0, 1 / 32
@@ -59,39 +60,18 @@ def _can_probe(node: ir.Node) -> bool:
 
 
 def _saturate(model: ir.Model) -> ir.Model:
+    """A copy whose floats end where fp16 does, and whose large divisors give zero."""
     model = model.clone()
-    for node in list(model.graph):
-        if operator_of(node) in traits.DIVIDING and is_float(node.outputs[0]):
-            _flush_small_quotients(node)
-    first = model.graph[0]
-    start = ir.node("Constant", [], {"value_float": 0.0}, name="start of saturation")
-    model.graph.insert_before(first, start)
-    start.outputs[0].name = start.name
+    for node in find_nodes(model, *traits.DIVIDING):
+        if is_float(node.outputs[0]):
+            op = Site(model, node)
+            divisor = Tensor(op, operands(node.outputs[0])[-1])
+            op.replace([op.where(abs(divisor) > LARGEST_DIVISOR, 0, op.again(*op.inputs))])
     for value in [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]:
         if is_float(value):
-            uses, is_output = value.uses(), value.is_graph_output() and not value.is_graph_input()
-            writer = Writer(value.producer() or start, value.dtype)
-            clipped = writer.add("Clip", value, -FP16_MAX, FP16_MAX)
-            clipped.name = f"{value.name}/saturated"
-            for user, index in uses:
-                user.replace_input_with(index, clipped)
-            while is_output and value in model.graph.outputs:
-                model.graph.outputs[model.graph.outputs.index(value)] = clipped
-    ir.passes.common.NameFixPass()(model)
+            build_on(model, value).clip(-FP16_MAX, FP16_MAX).interpose(value)
+    tidy(model)
     return model
-
-
-def _flush_small_quotients(node: ir.Node) -> None:
-    quotient, divisor = node.outputs[0], node.inputs[-1]
-    uses, writer = quotient.uses(), Writer(node)
-    too_large = writer.add("Greater", writer.add("Abs", divisor), LARGEST_DIVISOR)
-    too_large.dtype = ir.DataType.BOOL
-    flushed = writer.add("Where", too_large, 0.0, quotient, shape=quotient.shape)
-    for user, index in uses:
-        user.replace_input_with(index, flushed)
-    outputs = node.graph.outputs if isinstance(node.graph, ir.Graph) else []
-    while quotient in outputs:
-        outputs[outputs.index(quotient)] = flushed
 
 
 def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[str, Array]:

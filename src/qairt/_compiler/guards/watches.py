@@ -24,7 +24,7 @@ from qairt._core.range_proof import (
     narrow,
 )
 from qairt._formats.manifest import Binding
-from qairt._graph.editing import Writer
+from qairt._graph.builder import Builder, Tensor
 from qairt._graph.expressions import (
     as_multiple,
     is_float,
@@ -35,8 +35,8 @@ from qairt._graph.expressions import (
     scalar_of,
 )
 from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of, spec_of, tidy
-from qairt._graph.passes import PassContext
-from qairt._quantization.prepare import fold_batch_norms
+from qairt._graph.passes import PassContext, run_passes
+from qairt._graph.weights import FOLD_BATCH_NORMS
 
 _TYPICAL: Interval = (-16.0, 16.0)
 # From here fp16 rounds an angle by a sixtieth of a radian.
@@ -49,7 +49,7 @@ _MAGNIFYING = traits.DIVIDING | {"Log", "Sign", "LpNormalization"}
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
     """The proof, and the binding of the new output if there is one."""
     # ONNX Runtime folds these too, unless a watch is in between.
-    fold_batch_norms(model, PassContext(), pinned=())
+    run_passes(model, [FOLD_BATCH_NORMS], PassContext())
     placer = _Placer(model.graph)
     for node in model.graph:
         placer.visit(node)
@@ -60,14 +60,12 @@ def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
     )
     if not (placer.peaks or placer.floors):
         return proof, []
-    writer = Writer(model.graph[-1], ir.DataType.FLOAT)
+    builder = Builder(model, model.graph[-1])
     readings = [
-        *(_read(writer, value, "ReduceMax") for value in placer.peaks),
-        *(_read(writer, value, "ReduceMin") for value in placer.floors),
+        *(_read(Tensor(builder, value), "Max") for value in placer.peaks),
+        *(_read(Tensor(builder, value), "Min") for value in placer.floors),
     ]
-    output = readings[0]
-    if len(readings) > 1:
-        output = writer.add("Concat", *readings, shape=[len(readings)], axis=0)
+    output = builder.concat(readings, 0).insert()
     output.name = WATCHES
     model.graph.outputs.append(output)
     tidy(model)
@@ -135,7 +133,11 @@ class _Placer:
 
     def _require_floor(self, value: ir.Value) -> None:
         name = name_of(value)
-        if measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL:
+        # No watch can read a tensor whose shape is open.
+        if (
+            measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL
+            or fixed_shape_of(value) is None
+        ):
             self.bounds[name] = self.bounds[name]._replace(floor=FP16_SMALLEST_NORMAL)
         elif constant_of(value) is None:
             self.floors[value] = None
@@ -180,18 +182,16 @@ def _estimate_cost(value: ir.Value) -> float:
     return math.prod(shape) * (1 if _is_rectified(value) else 2)
 
 
-def _read(writer: Writer, value: ir.Value, reduction: str) -> ir.Value:
-    if value.dtype != ir.DataType.FLOAT:
-        value = writer.add("Cast", value, to=ir.DataType.FLOAT)
-    if not _is_rectified(value):
-        value = writer.add("Abs", value)
-    shape = fixed_shape_of(value) or ()
-    if len(shape) > 4:
-        value = writer.reshape(value, shape := (int(np.prod(shape[:-3])), *shape[-3:]))
-    if len(shape) == 4 and 1 < math.prod(shape[2:]) < math.prod(shape):
+def _read(x: Tensor, reduction: str) -> Tensor:
+    """The largest or the smallest magnitude of a tensor, as one float32."""
+    x = x.cast(np.float32)
+    x = x if _is_rectified(x.value) else abs(x)
+    if x.rank > 4:
+        x = x.reshape(-1, *x.shape[-3:])
+    if x.rank == 4 and 1 < math.prod(x.shape[2:]) < x.size:
         # Over a picture's rows and columns first, it takes a third of the cycles.
-        value = writer.reduce(reduction, value, (2, 3))
-    if math.prod(shape) > 1:
-        value = writer.reduce(reduction, value, range(len(shape)))
+        x = x.reduce(reduction, (2, 3))
+    if x.size > 1:
+        x = x.reduce(reduction, range(x.rank))
     # A copy, so that a watched tensor of one element keeps its name.
-    return writer.add("Identity", writer.reshape(value, [1]))
+    return x.builder("Identity", x.reshape(1))

@@ -6,11 +6,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from qairt._graph.inference import schema_of, type_proto_of
 from qairt._graph.inlining import inline
 from qairt._graph.passes import Pass, PassContext
-from qairt._graph.rules import ANY_OPERATOR, RuleSet
-from qairt._graph.site import Site, schema_of, type_proto_of
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor
 
 STANDARD_FUNCTIONS = RuleSet("inline-functions")
 
@@ -25,12 +24,11 @@ _KEPT_WHOLE = frozenset(
 )
 
 
-def _inline_local_functions(model: ir.Model, context: PassContext) -> None:
+def _inline_local_functions(model: ir.Model, context: PassContext) -> bool:
     for node in model.graph.all_nodes():
         if node.op_identifier() in model.functions:
             context.report(node, f"replaced with the body of the function {node.op_type}")
-    if model.functions:
-        common.InlinePass()(model)
+    return bool(model.functions) and common.InlinePass()(model).modified
 
 
 LOCAL_FUNCTIONS = Pass(STANDARD_FUNCTIONS.name, _inline_local_functions)

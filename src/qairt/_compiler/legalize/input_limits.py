@@ -46,7 +46,7 @@ class _Need(NamedTuple):
     """False if the need is checked only on an input that arrives unchanged."""
 
 
-def _limit_inputs(model: ir.Model, context: PassContext) -> None:
+def _limit_inputs(model: ir.Model, context: PassContext) -> bool:
     limits, nodes = context.input_limits, list(model.graph)
     indirect = []
     for need in (need for node in nodes for need in _needs_of(node)):
@@ -59,9 +59,10 @@ def _limit_inputs(model: ir.Model, context: PassContext) -> None:
         if not _within(ranges.get(need.value), need.range):
             _tighten_behind(limits, need)
             ranges = _ranges(nodes, limits)
+    return False
 
 
-LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs)
+LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs, is_repair=False)
 
 
 def _needs_of(node: ir.Node) -> Iterator[_Need]:

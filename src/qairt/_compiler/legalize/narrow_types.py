@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import constant_of, operator_of
+from qairt._graph.expressions import operands
+from qairt._graph.graphs import constant_of, find_nodes, operator_of
+from qairt._graph.inference import schema_of
 from qairt._graph.passes import Pass, PassContext
-from qairt._graph.rules import ANY_OPERATOR, RuleSet
-from qairt._graph.site import Site, UnrepairableError, schema_of
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor, UnrepairableError
 
 NARROW_TYPES = RuleSet("narrow-types")
 
@@ -59,6 +59,9 @@ def _cast(op: Site, x: Tensor) -> Tensor | None:
 @NARROW_TYPES.rule(ANY_OPERATOR, "computed in int32 or float32")
 def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
     if not any(map(_is_wide, inputs)) or op.op_type.startswith(_WIDTH_MATTERS):
+        return None
+    # `reduce-rank` puts Reshapes around our Casts. Narrowing those would add Casts without end.
+    if op.op_type == "Reshape" and op.was_added_by(NARROW_TYPES.name):
         return None
     schema = schema_of(op.model, op.node)
     has_body = any(field.type == ir.AttributeType.GRAPH for field in op.node.attributes.values())
@@ -145,27 +148,25 @@ def _wrapped(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return op.where(x > limits.max, x - period, op.where(x < limits.min, x + period, x))
 
 
-def _cast_at_boundary(model: ir.Model, context: PassContext) -> None:
-    graph = model.graph
-    for node in list(graph):
-        source, result = node.inputs[0] if node.inputs else None, node.outputs[0]
-        if source is None or _npu_casts(source, result):
+def _cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
+    casts = find_nodes(model, "Cast")
+    for node in casts:
+        (source,), result = operands(node.outputs[0]), node.outputs[0]
+        if _npu_casts(source, result):
             continue
+        dtype = result.dtype.numpy() if result.dtype else "another type"
         if _NARROWS in node.meta and source.is_graph_input():
             if source.dtype != result.dtype and _only_narrowed(source):
-                context.report(
-                    node, f"the host casts the input {source.name!r} to {_type_of(result)}"
-                )
+                context.report(node, f"the host casts the input {source.name!r} to {dtype}")
                 source.type = result.type
             if source.dtype == result.dtype:
-                _bypass(graph, node)
+                _bypass(model.graph, node)
         elif _RESTORES in node.meta and not result.uses():
             if result.is_graph_output():
-                context.report(
-                    node, f"the host casts the output {result.name!r} to {_type_of(result)}"
-                )
+                context.report(node, f"the host casts the output {result.name!r} to {dtype}")
             result.type = source.type
-            _bypass(graph, node)
+            _bypass(model.graph, node)
+    return find_nodes(model, "Cast") != casts
 
 
 def _npu_casts(source: ir.Value, result: ir.Value) -> bool:
@@ -173,10 +174,6 @@ def _npu_casts(source: ir.Value, result: ir.Value) -> bool:
     types = {source.dtype, result.dtype}
     is_plain = result.shape is not None and 1 <= len(result.shape) <= 4
     return ir.DataType.UINT8 in types or (is_plain and ir.DataType.INT64 in types)
-
-
-def _type_of(value: ir.Value) -> str:
-    return str(value.dtype.numpy()) if value.dtype else "another type"
 
 
 def _only_narrowed(value: ir.Value) -> bool:

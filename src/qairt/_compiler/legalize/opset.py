@@ -4,12 +4,14 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript import version_converter
 
+from qairt._core import operator_traits as traits
 from qairt._core.errors import CompileError
 from qairt._graph.graphs import operator_of, tidy
+from qairt._graph.inference import schema_of
 from qairt._graph.passes import Pass
 from qairt._graph.rules import OLDEST_OPSET
 from qairt._graph.simplify import simplify
-from qairt._graph.site import schema_of
+from qairt._graph.weights import set_constant
 
 # ONNX's converter skips other domains, but stops at an operator of its own that it does not know,
 # and ONNX Runtime puts some there, such as LayerNormalization before opset 17.
@@ -20,14 +22,14 @@ _NOW_INPUTS = {"ReduceSum": "axes", "Split": "split", "Squeeze": "axes", "Unsque
 _FLATTENING = frozenset({"Hardmax", "LogSoftmax", "Softmax"})
 
 
-def upgrade_opset(model: ir.Model, target: int, purpose: str) -> None:
-    """`purpose` completes "the oldest that can be ..."."""
+def upgrade_opset(model: ir.Model, target: int, purpose: str) -> bool:
+    """Upgrade a model that needs it, and say so. `purpose` ends "the oldest that can be ..."."""
     found = model.opset_imports.setdefault("", target)
     if found >= target:
-        return
+        return False
     if found >= 11 and target == 13 and not model.functions and all(map(_is_plain, model.graph)):
         _from_11_to_13(model.graph)
-        return
+        return True
     _convert(model, target)
     if model.opset_imports.setdefault("", target) < target:
         raise CompileError(
@@ -37,6 +39,7 @@ def upgrade_opset(model: ir.Model, target: int, purpose: str) -> None:
         )
     tidy(model)
     simplify(model)
+    return True
 
 
 def _convert(model: ir.Model, target: int) -> None:
@@ -52,29 +55,24 @@ def _convert(model: ir.Model, target: int) -> None:
 
 
 def _is_plain(node: ir.Node) -> bool:
-    """Whether the node can be brought to opset 13 without ONNX's converter, which is slow."""
+    """Whether the node can go to opset 13 without ONNX's converter, which takes 100x as long."""
     if operator_of(node) in _FLATTENING:
         shape = node.outputs[0].shape or ()
         return node.attributes.get_int("axis", 1) in (-1, len(shape) - 1)
-    return operator_of(node) not in ("Dropout", "If", "Loop", "Scan")
+    return operator_of(node) not in traits.CONTROL_FLOW | {"Dropout"}
 
 
 def _from_11_to_13(graph: ir.Graph) -> None:
     for node in graph:
-        if node.domain != "":
-            continue
-        if node.op_type in _FLATTENING:
+        if operator_of(node) in _FLATTENING:
             node.attributes["axis"] = ir.AttrInt64("axis", -1)
-        elif (key := _NOW_INPUTS.get(node.op_type, "")) in node.attributes:
-            name = f"{node.name}/{key}"
-            tensor = ir.tensor(np.array(node.attributes.pop(key).as_ints(), np.int64), name=name)
-            value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-            graph.register_initializer(value)
-            node.resize_inputs(2)
-            node.replace_input_with(1, value)
+        elif (key := _NOW_INPUTS.get(operator_of(node), "")) in node.attributes:
+            set_constant(node, 1, np.array(node.attributes.pop(key).as_ints(), np.int64), key)
     graph.opset_imports[""] = 13
 
 
 UPGRADE_OPSET = Pass(
-    "upgrade-opset", lambda model, _: upgrade_opset(model, OLDEST_OPSET, "checked for the NPU")
+    "upgrade-opset",
+    lambda model, _: upgrade_opset(model, OLDEST_OPSET, "checked for the NPU"),
+    is_repair=False,
 )

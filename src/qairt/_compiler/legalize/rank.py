@@ -17,11 +17,10 @@ from qairt._compiler.legalize.reasons import HIGHEST_RANK
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.encodings import has_one_scale
-from qairt._graph.graphs import fixed_shape_of, name_of, operator_of
+from qairt._graph.graphs import constant_of, find_nodes, fixed_shape_of, name_of, operator_of
 from qairt._graph.passes import Pass, PassContext
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
+from qairt._graph.weights import set_constant
 
 RANK = RuleSet("reduce-rank")
 
@@ -257,32 +256,28 @@ def _per_channel(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
     return op.again(planes, *weights).reshape(*op.outputs[0].shape)
 
 
-def _merge_carriers(model: ir.Model, context: PassContext) -> None:
+def _merge_carriers(model: ir.Model, context: PassContext) -> bool:
     """Give a shape of rank 4 to each tensor of too high a rank that only carries data."""
-    graph = model.graph
-    reshaped = (node.outputs[0] for node in graph if operator_of(node) == "Reshape")
+    graph, modified = model.graph, False
+    reshaped = (node.outputs[0] for node in find_nodes(model, "Reshape"))
     for start in [*graph.inputs, *graph.initializers.values(), *reshaped]:
         shape = fixed_shape_of(start) or ()
         is_float = start.dtype is not None and start.dtype.is_floating_point()
         limit = HIGHEST_RANK if is_float else _USUAL_RANK
         if len(shape) <= limit or (carriers := _carriers_from(start)) is None:
             continue
-        merged = (math.prod(shape[:-3]), *shape[-3:])
+        merged, modified = (math.prod(shape[:-3]), *shape[-3:]), True
         if (producer := start.producer()) is not None:
-            sizes = ir.tensor(np.array(merged, np.int64), name=f"{producer.name}/merged")
-            constant = ir.val(sizes.name, sizes.dtype, [len(merged)], const_value=sizes)
-            graph.register_initializer(constant)
-            producer.replace_input_with(1, constant)
-        elif start.const_value is not None:
-            start.const_value = ir.tensor(
-                start.const_value.numpy().reshape(merged), name=start.name
-            )
+            set_constant(producer, 1, np.array(merged, np.int64), "merged")
+        elif (contents := constant_of(start)) is not None:
+            start.const_value = ir.tensor(contents.reshape(merged), name=start.name)
         for value in carriers:
             value.shape = ir.Shape(merged)
             if value.producer() is not None and not value.is_graph_output():
                 origin = context.renamed.get(name_of(value), TensorOrigin(name_of(value)))
                 value.name = f"{value.name}/merged"
                 context.renamed[value.name] = origin._replace(shape=origin.shape or shape)
+    return modified
 
 
 def _carriers_from(start: ir.Value) -> list[ir.Value] | None:

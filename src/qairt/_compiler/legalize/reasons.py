@@ -1,6 +1,7 @@
 """Says in plain words why a node stays off the NPU, and what to do about it."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx
@@ -11,7 +12,9 @@ from qairt._core.chips import Chip
 from qairt._core.findings import Rejection
 from qairt._graph.graphs import fixed_shape_of, is_random, operator_of
 from qairt._graph.parameters import runtime_parameters
-from qairt._graph.rules import REMEDY
+from qairt._graph.passes import PassContext
+from qairt._graph.rules import REMEDY, RuleSet
+from qairt._graph.site import ADDED_BY
 
 HIGHEST_RANK = 5
 FALL_BACK = "Compute it outside the model, or pass `allow_cpu_fallback=True` to run it on the CPU."
@@ -55,6 +58,22 @@ _NPU_TYPES = frozenset(
 # What the provider says when Qualcomm's validator, which gives no reason, turns a node down.
 _OPAQUE = re.compile(r"Failed to (add|create|validate)|error code|^$")
 _PREFIX = re.compile(r"^(QNN EP|QNN)\s*:\s*")
+
+
+def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[RuleSet]) -> None:
+    """Keep from the provider the nodes that it would accept and get wrong, or crash on."""
+    for node in model.graph:
+        faults = (rules.find_fault(model, node) for rules in rule_sets)
+        if obstacle := obstacle_of(node):
+            context.refuse(node, *obstacle)
+        elif context.chip and ADDED_BY in node.meta and lacks_floats(context.chip, node):
+            context.refuse(
+                node,
+                f"it is right on the NPU only rewritten in floats, which {context.chip} lacks",
+                "Choose a newer chip, or pass `allow_cpu_fallback=True`.",
+            )
+        elif fault := next(filter(None, faults), None):
+            context.refuse(node, fault.reason, fault.remedy or FALL_BACK)
 
 
 def obstacle_of(node: ir.Node) -> Obstacle | None:

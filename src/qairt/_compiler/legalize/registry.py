@@ -1,14 +1,18 @@
-"""The repairs, in the order in which they run."""
+"""The stages of legalization: every pass that prepares a graph for the NPU, in order."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
-from onnx_ir.passes import common
 
-from qairt._compiler.legalize import numeric
 from qairt._compiler.legalize.functions import LOCAL_FUNCTIONS, STANDARD_FUNCTIONS
 from qairt._compiler.legalize.input_limits import LIMIT_INPUTS
 from qairt._compiler.legalize.narrow_types import CAST_AT_BOUNDARY, NARROW_TYPES
+from qairt._compiler.legalize.numeric.activations import FUSE_GELU, FUSE_SOFTMAX
+from qairt._compiler.legalize.numeric.masks import CLAMP_MASKS
+from qairt._compiler.legalize.numeric.norms import FUSE_NORMS
+from qairt._compiler.legalize.numeric.ranges import RESCALE_MEASURED
+from qairt._compiler.legalize.numeric.scaling import SCALE_ROOTS, SCALE_SUMS, SPLIT_FACTORS
 from qairt._compiler.legalize.operators.angles import ANGLES
 from qairt._compiler.legalize.operators.attention import ATTENTION
 from qairt._compiler.legalize.operators.control_flow import CONTROL_FLOW
@@ -29,19 +33,27 @@ from qairt._compiler.legalize.operators.reductions import REDUCTIONS
 from qairt._compiler.legalize.operators.resize import RESIZE
 from qairt._compiler.legalize.operators.sampling import SAMPLING
 from qairt._compiler.legalize.opset import UPGRADE_OPSET
-from qairt._compiler.legalize.quantized import QUANTIZED
+from qairt._compiler.legalize.quantized.arithmetic import ARITHMETIC
+from qairt._compiler.legalize.quantized.functions import FUNCTIONS
+from qairt._compiler.legalize.quantized.layers import LAYERS
+from qairt._compiler.legalize.quantized.movement import MOVEMENT
+from qairt._compiler.legalize.quantized.ranges import RANGES
 from qairt._compiler.legalize.rank import MERGE_CARRIERS, RANK
-from qairt._compiler.legalize.refusals import refuse_faults
-from qairt._compiler.legalize.shared_constants import separate_shared_constants
+from qairt._compiler.legalize.reasons import refuse_faults
+from qairt._compiler.legalize.shared_constants import SEPARATE_CONSTANTS
 from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
-from qairt._graph.graphs import fixed_shape_of, infer_shapes, operator_of, tidy
+from qairt._graph.graphs import fixed_shape_of, infer_shapes, operator_of
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
 
 _DECOMPOSITIONS = (
-    # These see each node with its quantizers, before others compute it in floats.
-    *QUANTIZED,
+    # The first five see each node with its quantizers, before others compute it in floats.
+    FUNCTIONS,
+    RANGES,
+    LAYERS,
+    ARITHMETIC,
+    MOVEMENT,
     STANDARD_FUNCTIONS,
     CONTROL_FLOW,
     FUSED,
@@ -62,56 +74,73 @@ _DECOMPOSITIONS = (
     LAYOUT,
 )
 # These come last: they hide the patterns, and change the types, that the others look at.
-_FITTINGS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)
-# A round ends with constants folded, which may let rules apply that could not. Few are needed.
+_KERNEL_LIMITS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)
+
+
+class Stage(NamedTuple):
+    """Passes that run in order: once, or in rounds until none of them modifies the graph."""
+
+    passes: Sequence[Pass]
+    repeats: bool = False
+
+
+STAGES = {
+    "inline": Stage([LOCAL_FUNCTIONS], repeats=True),
+    "upgrade": Stage([UPGRADE_OPSET, LIMIT_INPUTS]),
+    # Fusions come first, while an Erf is still an Erf.
+    "fuse": Stage([FUSE_GELU, FUSE_NORMS, FUSE_SOFTMAX]),
+    "decompose": Stage(_DECOMPOSITIONS, repeats=True),
+    # Decompositions spell out norms and masks of their own. Measuring sees what is left, and
+    # leaves no factor to split.
+    "rescale": Stage(
+        [FUSE_NORMS, CLAMP_MASKS, SCALE_ROOTS, SCALE_SUMS, RESCALE_MEASURED, SPLIT_FACTORS]
+    ),
+    "limit": Stage([LIMIT_INPUTS]),
+    "fit kernels": Stage([*_DECOMPOSITIONS, *_KERNEL_LIMITS], repeats=True),
+    "finish": Stage([CAST_AT_BOUNDARY, MERGE_CARRIERS, SEPARATE_CONSTANTS]),
+}
+
+# Folding constants may let rules apply that could not. Few rounds are needed.
 _MOST_ROUNDS = 32
 _UNFOLDABLE = "qairt.unfoldable"
 
 
 def repair_names() -> tuple[str, ...]:
-    stages = (numeric.BEFORE_DECOMPOSITION, _DECOMPOSITIONS, numeric.AFTER_DECOMPOSITION, _FITTINGS)
-    return tuple(dict.fromkeys(step.name for stage in stages for step in stage))
+    passes = (step for stage in STAGES.values() for step in stage.passes)
+    return tuple(dict.fromkeys(step.name for step in passes if step.is_repair))
 
 
 def repair(model: ir.Model, context: PassContext, names: Collection[str] | None) -> None:
     """Apply the named repairs (None: all), then refuse what the NPU would still get wrong."""
     known = repair_names()
-    for name in names or ():
-        if name not in known:
-            raise ArgumentError(f"There is no repair named {name!r}. {suggest(name, known)}")
-
-    def chosen(steps: Iterable[Pass]) -> list[Pass]:
-        return [step for step in steps if names is None or step.name in names]
-
-    decompositions = chosen(rules.as_pass() for rules in _DECOMPOSITIONS)
-    fittings = chosen(rules.as_pass() for rules in _FITTINGS)
+    if unknown := [name for name in names or () if name not in known]:
+        raise ArgumentError(
+            f"There is no repair named {unknown[0]!r}. {suggest(unknown[0], known)}"
+        )
     # Conversion has folded all that it could, so these are too large or have no evaluator.
     for node in filter(_reads_only_constants, model.graph):
         node.meta[_UNFOLDABLE] = True
-    _until_settled(model, chosen([LOCAL_FUNCTIONS]), context)
-    run_passes(model, [UPGRADE_OPSET, LIMIT_INPUTS, *chosen(numeric.BEFORE_DECOMPOSITION)], context)
-    _until_settled(model, decompositions, context)
-    run_passes(model, [*chosen(numeric.AFTER_DECOMPOSITION), _TIDY, LIMIT_INPUTS], context)
-    _until_settled(model, decompositions + fittings, context)
-    run_passes(model, [*chosen([CAST_AT_BOUNDARY]), _TIDY, *chosen([MERGE_CARRIERS])], context)
-    tidy(model)
-    separate_shared_constants(model)
-    if not all(_is_described(value) for node in model.graph for value in node.outputs):
+    for passes, repeats in STAGES.values():
+        chosen = [p for p in passes if names is None or p.name in names or not p.is_repair]
+        if repeats:
+            _run_until_settled(model, chosen, context)
+        else:
+            run_passes(model, chosen, context)
+    values = (value for node in model.graph for value in node.outputs)
+    if any(value.type is None or fixed_shape_of(value) is None for value in values):
         infer_shapes(model)
-    refuse_faults(model, context, _DECOMPOSITIONS + _FITTINGS)
+    refuse_faults(model, context, _DECOMPOSITIONS + _KERNEL_LIMITS)
 
 
-def _until_settled(model: ir.Model, steps: Sequence[Pass], context: PassContext) -> None:
+def _run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:
     for _ in range(_MOST_ROUNDS):
-        applied = len(context.applied)
-        for step in steps:
-            before = len(context.applied)
-            run_passes(model, [step], context)
-            if len(context.applied) > before:
-                common.RemoveUnusedNodesPass()(model)
+        is_settled = True
+        for step in passes:
+            if run_passes(model, [step], context):
+                is_settled = False
                 if any(map(_can_fold, model.graph)):
                     simplify(model)
-        if len(context.applied) == applied:
+        if is_settled:
             return
 
 
@@ -127,15 +156,3 @@ def _can_fold(node: ir.Node) -> bool:
         or (_reads_only_constants(node) and _UNFOLDABLE not in node.meta)
         or any(value.uses() and fixed_shape_of(value) is None for value in node.outputs)
     )
-
-
-def _is_described(value: ir.Value) -> bool:
-    return value.type is not None and fixed_shape_of(value) is not None
-
-
-def _tidy_if_repaired(model: ir.Model, context: PassContext) -> None:
-    if context.applied:
-        tidy(model)
-
-
-_TIDY = Pass("tidy", _tidy_if_repaired)

@@ -6,20 +6,20 @@ Readers of one kind, such as the steps of an unrolled loop, go on sharing.
 """
 
 import copy
-import itertools
 from collections.abc import Hashable
 
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.expressions import look_behind
-from qairt._graph.graphs import fixed_shape_of, operator_of, tidy
+from qairt._graph.expressions import look_behind, operands
+from qairt._graph.graphs import fixed_shape_of, operator_of
+from qairt._graph.passes import Pass, PassContext
+from qairt._graph.site import Site
 
 
-def separate_shared_constants(model: ir.Model) -> None:
+def _separate_constants(model: ir.Model, _: PassContext) -> bool:
     first_roles: dict[ir.Value, Hashable] = {}
     copies: dict[tuple[ir.Value, Hashable], ir.Value] = {}
-    numbers = itertools.count()
     for node in list(model.graph):
         if operator_of(node) in traits.QUANTIZERS:
             continue
@@ -30,10 +30,9 @@ def separate_shared_constants(model: ir.Model) -> None:
             role = _describe_role(node, index, value)
             if first_roles.setdefault(stored, role) != role:
                 if (value, role) not in copies:
-                    copies[value, role] = _copy(model.graph, value, f"copy_{next(numbers)}")
+                    copies[value, role] = _copy(model, value, f"copy_{len(copies)}")
                 node.replace_input_with(index, copies[value, role])
-    if copies:
-        tidy(model)
+    return bool(copies)
 
 
 def _describe_role(node: ir.Node, index: int, value: ir.Value) -> Hashable:
@@ -47,17 +46,14 @@ def _describe_role(node: ir.Node, index: int, value: ir.Value) -> Hashable:
     return operator_of(node), index, settings, tuple(shapes if is_index else map(len, shapes))
 
 
-def _copy(graph: ir.Graph, value: ir.Value, suffix: str) -> ir.Value:
-    tensor, node = copy.copy(value.const_value), value.producer()  # The copy shares the data.
+def _copy(model: ir.Model, value: ir.Value, suffix: str) -> ir.Value:
+    if node := value.producer():
+        return Site(model, node).copy([_copy(model, operands(value)[0], suffix), *node.inputs[1:]])
+    tensor = copy.copy(value.const_value)  # The copy shares the data.
     twin = ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=tensor)
     twin.name = f"{value.name}/{suffix}"  # This names the tensor too.
-    if node is None:
-        graph.register_initializer(twin)
-    else:
-        assert node.inputs[0] is not None
-        inputs = [_copy(graph, node.inputs[0], suffix), *node.inputs[1:]]
-        attributes, name = list(node.attributes.values()), f"{node.name}/{suffix}"
-        graph.insert_before(
-            node, ir.Node(node.domain, node.op_type, inputs, attributes, outputs=[twin], name=name)
-        )
+    model.graph.register_initializer(twin)
     return twin
+
+
+SEPARATE_CONSTANTS = Pass("separate-constants", _separate_constants, is_repair=False)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.editing import Writer, node_pass, replace
+from qairt._graph.builder import Tensor
 from qairt._graph.encodings import dequantized, dequantizer_of, quantizer_of
 from qairt._graph.expressions import (
     Reduction,
@@ -25,7 +25,9 @@ from qairt._graph.expressions import (
     scalar_of,
     without_reshapes,
 )
-from qairt._graph.graphs import MICROSOFT, operator_of
+from qairt._graph.graphs import find_nodes, operator_of
+from qairt._graph.passes import Pass, PassContext
+from qairt._graph.site import Site, find_site
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Add": np.add,
@@ -107,23 +109,15 @@ def _gelu_around(curve: ir.Value) -> tuple[ir.Value, ir.Value] | None:
     return None
 
 
-def _fuse_gelu(node: ir.Node) -> str | None:
-    if operator_of(node) not in _GELU or not is_float(node.outputs[0]):
-        return None
-    found = _gelu_around(node.outputs[0])
-    if found is None:
-        return None
-    variable, result = found
-    writer = Writer(result.producer() or node)
-    if writer.opset >= 20:
-        fused = writer.add(
-            "Gelu", variable, approximate="none" if operator_of(node) == "Erf" else "tanh"
-        )
-    else:
-        # The NPU has one kernel for both forms, which differ by less than 0.0005.
-        fused = writer.add("Gelu", variable, domain=MICROSOFT)
-    replace(result, fused)
-    return "fused into one GELU"
+def _fuse_gelus(model: ir.Model, context: PassContext) -> bool:
+    modified = False
+    for node in find_nodes(model, *_GELU):
+        if is_float(node.outputs[0]) and (found := _gelu_around(node.outputs[0])):
+            op, form = find_site(model, found[1]), "none" if node.op_type == "Erf" else "tanh"
+            op.replace([op.gelu(Tensor(op, found[0]), form)])
+            context.report(node, "fused into one GELU")
+            modified = True
+    return modified
 
 
 def _statistic(value: ir.Value, op_type: str) -> Reduction | None:
@@ -135,25 +129,31 @@ def _statistic(value: ir.Value, op_type: str) -> Reduction | None:
     return over if over and over.lines_up(value) else None
 
 
-def _fuse_softmax(node: ir.Node) -> str | None:
-    result = node.outputs[0]
-    if operator_of(node) != "Div" or op_of(operands(result)[0]) != "Exp":
-        return None
-    powers, total = operands(result)
-    over = _statistic(total, "ReduceSum")
+def _match_softmax(quotient: ir.Value) -> tuple[ir.Value, int] | None:
+    """The scores and the axis, if a Div gives their Softmax."""
+    powers, total = operands(quotient)
+    over = _statistic(total, "ReduceSum") if op_of(powers) == "Exp" else None
     if over is None or over.data is not powers or len(over.axes) != 1:
         return None
-    writer, logits, (axis,) = Writer(node), operands(powers)[0], over.axes
-    # Before opset 13 Softmax also covers every axis after its own.
-    if writer.opset < 13 and axis != len(over.sizes) - 1:
-        return None
-    if op_of(logits) == "Sub":
-        unshifted, shift = operands(logits)
+    scores = operands(powers)[0]
+    if op_of(scores) == "Sub":
+        unshifted, shift = operands(scores)
         if _statistic(shift, "ReduceMax") == Reduction(unshifted, over.axes):
-            logits = unshifted
-    replace(result, writer.add("Softmax", logits, axis=axis))
-    return "fused into one Softmax, whose exponentials cannot overflow"
+            scores = unshifted
+    return scores, over.axes[0]
 
 
-FUSE_GELU = node_pass("fuse-gelu", _fuse_gelu)
-FUSE_SOFTMAX = node_pass("fuse-softmax", _fuse_softmax)
+def _fuse_softmaxes(model: ir.Model, context: PassContext) -> bool:
+    modified = False
+    for node in find_nodes(model, "Div"):
+        if found := _match_softmax(node.outputs[0]):
+            op = Site(model, node)
+            op.replace([op("Softmax", Tensor(op, found[0]), axis=found[1])])
+            context.report(node, "fused into one Softmax, whose exponentials cannot overflow")
+            modified = True
+    return modified
+
+
+# These are no rules, since they also run before quantizing, where a batch size may be open.
+FUSE_GELU = Pass("fuse-gelu", _fuse_gelus)
+FUSE_SOFTMAX = Pass("fuse-softmax", _fuse_softmaxes)

@@ -28,7 +28,7 @@ from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import peak_of
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import constant_of, name_of, operator_of
+from qairt._graph.graphs import constant_of, find_nodes, name_of, operator_of
 
 # All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
 # left as room for data that the samples did not show, and for a tensor's smaller elements.
@@ -117,7 +117,7 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
         needs = _find_needs(graph, sizes)
         for value, extent in extents.items():
             extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
-    convolutions = [node for node in graph if operator_of(node) in ("Conv", "ConvTranspose")]
+    convolutions = find_nodes(model, "Conv", "ConvTranspose")
     for value in {v for n in convolutions for v in (*n.inputs[:2], *n.outputs) if v in extents}:
         assert value is not None
         extents[value] = extents[value]._replace(low=extents[value].low - _FLUSHED_BITS)

@@ -5,9 +5,10 @@ real scores round to one value. The nodes between the constant and the Softmax a
 than changed, so any other reader of the mask still sees the source's numbers.
 """
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,10 +16,11 @@ import onnx_ir as ir
 from qairt._compiler.legalize.numeric.measuring import tensors_on
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.editing import Writer, replace
+from qairt._graph.builder import Builder, Tensor, build_on
 from qairt._graph.expressions import as_multiple, is_float, op_of, operands, scalar_of, with_scalar
-from qairt._graph.graphs import constant_of, name_of, operator_of, tidy
+from qairt._graph.graphs import constant_of, find_nodes, get_input, name_of, operator_of, tidy
 from qairt._graph.passes import Pass, PassContext
+from qairt._graph.site import find_site
 
 MASK_SIZE = 1e4
 """The smallest magnitude that is taken for a mask: BERT's original -10000."""
@@ -133,19 +135,18 @@ def _behind_scores(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in values if value in found]
 
 
-def _factor_out(value: ir.Value, size: float) -> None:
+def _factor_out(model: ir.Model, value: ir.Value, size: float) -> bool:
     """Rewrite `m * c - c` as `(m - 1) * c`, so that no two huge numbers have to cancel."""
-    node, terms = value.producer(), operands(value)
-    if node is None or op_of(value) not in ("Add", "Sub"):
-        return
+    terms = operands(value) if op_of(value) in ("Add", "Sub") else []
     for index, term in enumerate(terms):
         product, other = with_scalar(term, "Mul"), scalar_of(terms[1 - index])
         if product and other and size <= abs(other) == abs(product[1]) < math.inf:
-            (switch, factor), writer = product, Writer(node)
-            pair = (other / factor, switch) if index else (switch, other / factor)
-            difference = writer.add(node.op_type, *pair, shape=switch.shape)
-            replace(value, writer.add("Mul", difference, factor))
-            return
+            op, factor = find_site(model, value), product[1]
+            switch = Tensor(op, product[0])
+            one = switch.like(other / factor)
+            op.replace([(op.again(one, switch) if index else op.again(switch, one)) * factor])
+            return True
+    return False
 
 
 class _Goal(NamedTuple):
@@ -161,11 +162,12 @@ class _Goal(NamedTuple):
 class _Clamp:
     """Gives each tensor that carries a mask a twin in which it adds no less than the floor."""
 
-    def __init__(self, graph: ir.Graph, goal: _Goal) -> None:
+    def __init__(self, model: ir.Model, goal: _Goal) -> None:
+        self._model = model
         self._floor, self._size, fed, self._is_exact = goal
         self._twins: dict[tuple[ir.Value, float, bool], ir.Value] = {}
         self._carriers: set[ir.Value | None] = set()
-        for value in _behind_scores(graph):
+        for value in _behind_scores(model.graph):
             is_fed = value.is_graph_input() and value.name in fed
             inherits = _may_carry(value) and not self._carriers.isdisjoint(operands(value))
             if is_fed or inherits or _is_mask_sized(value, self._size):
@@ -175,17 +177,13 @@ class _Clamp:
         """`value` reaches the Softmax times `gain`; `is_term` if it joins the scores on the way."""
         key = (value, gain, is_term)
         if value in self._carriers and key not in self._twins:
-            contents = _filling(value)
-            if value.is_graph_input():
-                is_mask = is_term and gain > 0
-                writer = Writer(user, value.dtype)
-                self._twins[key] = (
-                    writer.add("Max", value, self._floor / gain) if is_mask else value
-                )
-            elif contents is None:
-                self._twins[key] = self._of_result(value, gain, is_term)
-            else:
+            if (contents := _filling(value)) is not None:
                 self._twins[key] = self._of_constant(value, contents, user, gain)
+            elif not value.is_graph_input():
+                self._twins[key] = self._of_result(value, gain, is_term)
+            elif is_term and gain > 0:
+                fed = build_on(self._model, value, user)
+                self._twins[key] = fed.at_least(self._floor / gain).insert()
         return self._twins.get(key, value)
 
     def _of_constant(
@@ -196,27 +194,25 @@ class _Clamp:
         # Large numbers that all differ are data, not a mask.
         if not hidden.any() or (hidden.all() and np.unique(contents).size > 2):
             return value
-        clamped = np.where(hidden, np.clip(self._floor / gain, -6e4, 6e4), contents).astype(
-            contents.dtype
-        )
+        floor = np.clip(self._floor / gain, -6e4, 6e4)
+        clamped = np.where(hidden, floor, contents).astype(contents.dtype)
         if op_of(value) == "ConstantOfShape":
-            return _copy(value, operands(value), value=ir.tensor(clamped))
-        return Writer(user).constant(clamped, value.dtype)
+            return find_site(self._model, value).copy(operands(value), value=ir.tensor(clamped))
+        return Builder(self._model, user).constant(clamped).insert()
 
     def _of_result(self, value: ir.Value, gain: float, is_term: bool) -> ir.Value:
-        node = value.producer()
-        assert node is not None
-        inputs = list(node.inputs)
-        for index, factor in self._carried(value, gain, is_term).items():
+        op = find_site(self._model, value)
+        node, inputs = op.node, list(op.node.inputs)
+        for index, factor in self._carried(node, gain, is_term).items():
             if (operand := inputs[index]) is not None:
                 joins = is_term or operator_of(node) in ("Add", "Sub", "Sum", "Where", "Min")
                 inputs[index] = self.twin(operand, node, gain * factor, joins)
-        return value if inputs == list(node.inputs) else _copy(value, inputs)
+        return value if inputs == list(node.inputs) else op.copy(inputs)
 
-    def _carried(self, value: ir.Value, gain: float, is_term: bool) -> dict[int, float]:
-        """The inputs of the node behind `value` that may hold a mask, with their factors."""
-        node, op_type, inputs = value.producer(), op_of(value), operands(value)
-        assert node is not None
+    def _carried(self, node: ir.Node, gain: float, is_term: bool) -> dict[int, float]:
+        """The inputs of a node that may hold a mask, with their factors."""
+        value = node.outputs[0]
+        op_type, inputs = op_of(value), operands(value)
         if op_type in _CARRIED:
             negated = {"Sub": 1, "Neg": 0}.get(op_type)
             indices = _CARRIED[op_type] or range(len(node.inputs))
@@ -235,38 +231,18 @@ class _Clamp:
         return {index: 1.0 for index in (0, 1) if is_switch(inputs[1 - index], True)}
 
 
-def _copy(
-    of: ir.Value, inputs: Sequence[ir.Value | None], **changes: ir.TensorProtocol
-) -> ir.Value:
-    node = of.producer()
-    assert node is not None
-    assert node.graph is not None
-    attributes: dict[str, Any] = {**node.attributes, **changes}
-    twin = ir.node(node.op_type, inputs, attributes, num_outputs=len(node.outputs))
-    node.graph.insert_after(node, twin)
-    twin.name = f"{node.name}/clamped"
-    for old, new in zip(node.outputs, twin.outputs, strict=True):
-        new.name, new.type, new.shape = f"{old.name}/clamped", old.type, old.shape
-    return twin.outputs[0]
-
-
-def _clamp(model: ir.Model, goal: _Goal) -> list[ir.Node]:
-    """Returns the nodes whose masks were clamped."""
-    count = len(model.graph)
-    for value in _behind_scores(model.graph):
-        _factor_out(value, goal.size)
-    clamp, changed = _Clamp(model.graph, goal), []
-    for node in list(model.graph):
-        index = _SCORES_INPUT.get(operator_of(node))
-        scores = node.inputs[index] if index is not None and index < len(node.inputs) else None
-        if index is not None and scores is not None and is_float(scores):
-            clamped = clamp.twin(scores, node, 1.0, is_term=operator_of(node) == "Attention")
+def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
+    factored = [_factor_out(model, value, goal.size) for value in _behind_scores(model.graph)]
+    clamp, modified = _Clamp(model, goal), any(factored)
+    for node in find_nodes(model, *_SCORES_INPUT):
+        index = _SCORES_INPUT[node.op_type]
+        if (scores := get_input(node, index)) and is_float(scores):
+            clamped = clamp.twin(scores, node, 1.0, is_term=node.op_type == "Attention")
             if clamped is not scores:
                 node.replace_input_with(index, clamped)
-                changed.append(node)
-    if changed or len(model.graph) > count:
-        tidy(model)
-    return changed
+                context.report(node, f"the constant of its mask is clamped to {goal.floor:g}")
+                modified = True
+    return modified
 
 
 def _lead_of_hidden(scores: Array, node: ir.Node, floor: float) -> float:
@@ -282,8 +258,11 @@ def _lead_of_hidden(scores: Array, node: ir.Node, floor: float) -> float:
 def _measured_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
     """With the floor nearest to zero that still hides every masked score of the samples."""
     fed = find_fed_masks(samples)
-    probe, floor = model.clone(), -MASK_SIZE + 1
-    nodes = _clamp(probe, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)) if samples else []
+    probe, trial, floor = model.clone(), PassContext(), -MASK_SIZE + 1
+    if samples and _clamp(probe, trial, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)):
+        tidy(probe)
+    clamped = {applied.node for applied in trial.applied}
+    nodes = [node for node in probe.graph if node.name in clamped]
     if not nodes or any(operator_of(node) != "Softmax" for node in nodes):
         return _Goal(_UNMEASURED_FLOOR, fed=fed)
     readers = {name_of(node.inputs[0]): node for node in nodes if node.inputs[0] is not None}
@@ -298,24 +277,14 @@ def _measured_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _
     return _Goal(-float(depth), _MEASURED_SIZE, fed)
 
 
-def _clamp_and_report(model: ir.Model, context: PassContext, goal: _Goal) -> None:
-    for node in _clamp(model, goal):
-        context.report(node, f"the constant of its mask is clamped to {goal.floor:g}")
-
-
-def _clamp_for_fp16(model: ir.Model, context: PassContext) -> None:
-    _clamp_and_report(model, context, _Goal(_FP16_FLOOR))
-
-
 def _holds_mask(array: Array) -> bool:
     """Whether the large numbers of a tensor are all one and the same, and negative."""
     large = array[np.abs(array) >= MASK_SIZE] if array.dtype.kind == "f" else ()
     return len(large) > 0 and bool(np.min(large) == np.max(large) < 0)
 
 
-def _clamp_for_integers(model: ir.Model, context: PassContext) -> None:
-    _clamp_and_report(model, context, _measured_goal(model, context.samples))
-
-
-CLAMP_MASKS = Pass("clamp-masks", _clamp_for_fp16)
-CLAMP_MASKS_FOR_INTEGERS = Pass("clamp-masks", _clamp_for_integers)
+CLAMP_MASKS = Pass("clamp-masks", functools.partial(_clamp, goal=_Goal(_FP16_FLOOR)))
+CLAMP_MASKS_FOR_INTEGERS = Pass(
+    CLAMP_MASKS.name,
+    lambda model, context: _clamp(model, context, _measured_goal(model, context.samples)),
+)

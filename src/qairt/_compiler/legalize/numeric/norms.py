@@ -13,14 +13,16 @@ import onnx_ir as ir
 
 from qairt._compiler.legalize.numeric.spreads import (
     NEGLIGIBLE_SQUARE,
+    ROOTS,
     Spread,
     centring_of,
     root_power,
     spread_under,
 )
+from qairt._compiler.legalize.operators.normalization import layer_norm, rms_norm
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.editing import Writer, node_pass, replace
+from qairt._graph.builder import Tensor
 from qairt._graph.expressions import (
     Reduction,
     floor_of,
@@ -30,7 +32,9 @@ from qairt._graph.expressions import (
     with_constant,
     with_scalar,
 )
-from qairt._graph.graphs import constant_of, fixed_shape_of
+from qairt._graph.graphs import constant_of, find_nodes
+from qairt._graph.passes import Pass, PassContext
+from qairt._graph.site import Site, find_site
 
 _HIGHEST_RANK = 4
 # Keeps a row of zeros at zero where the source has no epsilon that float32 can hold.
@@ -118,55 +122,50 @@ def _absorbed(result: ir.Value, op_type: str, over: Reduction) -> tuple[ir.Value
     return None if user is None or vector is None else (user.outputs[0], vector)
 
 
-def _write_norm(writer: Writer, spread: Spread, scale: Array, bias: Array | None) -> ir.Value:
+def _needs_rows(over: Reduction) -> bool:
+    return len(over.axes) > 1 or len(over.sizes) > _HIGHEST_RANK
+
+
+def _write_norm(op: Site, spread: Spread, scale: Array, bias: Array) -> Tensor:
     """The NPU normalizes the last axis only, so others are moved there and back."""
-    data, axes = spread.over
-    order = [*(axis for axis in range(len(spread.over.sizes)) if axis not in axes), *axes]
-    rows = writer.transpose(data, order)
-    shape = list(rows.shape or ())
-    if len(axes) > 1 or len(shape) > _HIGHEST_RANK:
-        rows = writer.reshape(
-            rows, [math.prod(fixed_shape_of(data) or ()) // scale.size, scale.size]
-        )
-    parameters = [writer.constant(scale)]
+    over, epsilon = spread.over, max(spread.epsilon, _SMALLEST_EPSILON)
+    order = [*(axis for axis in range(len(over.sizes)) if axis not in over.axes), *over.axes]
+    x = Tensor(op, over.data).permute(order)
+    rows = x.reshape(-1, scale.size) if _needs_rows(over) else x
     if spread.centred:
-        op_type = "LayerNormalization"
-        parameters.append(writer.constant(np.zeros_like(scale) if bias is None else bias))
+        y = layer_norm(op, rows, x.like(scale), x.like(bias), epsilon)
     else:
-        op_type = "RMSNormalization" if writer.opset >= 23 else "SimplifiedLayerNormalization"
-    epsilon = max(spread.epsilon, _SMALLEST_EPSILON)
-    rows = writer.add(op_type, rows, *parameters, axis=-1, epsilon=epsilon)
-    return writer.transpose(writer.reshape(rows, shape), np.argsort(order).tolist())
+        y = rms_norm(op, rows, x.like(scale), epsilon)
+    return (y if rows is x else y.reshape(*x.shape)).permute(np.argsort(order).tolist())
 
 
-def _fuse(result: ir.Value, spread: Spread, weight: Array) -> None:
-    over, bias = spread.over, None
+def _fuse(model: ir.Model, result: ir.Value, spread: Spread, weight: Array) -> None:
+    over, bias = spread.over, np.zeros(spread.over.length)
     scale = _per_element(weight, over)
     if scale is not None:
         while multiplied := _absorbed(result, "Mul", over):
             result, scale = multiplied[0], scale * multiplied[1]
         if spread.centred and (shifted := _absorbed(result, "Add", over)):
             result, bias = shifted
-    anchor = result.producer()
-    assert anchor is not None
-    writer = Writer(anchor)
-    fused = _write_norm(writer, spread, np.ones(over.length) if scale is None else scale, bias)
-    replace(result, writer.add("Mul", fused, writer.constant(weight)) if scale is None else fused)
+    op = find_site(model, result)
+    fused = _write_norm(op, spread, np.ones(over.length) if scale is None else scale, bias)
+    op.replace([fused * weight if scale is None else fused])
 
 
-def _fuse_norm(node: ir.Node) -> str | None:
-    root = node.outputs[0]
-    spread, power = spread_under(root), root_power(root)
-    if spread is None or power is None:
-        return None
-    needs_reshape = len(spread.over.axes) > 1 or len(spread.over.sizes) > _HIGHEST_RANK
-    if needs_reshape and fixed_shape_of(spread.over.data) is None:
-        return None
-    found = list(_normalized(_Divisor(root, root, spread, power, np.ones(()))))
-    for normalized in found:
-        _fuse(*normalized)
-    kind = "LayerNorm" if spread.centred else "RMSNorm"
-    return f"fused into one {kind}, whose squares cannot overflow" if found else None
+def _fuse_norms(model: ir.Model, context: PassContext) -> bool:
+    modified = False
+    for node in find_nodes(model, *ROOTS):
+        root = node.outputs[0]
+        spread, power = spread_under(root), root_power(root)
+        if not spread or not power or (_needs_rows(spread.over) and None in spread.over.sizes):
+            continue
+        if found := list(_normalized(_Divisor(root, root, spread, power, np.ones(())))):
+            for normalized in found:
+                _fuse(model, *normalized)
+            kind = "LayerNorm" if spread.centred else "RMSNorm"
+            context.report(node, f"fused into one {kind}, whose squares cannot overflow")
+            modified = True
+    return modified
 
 
-FUSE_NORMS = node_pass("fuse-norms", _fuse_norm)
+FUSE_NORMS = Pass("fuse-norms", _fuse_norms)

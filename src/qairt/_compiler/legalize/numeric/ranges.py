@@ -21,13 +21,23 @@ from qairt._compiler.legalize.numeric.homogeneity import (
     powers_of,
 )
 from qairt._compiler.legalize.numeric.refinements import refine
+from qairt._compiler.legalize.numeric.scaling import multiply_in_steps
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.source_map import TensorOrigin
-from qairt._graph.editing import Writer, replace
-from qairt._graph.expressions import is_float
-from qairt._graph.graphs import constant_of, name_of, operator_of, tidy
+from qairt._graph.builder import build_on
+from qairt._graph.expressions import is_float, operands
+from qairt._graph.graphs import (
+    constant_of,
+    find_nodes,
+    get_input,
+    name_of,
+    operator_of,
+    replace_output,
+    tidy,
+)
 from qairt._graph.passes import Pass, PassContext
+from qairt._graph.site import Site
 
 # The NPU multiplies by the reciprocal, which it flushes to zero from 2**14 on.
 _RESERVE_OF_A_DIVISOR = 2
@@ -36,8 +46,9 @@ _CHOOSING = ("Clip", "Max", "Min", "Where")
 
 
 class _Rescaler:
-    def __init__(self, measured: Measurements, context: PassContext) -> None:
-        self._extents, self._masked, self._context = measured.extents, measured.masked, context
+    def __init__(self, model: ir.Model, context: PassContext, measured: Measurements) -> None:
+        self._model, self._context = model, context
+        self._extents, self._masked = measured.extents, measured.masked
         self._shifts: dict[ir.Value, float] = {}
         self._versions: dict[tuple[ir.Value, float], ir.Value] = {}
 
@@ -48,13 +59,12 @@ class _Rescaler:
             return
         if (value, shift) not in self._versions:
             factor = 2.0 ** (self._shifts.get(value, 0) - shift)
-            writer = Writer(value.producer() or node, value.dtype)
+            x = build_on(self._model, value, value.producer() or node)
             if (contents := constant_of(value)) is not None:
-                scaled = contents.astype(np.float64) * factor
-                version = writer.constant(scaled.clip(-FP16_MAX, FP16_MAX))
+                scaled = x.like((contents.astype(np.float64) * factor).clip(-FP16_MAX, FP16_MAX))
             else:
-                version = writer.times(value, factor)
-            self._versions[value, shift] = version
+                scaled = multiply_in_steps(x, factor)
+            self._versions[value, shift] = scaled.insert()
         node.replace_input_with(index, self._versions[value, shift])
 
     def _common_shift(self, node: ir.Node, data: Sequence[ir.Value]) -> float:
@@ -107,9 +117,6 @@ class _Rescaler:
             return {}, 0
         if (1 if operator == "Where" else 0) not in inputs:
             return {}, 0
-        # Early opsets keep bounds and fillings in attributes, which would not be scaled.
-        if operator in ("Clip", "Pad") and node.attributes.keys() - {"mode"}:
-            return {}, 0
         if operator in LINEAR or operator in INVARIANT:
             data = find_scaling_inputs(node)
             shift = self._common_shift(node, list(data.values()))
@@ -123,20 +130,18 @@ class _Rescaler:
 
     def _rescale_logarithm(self, node: ir.Node) -> bool:
         """Exp and Log turn a shift into an offset. Returns whether `node` was one that needs it."""
-        value, result = next(iter(node.inputs), None), node.outputs[0]
+        value, result = get_input(node, 0), node.outputs[0]
+        extent = self._extents.get(result, Extent())
         if operator_of(node) == "Log" and value in self._shifts:
-            writer = Writer(node)
-            corrected = writer.add(
-                "Add", writer.add("Log", value), self._shifts[value] * math.log(2)
-            )
-            replace(result, corrected)
-            self._extents[corrected] = self._extents[result]
+            op = Site(self._model, node)
+            corrected = op.again(*op.inputs) + self._shifts[value] * math.log(2)
+            op.replace([corrected])
+            self._extents[corrected.value] = extent
             return True
-        if operator_of(node) == "Exp" and (
-            shift := self._extents.get(result, Extent()).find_shift()
-        ):
+        if operator_of(node) == "Exp" and (shift := extent.find_shift()):
             self._feed(node, 0, 0)
-            node.replace_input_with(0, Writer(node).add("Sub", node.inputs[0], shift * math.log(2)))
+            lowered = build_on(self._model, operands(result)[0], node) - shift * math.log(2)
+            node.replace_input_with(0, lowered.insert())
             self._settle(node, shift)
             return True
         return False
@@ -149,20 +154,18 @@ class _Rescaler:
             self._shifts[result] = shift
             result.name = f"{name}/scaled"
             if fits or is_output:
-                restored = Writer(node, result.dtype).times(result, 2.0**shift)
+                restored = multiply_in_steps(build_on(self._model, result, node), 2**shift).insert()
                 restored.name, self._extents[restored] = name, self._extents[result]
                 self._versions[result, 0] = restored
-                assert node.graph is not None
-                for position, output in enumerate(node.graph.outputs):
-                    if output is result:
-                        node.graph.outputs[position] = restored
+                replace_output(self._model.graph, result, restored)
                 for user, index in users if fits else ():
                     user.replace_input_with(index, restored)
             else:
                 origin = self._context.renamed.pop(name, TensorOrigin(name))
                 self._context.renamed[result.name] = origin._replace(scale=origin.scale * 2**shift)
 
-    def rescale(self, node: ir.Node) -> None:
+    def rescale(self, node: ir.Node) -> bool:
+        """Returns whether the node now works in other units."""
         peak = 2 ** self._extents.get(node.outputs[0], Extent()).high
         if not self._rescale_logarithm(node):
             shifts, shift = self._plan(node)
@@ -174,24 +177,23 @@ class _Rescaler:
             if shift == 0:
                 if any(shifts.values()):
                     self._context.report(node, "its inputs are rescaled to fit in fp16")
-                return
+                return any(shifts.values())
             self._settle(node, shift)
         self._context.report(node, f"rescaled to fit in fp16: the samples take it to {peak:.3g}")
+        return True
 
 
-def _rescale_measured(model: ir.Model, context: PassContext) -> None:
+def _rescale_measured(model: ir.Model, context: PassContext) -> bool:
     # A quantized graph has ranges of its own, and a branch or loop reads tensors unannounced.
-    exempt = traits.CONTROL_FLOW | {"QuantizeLinear"}
-    if not context.samples or any(operator_of(node) in exempt for node in model.graph):
-        return
+    if not context.samples or find_nodes(model, "QuantizeLinear", *traits.CONTROL_FLOW):
+        return False
     measured = measure(model, context.samples)
-    if refine(model, context, measured):
+    if is_refined := refine(model, context, measured):
         tidy(model)
         measured = measure(model, context.samples)
-    rescaler = _Rescaler(measured, context)
-    for node in list(model.graph):
-        rescaler.rescale(node)
-    tidy(model)
+    rescaler = _Rescaler(model, context, measured)
+    rescaled = [node for node in list(model.graph) if rescaler.rescale(node)]
+    return is_refined or bool(rescaled)
 
 
 RESCALE_MEASURED = Pass("rescale-measured", _rescale_measured)

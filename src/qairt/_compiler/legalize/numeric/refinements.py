@@ -21,11 +21,11 @@ from qairt._compiler.legalize.operators.angles import reduce_angle
 from qairt._compiler.legalize.operators.elementwise import spell_out_prelu
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
+from qairt._graph.builder import Tensor
 from qairt._graph.expressions import op_of, operands, scalar_of
 from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
 from qairt._graph.passes import PassContext
 from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
 
 # A kernel's error may be up to this many bits under what is needed of its result.
 _LEAST_BITS = 7

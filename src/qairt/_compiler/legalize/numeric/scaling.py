@@ -6,12 +6,11 @@ import math
 import onnx_ir as ir
 
 from qairt._compiler.legalize.numeric.masks import applies_mask
-from qairt._compiler.legalize.numeric.spreads import Spread, root_power, spread_under
-from qairt._graph.editing import Writer, node_pass, replace
+from qairt._compiler.legalize.numeric.spreads import ROOTS, root_power, spread_under
+from qairt._core.metrics import FP16_SMALLEST_NORMAL
 from qairt._graph.expressions import (
     as_multiple,
     base_of_square,
-    can_reshape_to,
     is_float,
     op_of,
     operands,
@@ -19,6 +18,11 @@ from qairt._graph.expressions import (
     scalar_of,
     without_reshapes,
 )
+from qairt._graph.rules import RuleSet, Site, Tensor
+
+SCALE_ROOTS = RuleSet("scale-roots")
+SCALE_SUMS = RuleSet("scale-sums")
+SPLIT_FACTORS = RuleSet("split-factors")
 
 # Data is scaled so that its largest element is this: squares stay under 256, and the mean of a
 # million of them stays a normal number.
@@ -27,30 +31,28 @@ _SCALED_PEAK = 16.0
 _SMALLEST_PEAK = 2.0**-9
 
 
-def _unit(writer: Writer, peak: ir.Value, epsilon: float) -> ir.Value:
-    least = max(_SMALLEST_PEAK, math.sqrt(epsilon))
-    return writer.times(writer.add("Max", peak, least), 1 / _SCALED_PEAK)
+def multiply_in_steps(x: Tensor, factor: float) -> Tensor:
+    """`x * factor`, in as many steps as keep each constant a normal fp16 number."""
+    if math.isclose(factor, 1, rel_tol=1e-6):
+        return x
+    while factor and not FP16_SMALLEST_NORMAL <= abs(factor) <= 2.0**15:
+        step = 2.0**12 if abs(factor) > 1 else 2.0**-12
+        x, factor = x * step, factor / step
+    return x * factor
 
 
-def _square_in_units(writer: Writer, value: ir.Value | float, unit: ir.Value) -> ir.Value:
-    shape = value.shape if isinstance(value, ir.Value) else unit.shape
-    scaled = writer.add("Div", value, unit, shape=shape)
-    return writer.add("Mul", scaled, scaled)
+def _choose_unit(peak: Tensor, epsilon: float) -> Tensor:
+    return peak.at_least(max(_SMALLEST_PEAK, math.sqrt(epsilon))) / _SCALED_PEAK
 
 
-def _root(writer: Writer, total: ir.Value, unit: ir.Value, epsilon: float, gain: float) -> ir.Value:
+def _square(x: Tensor) -> Tensor:
+    return x * x
+
+
+def _take_root(total: Tensor, unit: Tensor, epsilon: float, gain: float = 1.0) -> Tensor:
     if epsilon:
-        total = writer.add("Add", total, _square_in_units(writer, math.sqrt(epsilon), unit))
-    return writer.add("Mul", writer.times(writer.add("Sqrt", total), math.sqrt(gain)), unit)
-
-
-def _root_of_spread(writer: Writer, spread: Spread) -> ir.Value:
-    data, axes = spread.over
-    if spread.centred:
-        data = writer.add("Sub", data, writer.reduce("ReduceMean", data, axes))
-    unit = _unit(writer, writer.reduce("ReduceMax", writer.add("Abs", data), axes), spread.epsilon)
-    mean = writer.reduce("ReduceMean", _square_in_units(writer, data, unit), axes)
-    return _root(writer, mean, unit, spread.epsilon, spread.gain)
+        total += _square(math.sqrt(epsilon) / unit)
+    return multiply_in_steps(total.builder("Sqrt", total), math.sqrt(gain)) * unit
 
 
 def _sides_under(root: ir.Value) -> tuple[list[ir.Value], float] | None:
@@ -69,58 +71,52 @@ def _sides_under(root: ir.Value) -> tuple[list[ir.Value], float] | None:
     return (sides, epsilon) if len(sides) > 1 else None
 
 
-def _root_of_sides(writer: Writer, sides: list[ir.Value], epsilon: float) -> ir.Value:
-    sizes = [writer.add("Abs", side) for side in sides]
-    unit = _unit(writer, functools.reduce(functools.partial(writer.add, "Max"), sizes), epsilon)
-    squares = [_square_in_units(writer, side, unit) for side in sides]
-    total = functools.reduce(functools.partial(writer.add, "Add"), squares)
-    return _root(writer, total, unit, epsilon, 1.0)
-
-
-def _scale_root(node: ir.Node) -> str | None:
-    root = node.outputs[0]
+@SCALE_ROOTS.rule(
+    " ".join(ROOTS), "squares are taken relative to the largest element, so that they fit in fp16"
+)
+def _scale_root(op: Site, *_: Tensor | None) -> Tensor | None:
+    root = op.node.outputs[0]
     power = root_power(root)
-    if power is None or not is_float(root) or not can_reshape_to(root):
+    if power is None or not is_float(root) or op.was_added_by(SCALE_ROOTS.name):
         return None
-    writer = Writer(node)
     if spread := spread_under(root):
-        scaled = writer.reshape(_root_of_spread(writer, spread), list(root.shape or ()))
-    elif node.op_type != "ReduceL2" and (sides := _sides_under(root)):
-        scaled = _root_of_sides(writer, *sides)
+        x, axes = Tensor(op, spread.over.data), spread.over.axes
+        x = x - x.reduce("Mean", axes) if spread.centred else x
+        unit = _choose_unit(abs(x).reduce("Max", axes), spread.epsilon)
+        mean = _square(x / unit).reduce("Mean", axes)
+        y = _take_root(mean, unit, spread.epsilon, spread.gain).reshape(*op.outputs[0].shape)
+    elif op.op_type != "ReduceL2" and (found := _sides_under(root)):
+        sides, epsilon = [Tensor(op, side) for side in found[0]], found[1]
+        unit = _choose_unit(functools.reduce(Tensor.at_least, map(abs, sides)), epsilon)
+        first, *others = (_square(side / unit) for side in sides)
+        y = _take_root(sum(others, first), unit, epsilon)
     else:
         return None
-    replace(root, scaled if power == 1 else writer.add("Reciprocal", scaled))
-    return "squares are taken relative to the largest element, so that they fit in fp16"
+    return y if power == 1 else op("Reciprocal", y)
 
 
-def _scale_sum(node: ir.Node) -> str | None:
-    result = node.outputs[0]
-    multiple = as_multiple(result)
-    if multiple is None or abs(multiple[1]) >= 1 or not can_reshape_to(result):
+@SCALE_SUMS.rule(
+    "Div Mul", "a sum that is scaled down afterwards is taken as a mean, which cannot overflow"
+)
+def _scale_sum(op: Site, *_: Tensor) -> Tensor | None:
+    multiple = as_multiple(op.node.outputs[0])
+    if multiple is None or abs(multiple[1]) >= 1:
         return None
     total = without_reshapes(multiple[0])
     if op_of(total) not in ("ReduceSum", "ReduceSumSquare") or not (over := reduction_of(total)):
         return None
-    writer, terms = Writer(node), over.data
-    if op_of(total) == "ReduceSumSquare":
-        terms = writer.add("Mul", terms, terms)
-    mean = writer.reshape(writer.reduce("ReduceMean", terms, over.axes), list(result.shape or ()))
-    replace(result, writer.times(mean, multiple[1] * over.length))
-    return "a sum that is scaled down afterwards is taken as a mean, which cannot overflow"
+    x = Tensor(op, over.data)
+    mean = (x * x if op_of(total) == "ReduceSumSquare" else x).reduce("Mean", over.axes)
+    return multiply_in_steps(mean.reshape(*op.outputs[0].shape), multiple[1] * over.length)
 
 
-def _split_factor(node: ir.Node) -> str | None:
-    result = node.outputs[0]
+@SPLIT_FACTORS.rule("Div Mul", "a constant factor that fp16 cannot hold is applied in steps")
+def _split_factor(op: Site, *_: Tensor) -> Tensor | None:
+    result = op.node.outputs[0]
     multiple = as_multiple(result)
     if multiple is None or result.dtype != ir.DataType.FLOAT or multiple[0].shape != result.shape:
         return None
     # Beyond 2**40 no fp16 number has a product that fp16 can hold.
     if not 15 < abs(math.log2(abs(multiple[1]))) < 40 or applies_mask(result):
         return None
-    replace(result, Writer(node).times(*multiple))
-    return "a constant factor that fp16 cannot hold is applied in steps"
-
-
-SCALE_ROOTS = node_pass("scale-roots", _scale_root)
-SCALE_SUMS = node_pass("scale-sums", _scale_sum)
-SPLIT_FACTORS = node_pass("split-factors", _split_factor)
+    return multiply_in_steps(Tensor(op, multiple[0]), multiple[1])

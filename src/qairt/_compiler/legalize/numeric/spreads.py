@@ -19,6 +19,7 @@ from qairt._graph.expressions import (
     without_reshapes,
 )
 
+ROOTS = ("Pow", "ReduceL2", "Sqrt")
 # A floor this low under a sum of squares only guards against zero, as adding it would.
 NEGLIGIBLE_SQUARE = 1.01e-10
 

@@ -11,9 +11,7 @@ import numpy as np
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.expressions import op_of, operands
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 ANGLES = RuleSet("reduce-angles")
 
@@ -40,7 +38,7 @@ def reduce_angle(op: Site, angle: Tensor) -> Tensor:
 
 
 def _find_operands(x: Tensor) -> list[Tensor]:
-    return [Tensor(x.site, value) for value in operands(x.value)]
+    return [Tensor(x.builder, value) for value in operands(x.value)]
 
 
 def _split_product(x: Tensor) -> tuple[Tensor, Array] | None:
@@ -82,9 +80,9 @@ def _count_turns(x: Tensor, factor: Array, depth: int) -> Tensor:
         inputs = [
             _count_turns(y, factor, depth - 1) if y.is_float else y for y in _find_operands(x)
         ]
-        return x.site.add(operator, inputs, node.attributes)[0]
+        return x.builder.add(operator, inputs, node.attributes)[0]
     step = 2.0 ** math.floor(math.log2(_LONGEST_STEP / _TURN / np.abs(factor).max()))
-    steps = x.site("Round", x / step)
+    steps = x.builder("Round", x / step)
     per_step = step * factor - np.rint(step * factor)
     coarse = np.rint(per_step * _PARTS_OF_A_TURN) / _PARTS_OF_A_TURN
     rest = (x / step - steps) * (step * factor)
@@ -92,4 +90,4 @@ def _count_turns(x: Tensor, factor: Array, depth: int) -> Tensor:
 
 
 def _drop_whole(turns: Tensor) -> Tensor:
-    return turns - turns.site("Round", turns)
+    return turns - turns.builder("Round", turns)

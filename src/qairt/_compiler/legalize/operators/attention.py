@@ -7,9 +7,7 @@ import operator
 
 import numpy as np
 
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site, UnrepairableError
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 ATTENTION = RuleSet("rewrite-attention")
 

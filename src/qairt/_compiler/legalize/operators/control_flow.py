@@ -4,9 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._graph.inlining import inline
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site, UnrepairableError
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 CONTROL_FLOW = RuleSet("unroll-control-flow")
 

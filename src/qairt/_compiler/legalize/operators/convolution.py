@@ -7,9 +7,7 @@ import numpy as np
 from qairt._compiler.legalize.operators.layout import bordered
 from qairt._compiler.legalize.operators.windows import Window, windows_of
 from qairt._graph.graphs import constant_of, operator_of
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site, UnrepairableError
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 CONVOLUTION = RuleSet("rewrite-convolution")
 

@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 ELEMENTWISE = RuleSet("rewrite-elementwise")
 

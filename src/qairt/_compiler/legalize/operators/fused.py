@@ -5,9 +5,7 @@ import math
 import numpy as np
 
 from qairt._compiler.legalize.operators.normalization import group_norm, layer_norm, rms_norm
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUSED = RuleSet("unfuse-microsoft")
 

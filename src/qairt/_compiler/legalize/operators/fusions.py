@@ -11,9 +11,7 @@ from qairt._core.tensors import Array
 from qairt._graph.evaluation import peak_of
 from qairt._graph.expressions import look_behind, op_of, operands, with_scalar
 from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUSIONS = RuleSet("prevent-fusions")
 

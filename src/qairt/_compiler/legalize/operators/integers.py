@@ -6,9 +6,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.elementwise import whole_power
 from qairt._compiler.legalize.operators.reductions import reduced_axes
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site, UnrepairableError
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 INTEGERS = RuleSet("rewrite-integers")
 

@@ -6,9 +6,7 @@ import numpy as np
 
 from qairt._core import operator_traits as traits
 from qairt._graph.graphs import operator_of
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 LAYOUT = RuleSet("rewrite-layout")
 

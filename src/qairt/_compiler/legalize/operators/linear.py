@@ -5,9 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 LINEAR = RuleSet("rewrite-linear-algebra")
 

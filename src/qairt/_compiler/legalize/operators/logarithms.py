@@ -5,9 +5,8 @@ import math
 import onnx_ir as ir
 
 from qairt._graph.expressions import base_of_square, floor_of, op_of, operands, with_scalar
-from qairt._graph.rules import ADDED_BY, RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
+from qairt._graph.site import ADDED_BY
 
 LOGARITHMS = RuleSet("guard-logarithms")
 

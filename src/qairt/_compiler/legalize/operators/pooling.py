@@ -10,9 +10,7 @@ import numpy as np
 from qairt._compiler.legalize.operators.windows import Window, windows_of
 from qairt._core.tensors import Array
 from qairt._graph.expressions import op_of
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 POOLING = RuleSet("rewrite-pooling")
 

@@ -8,9 +8,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.control_flow import require_affordable
 from qairt._core.metrics import FP16_MAX
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site, UnrepairableError
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 RECURRENT = RuleSet("unroll-recurrent")
 

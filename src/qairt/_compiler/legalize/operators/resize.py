@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._core.tensors import Array
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site, UnrepairableError
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 RESIZE = RuleSet("rewrite-resize")
 

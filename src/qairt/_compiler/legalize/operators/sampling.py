@@ -4,9 +4,8 @@ import itertools
 
 import numpy as np
 
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Operand, Tensor
+from qairt._graph.builder import Operand, Tensor
+from qairt._graph.rules import RuleSet, Site
 
 SAMPLING = RuleSet("rewrite-sampling")
 

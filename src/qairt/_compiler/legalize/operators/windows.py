@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._core.tensors import Array
+from qairt._graph.builder import Tensor
 from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
 
 
 class Window(NamedTuple):

@@ -19,9 +19,7 @@ from qairt._graph.rounding import (
     measure_peak,
     round_to,
 )
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUNCTIONS = RuleSet("fit-quantized-ranges")
 

@@ -15,9 +15,7 @@ from qairt._graph.rounding import (
     round_to,
     store,
 )
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 LAYERS = RuleSet("rewrite-quantized")
 

@@ -19,9 +19,7 @@ from qairt._core.tensors import Array
 from qairt._graph.encodings import dequantizer_of
 from qairt._graph.graphs import constant_of, operator_of, quantization_of
 from qairt._graph.rounding import find_encoding, find_encodings, requantize, span, store
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 MOVEMENT = RuleSet("rewrite-quantized")
 

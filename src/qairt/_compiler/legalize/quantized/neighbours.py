@@ -5,9 +5,9 @@ from collections.abc import Set
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
+from qairt._graph.builder import Tensor
 from qairt._graph.expressions import look_behind, op_of
 from qairt._graph.graphs import operator_of
-from qairt._graph.tensor import Tensor
 
 # The compiler may drop any of these from between two nodes, and then merge the two.
 TRANSPARENT = traits.QUANTIZERS | traits.REARRANGING

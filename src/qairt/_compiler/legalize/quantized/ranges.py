@@ -25,9 +25,7 @@ from qairt._graph.rounding import (
     span,
     widen,
 )
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 RANGES = RuleSet("fit-quantized-ranges")
 
