@@ -16,8 +16,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import EvaluationError, peak_of
-from qairt._graph.expressions import op_of, operands
-from qairt._graph.graphs import constant_of, name_of
+from qairt._graph.graphs import constant_of, name_of, operands, operator_of
 
 _STEPS = traits.ROUNDING | {"Sign", "Cast"}
 # Operators that add up many terms, with the number of factors in each.
@@ -104,7 +103,7 @@ class Layers:
 
     def _is_near_tie(self, value: ir.Value) -> bool:
         """Whether a node that decides only decided otherwise where the choice was close."""
-        node, op_type = value.producer(), op_of(value)
+        node, op_type = value.producer(), operator_of(value)
         arguments = [self._reference(operand) for operand in operands(value)]
         data = arguments[0] if arguments else None
         if node is None or data is None or data.dtype.kind != "f" or not np.isfinite(data).all():
@@ -136,7 +135,7 @@ class Layers:
         if self._is_near_tie(value):
             return True
         expected, actual = self._expected[name_of(value)], self._actual[name_of(value)]
-        if self._tolerance.precision == INTEGERS.precision and op_of(value) in PROBABILITIES:
+        if self._tolerance.precision == INTEGERS.precision and operator_of(value) in PROBABILITIES:
             # Ordinary noise in the scores moves a probability a long way.
             return not self._defect(value, self._replayed) and actual.min() < actual.max()
         if expected.size < FEW_ELEMENTS and (term := self._measure_term(value)):
@@ -144,15 +143,15 @@ class Layers:
             return bool(np.abs(actual - expected).max() <= self._tolerance.near_tie * term)
         size = self._largest_input(value)
         is_zero = expected.dtype.kind == "f" and peak_of(expected) <= _ZERO * size
-        cancels = op_of(value) in ("Add", "Sub", "ReduceSum", "ReduceMean")
+        cancels = operator_of(value) in ("Add", "Sub", "ReduceSum", "ReduceMean")
         return is_zero and cancels and peak_of(actual) <= self._tolerance.near_tie * size / 4
 
     def _measure_term(self, value: ir.Value) -> float:
         """The size of the terms, if `value` is a sum of many."""
         given = operands(value)
-        if op_of(value) == "Add":
+        if operator_of(value) == "Add":
             return max(map(self._measure_term, given))
-        arrays = [self._reference(operand) for operand in given[: _SUMS.get(op_of(value), 0)]]
+        arrays = [self._reference(operand) for operand in given[: _SUMS.get(operator_of(value), 0)]]
         if not arrays or not all(a is not None and a.dtype.kind == "f" and a.size for a in arrays):
             return 0.0
         return math.prod(
@@ -188,13 +187,13 @@ class Layers:
             if any(peak_of(self._expected[name_of(v)].astype(float)) > FP16_MAX for v in outside):
                 rescale = _OTHER_UNITS
             return f"It reaches {max(size, peak):.6g}, and fp16 ends at {FP16_MAX:.0f}. {rescale}"
-        divisor = self._reference(inputs[-1]) if op_of(value) in traits.DIVIDING else None
+        divisor = self._reference(inputs[-1]) if operator_of(value) in traits.DIVIDING else None
         if divisor is not None and peak_of(divisor) > LARGEST_DIVISOR:
             return f"It divides by {peak_of(divisor):.6g}, too much for the NPU's fp16. {rescale}"
         if 0 < peak < FP16_SMALLEST_NORMAL:
             rescale = _OTHER_UNITS if value.is_graph_output() else rescale
             return f"It stays under {peak:.3g}, where fp16 runs out of digits. {rescale}"
-        if op_of(value) in ("Sin", "Cos") and size > _LARGEST_EXACT_ANGLE:
+        if operator_of(value) in ("Sin", "Cos") and size > _LARGEST_EXACT_ANGLE:
             return (
                 f"Its angles reach {size:.4g}, which fp16 rounds by up to {size / 2048:.2g}. "
                 "Compute this part on the host, and give its result to the model as an input."

@@ -11,12 +11,13 @@ from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor
 from qairt._graph.evaluation import run_on_cpu
-from qairt._graph.expressions import look_behind, op_of, operands
+from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
     constant_of,
     find_nodes,
     fixed_shape_of,
     name_of,
+    operands,
     operator_of,
     quantization_of,
     tidy,
@@ -63,7 +64,7 @@ def origin_of(value: ir.Value) -> ir.Value:
 
 def operator_behind(value: ir.Value) -> str:
     """The operator that gave a tensor its scale."""
-    return op_of(look_behind(value, KEEPS_SCALE))
+    return operator_of(look_behind(value, KEEPS_SCALE))
 
 
 def _parts(value: ir.Value, positions: Array) -> Iterator[Part]:
@@ -99,7 +100,7 @@ def remove_rounding(model: ir.Model, _: PassContext) -> None:
     The ranges stay because quantizers let them stand in for a Relu or a Clip.
     """
     for node in find_nodes(model, "DequantizeLinear"):
-        stored = operands(node.outputs[0])[0]
+        stored = operands(node)[0]
         encoding = quantization_of(stored.producer(), "QuantizeLinear")
         if encoding and encoding == quantization_of(node, "DequantizeLinear"):
             op, (low, high) = Site(model, node), find_real_range(encoding)

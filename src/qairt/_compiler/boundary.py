@@ -11,12 +11,13 @@ from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 from qairt._formats.manifest import Binding
 from qairt._graph.builder import build_on
-from qairt._graph.expressions import look_behind, op_of, operands
+from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
     TensorNotes,
     constant_of,
     fixed_shape_of,
     name_of,
+    operands,
     operator_of,
     quantization_of,
     spec_of,
@@ -28,7 +29,7 @@ _MOST_CONSTANT_ELEMENTS = 1 << 20
 
 def quantization_at(value: ir.Value) -> Quantization | None:
     """The encoding of a float tensor that is quantized at once, or that was just dequantized."""
-    if value.is_graph_input() or op_of(value) != _DEQUANTIZE:
+    if value.is_graph_input() or operator_of(value) != _DEQUANTIZE:
         encodings = {quantization_of(node, _QUANTIZE) for node in value.consumers()}
         encoding = encodings.pop() if len(encodings) == 1 and not value.is_graph_output() else None
     else:
@@ -40,7 +41,7 @@ def graph_spec_of(model: ir.Model, name: str = "") -> GraphSpec:
     """The graph's tensors as its user sees them."""
     notes = TensorNotes.of(model)
 
-    def described(value: ir.Value) -> TensorSpec:
+    def describe(value: ir.Value) -> TensorSpec:
         return replace(
             spec_of(value),
             quantization=None if value.name in notes.preserved else quantization_at(value),
@@ -49,9 +50,7 @@ def graph_spec_of(model: ir.Model, name: str = "") -> GraphSpec:
         )
 
     graph = model.graph
-    return GraphSpec(
-        name, tuple(map(described, graph.inputs)), tuple(map(described, graph.outputs))
-    )
+    return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))
 
 
 def layer_outputs(source_map: SourceMap) -> list[str]:
@@ -105,7 +104,7 @@ def expose_layers(
         ):
             continue
         # ONNX Runtime would move an exposed Transpose out of its quantizers. It is exact anyway.
-        quantized_transpose = op_of(value) == "Transpose" and quantization_at(value)
+        quantized_transpose = operator_of(value) == "Transpose" and quantization_at(value)
         if quantized_transpose or _is_inside_integer_unit(value):
             continue
         binding = _exposed(model, value, origin, debug_only=True)
@@ -121,7 +120,7 @@ def _is_inside_integer_unit(value: ir.Value) -> bool:
     users = value.consumers()
     if len(users) != 1 or operator_of(users[0]) not in traits.CLIPPING:
         return False
-    return op_of(value) != _DEQUANTIZE and bool(quantization_at(users[0].outputs[0]))
+    return operator_of(value) != _DEQUANTIZE and bool(quantization_at(users[0].outputs[0]))
 
 
 def _exposed(model: ir.Model, value: ir.Value, origin: TensorOrigin, debug_only: bool) -> Binding:
@@ -137,7 +136,9 @@ def _exposed(model: ir.Model, value: ir.Value, origin: TensorOrigin, debug_only:
 
 
 def _stored_form(value: ir.Value) -> ir.Value:
-    return operands(value)[0] if op_of(value) == _DEQUANTIZE else value.consumers()[0].outputs[0]
+    return (
+        operands(value)[0] if operator_of(value) == _DEQUANTIZE else value.consumers()[0].outputs[0]
+    )
 
 
 def bind(
@@ -215,10 +216,8 @@ def native_spec(model: ir.Model, name: str, bindings: Iterable[Binding]) -> Grap
     """The graph's tensors as ONNX Runtime has them."""
     encodings = {binding.native: binding.source.quantization for binding in bindings}
 
-    def described(value: ir.Value) -> TensorSpec:
+    def describe(value: ir.Value) -> TensorSpec:
         return replace(spec_of(value), quantization=encodings.get(value.name))
 
     graph = model.graph
-    return GraphSpec(
-        name, tuple(map(described, graph.inputs)), tuple(map(described, graph.outputs))
-    )
+    return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))

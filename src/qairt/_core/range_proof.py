@@ -66,37 +66,21 @@ def _combine(
     return rule
 
 
-def _within(low: float, high: float) -> Interval:
-    return low, high
-
-
-def _subtract(a: Interval, b: Interval) -> Interval:
-    return a[0] - b[1], a[1] - b[0]
-
-
-def _shift(a: Interval, low: float, high: float) -> Interval:
-    return a[0] + low, a[1] + high
-
-
-def _scale(a: Interval, low: float, high: float) -> Interval:
-    return _multiply(a, (low, high))
-
-
 def _exponentiate(a: Interval) -> Interval:
     # Past 709 Python raises.
     return math.exp(min(a[0], 700)), math.exp(min(a[1], 700))
 
 
 _RULES: dict[str, Callable[..., Interval]] = {
-    "within": _within,
+    "within": lambda low, high: (low, high),
     "hull": _combine(min, max),
     "max": _combine(max, max),
     "min": _combine(min, min),
     "add": _combine(sum, sum),
-    "subtract": _subtract,
+    "subtract": lambda a, b: (a[0] - b[1], a[1] - b[0]),
     "multiply": _multiply,
-    "shift": _shift,
-    "scale": _scale,
+    "shift": lambda a, low, high: (a[0] + low, a[1] + high),
+    "scale": lambda a, low, high: _multiply(a, (low, high)),
     "invert": _invert,
     "weigh": _weigh,
     "raise": _raise,

@@ -20,7 +20,14 @@ from qairt._graph.encodings import (
     is_symmetric,
     move_channels,
 )
-from qairt._graph.graphs import MICROSOFT, constant_of, fixed_shape_of, operator_of, replace_output
+from qairt._graph.graphs import (
+    MICROSOFT,
+    constant_of,
+    fixed_shape_of,
+    operands,
+    operator_of,
+    replace_output,
+)
 from qairt._graph.inference import NoMatchError, infer_outputs
 
 Operand: TypeAlias = "Tensor | Array | float"
@@ -259,10 +266,9 @@ class Tensor:
         shape = [self.size // -math.prod(sizes) if size == -1 else size for size in sizes]
         if tuple(shape) == self.shape:
             return self
-        producer = self.value.producer()
-        if producer is not None and operator_of(producer) == "Reshape":
-            earlier = producer.inputs[0]
-            if earlier is not None and fixed_shape_of(earlier) is not None:
+        if operator_of(self.value) == "Reshape":
+            earlier = operands(self.value)[0]
+            if fixed_shape_of(earlier) is not None:
                 return Tensor(self.builder, earlier).reshape(*shape)
         return self._moved(lambda a: a.reshape(shape)) or self.builder("Reshape", self, shape)
 

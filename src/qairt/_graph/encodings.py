@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.expressions import only_user, op_of
-from qairt._graph.graphs import constant_of, operator_of
+from qairt._graph.expressions import look_behind, only_user
+from qairt._graph.graphs import constant_of, operands, operator_of
 
 # Rules wrap a quantized node in none of these. They stay as an inlined body had them.
 _LEFT_ALONE = frozenset(
@@ -26,21 +26,20 @@ _KEEPING_ALL = traits.REARRANGING - _LEFT_ALONE | {"Tile"}
 
 
 def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
-    producer = value.producer() if value is not None else None
-    return producer if producer is not None and producer.op_type == "DequantizeLinear" else None
+    return value.producer() if value and operator_of(value) == "DequantizeLinear" else None
 
 
 def quantizer_of(value: ir.Value) -> ir.Node | None:
     """The QuantizeLinear through which all users read the value."""
     users = value.consumers()
-    if users and all(user.op_type == "QuantizeLinear" for user in users):
+    if users and all(operator_of(user) == "QuantizeLinear" for user in users):
         return users[0]
     return None
 
 
 def find_quantizer_after(value: ir.Value) -> ir.Node | None:
     """The QuantizeLinear of a node's result, even behind an activation that the node absorbs."""
-    user = only_user(value) if op_of(value) in traits.ABSORBING else None
+    user = only_user(value) if operator_of(value) in traits.ABSORBING else None
     if user and operator_of(user) in traits.CLIPPING and user.inputs[0] is value:
         value = user.outputs[0]
     return quantizer_of(value)
@@ -63,7 +62,7 @@ def dequantized(value: ir.Value) -> Array | None:
     node = dequantizer_of(value)
     if node is None or node.attributes.get_int("block_size"):
         return None
-    arrays = [constant_of(operand) for operand in node.inputs if operand is not None]
+    arrays = list(map(constant_of, operands(node)))
     known = [array for array in arrays if array is not None]
     if len(known) < len(arrays):
         return None
@@ -83,12 +82,9 @@ def move_channels(
     None unless each channel still has an index of its own along one axis.
     """
     stored, scale = map(constant_of, dequantizer.inputs[:2])
-    is_by_channel = scale is not None and not dequantizer.attributes.get_int("block_size")
-    if (
-        stored is None
-        or scale is None
-        or not (is_by_channel and is_symmetric(dequantizer.outputs[0]))
-    ):
+    if stored is None or scale is None or dequantizer.attributes.get_int("block_size"):
+        return None
+    if not is_symmetric(dequantizer.outputs[0]):
         return None
     along = [1] * stored.ndim
     along[dequantizer.attributes.get_int("axis", 1)] = -1
@@ -148,9 +144,7 @@ def _is_only_sliced(value: ir.Value) -> bool:
 
 def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:
     """Whether a tensor is one float constant, repeated. Rewrites pad only with values in range."""
-    node = value.producer() if value is not None else None
-    source = node.inputs[0] if node is not None and node.op_type == "Expand" else value
-    contents = constant_of(source)
+    contents = constant_of(value and look_behind(value, {"Expand"}))
     return contents is not None and contents.size == 1 and contents.dtype.kind == "f"
 
 

@@ -29,41 +29,47 @@ def _translate_errors() -> Iterator[None]:
         raise EvaluationError(str(error)) from error
 
 
+def start_session(
+    model: Path | bytes, optimize: bool, settings: Mapping[str, str] | None = None
+) -> CpuSession:
+    """Load a saved model. `settings` are ONNX Runtime's `session.` entries."""
+    import onnxruntime
+
+    options: Any = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Several sessions may take turns, and idle threads would spin in each other's way.
+    for key, value in {"intra_op.allow_spinning": "0", **(settings or {})}.items():
+        options.add_session_config_entry(f"session.{key}", value)
+    with _translate_errors():
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    wanted = [tensor.name for tensor in session.get_inputs()]
+
+    def run(sample: Mapping[str, Array]) -> dict[str, Array]:
+        feed = {name: sample[name] for name in wanted}
+        with _translate_errors():
+            return dict(zip(names, session.run(names, feed), strict=True))
+
+    return run
+
+
 @contextlib.contextmanager
 def open_on_cpu(
     model: ir.Model, tensors: Sequence[str] = (), optimize: bool = False
 ) -> Iterator[CpuSession]:
     """Open a session that gives the outputs and the named tensors, by default as written."""
-    import onnxruntime
-
-    values = ir.convenience.create_value_mapping(model.graph)
-    outputs = list(model.graph.outputs)
-    extra = [values[name] for name in tensors if values[name] not in outputs]
-    options: Any = onnxruntime.SessionOptions()
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Several sessions may take turns, and idle threads would spin in each other's way.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.log_severity_level = 4
+    values, outputs = ir.convenience.create_value_mapping(model.graph), model.graph.outputs
+    extra = [values[name] for name in tensors if not values[name].is_graph_output()]
     with scratch_folder() as folder:
-        path = Path(folder, "model.onnx")
-        model.graph.outputs.extend(extra)
+        outputs.extend(extra)
         try:
-            save_model(model, path)
+            save_model(model, path := Path(folder, "model.onnx"))
         finally:
             for _ in extra:
-                model.graph.outputs.pop()
-        with _translate_errors():
-            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        names = [output.name for output in session.get_outputs()]
-        wanted = [tensor.name for tensor in session.get_inputs()]
-
-        def run(sample: Mapping[str, Array]) -> dict[str, Array]:
-            feed = {name: sample[name] for name in wanted}
-            with _translate_errors():
-                return dict(zip(names, session.run(names, feed), strict=True))
-
-        yield run
+                outputs.pop()
+        yield start_session(path, optimize)
 
 
 def run_on_cpu(

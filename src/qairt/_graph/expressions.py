@@ -9,18 +9,7 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import constant_of, operator_of
-
-
-def op_of(value: ir.Value) -> str:
-    """The operator that computes a value; empty for inputs and weights."""
-    node = value.producer()
-    return "" if node is None else operator_of(node)
-
-
-def operands(value: ir.Value) -> list[ir.Value]:
-    node = value.producer()
-    return [] if node is None else [operand for operand in node.inputs if operand is not None]
+from qairt._graph.graphs import constant_of, get_input, operands, operator_of
 
 
 def is_float(value: ir.Value) -> bool:
@@ -40,7 +29,7 @@ def scalar_of(value: ir.Value | None) -> float | None:
 def with_constant(value: ir.Value, op_type: str) -> tuple[ir.Value, Array] | None:
     """The variable and the constant of `op_type(variable, constant)`, or of its mirror image."""
     pair = operands(value)
-    if op_of(value) != op_type or len(pair) != 2:
+    if operator_of(value) != op_type or len(pair) != 2:
         return None
     for variable, other in (pair, pair[::-1]) if op_type in ("Add", "Mul", "Max") else (pair,):
         if (contents := constant_of(other)) is not None:
@@ -58,27 +47,41 @@ def as_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
     found = with_scalar(value, "Mul") or with_scalar(value, "Div")
     if found is None or found[1] == 0 or not math.isfinite(found[1]):
         return None
-    return found[0], found[1] if op_of(value) == "Mul" else 1 / found[1]
+    return found[0], found[1] if operator_of(value) == "Mul" else 1 / found[1]
 
 
 def floor_of(value: ir.Value) -> tuple[ir.Value, float] | None:
     """The variable and the bound of `max(variable, bound)`."""
     node = value.producer()
-    if node is None or op_of(value) not in traits.CLIPPING:
+    if node is None or operator_of(value) not in traits.CLIPPING:
         return with_scalar(value, "Max")
-    low, high = [*node.inputs[1:], None, None][:2]
-    floor = node.attributes.get_float("min") if low is None else scalar_of(low)
-    ceiling = node.attributes.get_float("max", math.inf) if high is None else scalar_of(high)
-    if node.op_type == "Relu":
-        floor = 0.0
+    low, high = get_input(node, 1), get_input(node, 2)
+    floor = 0.0 if node.op_type == "Relu" else scalar_of(low)
+    ceiling = math.inf if high is None else scalar_of(high)
     return None if floor is None or (ceiling or 0) < 1e38 else (operands(value)[0], floor)
 
 
 def look_behind(value: ir.Value, operators: Container[str]) -> ir.Value:
     """The tensor at the start of a chain of such operators, going back through first inputs."""
-    while op_of(value) in operators:
+    while operator_of(value) in operators:
         value = operands(value)[0]
     return value
+
+
+def look_ahead(value: ir.Value, operators: Container[str]) -> list[ir.Value]:
+    """A tensor, and all that such operators make of it as their first input."""
+    found = [value]
+    for each in found:
+        for user, index in each.uses():
+            if index == 0 and operator_of(user) in operators:
+                found += user.outputs
+    return found
+
+
+def find_readers(value: ir.Value, through: Container[str] = traits.QUANTIZERS) -> list[ir.Node]:
+    """The nodes that read a tensor, looking through some operators."""
+    users = (user for each in look_ahead(value, through) for user in each.consumers())
+    return [user for user in users if operator_of(user) not in through]
 
 
 def without_reshapes(value: ir.Value) -> ir.Value:
@@ -95,10 +98,10 @@ def without_factors(value: ir.Value) -> tuple[ir.Value, float]:
 
 def base_of_square(value: ir.Value) -> ir.Value | None:
     inputs = operands(value)
-    is_product = op_of(value) == "Mul" and inputs[0] is inputs[1]
-    if not is_product and not (op_of(value) == "Pow" and scalar_of(inputs[1]) == 2):
+    is_product = operator_of(value) == "Mul" and inputs[0] is inputs[1]
+    if not is_product and not (operator_of(value) == "Pow" and scalar_of(inputs[1]) == 2):
         return None
-    return operands(inputs[0])[0] if op_of(inputs[0]) == "Abs" else inputs[0]
+    return operands(inputs[0])[0] if operator_of(inputs[0]) == "Abs" else inputs[0]
 
 
 class Reduction(NamedTuple):
@@ -143,6 +146,8 @@ def reduction_of(value: ir.Value) -> Reduction | None:
 def mean_of(value: ir.Value) -> tuple[Reduction, float] | None:
     """The mean that `value` is a multiple of, and the factor."""
     value, gain = without_factors(value)
-    if op_of(value) not in ("ReduceMean", "ReduceSum") or not (reduction := reduction_of(value)):
+    if operator_of(value) not in ("ReduceMean", "ReduceSum") or not (
+        reduction := reduction_of(value)
+    ):
         return None
-    return reduction, gain * (reduction.length if op_of(value) == "ReduceSum" else 1)
+    return reduction, gain * (reduction.length if operator_of(value) == "ReduceSum" else 1)

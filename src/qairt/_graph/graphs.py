@@ -49,10 +49,22 @@ class TensorNotes(NamedTuple):
             model.metadata_props[_NOTES_KEY] = json.dumps(self._asdict())
 
 
-def operator_of(node: ir.Node) -> str:
-    """The name by which to match a node: `Conv` for ONNX's own, and `domain:Conv` for another."""
+def operator_of(item: ir.Node | ir.Value) -> str:
+    """The operator of a node, or the one that computes a value; empty for inputs and weights.
+
+    It is `Conv` for ONNX's own, and `domain:Conv` for another domain's.
+    """
+    node = item if isinstance(item, ir.Node) else item.producer()
+    if node is None:
+        return ""
     is_standard = not node.domain or (node.domain == MICROSOFT and node.op_type in _AS_STANDARD)
     return node.op_type if is_standard else f"{node.domain}:{node.op_type}"
+
+
+def operands(item: ir.Node | ir.Value) -> list[ir.Value]:
+    """The inputs that a node has, or those of the node that computes a value."""
+    node = item if isinstance(item, ir.Node) else item.producer()
+    return [] if node is None else [operand for operand in node.inputs if operand is not None]
 
 
 def find_nodes(model: ir.Model, *operators: str) -> list[ir.Node]:
@@ -153,7 +165,7 @@ def _is_ordered_and_named(graph: ir.Graph) -> bool:
     """Most rewrites leave it so, and looking costs a tenth of sorting and naming."""
     known: set[ir.Value | None] = {None, *graph.inputs, *graph.initializers.values()}
     for node in graph:
-        if not known.issuperset(node.inputs) or _has_subgraph(node):
+        if not known.issuperset(node.inputs) or has_subgraph(node):
             return False
         known.update(node.outputs)
     values = {value.name for value in known if value is not None and value.name}
@@ -161,7 +173,7 @@ def _is_ordered_and_named(graph: ir.Graph) -> bool:
     return len(values) == len(known) - 1 and len(nodes) == len(graph)
 
 
-def _has_subgraph(node: ir.Node) -> bool:
+def has_subgraph(node: ir.Node) -> bool:
     kinds = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
     return any(attribute.type in kinds for attribute in node.attributes.values())
 

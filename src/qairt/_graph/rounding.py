@@ -11,6 +11,7 @@ from qairt._core.tensors import Array, Quantization
 from qairt._graph.builder import Builder, Tensor
 from qairt._graph.encodings import dequantizer_of, find_quantizer_after
 from qairt._graph.graphs import MICROSOFT, quantization_of
+from qairt._graph.inference import NoMatchError
 from qairt._graph.site import Site
 
 WITHIN_FP16 = 6e4
@@ -27,15 +28,25 @@ def find_encoding(x: Tensor) -> Quantization | None:
     return found if found and found.dtype.itemsize <= 2 and x.dtype == np.float32 else None
 
 
-def find_result_encoding(op: Site) -> Quantization | None:
-    return quantization_of(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
+def require_encoding(x: Tensor, bits: int | None = None) -> Quantization:
+    """A tensor's encoding. A rule ends here, with no match, if it has none or one of other bits."""
+    found = find_encoding(x)
+    if found is None or bits not in (None, count_bits(found)):
+        raise NoMatchError
+    return found
 
 
-def find_encodings(op: Site) -> tuple[Quantization, Quantization] | None:
-    """The encodings of the first input and of the result, if the node runs on integers."""
-    first = op.inputs[0] and find_encoding(op.inputs[0])
-    result = find_result_encoding(op)
-    return (first, result) if first and result else None
+def require_result_encoding(op: Site) -> Quantization:
+    found = quantization_of(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
+    if found is None:
+        raise NoMatchError
+    return found
+
+
+def require_encodings(op: Site, bits: int | None = None) -> tuple[Quantization, Quantization]:
+    """The encodings of the first input, which must have `bits` bits, and of the result."""
+    assert op.inputs[0] is not None
+    return require_encoding(op.inputs[0], bits), require_result_encoding(op)
 
 
 def count_bits(encoding: Quantization) -> int:
@@ -80,8 +91,7 @@ def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
 
 def multiply(x: Tensor, factor: float) -> Tensor:
     """A quantized tensor times a positive number. The result has yet to be rounded."""
-    encoding = find_encoding(x)
-    assert encoding is not None
+    encoding = require_encoding(x)
     # The 16-bit kernel loses precision unless the factor takes the highest level.
     step = factor / np.iinfo(encoding.dtype).max
     return x.builder("Mul", x, store(x.builder, factor, Quantization(step, 0, encoding.dtype)))
@@ -89,9 +99,7 @@ def multiply(x: Tensor, factor: float) -> Tensor:
 
 def copy(x: Tensor) -> Tensor:
     """A quantized tensor, through a node that no optimizer drops. It has yet to be rounded."""
-    encoding = find_encoding(x)
-    assert encoding is not None
-    return x + store(x.builder, 0, encoding)
+    return x + store(x.builder, 0, require_encoding(x))
 
 
 def widen(encoding: Quantization) -> Quantization:
@@ -112,12 +120,10 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
 
 def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
     """The entry of `table` for each element of `x`. It has one for each level, from the lowest."""
-    own = find_encoding(x)
-    assert own is not None
+    own = require_encoding(x)
     if x.rank > _MOST_AXES:
-        return round_to(look_up(round_to(x.reshape(-1), own), table, result), result).reshape(
-            *x.shape
-        )
+        flat = round_to(x.reshape(-1), own)
+        return round_to(look_up(flat, table, result), result).reshape(*x.shape)
     lowest = int(np.iinfo(own.dtype).min) + own.offset
     counting = Quantization(1.0, lowest, np.dtype(f"uint{count_bits(own)}"))
     steps = multiply(requantize(x, replace(counting, scale=own.scale)), 1 / own.scale)

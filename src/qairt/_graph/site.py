@@ -23,6 +23,13 @@ class UnrepairableError(Exception):
         self.remedy = remedy
 
 
+def explain_unknown(parameter: ir.Value) -> UnrepairableError:
+    return UnrepairableError(
+        f"the NPU needs {parameter.name!r} when it compiles, but it is known only at run time",
+        "Fix the input that it follows from with `constant_inputs`.",
+    )
+
+
 class Site(Builder):
     """A builder for the nodes that replace one node, with that node's inputs and attributes."""
 
@@ -57,11 +64,7 @@ class Site(Builder):
     def known(self, tensor: Tensor) -> Array:
         """The contents of an input that the NPU needs when it compiles."""
         if (contents := tensor.constant) is None:
-            raise UnrepairableError(
-                f"the NPU needs {tensor.value.name!r} when it compiles, but it is known only "
-                "at run time",
-                "Fix the input that it follows from with `constant_inputs`.",
-            )
+            raise explain_unknown(tensor.value)
         return contents
 
     def integers(self, tensor: Tensor) -> list[int]:

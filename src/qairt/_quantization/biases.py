@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._core.tensors import Array
+from qairt._formats.encodings import Encoding
 from qairt._graph.graphs import name_of
 from qairt._quantization.layers import Constant, Layer, source_name
 from qairt._quantization.plan import FILE, Choice, Planner, extremes_of, values_of
@@ -12,15 +13,18 @@ from qairt._quantization.ranges import asymmetric
 
 
 class Bias(NamedTuple):
-    """The float values of a bias, and the size of their steps: one, or one for each value."""
+    """A bias as it is stored: its integers, and their encoding."""
 
-    values: Array
-    scale: Array
+    steps: Array
+    choice: Choice
 
-    def count_steps(self) -> Array:
-        limits = np.iinfo(np.int32)
-        steps = np.rint(self.values.astype(np.float64) / self.scale)
-        return np.asarray(steps.clip(limits.min, limits.max), np.int32)
+
+def encode_bias(values: Array, scale: Array) -> Bias:
+    """`scale` is the size of a step: one, or one for each value."""
+    limits = np.iinfo(np.int32)
+    steps = np.rint(values.astype(np.float64) / scale).clip(limits.min, limits.max)
+    encoding, axis = Encoding.of(32, scale, limits.min), 0 if scale.size > 1 else None
+    return Bias(np.asarray(steps, np.int32), Choice(encoding, "derived", axis, signed=True))
 
 
 def input_to_average(layer: Layer) -> str | None:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from qairt._graph.graphs import name_of
-from qairt._quantization.biases import Bias, bias_of, with_room_for
+from qairt._quantization.biases import Bias, bias_of, encode_bias, with_room_for
 from qairt._quantization.layers import NORMS, Layer, Signal
 from qairt._quantization.plan import FILE, Choice, Planner, Precision, Widths
 from qairt._quantization.ranges import symmetric
@@ -117,4 +117,4 @@ def _plan_constants(
         if weight is not None:
             weight = plan.constants[second] = with_room_for(values, weight, data.encoding.scale)
         scale = data.encoding.scale * (weight or read[1]).encoding.scale
-    plan.biases[layer.name, layer.bias.position] = Bias(values, scale)
+    plan.biases[layer.name, layer.bias.position] = encode_bias(values, scale)

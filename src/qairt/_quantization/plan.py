@@ -55,6 +55,17 @@ class Choice(NamedTuple):
     axis: int | None = None
     signed: bool = False
 
+    @property
+    def dtype(self) -> ir.DataType:
+        return ir.DataType[f"{'' if self.signed else 'U'}INT{self.encoding.bits}"]
+
+    def make_parameters(self) -> tuple[Array, Array]:
+        """The scale and the zero point, as QuantizeLinear takes them."""
+        bits, shape = self.encoding.bits, () if self.axis is None else (-1,)
+        zero_point = -self.encoding.offset - (2 ** (bits - 1) if self.signed else 0)
+        stored = zero_point.astype(self.dtype.numpy())
+        return self.encoding.scale.reshape(shape), stored.reshape(shape)
+
     def coarsen_to(self, least: Array) -> "Choice":
         """The same choice, with no scale below `least`."""
         bits, scale, offset = self.encoding.bits, self.encoding.scale, self.encoding.offset

@@ -1,5 +1,7 @@
 """Brings a float graph into the form that quantizes best."""
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 
@@ -8,8 +10,9 @@ from qairt._compiler.legalize.numeric.masks import CLAMP_MASKS_FOR_INTEGERS
 from qairt._compiler.legalize.numeric.norms import FUSE_NORMS
 from qairt._compiler.legalize.opset import upgrade_opset
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import find_nodes, infer_shapes, name_of
+from qairt._graph.graphs import constant_of, find_nodes, infer_shapes, name_of
 from qairt._graph.passes import Pass, PassContext, run_passes
+from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import (
     FOLD_BATCH_NORMS,
     find_affine,
@@ -19,7 +22,6 @@ from qairt._graph.weights import (
     set_constant,
 )
 from qairt._quantization.layers import ORIGINAL_NAME
-from qairt._quantization.products import arrange_products
 
 # The first with 4-bit and 16-bit integers.
 _OPSET = 21
@@ -37,7 +39,7 @@ def normalize_graph(model: ir.Model, context: PassContext) -> None:
         Pass("plain-gemm", _fold_gemm_factors),
         FOLD_BATCH_NORMS,
         Pass("batch-norm-as-layer", _replace_batch_norms),
-        arrange_products(context.pinned),
+        _arrange_products(context.pinned),
         Pass("subtract-by-adding", _add_negated_constants),
     )
     run_passes(model, passes, context)
@@ -109,3 +111,56 @@ def _replace_batch_norms(model: ir.Model, context: PassContext) -> bool:
         set_constant(norm, 2, shift, "bias")
         context.report(norm, f"computed as a {norm.op_type}")
     return any(norm.op_type in traits.PRODUCTS for norm in norms)
+
+
+def _arrange_products(pinned: Collection[str]) -> Pass:
+    """A pass that gives products the form of the integer kernel: data, weights and a bias.
+
+    It spares a node with a `pinned` tensor, as new tensors would lack encodings.
+    """
+
+    def is_free(op: Site) -> bool:
+        values = [x.value for x in (*op.inputs, *op.outputs) if x]
+        is_described = all(v.shape is not None and v.dtype == ir.DataType.FLOAT for v in values)
+        return is_described and all(value.name not in pinned for value in values)
+
+    rules, purpose = RuleSet("arrange-products"), "so that its constant is the weight"
+    rules.rule("MatMul", f"transposed, {purpose}", when=is_free)(_swap_matmul)
+    rules.rule("Gemm", f"split, {purpose} and its bias a vector", when=is_free)(_split_gemm)
+    return rules
+
+
+def _count_axes(x: Tensor) -> int:
+    """The rank, which is known even where some sizes are open."""
+    return len(x.value.shape or ())
+
+
+def _swap_last_axes(x: Tensor) -> Tensor:
+    rank = _count_axes(x)
+    return x if rank < 2 else x.permute([*range(rank - 2), rank - 1, rank - 2])
+
+
+def _swap_matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+    if constant_of(a.value) is None or constant_of(b.value) is not None:
+        return None
+    product = _swap_last_axes(b) @ _swap_last_axes(a)
+    # The product with a vector has lost one of the two axes.
+    return product if 1 in map(_count_axes, (a, b)) else _swap_last_axes(product)
+
+
+def _split_gemm(op: Site, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor | None:
+    alpha, beta = (float(op.attribute(name, 1.0)) for name in ("alpha", "beta"))
+    flip_a, flip_b = (op.attribute(name, 0) for name in ("transA", "transB"))
+    weights, constant = constant_of(b.value), constant_of(a.value)
+    has_plain_bias = c is None or (constant_of(c.value) is not None and _count_axes(c) == 1)
+    if weights is not None and has_plain_bias:
+        return None
+    if weights is not None:
+        product = op("Gemm", a, b * alpha, transA=flip_a, transB=flip_b)
+    elif constant is not None:
+        product = op("Gemm", b, a * alpha, transA=1 - flip_b, transB=1 - flip_a)
+        product = _swap_last_axes(product)
+    else:
+        left, right = (_swap_last_axes(x) if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
+        product = (left @ right) * alpha
+    return product + c * beta if c and beta else product

@@ -13,6 +13,7 @@ from qairt._core.metrics import signal_and_error
 from qairt._core.parallel import capacity_of, in_order, is_dask_client, submit
 from qairt._core.tensors import Array
 from qairt._formats.external_data import WEIGHTS_FILE
+from qairt._graph.evaluation import start_session
 from qairt._graph.graphs import save_model
 from qairt._protocol.scratch import scratch_folder
 from qairt._quantization.plan import Choice
@@ -79,24 +80,16 @@ class Probe:
         return float(relative_noise(self._expected, self._run(model)).sum())
 
     def _run(self, model: onnx.ModelProto) -> list[list[Array]]:
-        import onnxruntime
-
-        options: Any = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        # Integer kernels would round more than the one tensor.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # For so few runs, packing the weights costs more time than it saves, and doubles memory.
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", self._folder.name
-        )
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        settings = {
+            # Integer kernels would round more than the one tensor.
+            "disable_quant_qdq": "1",
+            # For so few runs, packing the weights costs more than it saves, and doubles memory.
+            "disable_prepacking": "1",
+            "model_external_initializers_file_folder_path": self._folder.name,
+        }
+        run = start_session(model.SerializeToString(), optimize=True, settings=settings)
         names = [model.graph.output[index].name for index in self._outputs]
-        wanted = [tensor.name for tensor in session.get_inputs()]
-        return [session.run(names, {n: sample[n] for n in wanted}) for sample in self._samples]
+        return [[found[name] for name in names] for found in map(run, self._samples)]
 
 
 def _round(graph: onnx.GraphProto, name: str, choice: Choice) -> None:
@@ -110,13 +103,8 @@ def _round(graph: onnx.GraphProto, name: str, choice: Choice) -> None:
     for output in graph.output:
         if output.name == name:
             output.name = rounded
-    shape = () if choice.axis is None else (-1,)
-    unsigned = ir.DataType[f"UINT{choice.encoding.bits}"].numpy()
-    for label, values in (
-        (scale, choice.encoding.scale),
-        (zero_point, (-choice.encoding.offset).astype(unsigned)),
-    ):
-        graph.initializer.append(onnx.numpy_helper.from_array(values.reshape(shape), label))
+    for values, label in zip(choice.make_parameters(), (scale, zero_point), strict=True):
+        graph.initializer.append(onnx.numpy_helper.from_array(values, label))
     for op_type, source, result in (
         ("QuantizeLinear", name, stored),
         ("DequantizeLinear", stored, rounded),

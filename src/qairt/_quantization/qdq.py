@@ -1,30 +1,16 @@
 """Writes a plan into a graph as QuantizeLinear and DequantizeLinear nodes."""
 
-import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from qairt._core.tensors import Array
-from qairt._graph.graphs import name_of, tidy
-from qairt._quantization.biases import Bias
+from qairt._graph.graphs import MICROSOFT, name_of, tidy
 from qairt._quantization.graph_plan import GraphPlan
 from qairt._quantization.plan import Choice
 
 # Past it, ONNX Runtime runs only its own com.microsoft form of DequantizeLinear.
 _LAST_OPSET_WITH_KERNELS = 27
-_FLOAT = ir.TensorType(ir.DataType.FLOAT)
-
-
-class _Parameters(NamedTuple):
-    """The inputs that give a QuantizeLinear or a DequantizeLinear its encoding."""
-
-    scale: ir.Value
-    zero_point: ir.Value
-    axis: int | None
 
 
 def write_plan(model: ir.Model, plan: GraphPlan) -> ir.Model:
@@ -36,12 +22,15 @@ def write_plan(model: ir.Model, plan: GraphPlan) -> ir.Model:
 
 
 class _Writer:
-    """Rewrites one graph in a single sweep, which keeps its nodes in order."""
+    """Rewrites one graph in a single sweep, which keeps its nodes in order.
+
+    It uses no `Builder`: users see these names, and inferring types that are known would be slow.
+    """
 
     def __init__(self, graph: ir.Graph, plan: GraphPlan) -> None:
         self._graph, self._plan = graph, plan
         is_standard = graph.opset_imports[""] <= _LAST_OPSET_WITH_KERNELS
-        self._domain = "" if is_standard else "com.microsoft"
+        self._domain = "" if is_standard else MICROSOFT
         graph.opset_imports.setdefault(self._domain, 1)
         self._taken = {*ir.convenience.create_value_mapping(graph), *map(name_of, graph)}
         self._source_names: dict[ir.Value, str] = {}
@@ -80,8 +69,8 @@ class _Writer:
             choice = plan.conversions.get(use) or plan.constants.get(use)
             if value is None:
                 continue
-            if use in plan.biases:
-                dequantizer = self._make_bias(name_of(value), plan.biases[use])
+            if bias := plan.biases.get(use):
+                dequantizer = self._make_constant(value, ir.Tensor(bias.steps), bias.choice)
                 self._graph.insert_before(node, dequantizer)
                 node.replace_input_with(position, dequantizer.outputs[0])
             elif choice is not None:
@@ -89,7 +78,7 @@ class _Writer:
                     added = (
                         self._make_pair(value, f"{self._source_names[value]}_convert", choice)
                         if use in plan.conversions
-                        else [self._make_constant(value, choice)]
+                        else [self._make_constant(value, _round_lazily(value, choice), choice)]
                     )
                     self._graph.insert_before(node, added)
                     self._written[value, choice] = added[-1].outputs[0]
@@ -97,59 +86,28 @@ class _Writer:
 
     def _make_pair(self, value: ir.Value, name: str, choice: Choice) -> list[ir.Node]:
         parameters = self._add_parameters(name, choice)
-        quantizer = self._make_node("QuantizeLinear", name, value, parameters)
-        dequantizer = self._make_node("DequantizeLinear", name, quantizer.outputs[0], parameters)
-        return [quantizer, dequantizer]
+        quantizer = self._make_node("QuantizeLinear", name, [value, *parameters], choice)
+        stored = quantizer.outputs[0]
+        return [quantizer, self._make_node("DequantizeLinear", name, [stored, *parameters], choice)]
 
-    def _make_constant(self, value: ir.Value, choice: Choice) -> ir.Node:
-        name, tensor = name_of(value), value.const_value
-        assert tensor is not None
-        integers = functools.partial(_round_constant, tensor, choice)
-        stored = ir.LazyTensor(integers, _stored_type(choice), ir.Shape(tensor.shape.numpy()))
-        return self._make_node(
-            "DequantizeLinear",
-            name,
-            self._add_initializer(f"{name}_quantized", stored),
-            self._add_parameters(name, choice),
-        )
+    def _make_constant(self, value: ir.Value, stored: ir.TensorProtocol, choice: Choice) -> ir.Node:
+        name = name_of(value)
+        data = self._add_initializer(f"{name}_quantized", stored)
+        inputs = [data, *self._add_parameters(name, choice)]
+        return self._make_node("DequantizeLinear", name, inputs, choice)
 
-    def _make_bias(self, name: str, bias: Bias) -> ir.Node:
-        scale, axis = (bias.scale, 0) if bias.scale.size > 1 else (bias.scale.reshape(()), None)
-        parameters = _Parameters(
-            self._add_array(f"{name}_scale", scale),
-            self._add_array(f"{name}_zero_point", np.zeros(scale.shape, np.int32)),
-            axis,
-        )
-        stored = self._add_array(f"{name}_quantized", bias.count_steps())
-        return self._make_node("DequantizeLinear", name, stored, parameters)
-
-    def _add_parameters(self, name: str, choice: Choice) -> _Parameters:
-        encoding, shape = choice.encoding, () if choice.axis is None else (-1,)
-        zero_point = -encoding.offset - (2 ** (encoding.bits - 1) if choice.signed else 0)
-        zero_point = zero_point.astype(_stored_type(choice).numpy())
-        return _Parameters(
-            self._add_array(f"{name}_scale", encoding.scale.reshape(shape)),
-            self._add_array(f"{name}_zero_point", zero_point.reshape(shape)),
-            choice.axis,
-        )
+    def _add_parameters(self, name: str, choice: Choice) -> list[ir.Value]:
+        arrays = zip(("scale", "zero_point"), choice.make_parameters(), strict=True)
+        return [self._add_initializer(f"{name}_{role}", ir.Tensor(a)) for role, a in arrays]
 
     def _make_node(
-        self, op_type: str, name: str, data: ir.Value, parameters: _Parameters
+        self, op_type: str, name: str, inputs: list[ir.Value], choice: Choice
     ) -> ir.Node:
-        result = ir.Value(
-            name=self._claim(f"{name}_{op_type}_Output"),
-            type=parameters.zero_point.type if op_type == "QuantizeLinear" else _FLOAT,
-            shape=data.shape,
-        )
-        attributes: Sequence[ir.Attr] = ()
-        if parameters.axis is not None:
-            attributes = [ir.AttrInt64("axis", parameters.axis)]
-        inputs = [data, parameters.scale, parameters.zero_point]
+        dtype = choice.dtype if op_type == "QuantizeLinear" else ir.DataType.FLOAT
+        result = ir.val(self._claim(f"{name}_{op_type}_Output"), dtype, inputs[0].shape)
+        attributes = [] if choice.axis is None else [ir.AttrInt64("axis", choice.axis)]
         own_name = self._claim(f"{name}_{op_type}")
         return ir.Node(self._domain, op_type, inputs, attributes, outputs=[result], name=own_name)
-
-    def _add_array(self, name: str, array: Array) -> ir.Value:
-        return self._add_initializer(name, ir.Tensor(array))
 
     def _add_initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         tensor.name = self._claim(name)
@@ -166,13 +124,15 @@ class _Writer:
         return free
 
 
-def _stored_type(choice: Choice) -> ir.DataType:
-    return ir.DataType[f"{'' if choice.signed else 'U'}INT{choice.encoding.bits}"]
+def _round_lazily(constant: ir.Value, choice: Choice) -> ir.LazyTensor:
+    """The integers of a constant, which are computed when the model is saved."""
+    tensor = constant.const_value
+    assert tensor is not None
 
+    def compute() -> ir.Tensor[Any]:
+        steps = choice.encoding.steps(tensor.numpy(), choice.axis)
+        if not choice.signed:
+            steps -= int(choice.encoding.offset[0])
+        return ir.Tensor(steps.astype(choice.dtype.numpy()), choice.dtype)
 
-def _round_constant(tensor: ir.TensorProtocol, choice: Choice) -> ir.Tensor[Any]:
-    steps = choice.encoding.steps(tensor.numpy(), choice.axis)
-    if not choice.signed:
-        steps -= int(choice.encoding.offset[0])
-    dtype = _stored_type(choice)
-    return ir.Tensor(steps.astype(dtype.numpy()), dtype)
+    return ir.LazyTensor(compute, choice.dtype, ir.Shape(tensor.shape.numpy()))

@@ -19,8 +19,8 @@ from qairt._core.metrics import FEWEST_LEVELS, FP16_MAX, LARGEST_DIVISOR
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import peak_of
-from qairt._graph.expressions import op_of, operands, scalar_of
-from qairt._graph.graphs import constant_of, name_of, operator_of
+from qairt._graph.expressions import scalar_of
+from qairt._graph.graphs import constant_of, name_of, operands, operator_of
 
 Samples = Sequence[Mapping[str, Array]]
 
@@ -45,45 +45,33 @@ def _large_constants(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
         peak, result = max(map(peak_of, floats), default=0.0), node.outputs[0]
         if peak <= FP16_MAX or operator_of(node) in _SATURATING | traits.QUANTIZERS:
             continue
+        subject = _subject(result, source_map)
         found = f"Its constant of size {peak:.3g} saturates in fp16"
         if applies_mask(result):
-            yield Risk(
-                _MASK,
-                "warning",
-                _subject(result, source_map),
-                f"{found}. Only masks that lead to a Softmax are clamped.",
-                "That is harmless before a maximum. Otherwise mask with -10000.",
-            )
+            found += ". Only masks that lead to a Softmax are clamped."
+            remedy = "That is harmless before a maximum. Otherwise mask with -10000."
+            yield Risk(_MASK, "warning", subject, found, remedy)
         elif peak < 1e30:
-            yield Risk(
-                _FP16,
-                "warning",
-                _subject(result, source_map),
-                f"{found}, which ends at {FP16_MAX:.0f}.",
-                "Give typical `samples`, so that it is rescaled.",
-            )
+            found += f", which ends at {FP16_MAX:.0f}."
+            remedy = "Give typical `samples`, so that it is rescaled."
+            yield Risk(_FP16, "warning", subject, found, remedy)
 
 
 def _unmeasured(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
     """The model's own powers and exponentials that no repair has made safe."""
     own = {node.name for node in source_map.source}
     for node in model.graph:
-        result = node.outputs[0]
-        inputs = operands(result)
-        if node.name not in own or result.dtype != ir.DataType.FLOAT:
+        if node.name not in own or node.outputs[0].dtype != ir.DataType.FLOAT:
             continue
+        inputs = operands(node)
         power = (scalar_of(inputs[1]) or 0) if operator_of(node) == "Pow" else 0
         if operator_of(node) == "Mul" and inputs[0] is inputs[1]:
             power = 2
         if power >= 2 or operator_of(node) == "Exp":
             limit = FP16_MAX ** (1 / power) if power else np.log(FP16_MAX)
-            yield Risk(
-                _FP16,
-                "warning",
-                name_of(node),
-                f"It overflows fp16 if its input exceeds {limit:.3g}.",
-                "Give typical `samples`: the range is then measured, and rescaled if need be.",
-            )
+            found = f"It overflows fp16 if its input exceeds {limit:.3g}."
+            remedy = "Give typical `samples`: the range is then measured, and rescaled if need be."
+            yield Risk(_FP16, "warning", name_of(node), found, remedy)
 
 
 def _measured(model: ir.Model, source_map: SourceMap, samples: Samples) -> Iterator[Risk]:
@@ -102,7 +90,7 @@ def _measured(model: ir.Model, source_map: SourceMap, samples: Samples) -> Itera
         if value in beyond and beyond.isdisjoint(inputs) and matters(value):
             found = f"It reaches {peak:.6g} on the samples, and fp16 ends at {FP16_MAX:.0f}."
             yield Risk(_FP16, "error", subject, found, _SMALLER_UNITS)
-        divisor = peaks.get(inputs[-1], 0) if op_of(value) in traits.DIVIDING else 0
+        divisor = peaks.get(inputs[-1], 0) if operator_of(value) in traits.DIVIDING else 0
         if LARGEST_DIVISOR < divisor <= FP16_MAX:
             found = f"It divides by {divisor:.6g}, and above {LARGEST_DIVISOR:.0f} the NPU gives 0."
             yield Risk(_FP16, "error", subject, found, _SMALLER_UNITS)
@@ -132,13 +120,9 @@ def _wide_integers(model: ir.Model, source: Source) -> Iterator[Risk]:
                     reached[value] = int(extreme)
     for value, number in reached.items():
         if reached.keys().isdisjoint(operands(value)):
-            yield Risk(
-                _INT64,
-                "error",
-                _subject(value, source.source_map),
-                f"It reaches {number} on the samples, and the NPU's integers have 32 bits.",
-                "Do this arithmetic outside the model.",
-            )
+            found = f"It reaches {number} on the samples, and the NPU's integers have 32 bits."
+            remedy = "Do this arithmetic outside the model."
+            yield Risk(_INT64, "error", _subject(value, source.source_map), found, remedy)
 
 
 def _span(value: ir.Value) -> float | None:
@@ -153,13 +137,10 @@ def _stretched_ranges(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
         inputs, encoding = operands(result), quantization_at(result)
         if operator_of(node) == "Softmax" and (span := _span(inputs[0]) or 0) >= MASK_SIZE:
             step = getattr(quantization_at(inputs[0]), "scale", 0)
-            yield Risk(
-                _MASK,
-                "error" if step >= 1 else "warning",
-                _subject(result, source_map),
-                f"Its scores are quantized over a range of {span:.3g}, in steps of {step:.3g}.",
-                "Quantize the float model with `qairt.convert`, which clamps masks first.",
-            )
+            found = f"Its scores are quantized over a range of {span:.3g}, in steps of {step:.3g}."
+            remedy = "Quantize the float model with `qairt.convert`, which clamps masks first."
+            subject = _subject(result, source_map)
+            yield Risk(_MASK, "error" if step >= 1 else "warning", subject, found, remedy)
         for part in inputs if operator_of(node) == "Concat" and encoding else ():
             span = 1.0 if operator_behind(part) in PROBABILITIES else _span(part) or np.inf
             if encoding and (levels := span / encoding.scale) < FEWEST_LEVELS:
@@ -182,9 +163,8 @@ def risks_of(source: Source, assessment: Assessment) -> list[Risk]:
         risks += _stretched_ranges(load_graph(source), source.source_map)
     else:
         risks += _large_constants(repaired, source_map)
-        risks += (
-            _measured(repaired, source_map, samples)
-            if samples
-            else _unmeasured(repaired, source_map)
-        )
+        if samples:
+            risks += _measured(repaired, source_map, samples)
+        else:
+            risks += _unmeasured(repaired, source_map)
     return list(dict.fromkeys(risks))

@@ -20,8 +20,7 @@ from qairt._accuracy.tolerances import BEHIND_CPU_DB, FAR_WORSE_DB, FP16, INTEGE
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import Node, SourceMap
 from qairt._core.tensors import Array
-from qairt._graph.expressions import op_of, operands
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import name_of, operands, operator_of
 from qairt._graph.passes import PassContext
 
 Values: TypeAlias = Mapping[str, Array]
@@ -76,7 +75,8 @@ class Comparer:
                 if name in seen.outputs:
                     tally = self._tallies["output", stage, name]
                     sqnr_db = tally.add(expected[name], seen.outputs[name])
-                    self._drift[stage, name] += [sqnr_db] * bool(self._state)
+                    if self._state:
+                        self._drift[stage, name].append(sqnr_db)
             if self._tensors:
                 self._add_layers(stage, inputs, expected, seen.layers)
 
@@ -101,8 +101,8 @@ class Comparer:
 
     def _probability_error(self, value: ir.Value) -> float:
         operator = operator_behind(value)
-        is_coarse = self._integers and operator == "Sigmoid"
-        return (INTEGERS if is_coarse else FP16).sigmoid_error * (operator in PROBABILITIES)
+        tolerance = INTEGERS if self._integers and operator == "Sigmoid" else FP16
+        return tolerance.sigmoid_error if operator in PROBABILITIES else 0.0
 
     def layers(self) -> Iterator[LayerComparison]:
         for tensor, nodes in _grouped(self._nodes, self._tensors):
@@ -132,7 +132,7 @@ class Comparer:
         ]
 
     def _differences(self, kind: str, tensor: str) -> dict[str, Difference]:
-        joined = op_of(origin_of(self._values[tensor])) == "Concat"
+        joined = operator_of(origin_of(self._values[tensor])) == "Concat"
         return {s: self._tallies[kind, s, tensor].difference(joined) for s in self.stages}
 
     def _wrong_in(self, found: Mapping[str, Difference], limits: _Limits) -> str | None:
@@ -182,7 +182,10 @@ def without_rounding(model: ir.Model, context: PassContext) -> None:
     """
     for node in model.graph:
         after = node.outputs[0]
-        if node.op_type != "DequantizeLinear" or op_of(operands(after)[0]) != "QuantizeLinear":
+        if (
+            node.op_type != "DequantizeLinear"
+            or operator_of(operands(after)[0]) != "QuantizeLinear"
+        ):
             continue
         before = operands(operands(after)[0])[0]
         if before.producer() and len(before.uses()) == 1 and not before.is_graph_output():

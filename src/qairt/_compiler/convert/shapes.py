@@ -34,7 +34,8 @@ def fix_shapes(
     graph = model.graph
     declared = {name_of(value): spec_of(value).shape for value in graph.inputs}
     known = {size for shape in declared.values() for size in shape or () if isinstance(size, str)}
-    for symbol in symbols.keys() - known:
+    if unknown := sorted(symbols.keys() - known):
+        symbol = unknown[0]
         hint = suggest(symbol, sorted(known)) if known else "They have no named dimension."
         raise ArgumentError(f"define_symbol names {symbol!r}, which no input has. {hint}")
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.request import TensorRequest
 from qairt._core.errors import ArgumentError
 from qairt._graph.builder import build_on
-from qairt._graph.graphs import operator_of, replace_output, spec_of
+from qairt._graph.graphs import operands, operator_of, replace_output, spec_of
 
 _CHANNELS_FIRST = {3: "NCF", 4: "NCHW", 5: "NCDHW"}
 _NEED_CHANNELS_FIRST = frozenset(
@@ -55,7 +55,7 @@ def _next_to(value: ir.Value, forwards: bool) -> Iterator[tuple[ir.Node, list[ir
             if index == 0 or operator_of(node) in _KEEP_AXES:
                 yield node, list(node.outputs)
     elif producer := value.producer():
-        yield producer, [other for other in producer.inputs if other is not None]
+        yield producer, operands(producer)
 
 
 def axis_order(value: ir.Value, layout: str | None) -> list[int] | None:

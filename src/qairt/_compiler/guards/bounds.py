@@ -9,8 +9,8 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
-from qairt._graph.expressions import op_of, operands, scalar_of
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
+from qairt._graph.expressions import scalar_of
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operands, operator_of
 from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
@@ -66,8 +66,8 @@ _Step = tuple[str, list[ir.Value], tuple[float, ...]]
 
 def _describe(node: ir.Node) -> list[_Step]:
     """Rules, each of which takes the result of the last before its own operands."""
-    op, given = operator_of(node), operands(node.outputs[0])
-    data, size = given[:1], _count_elements(given[0]) if given else 1
+    op, given = operator_of(node), operands(node)
+    data = given[:1]
     if op in _WITHIN:
         return [("within", [], _WITHIN[op])]
     if op in _OF_ALL_OPERANDS:
@@ -118,8 +118,9 @@ def _describe(node: ir.Node) -> list[_Step]:
         case "Pow" if (exponent := scalar_of(given[1])) is not None:
             return [("raise", data, (exponent,))]
         case "ReduceSum":
-            sums = math.prod(fixed_shape_of(node.outputs[0]) or [1])
-            return [("scale", data, (1, size / max(sums, 1)))]
+            before, after = fixed_shape_of(given[0]), fixed_shape_of(node.outputs[0]) or ()
+            size = math.inf if before is None else math.prod(before)
+            return [("scale", data, (1, size / max(math.prod(after), 1)))]
     return []
 
 
@@ -153,7 +154,12 @@ def _weigh(data: ir.Value, by_output: Array) -> _Step:
 
 def _is_along_rows(value: ir.Value, operator: str) -> bool:
     node = value.producer()
-    if node is None or op_of(value) != operator or value is not node.outputs[0] or not value.shape:
+    if (
+        node is None
+        or operator_of(value) != operator
+        or value is not node.outputs[0]
+        or not value.shape
+    ):
         return False
     return node.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1)
 
@@ -162,7 +168,8 @@ def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
     """A normalized row has a known length, which bounds a product far better than its peak does."""
     length = by_output.shape[-1]
     while (
-        op_of(data) in traits.RESHAPES and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length
+        operator_of(data) in traits.RESHAPES
+        and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length
     ):
         data = operands(data)[0]
     if not _is_along_rows(data, "LayerNormalization"):
@@ -187,8 +194,3 @@ def _find_extremes(contents: Array) -> Interval:
     if contents.dtype.kind not in "biuf" or not contents.size:
         return UNBOUNDED
     return float(contents.min()), float(contents.max())
-
-
-def _count_elements(value: ir.Value) -> float:
-    shape = fixed_shape_of(value)
-    return math.inf if shape is None else math.prod(shape)

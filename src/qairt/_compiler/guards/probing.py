@@ -17,8 +17,16 @@ from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor, build_on
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
-from qairt._graph.expressions import is_float, operands
-from qairt._graph.graphs import find_nodes, fixed_shape_of, is_random, name_of, operator_of, tidy
+from qairt._graph.expressions import is_float
+from qairt._graph.graphs import (
+    find_nodes,
+    fixed_shape_of,
+    is_random,
+    name_of,
+    operands,
+    operator_of,
+    tidy,
+)
 from qairt._graph.site import Site
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
@@ -65,7 +73,7 @@ def _saturate(model: ir.Model) -> ir.Model:
     for node in find_nodes(model, *traits.DIVIDING):
         if is_float(node.outputs[0]):
             op = Site(model, node)
-            divisor = Tensor(op, operands(node.outputs[0])[-1])
+            divisor = Tensor(op, operands(node)[-1])
             op.replace([op.where(abs(divisor) > LARGEST_DIVISOR, 0, op.again(*op.inputs))])
     for value in [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]:
         if is_float(value):

@@ -25,16 +25,16 @@ from qairt._core.range_proof import (
 )
 from qairt._formats.manifest import Binding
 from qairt._graph.builder import Builder, Tensor
-from qairt._graph.expressions import (
-    as_multiple,
-    is_float,
-    look_behind,
-    only_user,
-    op_of,
+from qairt._graph.expressions import as_multiple, is_float, look_behind, only_user, scalar_of
+from qairt._graph.graphs import (
+    constant_of,
+    fixed_shape_of,
+    name_of,
     operands,
-    scalar_of,
+    operator_of,
+    spec_of,
+    tidy,
 )
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of, spec_of, tidy
 from qairt._graph.passes import PassContext, run_passes
 from qairt._graph.weights import FOLD_BATCH_NORMS
 
@@ -74,7 +74,6 @@ def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
 
 class _Placer:
     def __init__(self, graph: ir.Graph) -> None:
-        self.bounds: dict[str, Bound] = {}
         self.peaks: dict[ir.Value, None] = {}
         self.floors: dict[ir.Value, None] = {}
         # Integers that enter a graph's arithmetic are nearly always a mask.
@@ -145,7 +144,7 @@ class _Placer:
 
 def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
     """The tensors whose smallest elements decide the node's result."""
-    given = operands(node.outputs[0])
+    given = operands(node)
     inverts = operator_of(node) == "Pow" and (scalar_of(given[1]) or -1) < 0
     if not (inverts or operator_of(node) in _MAGNIFYING):
         return
@@ -154,7 +153,7 @@ def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
         return
     yield value
     # A root or a factor can lift a number that has already lost its digits.
-    while (multiple := as_multiple(value)) or op_of(value) in traits.MOVES | {"Sqrt"}:
+    while (multiple := as_multiple(value)) or operator_of(value) in traits.MOVES | {"Sqrt"}:
         value = multiple[0] if multiple else operands(value)[0]
     if value is not last:
         yield value
@@ -162,7 +161,7 @@ def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
 
 def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
     """Operands that must stay smaller than fp16's range."""
-    given = operands(node.outputs[0])
+    given = operands(node)
     if operator_of(node) in traits.DIVIDING and is_float(given[-1]):
         yield given[-1], LARGEST_DIVISOR
     elif operator_of(node) in ("Sin", "Cos"):
@@ -172,7 +171,7 @@ def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
 
 
 def _is_rectified(value: ir.Value) -> bool:
-    return op_of(look_behind(value, traits.MOVES | {"MaxPool"})) in ("Relu", "Abs", "Exp")
+    return operator_of(look_behind(value, traits.MOVES | {"MaxPool"})) in ("Relu", "Abs", "Exp")
 
 
 def _estimate_cost(value: ir.Value) -> float:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.findings import InputLimit
 from qairt._core.metrics import FP16_MAX
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
+from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operands, operator_of
 from qairt._graph.passes import Pass, PassContext
 
 Range = tuple[float, float]
@@ -66,7 +66,7 @@ LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs, is_repair=False)
 
 
 def _needs_of(node: ir.Node) -> Iterator[_Need]:
-    inputs, result = [value for value in node.inputs if value is not None], node.outputs[0]
+    inputs, result = operands(node), node.outputs[0]
     if not inputs or operator_of(node) in traits.SHAPE_READERS | {"DequantizeLinear"}:
         return
     first, where = inputs[0], f"node {node.name!r}"
@@ -263,8 +263,6 @@ def _terms(node: ir.Node) -> int:
     if operator_of(node) == "CumSum":
         axis = constant_of(node.inputs[1])
         return max(before) if axis is None else before[int(axis.item())]
-    return (
-        before[-1]
-        if operator_of(node) == "MatMul"
-        else math.prod(before) // max(math.prod(after), 1)
-    )
+    if operator_of(node) == "MatMul":
+        return before[-1]
+    return math.prod(before) // max(math.prod(after), 1)

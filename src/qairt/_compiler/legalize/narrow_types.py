@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.expressions import operands
-from qairt._graph.graphs import constant_of, find_nodes, operator_of
+from qairt._graph.expressions import look_behind
+from qairt._graph.graphs import constant_of, find_nodes, has_subgraph, operands, operator_of
 from qairt._graph.inference import schema_of
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor, UnrepairableError
@@ -46,7 +46,7 @@ def _is_wide(x: Tensor | None) -> bool:
 @NARROW_TYPES.rule("Cast", "computed in int32 or float32")
 def _cast(op: Site, x: Tensor) -> Tensor | None:
     (y,) = op.outputs
-    if _NARROWS in op.node.meta or _RESTORES in op.node.meta or _holds_quantized(op.node):
+    if _NARROWS in op.node.meta or _RESTORES in op.node.meta:
         return None
     if not _is_wide(x) and not _is_wide(y):
         return None
@@ -64,9 +64,8 @@ def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
     if op.op_type == "Reshape" and op.was_added_by(NARROW_TYPES.name):
         return None
     schema = schema_of(op.model, op.node)
-    has_body = any(field.type == ir.AttributeType.GRAPH for field in op.node.attributes.values())
     # Outside the standard domain, types are also tied to attributes, such as a tree's splits.
-    if schema is None or op.node.domain or has_body or _holds_quantized(op.node):
+    if schema is None or op.node.domain or has_subgraph(op.node) or _holds_quantized(op.node):
         return None
 
     # Inputs that share a type variable change together. Constant axes and sizes stay.
@@ -94,16 +93,14 @@ def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
 
 def _holds_quantized(node: ir.Node) -> bool:
     """Whether the node's integers are the stored form of quantized floats."""
-    earlier: ir.Node | None = node
-    while earlier is not None and (earlier is node or operator_of(earlier) in _MOVING):
-        source = earlier.inputs[0]
-        earlier = source.producer() if source is not None else None
-    if earlier is not None and operator_of(earlier) == "QuantizeLinear":
-        return operator_of(node) in _MOVING
+    if operator_of(node) not in _MOVING:
+        return False
+    if operator_of(look_behind(node.outputs[0], _MOVING)) == "QuantizeLinear":
+        return True
     later = node
     while operator_of(later) in _MOVING and (users := later.outputs[0].consumers()):
         later = users[0]
-    return later is not node and operator_of(later) == "DequantizeLinear"
+    return operator_of(later) == "DequantizeLinear"
 
 
 def _narrow(op: Site, x: Tensor) -> Tensor:
@@ -151,7 +148,7 @@ def _wrapped(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
 def _cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
     casts = find_nodes(model, "Cast")
     for node in casts:
-        (source,), result = operands(node.outputs[0]), node.outputs[0]
+        (source,), result = operands(node), node.outputs[0]
         if _npu_casts(source, result):
             continue
         dtype = result.dtype.numpy() if result.dtype else "another type"

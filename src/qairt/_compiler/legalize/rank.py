@@ -17,6 +17,7 @@ from qairt._compiler.legalize.reasons import HIGHEST_RANK
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.encodings import has_one_scale
+from qairt._graph.expressions import look_ahead
 from qairt._graph.graphs import constant_of, find_nodes, fixed_shape_of, name_of, operator_of
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.rules import RuleSet, Site, Tensor
@@ -51,6 +52,10 @@ def _fits(op: Site, limit: int | None = None) -> bool:
     return max(ranks) <= (limit or _limit(op))
 
 
+def _has_too_many_axes(op: Site) -> bool:
+    return not _fits(op)
+
+
 def _merged(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
     """Shapes of rank 4 that broadcast as these do, if there are any."""
     rank = max(map(len, shapes))
@@ -83,15 +88,12 @@ def _elementwise(op: Site, *inputs: Tensor | None) -> Tensor | None:
 
 @RANK.rule("Reshape Flatten Squeeze Unsqueeze", _MERGED)
 def _reshape(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
-    return (
-        None if _fits(op, HIGHEST_RANK if x.is_float else None) else x.reshape(*op.outputs[0].shape)
-    )
+    limit = HIGHEST_RANK if x.is_float else None
+    return None if _fits(op, limit) else x.reshape(*op.outputs[0].shape)
 
 
-@RANK.rule("Transpose", _MERGED)
-def _transpose(op: Site, x: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("Transpose", _MERGED, when=_has_too_many_axes)
+def _transpose(op: Site, x: Tensor) -> Tensor:
     order = [axis for axis in op.attribute("perm", range(x.rank)[::-1]) if x.shape[axis] > 1]
     kept = sorted(order)
     runs: list[list[int]] = []
@@ -117,18 +119,16 @@ def _transpose(op: Site, x: Tensor) -> Tensor | None:
     return result.reshape(*op.outputs[0].shape)
 
 
-@RANK.rule("Softmax LogSoftmax ArgMax ArgMin LpNormalization Concat", _MERGED)
-def _along_axis(op: Site, *inputs: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule(
+    "Softmax LogSoftmax ArgMax ArgMin LpNormalization Concat", _MERGED, when=_has_too_many_axes
+)
+def _along_axis(op: Site, *inputs: Tensor) -> Tensor:
     axis = op.attribute("axis", 0 if op.op_type.startswith("Arg") else -1)
     return op.again(*(x.around(axis) for x in inputs), axis=1).reshape(*op.outputs[0].shape)
 
 
-@RANK.rule("Split TopK", _MERGED)
-def _with_several_outputs(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Tensor] | None:
-    if _fits(op):
-        return None
+@RANK.rule("Split TopK", _MERGED, when=_has_too_many_axes)
+def _with_several_outputs(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Tensor]:
     axis = op.attribute("axis", 0 if op.op_type == "Split" else -1)
     lines = x.around(axis)
     lines = lines.reshape(*lines.shape[:2]) if lines.shape[2] == 1 else lines
@@ -136,10 +136,8 @@ def _with_several_outputs(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Te
     return [part.reshape(*old.shape) for part, old in zip(parts, op.outputs, strict=True)]
 
 
-@RANK.rule("CumSum", _MERGED)
-def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("CumSum", _MERGED, when=_has_too_many_axes)
+def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor:
     return op.again(x.around(op.integers(axis)[0]), axis.like(1)).reshape(*x.shape)
 
 
@@ -174,10 +172,8 @@ def _scatter_nd(op: Site, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor
     return op.again(flat, rows, updates.reshape(rows.size, -1)).reshape(*x.shape)
 
 
-@RANK.rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL2", _MERGED)
-def _reduce(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL2", _MERGED, when=_has_too_many_axes)
+def _reduce(op: Site, x: Tensor, axes: Tensor | None) -> Tensor:
     chosen, result, shape = reduced_axes(op, x, axes), x, list(x.shape)
     for _, members in itertools.groupby(enumerate(chosen), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in members]
@@ -193,13 +189,10 @@ def _with_axis(x: Tensor, lines: Tensor, axis: int) -> Tensor:
     return lines.reshape(*x.shape[:axis], lines.shape[1], *x.shape[axis + 1 :])
 
 
-@RANK.rule("Slice", _MERGED)
+@RANK.rule("Slice", _MERGED, when=_has_too_many_axes)
 def _slice(
-    op: Site, x: Tensor, starts: Tensor, ends: Tensor, *optional: Tensor | None
-) -> Tensor | None:
-    if _fits(op):
-        return None
-    axes, steps = (*optional, None, None)[:2]
+    op: Site, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
+) -> Tensor:
     for start, end, axis, step in zip(
         op.integers(starts),
         op.integers(ends),
@@ -211,22 +204,16 @@ def _slice(
     return x
 
 
-@RANK.rule("Pad", _MERGED)
-def _pad(
-    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
-) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("Pad", _MERGED, when=_has_too_many_axes)
+def _pad(op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None) -> Tensor:
     for axis, (before, after) in enumerate(padding_of(op, x, pads, axes)):
         if before or after:
             x = _with_axis(x, op.again(x.around(axis), [0, before, 0, 0, after, 0], fill), axis)
     return x
 
 
-@RANK.rule("Expand Tile", _MERGED)
-def _repeat(op: Site, x: Tensor, _: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("Expand Tile", _MERGED, when=_has_too_many_axes)
+def _repeat(op: Site, x: Tensor, _: Tensor) -> Tensor:
     shape = op.outputs[0].shape
     x = x.with_rank(len(shape))
     for axis, size in enumerate(shape):
@@ -235,10 +222,8 @@ def _repeat(op: Site, x: Tensor, _: Tensor) -> Tensor | None:
     return x
 
 
-@RANK.rule("MatMul", _MERGED)
-def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("MatMul", _MERGED, when=_has_too_many_axes)
+def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor:
     shape = op.outputs[0].shape
     if b.rank <= 2:
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*shape)
@@ -264,14 +249,15 @@ def _merge_carriers(model: ir.Model, context: PassContext) -> bool:
         shape = fixed_shape_of(start) or ()
         is_float = start.dtype is not None and start.dtype.is_floating_point()
         limit = HIGHEST_RANK if is_float else _USUAL_RANK
-        if len(shape) <= limit or (carriers := _carriers_from(start)) is None:
+        forms = look_ahead(start, traits.QUANTIZERS) if len(shape) > limit else []
+        if not forms or not _is_only_reshaped(forms):
             continue
         merged, modified = (math.prod(shape[:-3]), *shape[-3:]), True
         if (producer := start.producer()) is not None:
             set_constant(producer, 1, np.array(merged, np.int64), "merged")
         elif (contents := constant_of(start)) is not None:
             start.const_value = ir.tensor(contents.reshape(merged), name=start.name)
-        for value in carriers:
+        for value in forms:
             value.shape = ir.Shape(merged)
             if value.producer() is not None and not value.is_graph_output():
                 origin = context.renamed.get(name_of(value), TensorOrigin(name_of(value)))
@@ -280,16 +266,13 @@ def _merge_carriers(model: ir.Model, context: PassContext) -> bool:
     return modified
 
 
-def _carriers_from(start: ir.Value) -> list[ir.Value] | None:
-    """The tensor and its quantized forms, unless one has a user that depends on its shape."""
-    carriers = [start]
-    for value in carriers:
-        for user in value.consumers():
-            if operator_of(user) in traits.QUANTIZERS and has_one_scale(user):
-                carriers.append(user.outputs[0])
-            elif operator_of(user) != "Reshape":
-                return None
-    return carriers
+def _is_only_reshaped(forms: list[ir.Value]) -> bool:
+    """Whether no reader of a tensor, or of its quantized forms, depends on its shape."""
+    return all(
+        has_one_scale(user) if operator_of(user) in traits.QUANTIZERS else user.op_type == "Reshape"
+        for value in forms
+        for user in value.consumers()
+    )
 
 
 MERGE_CARRIERS = Pass(RANK.name, _merge_carriers)

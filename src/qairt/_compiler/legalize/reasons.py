@@ -14,7 +14,7 @@ from qairt._graph.graphs import fixed_shape_of, is_random, operator_of
 from qairt._graph.parameters import runtime_parameters
 from qairt._graph.passes import PassContext
 from qairt._graph.rules import REMEDY, RuleSet
-from qairt._graph.site import ADDED_BY
+from qairt._graph.site import ADDED_BY, explain_unknown
 
 HIGHEST_RANK = 5
 FALL_BACK = "Compute it outside the model, or pass `allow_cpu_fallback=True` to run it on the CPU."
@@ -126,11 +126,8 @@ def _tensors_of(node: ir.Node) -> list[ir.Value]:
 def _from_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
     tensors = _tensors_of(node)
     if parameters := runtime_parameters(node):
-        return Obstacle(
-            f"the NPU needs {parameters[0].name!r} when it compiles, but it is known only "
-            "at run time",
-            "Fix the input that it follows from with `constant_inputs`.",
-        )
+        error = explain_unknown(parameters[0])
+        return Obstacle(error.reason, error.remedy)
     for value in tensors:
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             return Obstacle(f"{value.name!r} is a {value.type}, and the NPU has only tensors")

@@ -11,8 +11,8 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.expressions import look_behind, operands
-from qairt._graph.graphs import fixed_shape_of, operator_of
+from qairt._graph.expressions import look_behind
+from qairt._graph.graphs import fixed_shape_of, operands, operator_of
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import Site
 

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from qairt._graph.builder import Builder
 from qairt._graph.graphs import name_of
 
 
@@ -10,11 +11,6 @@ def pin_to_cpu(model: ir.Model, node: ir.Node) -> None:
     """Wrap the node in a Loop that runs once: the provider takes neither a Loop nor its body."""
     graph, name = model.graph, name_of(node)
     results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
-
-    def constant(role: str, data: np.ndarray) -> ir.Value:
-        value = ir.val(f"{name}/{role}", const_value=ir.tensor(data, name=f"{name}/{role}"))
-        graph.register_initializer(value)
-        return value
 
     step = ir.val(f"{name}/step", ir.DataType.INT64, [])
     going = ir.val(f"{name}/going", ir.DataType.BOOL, [])
@@ -35,10 +31,10 @@ def pin_to_cpu(model: ir.Model, node: ir.Node) -> None:
     body = ir.Graph(
         [step, going], [*go_on.outputs, *kept], nodes=[go_on, inner], name=f"{name}/body"
     )
-    once = [constant("once", np.array(1, np.int64)), constant("go", np.array(True))]
-    loop = ir.node("Loop", once, {"body": body}, num_outputs=len(results), name=f"{name}/pinned")
-
-    first = constant("first", np.array(0, np.int64))
+    builder = Builder(model, node)
+    once, first = (builder.constant(number, np.int64).insert() for number in (1, 0))
+    limits = [once, builder.constant(True).insert()]
+    loop = ir.node("Loop", limits, {"body": body}, num_outputs=len(results), name=f"{name}/pinned")
     picks = []
     for index, (stacked, value) in enumerate(zip(loop.outputs, results, strict=True)):
         stacked.name, stacked.type = f"{value.name}/stacked", value.type

@@ -10,8 +10,8 @@ Once the projections of the norm are Gemms, it no longer sees a block, and joins
 import onnx_ir as ir
 
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import is_float, only_user, operands
-from qairt._graph.graphs import find_nodes, fixed_shape_of, operator_of
+from qairt._graph.expressions import is_float, only_user
+from qairt._graph.graphs import find_nodes, fixed_shape_of, operands, operator_of
 from qairt._graph.site import Site
 
 _PROJECTIONS_OF_ATTENTION = 3
@@ -31,7 +31,7 @@ def _join(model: ir.Model, product: ir.Node) -> None:
     (rows, weights), addition = operands(result), only_user(result)
     if addition is None or operator_of(addition) != "Add":
         return
-    bias = operands(addition.outputs[0])[addition.inputs[0] is result]
+    bias = operands(addition)[addition.inputs[0] is result]
     shape, matrix, vector = fixed_shape_of(rows), weights.const_value, bias.const_value
     if shape is None or matrix is None or vector is None:
         return

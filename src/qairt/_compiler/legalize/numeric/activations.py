@@ -11,21 +11,19 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor
 from qairt._graph.encodings import dequantized, dequantizer_of, quantizer_of
 from qairt._graph.expressions import (
     Reduction,
+    find_readers,
     floor_of,
     is_float,
-    op_of,
-    operands,
     reduction_of,
     scalar_of,
     without_reshapes,
 )
-from qairt._graph.graphs import find_nodes, operator_of
+from qairt._graph.graphs import find_nodes, operands, operator_of
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import Site, find_site
 
@@ -52,7 +50,7 @@ def _unrounded(value: ir.Value) -> ir.Value:
     if dequantizer_of(value) is None:
         return value
     stored = operands(value)[0]
-    return operands(stored)[0] if op_of(stored) == "QuantizeLinear" else stored
+    return operands(stored)[0] if operator_of(stored) == "QuantizeLinear" else stored
 
 
 def _number(value: ir.Value) -> float | None:
@@ -68,13 +66,13 @@ def _on_grid(value: ir.Value, variable: ir.Value, depth: int) -> Array | None:
     value = _unrounded(value)
     if value is _unrounded(variable):
         return _GRID
-    if depth == 0 or op_of(value) not in _ELEMENTWISE:
+    if depth == 0 or operator_of(value) not in _ELEMENTWISE:
         return None
     arguments = [_on_grid(operand, variable, depth - 1) for operand in operands(value)]
     if any(argument is None for argument in arguments):
         return None
     with np.errstate(all="ignore"):
-        return _ELEMENTWISE[op_of(value)](*arguments)
+        return _ELEMENTWISE[operator_of(value)](*arguments)
 
 
 def _nearby(
@@ -82,17 +80,15 @@ def _nearby(
 ) -> Iterator[ir.Value]:
     level = [start]
     for _ in range(steps):
-        elementwise = (value for value in map(_unrounded, level) if op_of(value) in _ELEMENTWISE)
+        elementwise = (
+            value for value in map(_unrounded, level) if operator_of(value) in _ELEMENTWISE
+        )
         level = list(dict.fromkeys(other for value in elementwise for other in neighbours(value)))
         yield from level
 
 
 def _results(value: ir.Value) -> list[ir.Value]:
-    results: list[ir.Value] = []
-    for user in value.consumers():
-        rounds = operator_of(user) in traits.QUANTIZERS
-        results += _results(user.outputs[0]) if rounds else user.outputs[:1]
-    return results
+    return [reader.outputs[0] for reader in find_readers(value)]
 
 
 def _gelu_around(curve: ir.Value) -> tuple[ir.Value, ir.Value] | None:
@@ -103,7 +99,9 @@ def _gelu_around(curve: ir.Value) -> tuple[ir.Value, ir.Value] | None:
             continue
         for result in _nearby(curve, _results, _MOST_AFTER):
             values = _on_grid(result, variable, _MOST_BEFORE + _MOST_AFTER)
-            is_gelu = values is not None and np.allclose(values, _GELU[op_of(curve)], share, 2e-4)
+            is_gelu = values is not None and np.allclose(
+                values, _GELU[operator_of(curve)], share, 2e-4
+            )
             if is_gelu and result.shape == variable.shape:
                 return variable, result
     return None
@@ -125,18 +123,18 @@ def _statistic(value: ir.Value, op_type: str) -> Reduction | None:
     inner = without_reshapes(value)
     if (floor := floor_of(inner)) and floor[1] == -math.inf:
         inner = without_reshapes(floor[0])
-    over = reduction_of(inner) if op_of(inner) == op_type else None
+    over = reduction_of(inner) if operator_of(inner) == op_type else None
     return over if over and over.lines_up(value) else None
 
 
 def _match_softmax(quotient: ir.Value) -> tuple[ir.Value, int] | None:
     """The scores and the axis, if a Div gives their Softmax."""
     powers, total = operands(quotient)
-    over = _statistic(total, "ReduceSum") if op_of(powers) == "Exp" else None
+    over = _statistic(total, "ReduceSum") if operator_of(powers) == "Exp" else None
     if over is None or over.data is not powers or len(over.axes) != 1:
         return None
     scores = operands(powers)[0]
-    if op_of(scores) == "Sub":
+    if operator_of(scores) == "Sub":
         unshifted, shift = operands(scores)
         if _statistic(shift, "ReduceMax") == Reduction(unshifted, over.axes):
             scores = unshifted

@@ -17,8 +17,16 @@ from qairt._compiler.legalize.numeric.measuring import tensors_on
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.builder import Builder, Tensor, build_on
-from qairt._graph.expressions import as_multiple, is_float, op_of, operands, scalar_of, with_scalar
-from qairt._graph.graphs import constant_of, find_nodes, get_input, name_of, operator_of, tidy
+from qairt._graph.expressions import as_multiple, is_float, scalar_of, with_scalar
+from qairt._graph.graphs import (
+    constant_of,
+    find_nodes,
+    get_input,
+    name_of,
+    operands,
+    operator_of,
+    tidy,
+)
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import find_site
 
@@ -66,7 +74,7 @@ def is_switch(value: ir.Value, is_enough: bool) -> bool:
     Any float input might be one. It counts only where `is_enough`: it is inverted, or it is about
     to be multiplied by a negative number.
     """
-    op_type, inputs = op_of(value), operands(value)
+    op_type, inputs = operator_of(value), operands(value)
     if (contents := _filling(value)) is not None:
         return bool(np.isin(contents, (-1, 0, 1)).all())
     if value.dtype is not None and not value.dtype.is_floating_point():
@@ -81,7 +89,7 @@ def is_switch(value: ir.Value, is_enough: bool) -> bool:
 
 def applies_mask(value: ir.Value) -> bool:
     """Whether the node behind `value` puts a huge constant in some of its elements."""
-    op_type, inputs = op_of(value), operands(value)
+    op_type, inputs = operator_of(value), operands(value)
     for index, operand in enumerate(inputs):
         contents = _filling(operand) if _is_mask_sized(operand) else None
         if contents is None or not np.isin(contents, (contents.min(), contents.max())).all():
@@ -112,7 +120,9 @@ def masked_among(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> 
 
 def _scales_data(value: ir.Value, peaks: Mapping[ir.Value, float]) -> bool:
     """Whether the samples show that what looks like a switch in a product is none."""
-    return op_of(value) == "Mul" and any(peaks.get(x, 1) not in (0, 1) for x in operands(value))
+    return operator_of(value) == "Mul" and any(
+        peaks.get(x, 1) not in (0, 1) for x in operands(value)
+    )
 
 
 def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
@@ -121,7 +131,7 @@ def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
 
 
 def _may_carry(value: ir.Value) -> bool:
-    return op_of(value) in _CARRIED or op_of(value) in ("Mul", "Div")
+    return operator_of(value) in _CARRIED or operator_of(value) in ("Mul", "Div")
 
 
 def _behind_scores(graph: ir.Graph) -> list[ir.Value]:
@@ -137,7 +147,7 @@ def _behind_scores(graph: ir.Graph) -> list[ir.Value]:
 
 def _factor_out(model: ir.Model, value: ir.Value, size: float) -> bool:
     """Rewrite `m * c - c` as `(m - 1) * c`, so that no two huge numbers have to cancel."""
-    terms = operands(value) if op_of(value) in ("Add", "Sub") else []
+    terms = operands(value) if operator_of(value) in ("Add", "Sub") else []
     for index, term in enumerate(terms):
         product, other = with_scalar(term, "Mul"), scalar_of(terms[1 - index])
         if product and other and size <= abs(other) == abs(product[1]) < math.inf:
@@ -196,7 +206,7 @@ class _Clamp:
             return value
         floor = np.clip(self._floor / gain, -6e4, 6e4)
         clamped = np.where(hidden, floor, contents).astype(contents.dtype)
-        if op_of(value) == "ConstantOfShape":
+        if operator_of(value) == "ConstantOfShape":
             return find_site(self._model, value).copy(operands(value), value=ir.tensor(clamped))
         return Builder(self._model, user).constant(clamped).insert()
 
@@ -212,7 +222,7 @@ class _Clamp:
     def _carried(self, node: ir.Node, gain: float, is_term: bool) -> dict[int, float]:
         """The inputs of a node that may hold a mask, with their factors."""
         value = node.outputs[0]
-        op_type, inputs = op_of(value), operands(value)
+        op_type, inputs = operator_of(value), operands(value)
         if op_type in _CARRIED:
             negated = {"Sub": 1, "Neg": 0}.get(op_type)
             indices = _CARRIED[op_type] or range(len(node.inputs))

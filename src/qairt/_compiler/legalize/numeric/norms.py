@@ -19,20 +19,12 @@ from qairt._compiler.legalize.numeric.spreads import (
     root_power,
     spread_under,
 )
-from qairt._compiler.legalize.operators.normalization import layer_norm, rms_norm
+from qairt._compiler.legalize.operators.normalization import normalize
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import (
-    Reduction,
-    floor_of,
-    only_user,
-    op_of,
-    operands,
-    with_constant,
-    with_scalar,
-)
-from qairt._graph.graphs import constant_of, find_nodes
+from qairt._graph.expressions import Reduction, floor_of, only_user, with_constant, with_scalar
+from qairt._graph.graphs import constant_of, find_nodes, operands, operator_of
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import Site, find_site
 
@@ -54,7 +46,7 @@ class _Divisor(NamedTuple):
 def _next_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
     """Follow a root through one node on its way to the data."""
     value, statistic, spread, power, weight = divisor
-    op_type, inputs = op_of(result), operands(result)
+    op_type, inputs = operator_of(result), operands(result)
     is_bare = value is statistic
     step = divisor._replace(value=result, statistic=result if is_bare else statistic)
     if op_type in traits.RESHAPES and is_bare:
@@ -94,10 +86,12 @@ def _normalized(divisor: _Divisor) -> Iterator[tuple[ir.Value, Spread, Array]]:
     """The values that hold the data divided by its spread, each with the weight it carries."""
     value, statistic, spread, power, weight = divisor
     for node in value.consumers():
-        result, inputs = node.outputs[0], operands(node.outputs[0])
+        result, inputs = node.outputs[0], operands(node)
         if step := _next_divisor(divisor, result):
             yield from _normalized(step)
-        elif op_of(result) == ("Div" if power == 1 else "Mul") and inputs[-1] is not inputs[0]:
+        elif (
+            operator_of(result) == ("Div" if power == 1 else "Mul") and inputs[-1] is not inputs[0]
+        ):
             numerator = inputs[0] if power == 1 else inputs[inputs[0] is value]
             gain = _numerator_weight(numerator, spread)
             fits = spread.over.lines_up(statistic) and result.shape == spread.over.data.shape
@@ -132,10 +126,7 @@ def _write_norm(op: Site, spread: Spread, scale: Array, bias: Array) -> Tensor:
     order = [*(axis for axis in range(len(over.sizes)) if axis not in over.axes), *over.axes]
     x = Tensor(op, over.data).permute(order)
     rows = x.reshape(-1, scale.size) if _needs_rows(over) else x
-    if spread.centred:
-        y = layer_norm(op, rows, x.like(scale), x.like(bias), epsilon)
-    else:
-        y = rms_norm(op, rows, x.like(scale), epsilon)
+    y = normalize(rows, x.like(scale), x.like(bias), epsilon, spread.centred)
     return (y if rows is x else y.reshape(*x.shape)).permute(np.argsort(order).tolist())
 
 

@@ -26,12 +26,13 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.builder import build_on
-from qairt._graph.expressions import is_float, operands
+from qairt._graph.expressions import is_float
 from qairt._graph.graphs import (
     constant_of,
     find_nodes,
     get_input,
     name_of,
+    operands,
     operator_of,
     replace_output,
     tidy,
@@ -89,7 +90,7 @@ class _Rescaler:
         shifts = [self._shifts.get(value, 0) for value in factors]
         for index, value in enumerate(factors):
             if powers[index] < 0 or constant_of(value) is not None:
-                reserve = _RESERVE_OF_A_DIVISOR * (powers[index] == -1)
+                reserve = _RESERVE_OF_A_DIVISOR if powers[index] == -1 else 0
                 shifts[index] += extents[index].shift(shifts[index]).find_shift(reserve)
 
         def find_room(index: int) -> float:

@@ -22,8 +22,8 @@ from qairt._compiler.legalize.operators.elementwise import spell_out_prelu
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import op_of, operands, scalar_of
-from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
+from qairt._graph.expressions import scalar_of
+from qairt._graph.graphs import constant_of, fixed_shape_of, operands, operator_of
 from qairt._graph.passes import PassContext
 from qairt._graph.site import Site
 
@@ -101,10 +101,10 @@ def _centre_first(formula: _Formula) -> _Formula:
 
 def _find_step_from_one(value: ir.Value) -> tuple[ir.Value, int] | None:
     """The tensor and the sign of `1 + u` or `1 - u`."""
-    terms = operands(value) if op_of(value) in ("Add", "Sub") else []
+    terms = operands(value) if operator_of(value) in ("Add", "Sub") else []
     if terms and scalar_of(terms[0]) == 1:
-        return terms[1], 1 if op_of(value) == "Add" else -1
-    return (terms[0], 1) if op_of(value) == "Add" and scalar_of(terms[1]) == 1 else None
+        return terms[1], 1 if operator_of(value) == "Add" else -1
+    return (terms[0], 1) if operator_of(value) == "Add" and scalar_of(terms[1]) == 1 else None
 
 
 def _log_near_one(op: Site, x: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ def refine(model: ir.Model, context: PassContext, measured: Measurements) -> boo
 
 def _choose(node: ir.Node, measured: Measurements) -> tuple[_Formula, str] | None:
     extents = measured.extents
-    operator, inputs = operator_of(node), operands(node.outputs[0])
+    operator, inputs = operator_of(node), operands(node)
     is_known = (v in extents and fixed_shape_of(v) is not None for v in (*inputs, *node.outputs))
     if len(node.outputs) > 1 or not all(is_known):
         return None
@@ -204,7 +204,7 @@ def _overflows(value: ir.Value, measured: Measurements) -> bool:
 
 
 def _is_too_coarse(node: ir.Node, result: Extent) -> bool:
-    if node.op_type == "Log" and not _find_step_from_one(operands(node.outputs[0])[0]):
+    if node.op_type == "Log" and not _find_step_from_one(operands(node)[0]):
         return False
     # These miss zero by a little, which turns a sign.
     readers = map(operator_of, node.outputs[0].consumers())
@@ -215,7 +215,7 @@ def _is_too_coarse(node: ir.Node, result: Extent) -> bool:
 
 
 def _has_unfit_weights(node: ir.Node, extents: Mapping[ir.Value, Extent]) -> bool:
-    data, gain, *others = operands(node.outputs[0])
+    data, gain, *others = operands(node)
     if node.op_type == "InstanceNormalization" and extents[gain].high > _LARGEST_WEIGHT:
         return True
     involved = [gain] if node.op_type == "PRelu" else [gain, node.outputs[0]]

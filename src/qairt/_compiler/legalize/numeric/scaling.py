@@ -12,12 +12,11 @@ from qairt._graph.expressions import (
     as_multiple,
     base_of_square,
     is_float,
-    op_of,
-    operands,
     reduction_of,
     scalar_of,
     without_reshapes,
 )
+from qairt._graph.graphs import operands, operator_of
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 SCALE_ROOTS = RuleSet("scale-roots")
@@ -60,7 +59,7 @@ def _sides_under(root: ir.Value) -> tuple[list[ir.Value], float] | None:
     sides, epsilon, terms = [], 0.0, operands(root)[:1]
     while terms:
         term = terms.pop()
-        if op_of(term) in ("Add", "Sum"):
+        if operator_of(term) in ("Add", "Sum"):
             terms += operands(term)
         elif (base := base_of_square(term)) is not None and base.shape == root.shape:
             sides.append(base)
@@ -103,10 +102,12 @@ def _scale_sum(op: Site, *_: Tensor) -> Tensor | None:
     if multiple is None or abs(multiple[1]) >= 1:
         return None
     total = without_reshapes(multiple[0])
-    if op_of(total) not in ("ReduceSum", "ReduceSumSquare") or not (over := reduction_of(total)):
+    if operator_of(total) not in ("ReduceSum", "ReduceSumSquare") or not (
+        over := reduction_of(total)
+    ):
         return None
     x = Tensor(op, over.data)
-    mean = (x * x if op_of(total) == "ReduceSumSquare" else x).reduce("Mean", over.axes)
+    mean = (x * x if operator_of(total) == "ReduceSumSquare" else x).reduce("Mean", over.axes)
     return multiply_in_steps(mean.reshape(*op.outputs[0].shape), multiple[1] * over.length)
 
 

@@ -10,14 +10,13 @@ from qairt._graph.expressions import (
     base_of_square,
     floor_of,
     mean_of,
-    op_of,
-    operands,
     reduction_of,
     scalar_of,
     with_scalar,
     without_factors,
     without_reshapes,
 )
+from qairt._graph.graphs import operands, operator_of
 
 ROOTS = ("Pow", "ReduceL2", "Sqrt")
 # A floor this low under a sum of squares only guards against zero, as adding it would.
@@ -35,9 +34,9 @@ class Spread(NamedTuple):
 
 def root_power(value: ir.Value) -> int | None:
     """1 for a square root, -1 for the reciprocal of one."""
-    if op_of(value) == "Pow":
+    if operator_of(value) == "Pow":
         return {0.5: 1, -0.5: -1}.get(scalar_of(operands(value)[1]) or 0)
-    return 1 if op_of(value) in ("Sqrt", "ReduceL2") else None
+    return 1 if operator_of(value) in ("Sqrt", "ReduceL2") else None
 
 
 def _exact_mean(value: ir.Value) -> Reduction | None:
@@ -47,7 +46,7 @@ def _exact_mean(value: ir.Value) -> Reduction | None:
 
 def centring_of(value: ir.Value) -> Reduction | None:
     """The reduction for which `value` is `data - mean(data)`."""
-    if op_of(value) != "Sub":
+    if operator_of(value) != "Sub":
         return None
     data, mean = operands(value)
     over = _exact_mean(mean)
@@ -63,10 +62,10 @@ def _of_squares(over: Reduction, gain: float) -> Spread:
 
 def _second_moment(value: ir.Value) -> Spread | None:
     inner, gain = without_factors(value)
-    if op_of(inner) == "ReduceSumSquare":
+    if operator_of(inner) == "ReduceSumSquare":
         over = reduction_of(inner)
         return over and _of_squares(over, gain * over.length)
-    if op_of(inner) == "Sub":
+    if operator_of(inner) == "Sub":
         return _variance_in_one_pass(inner, gain)
     mean = mean_of(value)
     base = mean and base_of_square(mean[0].data)
@@ -102,10 +101,10 @@ def spread_under(root: ir.Value) -> Spread | None:
     """The spread of which `root` is the square root, or the reciprocal of that."""
     if root_power(root) is None:
         return None
-    if op_of(root) != "ReduceL2":
+    if operator_of(root) != "ReduceL2":
         return _radicand(operands(root)[0])
     over = reduction_of(root)
     # Between DequantizeLinear and QuantizeLinear it is an integer operator.
-    if over is None or op_of(over.data) == "DequantizeLinear":
+    if over is None or operator_of(over.data) == "DequantizeLinear":
         return None
     return _of_squares(over, over.length)

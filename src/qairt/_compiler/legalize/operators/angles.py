@@ -10,7 +10,7 @@ import numpy as np
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.expressions import op_of, operands
+from qairt._graph.graphs import operands, operator_of
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 ANGLES = RuleSet("reduce-angles")
@@ -43,7 +43,7 @@ def _find_operands(x: Tensor) -> list[Tensor]:
 
 def _split_product(x: Tensor) -> tuple[Tensor, Array] | None:
     """The variable and the constant whose elementwise product is `x`."""
-    operator = op_of(x.value)
+    operator = operator_of(x.value)
     if operator not in ("Div", "Mul"):
         return None
     first, second = _find_operands(x)
@@ -62,13 +62,13 @@ def _has_frequencies(angle: Tensor, depth: int) -> bool:
         return False
     if product := _split_product(angle):
         return product[0].size < angle.size or _has_frequencies(product[0], depth - 1)
-    is_passed_on = op_of(angle.value) in _REARRANGING | {"Add"}
+    is_passed_on = operator_of(angle.value) in _REARRANGING | {"Add"}
     return is_passed_on and any(_has_frequencies(x, depth - 1) for x in _find_operands(angle))
 
 
 def _count_turns(x: Tensor, factor: Array, depth: int) -> Tensor:
     """`x * factor`, give or take whole numbers."""
-    operator, node = op_of(x.value) if depth else "", x.value.producer()
+    operator, node = operator_of(x.value) if depth else "", x.value.producer()
     if (constant := x.constant) is not None:
         return x.like(constant * factor - np.rint(constant * factor))
     if depth and (product := _split_product(x)):

@@ -164,7 +164,7 @@ def _unusual(feature: str) -> UnrepairableError:
 
 @ATTENTION.rule("RotaryEmbedding", "written as products with its tables")
 def _rotary_embedding(
-    op: Site, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None
+    op: Site, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None
 ) -> Tensor:
     rotated = op.attribute("rotary_embedding_dim", 0) or 2 * cos.shape[-1]
     heads = x

@@ -70,7 +70,7 @@ def _scan(op: Site, *inputs: Tensor) -> list[Tensor] | None:
 
 @CONTROL_FLOW.rule("Loop", "unrolled")
 def _loop(
-    op: Site, count: Tensor | None, condition: Tensor | None = None, *initial: Tensor
+    op: Site, count: Tensor | None, condition: Tensor | None, *initial: Tensor
 ) -> list[Tensor] | None:
     body = op.attribute("body")
     endless = UnrepairableError(

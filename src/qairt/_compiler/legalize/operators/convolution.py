@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from qairt._compiler.legalize.operators.layout import bordered
-from qairt._compiler.legalize.operators.windows import Window, windows_of
-from qairt._graph.graphs import constant_of, operator_of
+from qairt._compiler.legalize.operators.windows import Window, list_pads, windows_of
+from qairt._graph.graphs import constant_of, get_input, operator_of
 from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 CONVOLUTION = RuleSet("rewrite-convolution")
@@ -34,16 +34,13 @@ def _spread(x: Tensor, steps: list[int]) -> Tensor:
     "its padding is spelled out",
     fault="the provider crashes on `auto_pad` when the stride exceeds the kernel",
 )
-def _same_padding(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
+def _same_padding(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     if not op.attribute("auto_pad", "NOTSET").startswith("SAME"):
         return None
     windows = windows_of(op, x.shape[2:], weights.shape[2:])
     if all(w.stride <= w.span for w in windows):
         return None
-    pads = [w.before for w in windows] + [w.after for w in windows]
-    return op.again(x, weights, bias, pads=pads, auto_pad=None)
+    return op.again(x, weights, bias, pads=list_pads(windows), auto_pad=None)
 
 
 @CONVOLUTION.rule(
@@ -51,9 +48,7 @@ def _same_padding(
     "its zeros are joined on before it",
     fault="the NPU misplaces padding that is wide for the kernel or the row, or in one window",
 )
-def _wide_padding(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
+def _wide_padding(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     # The compiler folds a Pad into the Conv that follows it, so that one counts too.
     x, earlier = _before_padding(op, x)
     lengths = tuple(n + sum(pair) for n, pair in zip(x.shape[2:], earlier, strict=True))
@@ -74,13 +69,12 @@ def _wide_padding(
     "its stride is dropped along an axis that holds a single window",
     fault="the NPU's Conv is wrong with a stride across an image one element wide",
 )
-def _idle_stride(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def _idle_stride(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     windows = windows_of(op, x.shape[2:], weights.shape[2:])
     strides = [1 if w.before + w.length + w.after == w.span else w.stride for w in windows]
     if strides == [w.stride for w in windows]:
         return None
-    pads = [w.before for w in windows] + [w.after for w in windows]
-    return op.again(x, weights, bias, strides=strides, pads=pads, auto_pad=None)
+    return op.again(x, weights, bias, strides=strides, pads=list_pads(windows), auto_pad=None)
 
 
 def _is_folded_too_short(windows: list[Window]) -> bool:
@@ -98,13 +92,9 @@ def _is_misplaced(w: Window) -> bool:
 
 def _before_padding(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]:
     """The input of a Pad that puts zeros around the image `x`, and their amounts."""
-    node = x.value.producer()
-    if (
-        node
-        and operator_of(node) == "Pad"
-        and node.attributes.get_string("mode", "constant") == "constant"
-    ):
-        source, pads, fill, axes = (*node.inputs, None, None)[:4]
+    node = x.value.producer() if operator_of(x.value) == "Pad" else None
+    if node and node.attributes.get_string("mode", "constant") == "constant":
+        source, pads, fill, axes = (get_input(node, index) for index in range(4))
         amounts, value = constant_of(pads), constant_of(fill) if fill else np.zeros(1)
         if source and not axes and amounts is not None and value is not None and not value.any():
             pairs = amounts.reshape(2, -1).T
@@ -118,9 +108,7 @@ def _before_padding(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]
     "computed with a second output channel",
     fault="the NPU's Conv from one channel to one is wrong for strides above 2",
 )
-def _single_channel(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
+def _single_channel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     if weights.shape[:2] != (1, 1) or max(op.attribute("strides", [1])) < 3:
         return None
     return op.again(x, weights.take([0, 0]), bias and bias.take([0, 0])).slice(1, 0, 1)
@@ -131,7 +119,7 @@ def _single_channel(
     "zeros are put between the weights in place of its dilation",
     fault="the NPU cannot dilate a Conv of volumes, or a depthwise one with a stride",
 )
-def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     dilations = op.attribute("dilations", [1])
     is_strided_depthwise = weights.shape[1] == 1 and max(op.attribute("strides", [1])) > 1
     if max(dilations) == 1 or not (x.rank == 5 or is_strided_depthwise):
@@ -150,9 +138,7 @@ def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None) -
     "its kernel is widened with a column of zeros",
     fault="the NPU's Conv of 9 by 9 with a stride of 2 is wrong from 32 channels",
 )
-def _nine_by_nine(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
+def _nine_by_nine(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     if weights.shape[2:] != (9, 9) or op.quantized:
         return None
     rows, columns = windows_of(op, x.shape[2:], weights.shape[2:])
@@ -168,9 +154,7 @@ def _nine_by_nine(
     "its stride is taken by a Slice before it",
     fault="the NPU's depthwise Conv with a kernel of one element is wrong with a stride",
 )
-def _strided_factors(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
+def _strided_factors(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     windows = windows_of(op, x.shape[2:], weights.shape[2:])
     if math.prod(weights.shape[1:]) > 1 or all(w.stride == 1 for w in windows):
         return None
@@ -209,9 +193,7 @@ def _finished(y: Tensor, missing: list[int], bias: Tensor | None) -> Tensor:
     "written as Conv over an input with zeros between its elements",
     fault="the NPU's ConvTranspose has no dilation, and is wrong for many depthwise and 3D forms",
 )
-def _transpose_as_conv(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
+def _transpose_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     rank, groups, kernel = x.rank - 2, op.attribute("group", 1), weights.shape[2:]
     strides, dilations = (op.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     crops = _crops(op, x, weights)
@@ -241,9 +223,7 @@ def _transpose_as_conv(
     "its padding is spelled out, and the part that no input reaches is padded on",
     fault="the NPU misplaces the output when `output_padding` or `output_shape` extends it",
 )
-def _extended_transpose(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
+def _extended_transpose(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     crops = _crops(op, x, weights)
     missing = [max(-end, 0) for _, end in crops]
     is_given = op.attribute("auto_pad", "NOTSET") == "NOTSET" and not op.attribute("output_shape")

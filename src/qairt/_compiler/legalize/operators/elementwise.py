@@ -182,9 +182,7 @@ def whole_power(x: Tensor, power: int) -> Tensor:
 
 
 @ELEMENTWISE.rule("Clip", "written as Max and Min, since its bounds are not constants")
-def _clip(
-    op: Site, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
-) -> Tensor | None:
+def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor | None:
     if all(bound is None or bound.constant is not None for bound in (low, high)):
         return None
     x = x.at_least(low) if low else x
@@ -198,7 +196,7 @@ def _of_one(op: Site, x: Tensor, *others: Tensor) -> Tensor | None:
 
 @ELEMENTWISE.rule("Dropout", "removed, since it does nothing in inference")
 def _dropout(
-    op: Site, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
+    op: Site, x: Tensor, ratio: Tensor | None, training: Tensor | None
 ) -> list[Tensor | None] | None:
     if training and op.known(training).item() and (ratio is None or op.known(ratio).item()):
         return None

@@ -24,9 +24,7 @@ def _waves(samples: int, bins: int, length: int, sign: int) -> Array:
 
 
 @FOURIER.rule("DFT", "written as a product with its basis")
-def _dft(
-    op: Site, x: Tensor, size: Tensor | None = None, axis_input: Tensor | None = None
-) -> Tensor:
+def _dft(op: Site, x: Tensor, size: Tensor | None, axis_input: Tensor | None) -> Tensor:
     default_axis = -2 if op.opset >= 20 else 1
     axis = (
         op.integers(axis_input)[0] if axis_input else op.attribute("axis", default_axis)
@@ -54,7 +52,7 @@ def _dft(
 
 @FOURIER.rule("STFT", "written as Conv with its basis", fault="the provider crashes on STFT")
 def _stft(
-    op: Site, x: Tensor, step: Tensor, window: Tensor | None = None, size: Tensor | None = None
+    op: Site, x: Tensor, step: Tensor, window: Tensor | None, size: Tensor | None
 ) -> Tensor | None:
     if size is None and window is None:
         return None

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qairt._compiler.legalize.operators.normalization import group_norm, layer_norm, rms_norm
+from qairt._compiler.legalize.operators.normalization import group_norm, normalize
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUSED = RuleSet("unfuse-microsoft")
@@ -19,7 +19,7 @@ def _bias_gelu(op: Site, x: Tensor, bias: Tensor) -> Tensor:
 
 
 @FUSED.rule("com.microsoft:FastGelu", _DESCRIPTION)
-def _fast_gelu(op: Site, x: Tensor, bias: Tensor | None = None) -> Tensor:
+def _fast_gelu(op: Site, x: Tensor, bias: Tensor | None) -> Tensor:
     x += bias or 0
     near = x.clip(-8, 8)  # Tanh is flat beyond, and the cube would overflow.
     gate = op("Tanh", near * (near * near * 0.044715 + 1) * math.sqrt(2 / math.pi))
@@ -37,34 +37,20 @@ def _bias_add(op: Site, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return x + bias + skip
 
 
-@FUSED.rule("com.microsoft:SkipLayerNormalization", _DESCRIPTION)
-def _skip_layer_norm(
-    op: Site,
-    x: Tensor,
-    skip: Tensor,
-    scale: Tensor,
-    shift: Tensor | None = None,
-    bias: Tensor | None = None,
+@FUSED.rule(
+    "com.microsoft:SkipLayerNormalization com.microsoft:SkipSimplifiedLayerNormalization",
+    _DESCRIPTION,
+)
+def _skip_norm(
+    op: Site, x: Tensor, skip: Tensor, scale: Tensor, fourth: Tensor | None, fifth: Tensor | None
 ) -> list[Tensor | None] | None:
     if op.wants(1) or op.wants(2):
         return None
+    is_centred, epsilon = op.op_type == "SkipLayerNormalization", op.attribute("epsilon", _EPSILON)
+    shift, bias = (fourth, fifth) if is_centred else (None, fourth)
     total = x + (bias or 0) + skip
-    return [
-        layer_norm(op, total, scale, shift, op.attribute("epsilon", _EPSILON)),
-        None,
-        None,
-        total,
-    ]
-
-
-@FUSED.rule("com.microsoft:SkipSimplifiedLayerNormalization", _DESCRIPTION)
-def _skip_rms_norm(
-    op: Site, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None
-) -> list[Tensor | None] | None:
-    if op.wants(1) or op.wants(2):
-        return None
-    total = x + (bias or 0) + skip
-    return [rms_norm(op, total, scale, op.attribute("epsilon", _EPSILON)), None, None, total]
+    y = normalize(total, scale, shift, epsilon, is_centred)
+    return [y, None, None, total]
 
 
 @FUSED.rule("com.microsoft:EmbedLayerNormalization", _DESCRIPTION)
@@ -77,8 +63,8 @@ def _embed_layer_norm(
     segment_table: Tensor | None,
     scale: Tensor,
     shift: Tensor,
-    mask: Tensor | None = None,
-    positions: Tensor | None = None,
+    mask: Tensor | None,
+    positions: Tensor | None,
 ) -> list[Tensor]:
     batch, length = tokens.shape
     total = token_table.take(tokens) + position_table.take(positions or np.arange(length))
@@ -87,7 +73,7 @@ def _embed_layer_norm(
     lengths = (
         mask.reduce("Sum", [1], keep=False) if mask else op.constant(np.zeros(batch), np.int32)
     )
-    return [layer_norm(op, total, scale, shift, op.attribute("epsilon", _EPSILON)), lengths, total]
+    return [normalize(total, scale, shift, op.attribute("epsilon", _EPSILON)), lengths, total]
 
 
 @FUSED.rule("com.microsoft:GroupNorm", _DESCRIPTION)
@@ -102,7 +88,7 @@ def _group_norm(op: Site, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 @FUSED.rule("com.microsoft:FusedConv", _DESCRIPTION)
 def _fused_conv(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None, skip: Tensor | None = None
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None, skip: Tensor | None
 ) -> Tensor:
     y = op("Conv", x, weights, bias, **_own_attributes(op)) + (skip or 0)
     activation, numbers = op.attribute("activation"), op.attribute("activation_params", ())

@@ -1,7 +1,5 @@
 """Pairs of nodes that are each right alone, and that the provider or the compiler fuses wrongly."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx_ir as ir
 
@@ -9,8 +7,9 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import peak_of
-from qairt._graph.expressions import look_behind, op_of, operands, with_scalar
-from qairt._graph.graphs import constant_of, fixed_shape_of, operator_of
+from qairt._graph.expressions import find_readers, look_ahead, look_behind, with_scalar
+from qairt._graph.graphs import constant_of, fixed_shape_of, operands, operator_of
+from qairt._graph.inference import NoMatchError
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUSIONS = RuleSet("prevent-fusions")
@@ -27,25 +26,12 @@ _WIDEST_SCALED = 8
 _SMALLEST_WEIGHT = 2.0**-8
 
 
-def _follow(value: ir.Value) -> Iterator[ir.Value]:
-    """A value, and those that may be the same once the graph is optimized."""
-    found = [value]
-    for each in found:
-        yield each
-        for user in each.consumers():
-            if operator_of(user) in _DROPPABLE and user.inputs[0] is each:
-                found += user.outputs
-
-
-def _find_readers(value: ir.Value) -> list[ir.Node]:
-    return [user for each in _follow(value) for user in each.consumers()]
-
-
-def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
+def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The variable and the constant of a float operator that has one of each."""
     variable, constant = (a, b) if constant_of(a.value) is None else (b, a)
-    is_float = variable.is_float and not op.quantized
-    return (variable, constant) if is_float and constant_of(constant.value) is not None else None
+    if not variable.is_float or op.quantized or constant_of(constant.value) is None:
+        raise NoMatchError
+    return variable, constant
 
 
 @FUSIONS.rule(
@@ -54,15 +40,14 @@ def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | N
     fault="the NPU adds only the first of its constants when a Mul then gives an output",
 )
 def _offsets_before_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    pair = _split_constant(op, a, b)
-    if pair is None or pair[1].size == 1:
+    variable, offsets = _split_constant(op, a, b)
+    if offsets.size == 1:
         return None
-    variable, offsets = pair
-    results = (user.outputs[0] for user in _find_readers(op.node.outputs[0]))
+    results = (user.outputs[0] for user in find_readers(op.node.outputs[0], _DROPPABLE))
     scaled = [result for result in results if with_scalar(result, "Mul")]
     # A node on the CPU makes an output of any tensor. Only a bias is worth the risk: it is fused.
-    if op_of(variable.value) in ("Conv", "MatMul"):
-        scaled = [each for result in scaled for each in _follow(result) if each.is_graph_output()]
+    if operator_of(variable.value) in ("Conv", "MatMul"):
+        scaled = [v for each in scaled for v in look_ahead(each, _DROPPABLE) if v.is_graph_output()]
     return variable - -op.known(offsets) if scaled else None
 
 
@@ -72,18 +57,18 @@ def _offsets_before_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     fault="the provider takes its factor into the next Softmax, which then fails to compile",
 )
 def _factor_before_softmax(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    pair, result = _split_constant(op, a, b), op.outputs[0]
-    if pair is None or pair[1].size > 1 or result.size == 1:
+    (variable, constant), result = _split_constant(op, a, b), op.outputs[0]
+    if constant.size > 1 or result.size == 1:
         return None
-    variable, factor = pair[0], op.known(pair[1]).item()
-    readers = [user for user in _find_readers(result.value) if operator_of(user) == "Softmax"]
+    factor = op.known(constant).item()
+    readers = [n for n in find_readers(result.value, _DROPPABLE) if operator_of(n) == "Softmax"]
     # The fusion holds for the last axis. Behind a MatMul, no change of layout moves that one.
     is_last = all(
         user.inputs[0] is result.value
         and user.attributes.get_int("axis", -1) in (-1, result.rank - 1)
         for user in readers
     )
-    if not readers or (is_last and factor > 0 and op_of(variable.value) == "MatMul"):
+    if not readers or (is_last and factor > 0 and operator_of(variable.value) == "MatMul"):
         return None
     axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
     shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
@@ -99,7 +84,11 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
     source = x.value
     while (earlier := _step_towards_product(source)) is not None:
         source = earlier
-    return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if op_of(source) in traits.PRODUCTS else None
+    return (
+        op.again(x.clip(-_FLAT_FROM, _FLAT_FROM))
+        if operator_of(source) in traits.PRODUCTS
+        else None
+    )
 
 
 @FUSIONS.rule(
@@ -112,7 +101,7 @@ def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
         return None
     source = look_behind(x.value, traits.MOVES)
     # A Conv takes zeros rightly, in the amounts that its own repair leaves.
-    is_padding = op.op_type == "Conv" and op_of(source) == "Pad" and not _has_filling(source)
+    is_padding = op.op_type == "Conv" and operator_of(source) == "Pad" and not _has_filling(source)
     return op.again(_fence(x), *others) if _is_bordered(source) and not is_padding else None
 
 
@@ -126,9 +115,9 @@ def _window_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | 
         return None
     source, first_axis = x.value, 2
     while not _is_cropped(source, first_axis):
-        if op_of(source) not in traits.MOVES | _FUSED_ACTIVATIONS:
+        if operator_of(source) not in traits.MOVES | _FUSED_ACTIVATIONS:
             return None
-        if op_of(source) == "Transpose":
+        if operator_of(source) == "Transpose":
             first_axis = 1
         source = operands(source)[0]
     return op.again(_fence(x), *others)
@@ -137,10 +126,10 @@ def _window_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | 
 def _is_cropped(value: ir.Value, first_axis: int) -> bool:
     """`first_axis` is the first that may be a side of the image."""
     node = value.producer()
-    if node is not None and op_of(value) == "ConvTranspose":
+    if node is not None and operator_of(value) == "ConvTranspose":
         strides, pads = (node.attributes.get_ints(name, ()) for name in ("strides", "pads"))
         return any(pads) and max(strides, default=1) == 1
-    if op_of(value) not in ("Slice", "Split"):
+    if operator_of(value) not in ("Slice", "Split"):
         return False
     before, after = fixed_shape_of(operands(value)[0]) or (), fixed_shape_of(value) or ()
     return before[first_axis:] != after[first_axis:]
@@ -165,22 +154,20 @@ def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
     fault="its factor is taken into the weights before it, and is lost or leaves fp16's range",
 )
 def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    pair = _split_constant(op, a, b)
-    if pair is None:
-        return None
+    variable, factor = _split_constant(op, a, b)
     source, gain = op.node.outputs[0], 1.0
     while (earlier := _step_towards_product(source)) is not None:
-        if op_of(source) == "Mul":
+        if operator_of(source) == "Mul":
             gain *= peak_of(_find_constants(source)[0])
         source = earlier
-    factors = operands(source)[:2] if op_of(source) in traits.PRODUCTS else []
+    factors = operands(source)[:2] if operator_of(source) in traits.PRODUCTS else []
     weights = [contents for x in factors[::-1] if (contents := constant_of(x)) is not None]
     if not weights:
         return None
     shape = weights[0].shape
-    is_lost = op_of(source) == "Conv" and shape[1] == 1 and max(shape[2:]) > _WIDEST_SCALED
+    is_lost = operator_of(source) == "Conv" and shape[1] == 1 and max(shape[2:]) > _WIDEST_SCALED
     fits = _SMALLEST_WEIGHT <= gain * peak_of(weights[0]) <= FP16_MAX
-    return op.again(_fence(pair[0]), pair[1]) if is_lost or not fits else None
+    return op.again(_fence(variable), factor) if is_lost or not fits else None
 
 
 @FUSIONS.rule(
@@ -191,7 +178,11 @@ def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 def _factor_over_condition(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     shape = op.outputs[0].shape
     for switch, factor in ((a, b), (b, a)):
-        if op_of(switch.value) == "Cast" and factor.is_float and 1 < factor.size < switch.size:
+        if (
+            operator_of(switch.value) == "Cast"
+            and factor.is_float
+            and 1 < factor.size < switch.size
+        ):
             condition = Tensor(op, operands(switch.value)[0])
             if condition.dtype == bool and not op.quantized:
                 return op.where(condition, factor.expand(*shape), 0)
@@ -200,7 +191,7 @@ def _factor_over_condition(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 
 def _step_towards_product(value: ir.Value) -> ir.Value | None:
     """The one variable behind a node that could be folded into a product before it."""
-    if op_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+    if operator_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
         return None
     variables = [x for x in operands(value) if constant_of(x) is None]
     return variables[0] if len(variables) == 1 and len(variables[0].uses()) == 1 else None
@@ -217,8 +208,8 @@ def _find_constants(result: ir.Value) -> list[Array]:
 
 def _is_bordered(value: ir.Value) -> bool:
     """Whether it comes from a Pad, or from a Concat that the compiler turns into one."""
-    if op_of(value) != "Concat":
-        return op_of(value) == "Pad"
+    if operator_of(value) != "Concat":
+        return operator_of(value) == "Pad"
     return any(each.size and each.min() == each.max() for each in _find_constants(value))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.expressions import op_of
+from qairt._graph.graphs import operator_of
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 INDEXING = RuleSet("rewrite-indexing")
@@ -21,7 +21,7 @@ def _from_start(op: Site, indices: Tensor, length: Array | int) -> Tensor:
     """Indices that count from the end, made to count from the start."""
     if (known := indices.constant) is not None:
         return indices.like(known % length) if (known < 0).any() else indices
-    if op_of(indices.value) in traits.RANKING:
+    if operator_of(indices.value) in traits.RANKING:
         return indices
     return op.where(indices < 0, indices + length, indices)
 
@@ -82,7 +82,7 @@ def _one_hot(op: Site, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor
 
 
 @INDEXING.rule("Trilu", "written as a mask")
-def _triangle(op: Site, x: Tensor, diagonal: Tensor | None = None) -> Tensor:
+def _triangle(op: Site, x: Tensor, diagonal: Tensor | None) -> Tensor:
     offset = op.integers(diagonal)[0] if diagonal else 0
     triangle = np.triu if op.attribute("upper", 1) else np.tril
     return op.where(op.constant(triangle(np.ones(x.shape[-2:], bool), offset)), x, 0)
@@ -109,9 +109,7 @@ def _reverse_sequence(op: Site, x: Tensor, lengths: Tensor) -> Tensor:
 
 
 @INDEXING.rule("TensorScatter", "written as ScatterND")
-def _tensor_scatter(
-    op: Site, cache: Tensor, update: Tensor, starts: Tensor | None = None
-) -> Tensor:
+def _tensor_scatter(op: Site, cache: Tensor, update: Tensor, starts: Tensor | None) -> Tensor:
     axis = op.attribute("axis", -2) % cache.rank
     batch, length = cache.shape[0], cache.shape[axis]
     lines = math.prod(cache.shape[:axis])

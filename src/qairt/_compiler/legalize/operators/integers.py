@@ -50,7 +50,7 @@ def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
 
 
 @INTEGERS.rule("ReduceMean", "written as ReduceSum and Div")
-def _mean(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+def _mean(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if not x.is_integer:
         return None
     chosen = reduced_axes(op, x, axes)

@@ -34,7 +34,7 @@ def _cropped(x: Tensor, padding: list[tuple[int, int]]) -> tuple[Tensor, list[tu
     fault="the NPU pads rightly only with a constant or a short reflection",
 )
 def _pad_from_contents(
-    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
+    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None
 ) -> Tensor | None:
     mode = op.attribute("mode", "constant")
     if mode == "constant":
@@ -51,7 +51,7 @@ def _pad_from_contents(
 
 @LAYOUT.rule("Pad", "written with Slice and Concat")
 def _pad_with_constant(
-    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
+    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None
 ) -> Tensor | None:
     if op.attribute("mode", "constant") != "constant" or x.size == 0:
         return None
@@ -87,7 +87,7 @@ def bordered(op: Site, x: Tensor, padding: list[tuple[int, int]], filler: Tensor
     fault="the NPU leaves stale values in padding that only follows its innermost axis",
 )
 def _trailing_pad(
-    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
+    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None
 ) -> Tensor | None:
     if op.attribute("mode", "constant") != "constant" or op.quantized or x.size == 0:
         return None

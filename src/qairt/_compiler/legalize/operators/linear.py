@@ -14,7 +14,7 @@ _ELLIPSIS_LABELS = "9876543210"
 
 
 @LINEAR.rule("Gemm", "written as MatMul and Add")
-def _gemm(op: Site, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor | None:
+def _gemm(op: Site, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor | None:
     alpha, beta = float(op.attribute("alpha", 1.0)), float(op.attribute("beta", 1.0))
     columns = b.shape[0 if op.attribute("transB", 0) else 1]
     if alpha == beta == 1 and (c is None or c.shape in ((columns,), (1, columns))):

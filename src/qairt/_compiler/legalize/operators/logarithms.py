@@ -4,7 +4,9 @@ import math
 
 import onnx_ir as ir
 
-from qairt._graph.expressions import base_of_square, floor_of, op_of, operands, with_scalar
+from qairt._core.metrics import FP16_SMALLEST_NORMAL
+from qairt._graph.expressions import base_of_square, floor_of, with_scalar
+from qairt._graph.graphs import operands, operator_of
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.site import ADDED_BY
 
@@ -12,8 +14,6 @@ LOGARITHMS = RuleSet("guard-logarithms")
 
 # Stands for minus infinity: it is under the logarithm of any positive float32.
 _LOG_OF_ZERO = -104.0
-# fp16 holds a floor of this size with all its digits.
-_SMALLEST_FLOOR = 2.0**-14
 
 
 @LOGARITHMS.rule("Log", "guarded against zero, of which the NPU's Log is -7.6")
@@ -22,13 +22,13 @@ def _log(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized or ADDED_BY in op.node.meta:
         return None
     source = x.value.producer()
-    if source is not None and op_of(x.value) == "Softmax":
+    if source is not None and operator_of(x.value) == "Softmax":
         return op.add("LogSoftmax", [Tensor(op, operands(x.value)[0])], source.attributes)[0]
-    if op_of(x.value) == "Sigmoid":
+    if operator_of(x.value) == "Sigmoid":
         return -op("Softplus", -Tensor(op, operands(x.value)[0]))
     added, bound = with_scalar(x.value, "Add"), _find_floor(x.value)
     inner, floor = added or bound or (x.value, 0.0)
-    if floor >= _SMALLEST_FLOOR:
+    if floor >= FP16_SMALLEST_NORMAL:  # fp16 holds such a floor with all its digits.
         return None
     if floor <= 0:
         return _take_log(op, x, _LOG_OF_ZERO)

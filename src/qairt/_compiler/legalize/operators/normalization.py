@@ -11,13 +11,14 @@ NORMALIZATION = RuleSet("rewrite-normalization")
 _EPSILON = 1e-5
 
 
-def layer_norm(op: Site, x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    return op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
-
-
-def rms_norm(op: Site, x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    op_type = "RMSNormalization" if op.opset >= 23 else "SimplifiedLayerNormalization"
-    return op(op_type, x, scale, axis=-1, epsilon=epsilon)
+def normalize(
+    x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float, is_centred: bool = True
+) -> Tensor:
+    """A layer norm over the last axis; if it is not centred, an RMS norm, which has no bias."""
+    if is_centred:
+        return x.builder("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
+    op_type = "RMSNormalization" if x.builder.opset >= 23 else "SimplifiedLayerNormalization"
+    return x.builder(op_type, x, scale, axis=-1, epsilon=epsilon)
 
 
 def group_norm(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ def group_norm(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) ->
 
 
 @NORMALIZATION.rule("LayerNormalization", "written as its bias, since each row has one element")
-def _centred_alone(op: Site, x: Tensor, _: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def _centred_alone(op: Site, x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor | None:
     if math.prod(x.shape[op.attribute("axis", -1) :]) > 1 or len(op.outputs) > 1 or op.quantized:
         return None
     return x * 0 + (bias or 0)
@@ -42,7 +43,7 @@ def _centred_alone(op: Site, x: Tensor, _: Tensor, bias: Tensor | None = None) -
     "normalized over one last axis, with its statistics computed apart",
 )
 def _layer_norm(
-    op: Site, x: Tensor, scale: Tensor, bias: Tensor | None = None
+    op: Site, x: Tensor, scale: Tensor, bias: Tensor | None
 ) -> list[Tensor | None] | None:
     axis, epsilon = op.attribute("axis", -1) % x.rank, op.attribute("epsilon", _EPSILON)
     width = math.prod(x.shape[axis:])
@@ -55,11 +56,8 @@ def _layer_norm(
     fits = all(tensor.with_rank(x.rank).shape == (1,) * axis + x.shape[axis:] for tensor in weights)
     gain = scale.reshape(width) if fits else x.like(np.ones(width))
     is_centred = op.op_type == "LayerNormalization"
-    if is_centred:
-        y = layer_norm(op, rows, gain, bias.reshape(width) if bias and fits else None, epsilon)
-    else:
-        y = rms_norm(op, rows, gain, epsilon)
-    y = y.reshape(*x.shape)
+    shift = bias.reshape(width) if bias and fits else None
+    y = normalize(rows, gain, shift, epsilon, is_centred).reshape(*x.shape)
     if not fits:
         y = y * scale + (bias or 0)
     if not op.wants(1) and not op.wants(2):

@@ -9,7 +9,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.windows import Window, windows_of
 from qairt._core.tensors import Array
-from qairt._graph.expressions import op_of
+from qairt._graph.graphs import operator_of
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 POOLING = RuleSet("rewrite-pooling")
@@ -63,7 +63,7 @@ def _average_pool(op: Site, x: Tensor) -> Tensor | None:
         any(w.stride > 1 for w in windows)
         and all(w.stride <= w.kernel <= _WIDEST_WINDOW for w in windows)
     )
-    if is_plain and op_of(x.value) != "Pad" and (is_sound or op.quantized):
+    if is_plain and operator_of(x.value) != "Pad" and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
     # The integer kernel pads rightly, as long as the image is no smaller than a window.
     is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)
@@ -153,7 +153,7 @@ def _max_pool_padding(op: Site, x: Tensor) -> Tensor | None:
 
 
 @POOLING.rule("MaxUnpool", "written as ScatterElements")
-def _max_unpool(op: Site, x: Tensor, indices: Tensor, sizes: Tensor | None = None) -> Tensor:
+def _max_unpool(op: Site, x: Tensor, indices: Tensor, sizes: Tensor | None) -> Tensor:
     shape = op.integers(sizes) if sizes else op.outputs[0].shape
     zeros = x.like(0).expand(math.prod(shape))
     return op("ScatterElements", zeros, indices.reshape(-1), x.reshape(-1)).reshape(*shape)

@@ -33,20 +33,20 @@ def as_reduced(op: Site, result: Tensor, x: Tensor, axes: list[int]) -> Tensor:
     "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL2 ReduceLogSumExp",
     "removed, since it has no axes to reduce",
 )
-def _without_axes(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+def _without_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if reduced_axes(op, x, axes):
         return None
     return abs(x) if op.op_type == "ReduceL2" else x
 
 
 @REDUCTIONS.rule("ReduceL2", "written as Abs, since each length is of one element")
-def _length_of_one(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+def _length_of_one(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     result = op.outputs[0]
     return abs(x).reshape(*result.shape) if result.size == x.size and not op.quantized else None
 
 
 @REDUCTIONS.rule("ReduceProd", "computed by multiplying halves")
-def _product(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+def _product(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if x.size == 0:
         return None
     chosen, result = reduced_axes(op, x, axes), x
@@ -70,7 +70,7 @@ def _log_sum_exp(op: Site, shifted: Tensor, axes: list[int]) -> Tensor:
     "computed around the largest element, so that Exp cannot overflow",
     fault="the NPU's ReduceLogSumExp fails to compile for most inputs",
 )
-def _reduce_log_sum_exp(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+def _reduce_log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if x.size == 0 or not x.is_float:
         return None
     chosen = reduced_axes(op, x, axes)

@@ -37,9 +37,9 @@ class _Axis(NamedTuple):
 def _resize(
     op: Site,
     x: Tensor,
-    region: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Tensor | None = None,
+    region: Tensor | None,
+    scales: Tensor | None,
+    sizes: Tensor | None,
 ) -> Tensor | None:
     axes = _changed_axes(op, x, region, scales, sizes)
     mode, coordinates = op.attribute("mode", "nearest"), _coordinate_mode(op)

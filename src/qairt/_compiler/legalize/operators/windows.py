@@ -58,3 +58,8 @@ def windows_of(op: Site, lengths: tuple[int, ...], kernel: tuple[int, ...]) -> l
             count += 1
         windows.append(Window(length, kernel[axis], stride, dilations[axis], before, after, count))
     return windows
+
+
+def list_pads(windows: list[Window]) -> list[int]:
+    """The attribute `pads` that spells out the padding of these windows."""
+    return [w.before for w in windows] + [w.after for w in windows]

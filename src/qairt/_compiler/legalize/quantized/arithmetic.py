@@ -3,14 +3,15 @@
 import math
 
 from qairt._compiler.legalize.operators.reductions import reduced_axes
-from qairt._compiler.legalize.quantized.neighbours import find_origin, list_readers
+from qairt._compiler.legalize.quantized.neighbours import find_origin
+from qairt._graph.expressions import find_readers
 from qairt._graph.graphs import operator_of
 from qairt._graph.rounding import (
     copy,
-    count_bits,
     find_encoding,
-    find_encodings,
     requantize,
+    require_encoding,
+    require_encodings,
     round_to,
     store,
     widen,
@@ -25,11 +26,8 @@ _MIXED_ROWS = 16
 @ARITHMETIC.rule(
     "CumSum", "computed in 16 bits", fault="the NPU's 8-bit CumSum is wrong along most axes"
 )
-def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings or count_bits(encodings[0]) == 16:
-        return None
-    own, result = map(widen, encodings)
+def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor:
+    own, result = map(widen, require_encodings(op, bits=8))
     return round_to(op.again(requantize(x, own), axis), result)
 
 
@@ -38,9 +36,8 @@ def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
     "its axes of one element are left out",
     fault="an axis of one element makes the NPU reduce along another, or mirror the values",
 )
-def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
-    if not find_encodings(op):
-        return None
+def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+    require_encodings(op)
     chosen = reduced_axes(op, x, axes)
     longer = [axis for axis in chosen if x.shape[axis] > 1]
     if longer == chosen:
@@ -55,12 +52,11 @@ def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor
     fault="the compiler fails on an 8-bit constant in the encoding of the other operand",
 )
 def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings or any(find_encoding(x) != encodings[1] for x in operands):
+    _, result = require_encodings(op, bits=8)
+    is_alike = all(find_encoding(x) == result for x in operands)
+    if not is_alike or all(x.constant is None or x.size == 1 for x in operands):
         return None
-    if count_bits(encodings[1]) == 16 or all(x.constant is None or x.size == 1 for x in operands):
-        return None
-    wide = widen(encodings[1])
+    wide = widen(result)
     return round_to(op.again(*(requantize(x, wide) for x in operands)), wide)
 
 
@@ -70,8 +66,8 @@ def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
     fault="the NPU stops with an error if a 16-bit first choice comes from most other operators",
 )
 def _computed_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
-    own = find_encoding(chosen)
-    if not own or count_bits(own) == 8 or find_origin(chosen) in ("", "Sub"):
+    own = require_encoding(chosen, bits=16)
+    if find_origin(chosen) in ("", "Sub"):
         return None
     return op.again(condition, round_to(chosen - store(op, 0, own), own), other)
 
@@ -82,11 +78,10 @@ def _computed_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor)
     fault="the compiler takes `a - b + b` for `a`, whatever their shapes and encodings",
 )
 def _undone_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    if not (encodings := find_encodings(op)):
-        return None
-    readers = list_readers(op.node.outputs[0])
+    _, result = require_encodings(op)
+    readers = find_readers(op.node.outputs[0])
     is_undone = any(operator_of(user) == "Add" and b.value in user.inputs for user in readers)
-    return copy(round_to(op.again(a, b), encodings[1])) if is_undone else None
+    return copy(round_to(op.again(a, b), result)) if is_undone else None
 
 
 @ARITHMETIC.rule(
@@ -95,10 +90,9 @@ def _undone_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     fault="the NPU's 16-bit Tanh mixes up the rows of a product that has 16 of them",
 )
 def _tanh_of_rows(op: Site, x: Tensor) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings or count_bits(encodings[0]) == 8 or math.prod(x.shape[:-1]) != _MIXED_ROWS:
-        return None
-    return op.again(x.reshape(-1)).reshape(*x.shape)
+    require_encodings(op, bits=16)
+    is_mixed = math.prod(x.shape[:-1]) == _MIXED_ROWS
+    return op.again(x.reshape(-1)).reshape(*x.shape) if is_mixed else None
 
 
 @ARITHMETIC.rule(
@@ -107,8 +101,9 @@ def _tanh_of_rows(op: Site, x: Tensor) -> Tensor | None:
     fault="the NPU mixes up a computed column that is combined with a row",
 )
 def _column_and_row(op: Site, *operands: Tensor) -> Tensor | None:
+    require_encodings(op)
     result = op.outputs[0]
-    if not find_encodings(op) or any(x.size == result.size for x in operands):
+    if any(x.size == result.size for x in operands):
         return None
 
     def repeat(x: Tensor) -> Tensor:

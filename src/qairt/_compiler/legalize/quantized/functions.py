@@ -13,10 +13,10 @@ from qairt._graph.rounding import (
     WITHIN_FP16,
     copy,
     count_bits,
-    find_encodings,
     list_levels,
     look_up,
     measure_peak,
+    require_encodings,
     round_to,
 )
 from qairt._graph.rules import RuleSet, Site, Tensor
@@ -56,10 +56,7 @@ FIXED_RESULTS = {
     fault="the NPU's integer kernel is wrong over the range of this input",
 )
 def _function(op: Site, x: Tensor) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings:
-        return None
-    own, result = encodings
+    own, result = require_encodings(op)
     least, most = _SOUND_PEAKS[op.op_type][count_bits(own) == 16]
     if least <= measure_peak(own) <= most:
         return None
@@ -81,10 +78,9 @@ def _evaluate(op: Site, values: Array) -> Array:
     fault="the NPU's 16-bit Pow is wrong for most exponents",
 )
 def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
-    encodings, power = find_encodings(op), exponent.constant
-    if not encodings or count_bits(encodings[0]) == 8 or power is None or power.size > 1:
+    own, result = require_encodings(op, bits=16)
+    if (power := exponent.constant) is None or power.size > 1:
         return None
-    own, result = encodings
     if power.item() == 2:
         return (x * x).reshape(*op.outputs[0].shape)
     with np.errstate(all="ignore"):
@@ -97,13 +93,11 @@ def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
     "looked up in a table of all its results, or kept apart from the next node",
     fault="the NPU rounds or ignores its bounds",
 )
-def _clip(
-    op: Site, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
-) -> Tensor | None:
+def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor | None:
+    own, result = require_encodings(op)
     bounds = [bound.constant if bound else end for bound, end in ((low, -np.inf), (high, np.inf))]
-    if not (encodings := find_encodings(op)) or bounds[0] is None or bounds[1] is None:
+    if bounds[0] is None or bounds[1] is None:
         return None
-    own, result = encodings
     least, most = find_real_range(result)
     # The NPU leaves the clipping to the ends of the result's range.
     is_sound = bounds[0] <= least + result.scale and most - result.scale <= bounds[1]
@@ -119,7 +113,6 @@ def _clip(
     fault="the NPU's 16-bit kernel ignores the encoding of its result",
 )
 def _fixed_result(op: Site, x: Tensor) -> Tensor | None:
-    encodings, fixed = find_encodings(op), FIXED_RESULTS[op.op_type]
-    if not encodings or encodings[1].dtype != fixed.dtype or encodings[1] == fixed:
-        return None
-    return copy(round_to(op.again(x), fixed))
+    result, fixed = require_encodings(op)[1], FIXED_RESULTS[op.op_type]
+    is_ignored = result.dtype == fixed.dtype and result != fixed
+    return copy(round_to(op.again(x), fixed)) if is_ignored else None

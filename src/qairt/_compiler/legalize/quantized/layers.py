@@ -1,6 +1,6 @@
 """Quantized layers with weights, in the forms that the NPU gets wrong or cannot compile."""
 
-from qairt._compiler.legalize.operators.windows import windows_of
+from qairt._compiler.legalize.operators.windows import list_pads, windows_of
 from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
 from qairt._core import operator_traits as traits
 from qairt._graph.encodings import is_symmetric
@@ -10,8 +10,9 @@ from qairt._graph.rounding import (
     copy,
     count_bits,
     find_encoding,
-    find_encodings,
     measure_peak,
+    require_encoding,
+    require_encodings,
     round_to,
     store,
 )
@@ -30,7 +31,7 @@ _FAINTEST_INPUT = 2.0**-10
     fault="over a sum of one term the compiler may never end, or the NPU misplaces the results",
 )
 def _product_of_one_term(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
+    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None
 ) -> Tensor | None:
     axis = 0 if op.attribute("transA", 0) else -1
     if not find_encoding(x) or x.shape[axis] > 1 or weights.rank != 2:
@@ -46,21 +47,19 @@ def _product_of_one_term(
     "computed at every position, and then thinned out",
     fault="the NPU takes few depthwise strides, and at 16 bits no dilation with a stride",
 )
-def _strided_conv(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
-    if x.rank > 4 or not (encodings := find_encodings(op)):
+def _strided_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    own, _ = require_encodings(op)
+    if x.rank > 4:
         return None
     windows = windows_of(op, x.shape[2:], weights.shape[2:])
     strides, is_dilated = [w.stride for w in windows], any(w.dilation > 1 for w in windows)
     is_usual = len({(w.kernel, w.stride) for w in windows}) == 1 and windows[0].kernel > 1
     # A depthwise stride may be 2 along a line, and 3 on an image.
     is_odd_depthwise = weights.shape[1] == 1 and not (is_usual and strides[0] < x.rank)
-    is_dilated_wide = x.rank == 4 and is_dilated and count_bits(encodings[0]) == 16
+    is_dilated_wide = x.rank == 4 and is_dilated and count_bits(own) == 16
     if max(strides) == 1 or not (is_odd_depthwise or is_dilated_wide):
         return None
-    pads = [w.before for w in windows] + [w.after for w in windows]
-    y = op.again(x, weights, bias, strides=None, pads=pads, auto_pad=None)
+    y = op.again(x, weights, bias, strides=None, pads=list_pads(windows), auto_pad=None)
     for axis, stride in enumerate(strides, start=2):
         y = y.slice(axis, 0, y.shape[axis], stride)
     return y
@@ -71,16 +70,15 @@ def _strided_conv(
     "its kernel is widened with a zero",
     fault="the NPU's 16-bit Conv overflows if it has a single weight for each channel",
 )
-def _single_weights(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings or count_bits(encodings[0]) == 8 or weights.size > weights.shape[0]:
+def _single_weights(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    require_encodings(op, bits=16)
+    if (
+        weights.size > weights.shape[0]
+        or weights.constant is None
+        or not is_symmetric(weights.value)
+    ):
         return None
-    if weights.constant is None or not is_symmetric(weights.value):
-        return None
-    windows = windows_of(op, x.shape[2:], weights.shape[2:])
-    pads = [w.before for w in windows] + [w.after for w in windows]
+    pads = list_pads(windows_of(op, x.shape[2:], weights.shape[2:]))
     pads[-1] += 1
     changes = {"pads": pads, "auto_pad": None, "dilations": None, "kernel_shape": None}
     return op.again(x, weights.pad([0], [1]), bias, **changes)
@@ -92,10 +90,10 @@ def _single_weights(
     fault="the NPU misplaces an image that was cropped from the result of another Conv",
 )
 def _cropped_image(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
-    own = find_encoding(x)
+    own = require_encoding(x)
     earlier = list_steps_back(x, TRANSPARENT | traits.CLIPPING | traits.SLICES)
     source = earlier[-1].inputs[0] if earlier else None
-    if not own or not source or find_origin(Tensor(op, source)) not in _FILTERS:
+    if not source or find_origin(Tensor(op, source)) not in _FILTERS:
         return None
     cuts = [node for node in earlier if operator_of(node) in traits.SLICES]
     ends = ([Tensor(op, v) for v in (cut.inputs[0], cut.outputs[0]) if v] for cut in cuts)
@@ -110,10 +108,7 @@ def _cropped_image(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None
     fault="the NPU takes only one slope at 16 bits, and computes within the range of fp16",
 )
 def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings or not (slopes := find_encoding(slope)):
-        return None
-    own, result = encodings
+    (own, result), slopes = require_encodings(op), require_encoding(slope)
     is_moderate = _FAINTEST_INPUT <= measure_peak(own) <= WITHIN_FP16
     is_gentle = measure_peak(slopes) <= _STEEPEST_SLOPE
     if is_moderate and is_gentle and (count_bits(own) == 8 or slope.size == 1):

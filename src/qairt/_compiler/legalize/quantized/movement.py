@@ -10,15 +10,21 @@ from qairt._compiler.legalize.quantized.neighbours import (
     TRANSPARENT,
     find_origin,
     is_output,
-    list_readers,
     list_steps_back,
 )
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
-from qairt._graph.encodings import dequantizer_of
-from qairt._graph.graphs import constant_of, operator_of, quantization_of
-from qairt._graph.rounding import find_encoding, find_encodings, requantize, span, store
+from qairt._graph.expressions import find_readers
+from qairt._graph.graphs import constant_of, operands, operator_of, quantization_of
+from qairt._graph.rounding import (
+    find_encoding,
+    requantize,
+    require_encoding,
+    require_encodings,
+    span,
+    store,
+)
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 MOVEMENT = RuleSet("rewrite-quantized")
@@ -36,34 +42,35 @@ _SHORT_ROWS = (2, 4, 8, 16)
     fault="the NPU leaves other values in the padding, such as those that a Slice cut off",
 )
 def _pad(
-    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
+    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None
 ) -> Tensor | None:
-    if op.attribute("mode", "constant") != "constant" or not (encodings := find_encodings(op)):
+    _, result = require_encodings(op)
+    if op.attribute("mode", "constant") != "constant":
         return None
     padding = padding_of(op, x, pads, axes)
     value = op.known(fill).item() if fill and fill.size else 0
     if min(map(min, padding)) < 0 or not any(map(any, padding)):
         return None
     # Zeros around an image cost nothing, as the compiler gives them to the layer that follows.
-    readers = set(map(operator_of, list_readers(op.node.outputs[0]))) - traits.QUANTIZERS
+    readers = set(map(operator_of, find_readers(op.node.outputs[0])))
     is_margin = (
         readers and readers <= traits.IMAGE_FILTERS and not value and not np.any(padding[:2])
     )
     if is_margin and find_origin(x) not in ("Concat", "Pad", "Slice", "Split"):
         return None
-    border = np.clip(value, *find_real_range(encodings[1]))
-    return bordered(op, requantize(x, encodings[1]), padding, x.like(border))
+    border = np.clip(value, *find_real_range(result))
+    return bordered(op, requantize(x, result), padding, x.like(border))
 
 
 @MOVEMENT.rule("Transpose", "joined with the Transpose before it")
 def _second_transpose(op: Site, x: Tensor) -> Tensor | None:
     # Where ONNX Runtime cancels two, it leaves quantizers that belong to no node.
-    encodings, order = find_encodings(op), list(op.attribute("perm", range(x.rank)[::-1]))
-    if not encodings or encodings[0] != encodings[1]:
+    (own, result), order = require_encodings(op), list(op.attribute("perm", range(x.rank)[::-1]))
+    if own != result:
         return None
     earlier = list_steps_back(x, TRANSPARENT)[2:3]
     first = earlier[0] if earlier and operator_of(earlier[0]) == "Transpose" else None
-    if first and first.inputs[0] and find_encoding(Tensor(op, first.inputs[0])) == encodings[0]:
+    if first and first.inputs[0] and find_encoding(Tensor(op, first.inputs[0])) == own:
         before = first.attributes.get_ints("perm", range(x.rank)[::-1])
         return Tensor(op, first.inputs[0]).transpose(*(before[axis] for axis in order))
     return x if order == sorted(order) else None
@@ -71,21 +78,17 @@ def _second_transpose(op: Site, x: Tensor) -> Tensor | None:
 
 @MOVEMENT.rule("QuantizeLinear", "removed, since it restores the integers before it")
 def _needless_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
-    dequantizer, own = dequantizer_of(x.value), find_encoding(x)
-    if dequantizer is None or own is None or own != quantization_of(op.node, "QuantizeLinear"):
-        return None
-    stored = dequantizer.inputs[0]
-    return None if stored is None or is_output(x.value) else Tensor(op, stored)
+    is_same = require_encoding(x) == quantization_of(op.node, "QuantizeLinear")
+    return Tensor(op, operands(x.value)[0]) if is_same and not is_output(x.value) else None
 
 
 @MOVEMENT.rule("Transpose", "written as a swap of two merged axes")
 def _transposed_output(op: Site, x: Tensor) -> Tensor | None:
     # ONNX Runtime takes these orders for changes of layout, and moves them past the last quantizer.
+    require_encodings(op)
     order = list(op.attribute("perm", ()))
     is_from_input = order in ([0, 2, 3, 1], [0, 3, 1, 2]) and not find_origin(x)
-    if order != [0, 2, 1] and not is_from_input:
-        return None
-    if not find_encodings(op) or not is_output(op.node.outputs[0]):
+    if not (order == [0, 2, 1] or is_from_input) or not is_output(op.node.outputs[0]):
         return None
     merged = x.reshape(1, x.shape[0], math.prod(x.shape[1 : order[1]]), -1)
     return merged.transpose(0, 1, 3, 2).reshape(*op.outputs[0].shape)
@@ -112,12 +115,12 @@ def _gather_of_short_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None
     fault="the NPU multiplies wrongly by a column that is joined to itself",
 )
 def _repeated_column(op: Site, *parts: Tensor) -> Tensor | None:
-    x, encodings = parts[0], find_encodings(op)
-    if not encodings or len(parts) < 3 or any(part.value is not x.value for part in parts):
+    x, (_, result) = parts[0], require_encodings(op)
+    if len(parts) < 3 or any(part.value is not x.value for part in parts):
         return None
     axis = op.attribute("axis") % x.rank
     repeats = [len(parts) if each == axis else 1 for each in range(x.rank)]
-    return op("Tile", requantize(x, encodings[1]), repeats)
+    return op("Tile", requantize(x, result), repeats)
 
 
 @MOVEMENT.rule(
@@ -126,9 +129,8 @@ def _repeated_column(op: Site, *parts: Tensor) -> Tensor | None:
     fault="the NPU skips or botches the conversion of a part that no layer has computed",
 )
 def _unconverted_part(op: Site, *parts: Tensor) -> Tensor | None:
-    if not (encodings := find_encodings(op)):
-        return None
-    converted = [requantize(x, encodings[1]) if _is_only_moved(x) else x for x in parts]
+    _, result = require_encodings(op)
+    converted = [requantize(x, result) if _is_only_moved(x) else x for x in parts]
     return op.again(*converted) if op.nodes else None
 
 
@@ -149,9 +151,7 @@ def _is_only_moved(x: Tensor) -> bool:
     fault="the compiler makes a Pad of it, and leaves other values in the padding",
 )
 def _border(op: Site, *parts: Tensor) -> Tensor | None:
-    if not (encodings := find_encodings(op)):
-        return None
-    result = encodings[1]
+    _, result = require_encodings(op)
 
     def set_apart(x: Tensor) -> Tensor:
         values = _find_rounded_constant(x)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import look_behind, op_of
+from qairt._graph.expressions import look_ahead, look_behind
 from qairt._graph.graphs import operator_of
 
 # The compiler may drop any of these from between two nodes, and then merge the two.
@@ -24,16 +24,9 @@ def list_steps_back(x: Tensor, operators: Set[str]) -> list[ir.Node]:
 
 def find_origin(x: Tensor) -> str:
     """The operator that computed the values of a tensor; empty for an input of the model."""
-    return op_of(look_behind(x.value, TRANSPARENT))
-
-
-def list_readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that read a tensor, or what its quantizers make of it."""
-    users = value.consumers()
-    quantizers = [user for user in users if operator_of(user) in traits.QUANTIZERS]
-    return [*users, *(each for user in quantizers for each in list_readers(user.outputs[0]))]
+    return operator_of(look_behind(x.value, TRANSPARENT))
 
 
 def is_output(value: ir.Value) -> bool:
-    quantizers = (user for user in list_readers(value) if operator_of(user) in traits.QUANTIZERS)
-    return any(user.outputs[0].is_graph_output() for user in quantizers)
+    """Whether the graph gives a tensor out in a quantized form."""
+    return any(each.is_graph_output() for each in look_ahead(value, traits.QUANTIZERS)[1:])

@@ -14,13 +14,14 @@ from qairt._graph.rounding import (
     copy,
     count_bits,
     find_encoding,
-    find_encodings,
-    find_result_encoding,
     list_levels,
     look_up,
     measure_peak,
     multiply,
     requantize,
+    require_encoding,
+    require_encodings,
+    require_result_encoding,
     round_to,
     span,
     widen,
@@ -48,8 +49,8 @@ _FINEST_SOFTMAX_STEP = 2.0**-16
     fault="the NPU's 16-bit Softmax is wrong when all its inputs are close to zero",
 )
 def _softmax(op: Site, x: Tensor) -> Tensor | None:
-    own = find_encoding(x)
-    if not own or count_bits(own) == 8 or own.scale >= _FINEST_SOFTMAX_STEP:
+    own = require_encoding(x, bits=16)
+    if own.scale >= _FINEST_SOFTMAX_STEP:
         return None
     return op.again(requantize(x, replace(own, scale=_FINEST_SOFTMAX_STEP)))
 
@@ -59,10 +60,8 @@ def _softmax(op: Site, x: Tensor) -> Tensor | None:
     "computed from the largest element and its probability",
     fault="the NPU is wrong beyond fp16, for two classes, and for a result of a narrow range",
 )
-def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
-    if not (encodings := find_encodings(op)):
-        return None
-    own = encodings[0]
+def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+    own, result = require_encodings(op)
     is_softmax = op.op_type == "LogSoftmax"
     chosen = [op.attribute("axis", -1) % x.rank] if is_softmax else reduced_axes(op, x, axes)
     count = math.prod(x.shape[axis] for axis in chosen)
@@ -70,7 +69,7 @@ def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | Non
         return copy(x).reshape(*op.outputs[0].shape)
     low, high = find_real_range(own)
     is_pair = is_softmax and count == 2 and count_bits(own) == 16
-    is_narrow = is_softmax and own.scale > 8 * encodings[1].scale
+    is_narrow = is_softmax and own.scale > 8 * result.scale
     if high - low <= WITHIN_FP16 and not is_pair and not is_narrow:
         return None
     gaps, shares, sums, logs = (
@@ -87,9 +86,7 @@ def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | Non
 
 @RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
 def _scale_for_fp16(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
-    if not (encodings := find_encodings(op)):
-        return None
-    (own, result), degree = encodings, _DEGREES[op.op_type]
+    (own, result), degree = require_encodings(op), _DEGREES[op.op_type]
     peak = max(measure_peak(own), measure_peak(result) ** (1 / degree) if degree else 0)
     least, most = (2**-3, 2**7) if op.op_type in _SQUARING else (2**-6, 2**13)
     if least <= peak <= most:
@@ -108,30 +105,31 @@ def _scale_for_fp16(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | Non
     fault="the NPU's 16-bit kernel wraps around at the ends of its result's range",
 )
 def _unit_vector(op: Site, x: Tensor) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings or count_bits(encodings[1]) == 8 or op.attribute("p", 2) != 2:
+    _, result = require_encodings(op)
+    if count_bits(result) == 8 or op.attribute("p", 2) != 2:
         return None
-    return copy(round_to(op.again(x), span(-_ABOVE_ONE, _ABOVE_ONE, encodings[1].dtype)))
+    return copy(round_to(op.again(x), span(-_ABOVE_ONE, _ABOVE_ONE, result.dtype)))
 
 
 @RANGES.rule("Sum", "written as Add, with a range for each partial sum")
 def _sum(op: Site, *terms: Tensor) -> Tensor | None:
-    encodings = [encoding for term in terms if (encoding := find_encoding(term))]
-    if len(terms) < 3 or len(encodings) < len(terms) or not (ends := find_encodings(op)):
+    if len(terms) < 3:
         return None
-    lows, highs = np.cumsum([find_real_range(each) for each in encodings], axis=0).T
+    result = require_result_encoding(op)
+    lows, highs = np.cumsum([find_real_range(require_encoding(x)) for x in terms], axis=0).T
     total = terms[0]
     for term, low, high in zip(terms[1:-1], lows[1:], highs[1:], strict=False):
-        total = round_to(total + term, span(low, high, ends[1].dtype))
+        total = round_to(total + term, span(low, high, result.dtype))
     return total + terms[-1]
 
 
 @RANGES.rule("Max Min", "taken two at a time, in the encoding of its result")
 def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
-    if len(others) < 2 or not (encodings := find_encodings(op)):
+    _, result = require_encodings(op)
+    if len(others) < 2:
         return None
     for other in others[:-1]:
-        first = round_to(op.again(first, other), encodings[1])
+        first = round_to(op.again(first, other), result)
     return op.again(first, others[-1])
 
 
@@ -141,8 +139,7 @@ def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
     fault="the NPU overflows when it converts between such scales",
 )
 def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
-    if not (result := find_result_encoding(op)):
-        return None
+    result = require_result_encoding(op)
 
     def convert(x: Tensor) -> Tensor:
         own = find_encoding(x)
@@ -163,9 +160,7 @@ def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
     fault="the NPU compares 8-bit operands in the steps of the coarser one",
 )
 def _comparison(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    first, second = find_encoding(a), find_encoding(b)
-    if not first or not second or count_bits(first) == 16 or count_bits(second) == 16:
-        return None
+    first, second = require_encoding(a, bits=8), require_encoding(b, bits=8)
     if max(first.scale / second.scale, second.scale / first.scale) <= _FEWEST_STEPS:
         return None
     return op.again(requantize(a, widen(first)), requantize(b, widen(second)))
