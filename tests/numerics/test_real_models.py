@@ -10,7 +10,7 @@ import pytest
 
 import qairt
 from qairt._compiler.conversion import load_graph
-from qairt._compiler.legalize.numeric.measuring import peaks_on
+from qairt._compiler.legalize.numeric.measuring import measure_peaks
 from qairt._compiler.legalize.registry import repair
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.passes import PassContext
@@ -42,9 +42,9 @@ def test_magikas_sum_of_squares_is_repaired_and_not_left_to_the_compiler():
     text = Path(textwrap.__file__).read_bytes()
     inputs = {"bytes": np.array([[*text[:1024], *text[-1024:]]], np.int32)}
     model = load_graph(qairt.convert(real_models.magika(), batch=1)._runner.model)
-    assert max(peaks_on(model, [inputs]).values()) > 2 * FP16_MAX
+    assert max(measure_peaks(model, [inputs]).values()) > 2 * FP16_MAX
     repair(model, PassContext(), None)
-    assert max(peaks_on(model, [inputs]).values()) < FP16_MAX
+    assert max(measure_peaks(model, [inputs]).values()) < FP16_MAX
 
 
 @pytest.fixture(scope="module")

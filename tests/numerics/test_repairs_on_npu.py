@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._compiler.legalize.registry import repair_names
+from qairt._compiler.legalize.registry import list_repair_names
 from tests.numerics import cases
 from tests.support.graphs import on_cpu, sqnr_db
 
@@ -35,7 +35,7 @@ OVERFLOWING = {
 def test_each_repair_alone_turns_garbage_into_the_answer(repair):
     group, name = OVERFLOWING[repair]
     case = group[name]
-    others = [name for name in repair_names() if name not in OVERFLOWING]
+    others = [name for name in list_repair_names() if name not in OVERFLOWING]
     assert db_of(case, repairs=others) < 20
     assert db_of(case, samples=[case.inputs], repairs=[*others, repair]) > 40
 

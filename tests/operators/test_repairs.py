@@ -1,7 +1,7 @@
 import pytest
 
 import qairt
-from qairt._compiler.legalize.registry import STAGES, repair_names
+from qairt._compiler.legalize.registry import STAGES, list_repair_names
 from qairt._core.errors import CompileError
 from tests.operators.building import assert_agrees, evaluate, repaired
 from tests.operators.cases import CASES
@@ -45,4 +45,4 @@ def test_every_operator_repair_has_cases():
     others = {step.name for stage in ("fuse", "rescale") for step in STAGES[stage].passes}
     others |= {"fit-quantized-ranges", "rewrite-quantized"}
     tested = {case.repair for case in CASES.values()}
-    assert set(repair_names()) - others == tested
+    assert set(list_repair_names()) - others == tested

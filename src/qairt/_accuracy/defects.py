@@ -22,17 +22,19 @@ _MASKED_IN_FLOAT32, _MASKED_IN_FP16 = -1e30, -1e4
 
 
 class Defect(NamedTuple):
+    """A difference from the reference that the tensor's precision does not explain."""
+
     description: str
     is_severe: bool = True
     """Too large to pass, even if no single layer is at fault."""
 
 
-def _without_masked(expected: Array, actual: Array) -> tuple[Array, Array]:
+def _clear_masked(expected: Array, actual: Array) -> tuple[Array, Array]:
     masked = (expected <= _MASKED_IN_FLOAT32) & (actual <= _MASKED_IN_FP16)
     return np.where(masked, 0.0, expected), np.where(masked, 0.0, actual)
 
 
-def _lost_slices(signal: Array, error: Array, whole_db: float) -> str | None:
+def _find_lost_slices(signal: Array, error: Array, whole_db: float) -> str | None:
     faint = _NEGLIGIBLE * min(1.0, np.abs(signal).max())
     for along in slices(signal, error):
         count = signal.shape[along.axis]
@@ -60,7 +62,7 @@ def _has_flat_rows(expected: Array, actual: Array) -> bool:
     return bool(is_flat and np.any(expected.max(-1) > 1.5 * lowest))
 
 
-def _worst_element(expected: Array, actual: Array, error: Array) -> str:
+def _describe_worst(expected: Array, actual: Array, error: Array) -> str:
     index = np.unravel_index(error.argmax(), error.shape)
     place = f" at {[int(i) for i in index]}" if error.size > 1 else ""
     return f"{actual[index].item():.6g} for {expected[index].item():.6g}{place}"
@@ -69,16 +71,16 @@ def _worst_element(expected: Array, actual: Array, error: Array) -> str:
 def defect_of(
     expected: Array, actual: Array, tolerance: Tolerance, operator: str = ""
 ) -> Defect | None:
-    """`operator` is the one that gave the tensor its scale."""
+    """Judge a tensor against its reference. `operator` is the one that gave it its scale."""
     if expected.shape != actual.shape:
         return Defect(f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
     if np.array_equal(expected, actual):
         return None
     if expected.dtype.kind in "iub":
         differs = expected != actual
-        example = _worst_element(expected, actual, differs)
+        example = _describe_worst(expected, actual, differs)
         return Defect(f"{differs.sum()} of {differs.size} elements differ ({example})")
-    expected, actual = _without_masked(expected.astype(np.float64), actual.astype(np.float64))
+    expected, actual = _clear_masked(expected.astype(np.float64), actual.astype(np.float64))
     signal, error = signal_and_error(expected, actual)
     largest, peak = error.max(), np.abs(signal).max()
     if largest == 0 or (operator == "Sigmoid" and largest < FP16.sigmoid_error):
@@ -89,12 +91,12 @@ def defect_of(
     if operator == "Sigmoid" and largest < tolerance.sigmoid_error:
         return None
     if operator == "Softmax" and _has_flat_rows(expected, actual):
-        example = _worst_element(expected, actual, error)
+        example = _describe_worst(expected, actual, error)
         return Defect(f"the probabilities of each row are all alike, with {example}")
     whole_db = sqnr_db(expected, actual)
-    if operator not in PROBABILITIES and (lost := _lost_slices(signal, error, whole_db)):
+    if operator not in PROBABILITIES and (lost := _find_lost_slices(signal, error, whole_db)):
         return Defect(lost)
     if whole_db >= tolerance.quiet_db and largest / peak <= tolerance.largest_error:
         return None
-    description = f"SQNR {whole_db:.1f} dB, with {_worst_element(expected, actual, error)}"
+    description = f"SQNR {whole_db:.1f} dB, with {_describe_worst(expected, actual, error)}"
     return Defect(description, is_severe=whole_db < tolerance.failing_db)

@@ -1,4 +1,4 @@
-"""Follows a doubtful output back through the layers, to the node where it first goes wrong."""
+"""Follows a suspect output back through the layers, to the node where it first goes wrong."""
 
 import functools
 import math
@@ -9,14 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._accuracy.defects import PROBABILITIES, Defect, defect_of
-from qairt._accuracy.replay import operator_behind, replay
+from qairt._accuracy.replay import find_scaling_op, replay
 from qairt._accuracy.tolerances import FEW_ELEMENTS, INTEGERS, Tolerance
 from qairt._compiler.legalize.numeric.masks import MASK_SIZE
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._core.tensors import Array
-from qairt._graph.evaluation import EvaluationError, peak_of
-from qairt._graph.graphs import constant_of, name_of, operands, operator_of
+from qairt._graph.evaluation import EvaluationError, find_peak
+from qairt._graph.graphs import get_constant, get_inputs, get_op, name_of
 
 _STEPS = traits.ROUNDING | {"Sign", "Cast"}
 # Operators that add up many terms, with the number of factors in each.
@@ -28,6 +28,8 @@ _OTHER_UNITS = "A model's inputs and outputs must fit in fp16: give them other u
 
 
 class Culprit(NamedTuple):
+    """The node at which an output first goes wrong, and what to do about it."""
+
     node: ir.Node
     is_at_fault: bool
     """Whether it is wrong by itself, rather than the first where small errors have added up."""
@@ -62,10 +64,10 @@ class Layers:
             # A wrong layer can be an invalid input to the next, such as an index out of range.
             return self._expected
 
-    def _reference(self, value: ir.Value) -> Array | None:
-        return self._expected.get(name_of(value), constant_of(value))
+    def _get_reference(self, value: ir.Value) -> Array | None:
+        return self._expected.get(name_of(value), get_constant(value))
 
-    def _defect(self, value: ir.Value, references: Mapping[str, Array]) -> Defect | None:
+    def _find_defect(self, value: ir.Value, references: Mapping[str, Array]) -> Defect | None:
         if value.name not in self._actual or value.name not in references:
             return None
         expected, actual = references[value.name], self._actual[value.name]
@@ -73,24 +75,24 @@ class Layers:
             # Masked scores would drown the others, and their exact size does not matter.
             visible = (expected > -MASK_SIZE / 2) | (actual > -MASK_SIZE / 2)
             expected, actual = expected[visible], actual[visible]
-        return defect_of(expected, actual, self._tolerance, operator_behind(value))
+        return defect_of(expected, actual, self._tolerance, find_scaling_op(value))
 
-    def _doubtful_behind(self, start: ir.Value) -> dict[ir.Value, bool]:
-        """The unbroken chain of doubtful tensors up to `start`, each with whether it begins one."""
+    def _trace_defects(self, start: ir.Value) -> dict[ir.Value, bool]:
+        """The unbroken chain of suspect tensors up to `start`, each with whether it begins one."""
         chain: dict[ir.Value, bool] = {}
         waiting = [start]
         while waiting:
             value = waiting.pop()
             if value not in chain:
-                before = self._nearest_visible(value)
-                doubtful = [other for other in before if self._defect(other, self._expected)]
-                chain[value] = not doubtful
-                waiting += doubtful
+                before = self._list_visible(value)
+                bad = [other for other in before if self._find_defect(other, self._expected)]
+                chain[value] = not bad
+                waiting += bad
         return chain
 
-    def _nearest_visible(self, value: ir.Value) -> list[ir.Value]:
+    def _list_visible(self, value: ir.Value) -> list[ir.Value]:
         """The inputs of the node behind `value`, looking through tensors that were fused away."""
-        visible, seen, waiting = [], set(), operands(value)
+        visible, seen, waiting = [], set(), get_inputs(value)
         while waiting:
             other = waiting.pop()
             if other not in seen:
@@ -98,18 +100,18 @@ class Layers:
                 if other.name in self._actual:
                     visible.append(other)
                 else:
-                    waiting += operands(other)
+                    waiting += get_inputs(other)
         return visible
 
     def _is_near_tie(self, value: ir.Value) -> bool:
         """Whether a node that decides only decided otherwise where the choice was close."""
-        node, op_type = value.producer(), operator_of(value)
-        arguments = [self._reference(operand) for operand in operands(value)]
+        node, op_type = value.producer(), get_op(value)
+        arguments = [self._get_reference(operand) for operand in get_inputs(value)]
         data = arguments[0] if arguments else None
         if node is None or data is None or data.dtype.kind != "f" or not np.isfinite(data).all():
             return False
         expected, actual = self._expected[name_of(value)], self._actual[name_of(value)]
-        close = self._tolerance.near_tie * (np.ptp(data) if data.size > 1 else peak_of(data))
+        close = self._tolerance.near_tie * (np.ptp(data) if data.size > 1 else find_peak(data))
         if op_type in traits.RANKING and actual.dtype.kind == "i":
             axis = node.attributes.get_int("axis", -1 if op_type == "TopK" else 0)
             if not 0 <= actual.min() <= actual.max() < data.shape[axis]:
@@ -131,40 +133,41 @@ class Layers:
         return False
 
     def _is_explained(self, value: ir.Value) -> bool:
-        """Whether a node with good inputs may give this doubtful result without being wrong."""
+        """Whether a node with good inputs may give this suspect result without being wrong."""
         if self._is_near_tie(value):
             return True
         expected, actual = self._expected[name_of(value)], self._actual[name_of(value)]
-        if self._tolerance.precision == INTEGERS.precision and operator_of(value) in PROBABILITIES:
+        if self._tolerance.precision == INTEGERS.precision and get_op(value) in PROBABILITIES:
             # Ordinary noise in the scores moves a probability a long way.
-            return not self._defect(value, self._replayed) and actual.min() < actual.max()
+            return not self._find_defect(value, self._replayed) and actual.min() < actual.max()
         if expected.size < FEW_ELEMENTS and (term := self._measure_term(value)):
             # One sum in a hundred is a hundredth of the usual size, and still has the usual error.
             return bool(np.abs(actual - expected).max() <= self._tolerance.near_tie * term)
-        size = self._largest_input(value)
-        is_zero = expected.dtype.kind == "f" and peak_of(expected) <= _ZERO * size
-        cancels = operator_of(value) in ("Add", "Sub", "ReduceSum", "ReduceMean")
-        return is_zero and cancels and peak_of(actual) <= self._tolerance.near_tie * size / 4
+        size = self._measure_inputs(value)
+        is_zero = expected.dtype.kind == "f" and find_peak(expected) <= _ZERO * size
+        cancels = get_op(value) in ("Add", "Sub", "ReduceSum", "ReduceMean")
+        return is_zero and cancels and find_peak(actual) <= self._tolerance.near_tie * size / 4
 
     def _measure_term(self, value: ir.Value) -> float:
         """The size of the terms, if `value` is a sum of many."""
-        given = operands(value)
-        if operator_of(value) == "Add":
+        given = get_inputs(value)
+        if get_op(value) == "Add":
             return max(map(self._measure_term, given))
-        arrays = [self._reference(operand) for operand in given[: _SUMS.get(operator_of(value), 0)]]
+        arrays = [self._get_reference(operand) for operand in given[: _SUMS.get(get_op(value), 0)]]
         if not arrays or not all(a is not None and a.dtype.kind == "f" and a.size for a in arrays):
             return 0.0
         return math.prod(
             float(np.sqrt(np.mean(np.square(a, dtype=float)))) for a in arrays if a is not None
         )
 
-    def _largest_input(self, value: ir.Value) -> float:
-        arrays = (self._reference(operand) for operand in operands(value))
-        return max((peak_of(a) for a in arrays if a is not None and a.dtype.kind == "f"), default=0)
+    def _measure_inputs(self, value: ir.Value) -> float:
+        arrays = map(self._get_reference, get_inputs(value))
+        floats = [array for array in arrays if array is not None and array.dtype.kind == "f"]
+        return max(map(find_peak, floats), default=0)
 
-    def _advice(self, value: ir.Value) -> str:
-        size, inputs = self._largest_input(value), operands(value)
-        peak = peak_of(self._expected[name_of(value)].astype(np.float64))
+    def _advise(self, value: ir.Value) -> str:
+        size, inputs = self._measure_inputs(value), get_inputs(value)
+        peak = find_peak(self._expected[name_of(value)].astype(np.float64))
         if self._tolerance.precision == INTEGERS.precision:
             is_scores = any(user.op_type == "Softmax" for user in value.consumers())
             if max(size, peak) >= (MASK_SIZE if is_scores else 1e9):
@@ -184,16 +187,16 @@ class Layers:
         rescale = "Give `qairt.convert` typical `samples`, so that it is rescaled."
         if max(size, peak) > FP16_MAX:
             outside = [v for v in (*inputs, value) if v.is_graph_input() or v.is_graph_output()]
-            if any(peak_of(self._expected[name_of(v)].astype(float)) > FP16_MAX for v in outside):
+            if any(find_peak(self._expected[name_of(v)].astype(float)) > FP16_MAX for v in outside):
                 rescale = _OTHER_UNITS
             return f"It reaches {max(size, peak):.6g}, and fp16 ends at {FP16_MAX:.0f}. {rescale}"
-        divisor = self._reference(inputs[-1]) if operator_of(value) in traits.DIVIDING else None
-        if divisor is not None and peak_of(divisor) > LARGEST_DIVISOR:
-            return f"It divides by {peak_of(divisor):.6g}, too much for the NPU's fp16. {rescale}"
+        divisor = self._get_reference(inputs[-1]) if get_op(value) in traits.DIVIDING else None
+        if divisor is not None and find_peak(divisor) > LARGEST_DIVISOR:
+            return f"It divides by {find_peak(divisor):.6g}, too much for the NPU's fp16. {rescale}"
         if 0 < peak < FP16_SMALLEST_NORMAL:
             rescale = _OTHER_UNITS if value.is_graph_output() else rescale
             return f"It stays under {peak:.3g}, where fp16 runs out of digits. {rescale}"
-        if operator_of(value) in ("Sin", "Cos") and size > _LARGEST_EXACT_ANGLE:
+        if get_op(value) in ("Sin", "Cos") and size > _LARGEST_EXACT_ANGLE:
             return (
                 f"Its angles reach {size:.4g}, which fp16 rounds by up to {size / 2048:.2g}. "
                 "Compute this part on the host, and give its result to the model as an input."
@@ -201,16 +204,17 @@ class Layers:
         return "`qairt.compare` shows the error layer by layer."
 
     def is_doubtful(self, tensor: str) -> bool:
-        return tensor in self._values and bool(self._defect(self._values[tensor], self._expected))
+        value = self._values.get(tensor)
+        return bool(value and self._find_defect(value, self._expected))
 
     def culprit(self, tensor: str) -> Culprit | None:
-        """The first bad node behind a doubtful tensor; None if close decisions explain it."""
-        chain = self._doubtful_behind(self._values[tensor])
+        """The first bad node behind a suspect tensor; None if close decisions explain it."""
+        chain = self._trace_defects(self._values[tensor])
         ordered = [value for node in self._model.graph for value in node.outputs if value in chain]
         open_ended = [value for value in ordered if not self._is_explained(value)]
-        at_fault = [value for value in open_ended if self._defect(value, self._replayed)]
+        at_fault = [value for value in open_ended if self._find_defect(value, self._replayed)]
         beginnings = [value for value in open_ended if chain[value]]
         for value in at_fault or beginnings:
             if node := value.producer():
-                return Culprit(node, bool(at_fault), self._advice(value))
+                return Culprit(node, bool(at_fault), self._advise(value))
         return None

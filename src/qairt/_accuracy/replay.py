@@ -13,13 +13,13 @@ from qairt._graph.builder import Tensor
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
-    constant_of,
     find_nodes,
-    fixed_shape_of,
+    get_constant,
+    get_inputs,
+    get_op,
+    get_shape,
     name_of,
-    operands,
-    operator_of,
-    quantization_of,
+    read_encoding,
     tidy,
 )
 from qairt._graph.passes import PassContext
@@ -57,41 +57,42 @@ class Part(NamedTuple):
     operator: str
 
 
-def origin_of(value: ir.Value) -> ir.Value:
+def find_origin(value: ir.Value) -> ir.Value:
     """The tensor that `value` is a rearrangement of."""
     return look_behind(value, KEEPS_ELEMENTS)
 
 
-def operator_behind(value: ir.Value) -> str:
+def find_scaling_op(value: ir.Value) -> str:
     """The operator that gave a tensor its scale."""
-    return operator_of(look_behind(value, KEEPS_SCALE))
+    return get_op(look_behind(value, KEEPS_SCALE))
 
 
-def _parts(value: ir.Value, positions: Array) -> Iterator[Part]:
-    node, inputs = value.producer(), operands(value)
-    shapes = [fixed_shape_of(operand) for operand in inputs]
+def _split_parts(value: ir.Value, positions: Array) -> Iterator[Part]:
+    node, inputs = value.producer(), get_inputs(value)
+    shapes = [get_shape(operand) for operand in inputs]
     if node is None or not shapes or shapes[0] is None:
         return
-    if operator_of(node) == "Transpose":
+    if get_op(node) == "Transpose":
         order = node.attributes.get_ints("perm", range(positions.ndim)[::-1])
-        yield from _parts(inputs[0], positions.transpose(np.argsort(order)))
-    elif operator_of(node) in KEEPS_ELEMENTS:
-        yield from _parts(inputs[0], positions.reshape(shapes[0]))
-    elif operator_of(node) == "Concat" and None not in shapes:
+        yield from _split_parts(inputs[0], positions.transpose(np.argsort(order)))
+    elif get_op(node) in KEEPS_ELEMENTS:
+        yield from _split_parts(inputs[0], positions.reshape(shapes[0]))
+    elif get_op(node) == "Concat" and None not in shapes:
         axis = node.attributes["axis"].as_int()
         ends = np.cumsum([shape[axis] for shape in shapes if shape is not None])
         for operand, piece in zip(inputs, np.split(positions, ends[:-1], axis), strict=True):
-            if inner := list(_parts(operand, piece)):
+            if inner := list(_split_parts(operand, piece)):
                 yield from inner
-            elif constant_of(operand) is None:
-                tensor = name_of(origin_of(operand))
-                yield Part(name_of(node), tensor, piece, operator_behind(operand))
+            elif get_constant(operand) is None:
+                tensor = name_of(find_origin(operand))
+                yield Part(name_of(node), tensor, piece, find_scaling_op(operand))
 
 
 def parts_of(output: ir.Value) -> list[Part]:
     """The tensors that were joined into an output, each of which has a scale of its own."""
-    shape = fixed_shape_of(output)
-    return [] if shape is None else list(_parts(output, np.arange(np.prod(shape)).reshape(shape)))
+    if (shape := get_shape(output)) is None:
+        return []
+    return list(_split_parts(output, np.arange(np.prod(shape)).reshape(shape)))
 
 
 def remove_rounding(model: ir.Model, _: PassContext) -> None:
@@ -100,10 +101,10 @@ def remove_rounding(model: ir.Model, _: PassContext) -> None:
     The ranges stay because quantizers let them stand in for a Relu or a Clip.
     """
     for node in find_nodes(model, "DequantizeLinear"):
-        stored = operands(node)[0]
-        encoding = quantization_of(stored.producer(), "QuantizeLinear")
-        if encoding and encoding == quantization_of(node, "DequantizeLinear"):
+        stored = get_inputs(node)[0]
+        encoding = read_encoding(stored.producer(), "QuantizeLinear")
+        if encoding and encoding == read_encoding(node, "DequantizeLinear"):
             op, (low, high) = Site(model, node), find_real_range(encoding)
-            x = Tensor(op, operands(stored)[0])
+            x = Tensor(op, get_inputs(stored)[0])
             op.replace([x.clip(low, high) if op.opset >= 11 else op("Clip", x, min=low, max=high)])
     tidy(model)

@@ -14,26 +14,26 @@ from qairt._graph.builder import build_on
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
     TensorNotes,
-    constant_of,
-    fixed_shape_of,
+    get_constant,
+    get_inputs,
+    get_op,
+    get_shape,
     name_of,
-    operands,
-    operator_of,
-    quantization_of,
+    read_encoding,
     spec_of,
 )
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-_MOST_CONSTANT_ELEMENTS = 1 << 20
+_MAX_CONSTANT_ELEMENTS = 1 << 20
 
 
-def quantization_at(value: ir.Value) -> Quantization | None:
+def find_quantization(value: ir.Value) -> Quantization | None:
     """The encoding of a float tensor that is quantized at once, or that was just dequantized."""
-    if value.is_graph_input() or operator_of(value) != _DEQUANTIZE:
-        encodings = {quantization_of(node, _QUANTIZE) for node in value.consumers()}
+    if value.is_graph_input() or get_op(value) != _DEQUANTIZE:
+        encodings = {read_encoding(node, _QUANTIZE) for node in value.consumers()}
         encoding = encodings.pop() if len(encodings) == 1 and not value.is_graph_output() else None
     else:
-        encoding = quantization_of(value.producer(), _DEQUANTIZE)
+        encoding = read_encoding(value.producer(), _DEQUANTIZE)
     return encoding if value.dtype == ir.DataType.FLOAT else None
 
 
@@ -44,7 +44,7 @@ def graph_spec_of(model: ir.Model, name: str = "") -> GraphSpec:
     def describe(value: ir.Value) -> TensorSpec:
         return replace(
             spec_of(value),
-            quantization=None if value.name in notes.preserved else quantization_at(value),
+            quantization=None if value.name in notes.preserved else find_quantization(value),
             layout=notes.layouts.get(name_of(value)),
             optional=value.name in notes.optional,
         )
@@ -53,7 +53,7 @@ def graph_spec_of(model: ir.Model, name: str = "") -> GraphSpec:
     return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))
 
 
-def layer_outputs(source_map: SourceMap) -> list[str]:
+def _list_layer_outputs(source_map: SourceMap) -> list[str]:
     """What the source's nodes compute, quantizing and dequantizing aside."""
     layers = (node for node in source_map.source if node.op_type not in traits.QUANTIZERS)
     return [tensor for node in layers for tensor in node.outputs if tensor]
@@ -76,7 +76,7 @@ def expose(model: ir.Model, names: Iterable[str], source_map: SourceMap) -> list
                 f"{suggest(name, values)}"
             )
         if not value.is_graph_output():
-            added.append(_exposed(model, value, TensorOrigin(name), debug_only=False))
+            added.append(_expose_value(model, value, TensorOrigin(name), debug_only=False))
     return added
 
 
@@ -87,27 +87,27 @@ def expose_layers(
     specs: Mapping[str, TensorSpec],
     fixed_only: bool,
 ) -> list[Binding]:
-    """Make outputs of all that still hold a source tensor. `specs` are from before the repairs."""
+    """Make outputs of the values that hold a source tensor. `specs` are from before the repairs."""
     holders = {name_of(v): (v, TensorOrigin(name_of(v))) for n in model.graph for v in n.outputs}
     for name, origin in source_map.tensors.items():
         if name in holders:
             holders.setdefault(origin.source, (holders[name][0], origin))
     done = {binding.source.name for binding in taken}
     added = []
-    for name in layer_outputs(source_map):
+    for name in _list_layer_outputs(source_map):
         if name in done or name not in holders:
             continue
         value, origin = holders[name]
-        shape = fixed_shape_of(value)
+        shape = get_shape(value)
         if not isinstance(value.type, ir.TensorType) or (
             fixed_only and (shape is None or 0 in shape)
         ):
             continue
         # ONNX Runtime would move an exposed Transpose out of its quantizers. It is exact anyway.
-        quantized_transpose = operator_of(value) == "Transpose" and quantization_at(value)
+        quantized_transpose = get_op(value) == "Transpose" and find_quantization(value)
         if quantized_transpose or _is_inside_integer_unit(value):
             continue
-        binding = _exposed(model, value, origin, debug_only=True)
+        binding = _expose_value(model, value, origin, debug_only=True)
         if name in specs:
             source = replace(specs[name], quantization=binding.source.quantization)
             binding = binding._replace(source=source)
@@ -116,29 +116,29 @@ def expose_layers(
 
 
 def _is_inside_integer_unit(value: ir.Value) -> bool:
-    """A Conv and its Relu are one integer operation, with no tensor between them."""
+    """Whether a tensor lies between a layer and its Relu, which are one operation on integers."""
     users = value.consumers()
-    if len(users) != 1 or operator_of(users[0]) not in traits.CLIPPING:
+    if len(users) != 1 or get_op(users[0]) not in traits.CLIPPING:
         return False
-    return operator_of(value) != _DEQUANTIZE and bool(quantization_at(users[0].outputs[0]))
+    return get_op(value) != _DEQUANTIZE and bool(find_quantization(users[0].outputs[0]))
 
 
-def _exposed(model: ir.Model, value: ir.Value, origin: TensorOrigin, debug_only: bool) -> Binding:
-    quantization = quantization_at(value)
+def _expose_value(
+    model: ir.Model, value: ir.Value, origin: TensorOrigin, debug_only: bool
+) -> Binding:
+    quantization = find_quantization(value)
     spec = replace(spec_of(value), name=origin.source, quantization=quantization)
     if origin.shape is not None:
         spec = replace(spec, shape=origin.shape)
     # The NPU holds only the integers, and a float output would split the node from its quantizer.
-    native = value if quantization is None else _stored_form(value)
+    native = value if quantization is None else _get_stored_form(value)
     if not native.is_graph_output():
         model.graph.outputs.append(native)
     return Binding(spec, name_of(native), scale=origin.scale, debug_only=debug_only)
 
 
-def _stored_form(value: ir.Value) -> ir.Value:
-    return (
-        operands(value)[0] if operator_of(value) == _DEQUANTIZE else value.consumers()[0].outputs[0]
-    )
+def _get_stored_form(value: ir.Value) -> ir.Value:
+    return get_inputs(value)[0] if get_op(value) == _DEQUANTIZE else value.consumers()[0].outputs[0]
 
 
 def bind(
@@ -154,7 +154,7 @@ def bind(
     inputs = []
     for tensor in spec.inputs:
         value = by_name.get(tensor.name)
-        if value is not None and integers and tensor.quantization and quantization_at(value):
+        if value is not None and integers and tensor.quantization and find_quantization(value):
             _take_integers(graph, value)
         else:
             tensor = replace(tensor, quantization=None)
@@ -162,27 +162,27 @@ def bind(
 
     outputs = []
     for tensor, value in zip(spec.outputs, list(graph.outputs), strict=False):
-        constant = constant_of(look_behind(value, {"Identity"})) if host_constants else None
-        if constant is not None and constant.size <= _MOST_CONSTANT_ELEMENTS:
+        constant = get_constant(look_behind(value, {"Identity"})) if host_constants else None
+        if constant is not None and constant.size <= _MAX_CONSTANT_ELEMENTS:
             graph.outputs.remove(value)
             known = replace(tensor, shape=tensor.shape if tensor.is_fixed else constant.shape)
             outputs.append(Binding(known, None, constant=tuple(constant.reshape(-1).tolist())))
             continue
-        if integers and tensor.quantization and quantization_at(value):
+        if integers and tensor.quantization and find_quantization(value):
             value = _give_integers(graph, value)
         else:
             tensor = replace(tensor, quantization=None)
-        shape = fixed_shape_of(value)
+        shape = get_shape(value)
         if not tensor.is_fixed and shape is not None and len(tensor.shape or shape) == len(shape):
             tensor = replace(tensor, shape=shape)
         if host_constants and value.is_graph_input():
-            value = _copied(model, value)
+            value = _copy_input(model, value)
         outputs.append(Binding(tensor, name_of(value)))
     return inputs, outputs
 
 
-def _copied(model: ir.Model, value: ir.Value) -> ir.Value:
-    """In QNN, a tensor cannot be both an input and an output."""
+def _copy_input(model: ir.Model, value: ir.Value) -> ir.Value:
+    """Give out a copy of an input: in QNN, a tensor cannot be both an input and an output."""
     x = build_on(model, value)
     copy = x.builder("Identity", x).insert()
     copy.name = f"{value.name}/copy"
@@ -191,7 +191,7 @@ def _copied(model: ir.Model, value: ir.Value) -> ir.Value:
 
 
 def _take_integers(graph: ir.Graph, value: ir.Value) -> None:
-    encoding = quantization_at(value)
+    encoding = find_quantization(value)
     assert encoding is not None
     value.type = ir.TensorType(ir.DataType.from_numpy(encoding.dtype))
     for quantizer in value.consumers():
@@ -200,7 +200,7 @@ def _take_integers(graph: ir.Graph, value: ir.Value) -> None:
 
 
 def _give_integers(graph: ir.Graph, value: ir.Value) -> ir.Value:
-    stored = _stored_form(value)
+    stored = _get_stored_form(value)
     if stored.is_graph_output() or stored.is_graph_input():
         graph.outputs.remove(value)
         if not stored.is_graph_output():

@@ -25,6 +25,8 @@ _SUFFIX_START = re.compile(r"[_/:]")
 
 
 class Node(NamedTuple):
+    """A node by its names alone, which is all that a source map keeps of it."""
+
     name: str
     op_type: str
     inputs: tuple[str, ...]
@@ -39,6 +41,8 @@ class NodeOrigin(NamedTuple):
 
 
 class _Anchor(NamedTuple):
+    """The old node that a new one stands for, and how that is known."""
+
     old: Node
     evidence: Literal["same name", "derived name", "value", "neighbour"]
 
@@ -88,11 +92,16 @@ class Partition:
 def trace(
     old: Sequence[Node], new: Sequence[Node], renamed: Mapping[str, str]
 ) -> dict[str, NodeOrigin]:
-    """`renamed` gives, for a new tensor, the old one whose value it holds in another form."""
-    return _Tracer(Graph(old), Graph(new), renamed).origins()
+    """Find the origin of each new node.
+
+    `renamed` gives, for a new tensor, the old one whose value it holds in another form.
+    """
+    return _Tracer(Graph(old), Graph(new), renamed).find_origins()
 
 
 class _Tracer:
+    """Matches the nodes of one rewritten graph with those of the earlier one."""
+
     def __init__(self, old: Graph, new: Graph, renamed: Mapping[str, str]) -> None:
         self.old, self.new = old, new
         self.values = {
@@ -101,12 +110,12 @@ class _Tracer:
             for known in (renamed.get(tensor), tensor)
             if known in old.producers and known is not None
         }
-        self.regions = self._regions()
-        self.anchors = self._anchors()
+        self.regions = self._find_regions()
+        self.anchors = self._find_anchors()
         # For each old node, the new nodes that compute it.
-        self.hosts = self._hosts_of_anchors()
+        self.hosts = self._find_hosts()
 
-    def origins(self) -> dict[str, NodeOrigin]:
+    def find_origins(self) -> dict[str, NodeOrigin]:
         self._claim_own_operators()
         self._place_fused()
         computed = defaultdict(list)
@@ -122,7 +131,7 @@ class _Tracer:
                 origins[node.name] = NodeOrigin((anchor.old.name,) if anchor else (), True)
         return origins
 
-    def _regions(self) -> Partition:
+    def _find_regions(self) -> Partition:
         regions = Partition()
         for side, graph, kept in (
             ("old", self.old, set(self.values.values())),
@@ -138,13 +147,13 @@ class _Tracer:
             )
         return regions
 
-    def _near(self, old: Node, new: Node) -> bool:
+    def _is_near(self, old: Node, new: Node) -> bool:
         return self.regions.find(("old", old.name)) == self.regions.find(("new", new.name))
 
-    def _anchors(self) -> dict[str, _Anchor]:
+    def _find_anchors(self) -> dict[str, _Anchor]:
         anchors: dict[str, _Anchor] = {}
         for node in reversed(self.new.nodes):
-            if anchor := self._own_anchor(node):
+            if anchor := self._find_own_anchor(node):
                 anchors[node.name] = anchor
             elif later := [anchors[n.name] for n in self.new.after(node) if n.name in anchors]:
                 anchors[node.name] = _Anchor(later[0].old, "neighbour")
@@ -154,12 +163,12 @@ class _Tracer:
                 anchors[node.name] = _Anchor(earlier[0].old, "neighbour")
         return anchors
 
-    def _own_anchor(self, node: Node) -> _Anchor | None:
+    def _find_own_anchor(self, node: Node) -> _Anchor | None:
         # A name counts only within the region: `Add_2` may be `Add` renamed, or another node.
         for stem in stems(node.name):
-            if (old := self.old.named.get(stem)) and self._near(old, node):
+            if (old := self.old.named.get(stem)) and self._is_near(old, node):
                 return _Anchor(old, "same name" if stem == node.name else "derived name")
-            if (old := self.old.producers.get(stem)) and self._near(old, node):
+            if (old := self.old.producers.get(stem)) and self._is_near(old, node):
                 return _Anchor(old, "value")
         for tensor in node.outputs:
             if tensor in self.values:
@@ -168,16 +177,18 @@ class _Tracer:
         old = self.old.named.get(node.name)
         return _Anchor(old, "same name") if old and old.op_type == node.op_type else None
 
-    def _hosts_of_anchors(self) -> dict[str, list[Node]]:
+    def _find_hosts(self) -> dict[str, list[Node]]:
         anchored = defaultdict(list)
         for node in self.new.nodes:
             if node.name in self.anchors:
                 anchored[self.anchors[node.name].old.name].append(node)
-        hosts = {name: self._computing(self.old.named[name], anchored[name]) for name in anchored}
+        hosts = {
+            name: self._list_computing(self.old.named[name], anchored[name]) for name in anchored
+        }
         return {name: nodes for name, nodes in hosts.items() if nodes}
 
-    def _computing(self, old: Node, anchored: Sequence[Node]) -> list[Node]:
-        """Those that do an old node's work. The others only adapt data for it."""
+    def _list_computing(self, old: Node, anchored: Sequence[Node]) -> list[Node]:
+        """The new nodes that do an old node's work. The others only adapt data for it."""
         evidence = {node.name: self.anchors[node.name].evidence for node in anchored}
         kept = [node for node in anchored if evidence[node.name] == "same name"]
         computing = [node for node in anchored if node.op_type not in ADAPTERS]
@@ -191,7 +202,7 @@ class _Tracer:
         ]
 
     def _claim_own_operators(self) -> None:
-        """A Conv that is named after the Relu at its end began at the Conv before that Relu."""
+        """Give a Conv that is named after the Relu at its end the Conv before that Relu too."""
         for node in self.new.nodes:
             anchor = self.anchors.get(node.name)
             if anchor is None or node.op_type in ADAPTERS:
@@ -199,7 +210,7 @@ class _Tracer:
             operator, path = _FUSED_OPERATOR.sub("", node.op_type), [anchor.old]
             while path[-1].op_type not in (operator, node.op_type):
                 before = self.old.before(path[-1])
-                free = [n for n in before if n.name not in self.hosts and self._near(n, node)]
+                free = [n for n in before if n.name not in self.hosts and self._is_near(n, node)]
                 if not free:
                     break
                 path.append(free[0])
@@ -207,7 +218,7 @@ class _Tracer:
                 self.hosts |= {step.name: [node] for step in path[1:]}
 
     def _place_fused(self) -> None:
-        """Padding and moves of data fold into what follows; the rest, into what came before."""
+        """Fold padding and moves of data into what follows, and the rest into what came before."""
         forwards, backwards = self.old.nodes, self.old.nodes[::-1]
         for node in backwards:
             if node.op_type in ADAPTERS or node.op_type == "Pad":
@@ -239,7 +250,7 @@ class _Tracer:
             host
             for neighbour in neighbours
             for host in self.hosts.get(neighbour.name, ())
-            if self._near(node, host) and (adapters or host.op_type not in ADAPTERS)
+            if self._is_near(node, host) and (adapters or host.op_type not in ADAPTERS)
         ]
         if candidates:
             position = pick(self.new.position[host.name] for host in candidates)

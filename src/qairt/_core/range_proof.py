@@ -31,7 +31,7 @@ def _multiply(a: Interval, b: Interval) -> Interval:
 
 
 def _invert(a: Interval) -> Interval:
-    """A smaller divisor than fp16 holds is caught by a check of its own."""
+    """The reciprocals of an interval. A check of its own catches divisors too small for fp16."""
     largest = 1 / max(measure_floor(a), FP16_SMALLEST_NORMAL)
     if a[0] > 0 or a[1] < 0:
         smallest = min(1 / measure_peak(a), largest)

@@ -16,7 +16,7 @@ from qairt._core.tensors import format_shape
 from qairt._formats.external_data import file_beside
 from qairt._graph.graphs import name_of, spec_of
 
-MOST_ELEMENTS = 1 << 34
+MAX_ELEMENTS = 1 << 34
 MANIFEST_KEY = "open-qairt.manifest"
 _BLOCKED_FOR_ONE_CPU = "com.microsoft.nchwc"
 _LOOKALIKES = {
@@ -151,7 +151,7 @@ def _find_data_file(tensor: ir.ExternalTensor, path: Path | None, origin: str) -
 
 
 def _name_nodes(model: ir.Model, given: set[str]) -> None:
-    """The IR's own names for unnamed nodes say nothing to a reader of an error."""
+    """Name unnamed nodes after their outputs: the IR's own names say nothing in an error."""
     for node in model.graph:
         if node.name not in given or not node.name:
             node.name = f"{node.op_type}_{next(filter(None, map(name_of, node.outputs)), '')}"
@@ -187,8 +187,8 @@ def require_within_limits(model: ir.Model, origin: str) -> None:
     computed = (value for node in graph.all_nodes() for value in node.outputs)
     for value in (*graph.inputs, *graph.initializers.values(), *computed):
         sizes = [size for size in value.shape or () if isinstance(size, int)]
-        if abs(math.prod(sizes)) > MOST_ELEMENTS:
+        if abs(math.prod(sizes)) > MAX_ELEMENTS:
             raise ArgumentError(
                 f"Tensor {value.name!r} of {origin} has the shape {format_shape(tuple(sizes))}, "
-                f"more than the limit of {MOST_ELEMENTS:,} elements. Check the dimensions given."
+                f"more than the limit of {MAX_ELEMENTS:,} elements. Check the dimensions given."
             )

@@ -14,18 +14,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from qairt._core.tensors import Array
 from qairt._graph.encodings import (
-    dequantized,
-    dequantizer_of,
+    dequantize,
+    get_dequantizer,
     has_one_scale,
     is_symmetric,
     move_channels,
 )
 from qairt._graph.graphs import (
     MICROSOFT,
-    constant_of,
-    fixed_shape_of,
-    operands,
-    operator_of,
+    get_constant,
+    get_inputs,
+    get_op,
+    get_shape,
     replace_output,
 )
 from qairt._graph.inference import NoMatchError, infer_outputs
@@ -152,7 +152,7 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = fixed_shape_of(self.value)
+        shape = get_shape(self.value)
         if shape is None:
             raise NoMatchError(self.value.name)
         return shape
@@ -182,26 +182,26 @@ class Tensor:
     @property
     def constant(self) -> Array | None:
         """The contents, if known now. Quantized weights are given as floats."""
-        contents = constant_of(self.value)
-        return dequantized(self.value) if contents is None else contents
+        contents = get_constant(self.value)
+        return dequantize(self.value) if contents is None else contents
 
     def __add__(self, other: Operand) -> Tensor:
-        return self if _is_all(other, 0) else self._binary("Add", np.add, other)
+        return self if _is_all(other, 0) else self._combine("Add", np.add, other)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return self if _is_all(other, 0) else self._binary("Sub", np.subtract, other)
+        return self if _is_all(other, 0) else self._combine("Sub", np.subtract, other)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return self if _is_all(other, 1) else self._binary("Mul", np.multiply, other)
+        return self if _is_all(other, 1) else self._combine("Mul", np.multiply, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __rsub__(self, other: Operand) -> Tensor:
-        return self.like(other)._binary("Sub", np.subtract, self)
+        return self.like(other)._combine("Sub", np.subtract, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        """As ONNX's Div: a quotient of integers is rounded towards zero."""
+        """Divide as ONNX's Div does: a quotient of integers is rounded towards zero."""
         if self.is_float and not isinstance(other, Tensor):
             return self * (1 / other)  # The NPU's Div gives 0 for divisors from 16384.
         return self.builder("Div", self, self.like(other))
@@ -219,34 +219,34 @@ class Tensor:
         return self.builder("MatMul", self, self.like(other))
 
     def __lt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
-        return self._binary("Less", np.less, other)
+        return self._combine("Less", np.less, other)
 
     def __gt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
-        return self._binary("Greater", np.greater, other)
+        return self._combine("Greater", np.greater, other)
 
     def __le__(self, other: Operand) -> Tensor:  # type: ignore[misc]
-        return self._binary("LessOrEqual", np.less_equal, other)
+        return self._combine("LessOrEqual", np.less_equal, other)
 
     def __ge__(self, other: Operand) -> Tensor:  # type: ignore[misc]
-        return self._binary("GreaterOrEqual", np.greater_equal, other)
+        return self._combine("GreaterOrEqual", np.greater_equal, other)
 
     def __and__(self, other: Operand) -> Tensor:
-        return self._binary("And", np.logical_and, other)
+        return self._combine("And", np.logical_and, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return self._binary("Or", np.logical_or, other)
+        return self._combine("Or", np.logical_or, other)
 
     def __invert__(self) -> Tensor:
         return self.builder("Not", self)
 
     def equals(self, other: Operand) -> Tensor:
-        return self._binary("Equal", np.equal, other)
+        return self._combine("Equal", np.equal, other)
 
     def at_least(self, other: Operand) -> Tensor:
-        return self._binary("Max", np.maximum, other)
+        return self._combine("Max", np.maximum, other)
 
     def at_most(self, other: Operand) -> Tensor:
-        return self._binary("Min", np.minimum, other)
+        return self._combine("Min", np.minimum, other)
 
     def clip(self, low: float, high: float) -> Tensor:
         return self.builder("Clip", self, self.like(low), self.like(high))
@@ -258,7 +258,7 @@ class Tensor:
     def cast(self, dtype: DTypeLike) -> Tensor:
         if self.dtype == dtype:
             return self
-        if (contents := constant_of(self.value)) is not None:
+        if (contents := get_constant(self.value)) is not None:
             return self.builder.constant(contents.astype(dtype))
         return self.builder("Cast", self, to=int(ir.DataType.from_numpy(np.dtype(dtype))))
 
@@ -266,22 +266,22 @@ class Tensor:
         shape = [self.size // -math.prod(sizes) if size == -1 else size for size in sizes]
         if tuple(shape) == self.shape:
             return self
-        if operator_of(self.value) == "Reshape":
-            earlier = operands(self.value)[0]
-            if fixed_shape_of(earlier) is not None:
+        if get_op(self.value) == "Reshape":
+            earlier = get_inputs(self.value)[0]
+            if get_shape(earlier) is not None:
                 return Tensor(self.builder, earlier).reshape(*shape)
-        return self._moved(lambda a: a.reshape(shape)) or self.builder("Reshape", self, shape)
+        return self._fold(lambda a: a.reshape(shape)) or self.builder("Reshape", self, shape)
 
     def unsqueeze(self, axis: int) -> Tensor:
         axis %= self.rank + 1
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def with_rank(self, rank: int) -> Tensor:
-        """Leading axes of size 1 added, as broadcasting does."""
+        """Add leading axes of size 1, as broadcasting does."""
         return self.reshape(*[1] * (rank - self.rank), *self.shape)
 
     def around(self, axis: int) -> Tensor:
-        """Three axes: all before `axis`, itself, and all after it."""
+        """Reshape to three axes: all before `axis`, itself, and all after it."""
         axis %= self.rank
         return self.reshape(math.prod(self.shape[:axis]), self.shape[axis], -1)
 
@@ -295,7 +295,7 @@ class Tensor:
         """As `transpose`, for a tensor whose sizes may be open."""
         if list(order) == sorted(order):
             return self
-        turned = self._moved(lambda a: a.transpose(order))
+        turned = self._fold(lambda a: a.transpose(order))
         return turned or self.builder("Transpose", self, perm=order)
 
     def move_axis(self, source: int, destination: int) -> Tensor:
@@ -309,9 +309,8 @@ class Tensor:
         if positions == range(self.shape[axis]):
             return self
         stop = stop if stop >= 0 else -self.shape[axis] - 1
-        return self._moved(lambda a: a.take(positions, axis)) or self.builder(
-            "Slice", self, [start], [stop], [axis % self.rank], [step]
-        )
+        known = self._fold(lambda a: a.take(positions, axis))
+        return known or self.builder("Slice", self, [start], [stop], [axis % self.rank], [step])
 
     def pick(self, axis: int, position: int) -> Tensor:
         """One position along an axis, without that axis."""
@@ -332,9 +331,8 @@ class Tensor:
         known = np.asarray(positions, np.int32)
         if np.array_equal(known, np.arange(self.shape[axis])):
             return self
-        return self._moved(lambda a: a.take(known, axis)) or self.take(
-            self.builder.constant(known), axis
-        )
+        taken = self._fold(lambda a: a.take(known, axis))
+        return taken or self.take(self.builder.constant(known), axis)
 
     def expand(self, *shape: int) -> Tensor:
         if math.prod(shape) == self.size:
@@ -350,12 +348,12 @@ class Tensor:
         if (contents := self.constant) is not None:
             amounts = np.reshape(pads, (2, -1)).T
             if not fill and is_symmetric(self.value):
-                return self._moved(lambda a: np.pad(a, amounts)) or self
+                return self._fold(lambda a: np.pad(a, amounts)) or self
             return self.builder.constant(np.pad(contents, amounts, constant_values=fill))
         return self.builder("Pad", self, pads, self.like(fill) if fill else None)
 
     def reduce(self, kind: str, axes: Iterable[int], keep: bool = True) -> Tensor:
-        """`kind` is Sum, Mean, Max and so on."""
+        """Reduce some axes. `kind` is Sum, Mean, Max and so on."""
         chosen = sorted(axis % self.rank for axis in axes)
         if not chosen:
             return self
@@ -363,18 +361,18 @@ class Tensor:
             return self.builder(f"Reduce{kind}", self, chosen, keepdims=int(keep))
         return self.builder(f"Reduce{kind}", self, axes=chosen, keepdims=int(keep))
 
-    def _binary(self, op_type: str, function: np.ufunc, other: Operand) -> Tensor:
+    def _combine(self, op_type: str, function: np.ufunc, other: Operand) -> Tensor:
         other = self.like(other)
-        left = constant_of(self.value)
-        if left is not None and (right := constant_of(other.value)) is not None:
+        left = get_constant(self.value)
+        if left is not None and (right := get_constant(other.value)) is not None:
             return self.builder.constant(function(left, right))
         return self.builder(op_type, self, other)
 
-    def _moved(self, move: Callable[[Array], Array]) -> Tensor | None:
-        """Rearranges a constant now, and keeps it quantized where its scales allow."""
-        build, dequantizer = self.builder, dequantizer_of(self.value)
+    def _fold(self, move: Callable[[Array], Array]) -> Tensor | None:
+        """Rearrange a constant now, and keep it quantized where its scales allow."""
+        build, dequantizer = self.builder, get_dequantizer(self.value)
         if dequantizer is not None and has_one_scale(dequantizer):
-            if (stored := constant_of(dequantizer.inputs[0])) is None:
+            if (stored := get_constant(dequantizer.inputs[0])) is None:
                 return None
             encoding = [Tensor(build, value) for value in dequantizer.inputs[1:] if value]
             inputs = [build.constant(move(stored)), *encoding]

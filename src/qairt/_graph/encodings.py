@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.expressions import look_behind, only_user
-from qairt._graph.graphs import constant_of, operands, operator_of
+from qairt._graph.expressions import get_only_user, look_behind
+from qairt._graph.graphs import get_constant, get_inputs, get_op
 
 # Rules wrap a quantized node in none of these. They stay as an inlined body had them.
 _LEFT_ALONE = frozenset(
@@ -25,44 +25,44 @@ _SELECTING = traits.SELECTING - _LEFT_ALONE | {"Pad"}
 _KEEPING_ALL = traits.REARRANGING - _LEFT_ALONE | {"Tile"}
 
 
-def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
-    return value.producer() if value and operator_of(value) == "DequantizeLinear" else None
+def get_dequantizer(value: ir.Value | None) -> ir.Node | None:
+    return value.producer() if value and get_op(value) == "DequantizeLinear" else None
 
 
-def quantizer_of(value: ir.Value) -> ir.Node | None:
+def get_quantizer(value: ir.Value) -> ir.Node | None:
     """The QuantizeLinear through which all users read the value."""
     users = value.consumers()
-    if users and all(operator_of(user) == "QuantizeLinear" for user in users):
+    if users and all(get_op(user) == "QuantizeLinear" for user in users):
         return users[0]
     return None
 
 
 def find_quantizer_after(value: ir.Value) -> ir.Node | None:
     """The QuantizeLinear of a node's result, even behind an activation that the node absorbs."""
-    user = only_user(value) if operator_of(value) in traits.ABSORBING else None
-    if user and operator_of(user) in traits.CLIPPING and user.inputs[0] is value:
+    user = get_only_user(value) if get_op(value) in traits.ABSORBING else None
+    if user and get_op(user) in traits.CLIPPING and user.inputs[0] is value:
         value = user.outputs[0]
-    return quantizer_of(value)
+    return get_quantizer(value)
 
 
 def has_one_scale(node: ir.Node) -> bool:
-    scale = constant_of(node.inputs[1])
+    scale = get_constant(node.inputs[1])
     return scale is not None and scale.size == 1
 
 
 def is_symmetric(value: ir.Value) -> bool:
     """Whether a tensor is dequantized from integers in which 0 stands for zero."""
-    node = dequantizer_of(value)
-    zero_points = [constant_of(each) for each in node.inputs[2:] if each] if node else [None]
+    node = get_dequantizer(value)
+    zero_points = [get_constant(each) for each in node.inputs[2:] if each] if node else [None]
     return all(each is not None and not each.any() for each in zero_points)
 
 
-def dequantized(value: ir.Value) -> Array | None:
+def dequantize(value: ir.Value) -> Array | None:
     """The floats that a constant stands for, if it is quantized by tensor or by channel."""
-    node = dequantizer_of(value)
+    node = get_dequantizer(value)
     if node is None or node.attributes.get_int("block_size"):
         return None
-    arrays = list(map(constant_of, operands(node)))
+    arrays = list(map(get_constant, get_inputs(node)))
     known = [array for array in arrays if array is not None]
     if len(known) < len(arrays):
         return None
@@ -81,7 +81,7 @@ def move_channels(
 
     None unless each channel still has an index of its own along one axis.
     """
-    stored, scale = map(constant_of, dequantizer.inputs[:2])
+    stored, scale = map(get_constant, dequantizer.inputs[:2])
     if stored is None or scale is None or dequantizer.attributes.get_int("block_size"):
         return None
     if not is_symmetric(dequantizer.outputs[0]):
@@ -96,7 +96,7 @@ def move_channels(
     return None
 
 
-def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
+def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
     """New nodes with a quantizing pair after each tensor whose encoding follows from the group's.
 
     `results` maps each new value that replaces an output to that output. A result that has to be
@@ -104,7 +104,7 @@ def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> 
     """
     encodings: dict[ir.Value, ir.Node] = {}
     for node in nodes:
-        if (shared := _encoding_of_inputs(node, encodings)) is not None:
+        if (shared := _find_shared_encoding(node, encodings)) is not None:
             encodings[node.outputs[0]] = shared
     wanted = {new: find_quantizer_after(old) for new, old in results.items()}
     for node in reversed(nodes):
@@ -128,10 +128,13 @@ def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> 
                 ordered += _round_trip(border, encodings[value])
         ordered.append(node)
         old = results.get(value)
-        if old is None and not quantizer_of(value):
+        if old is None and not get_quantizer(value):
             ordered += _round_trip(value, encodings[value])
         elif (
-            old and node.op_type not in traits.ABSORBING and wanted[value] and not quantizer_of(old)
+            old
+            and node.op_type not in traits.ABSORBING
+            and wanted[value]
+            and not get_quantizer(old)
         ):
             results.pop(value).replace_all_uses_with(value)
             ordered += _round_trip(value, encodings[value])
@@ -144,11 +147,11 @@ def _is_only_sliced(value: ir.Value) -> bool:
 
 def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:
     """Whether a tensor is one float constant, repeated. Rewrites pad only with values in range."""
-    contents = constant_of(value and look_behind(value, {"Expand"}))
+    contents = get_constant(value and look_behind(value, {"Expand"}))
     return contents is not None and contents.size == 1 and contents.dtype.kind == "f"
 
 
-def _encoding_of_inputs(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
+def _find_shared_encoding(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
     if node.op_type == "Concat":
         sources = [value for value in node.inputs if not _is_border(value)]
     elif node.op_type in ("Max", "Min"):
@@ -157,7 +160,7 @@ def _encoding_of_inputs(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir
         sources = list(node.inputs[:1])
     else:
         return None
-    found = {encodings.get(value) or dequantizer_of(value) for value in sources if value}
+    found = {encodings.get(value) or get_dequantizer(value) for value in sources if value}
     shared = found.pop() if found else None
     return shared if not found and shared is not None and has_one_scale(shared) else None
 

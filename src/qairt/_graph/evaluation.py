@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._core.tensors import Array
-from qairt._graph.graphs import fixed_shape_of, save_model
+from qairt._graph.graphs import get_shape, save_model
 from qairt._protocol.scratch import scratch_folder
 
 CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -82,11 +82,11 @@ def run_on_cpu(
 def fit_input(array: Array, value: ir.Value) -> Array:
     """Give a sample the type and the shape of an input, which repairs may have changed."""
     array = np.asarray(array, value.dtype.numpy() if value.dtype else None)
-    shape = fixed_shape_of(value)
+    shape = get_shape(value)
     return array if shape is None else array.reshape(shape)
 
 
-def peak_of(array: Array) -> float:
+def find_peak(array: Array) -> float:
     """The largest magnitude, NaN aside."""
     if array.size == 0:
         return 0.0

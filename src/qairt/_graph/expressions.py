@@ -9,62 +9,62 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import constant_of, get_input, operands, operator_of
+from qairt._graph.graphs import get_constant, get_input, get_inputs, get_op
 
 
 def is_float(value: ir.Value) -> bool:
     return value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-def only_user(value: ir.Value) -> ir.Node | None:
+def get_only_user(value: ir.Value) -> ir.Node | None:
     users = value.consumers()
     return users[0] if len(users) == 1 and not value.is_graph_output() else None
 
 
-def scalar_of(value: ir.Value | None) -> float | None:
-    contents = constant_of(value)
+def get_scalar(value: ir.Value | None) -> float | None:
+    contents = get_constant(value)
     return float(contents.item()) if contents is not None and contents.size == 1 else None
 
 
-def with_constant(value: ir.Value, op_type: str) -> tuple[ir.Value, Array] | None:
+def match_constant(value: ir.Value, op_type: str) -> tuple[ir.Value, Array] | None:
     """The variable and the constant of `op_type(variable, constant)`, or of its mirror image."""
-    pair = operands(value)
-    if operator_of(value) != op_type or len(pair) != 2:
+    pair = get_inputs(value)
+    if get_op(value) != op_type or len(pair) != 2:
         return None
     for variable, other in (pair, pair[::-1]) if op_type in ("Add", "Mul", "Max") else (pair,):
-        if (contents := constant_of(other)) is not None:
+        if (contents := get_constant(other)) is not None:
             return variable, contents
     return None
 
 
-def with_scalar(value: ir.Value, op_type: str) -> tuple[ir.Value, float] | None:
-    found = with_constant(value, op_type)
+def match_scalar(value: ir.Value, op_type: str) -> tuple[ir.Value, float] | None:
+    found = match_constant(value, op_type)
     return (found[0], float(found[1].item())) if found and found[1].size == 1 else None
 
 
-def as_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
+def match_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
     """The variable and the factor of a multiplication or a division by one finite number."""
-    found = with_scalar(value, "Mul") or with_scalar(value, "Div")
+    found = match_scalar(value, "Mul") or match_scalar(value, "Div")
     if found is None or found[1] == 0 or not math.isfinite(found[1]):
         return None
-    return found[0], found[1] if operator_of(value) == "Mul" else 1 / found[1]
+    return found[0], found[1] if get_op(value) == "Mul" else 1 / found[1]
 
 
-def floor_of(value: ir.Value) -> tuple[ir.Value, float] | None:
+def match_floor(value: ir.Value) -> tuple[ir.Value, float] | None:
     """The variable and the bound of `max(variable, bound)`."""
     node = value.producer()
-    if node is None or operator_of(value) not in traits.CLIPPING:
-        return with_scalar(value, "Max")
+    if node is None or get_op(value) not in traits.CLIPPING:
+        return match_scalar(value, "Max")
     low, high = get_input(node, 1), get_input(node, 2)
-    floor = 0.0 if node.op_type == "Relu" else scalar_of(low)
-    ceiling = math.inf if high is None else scalar_of(high)
-    return None if floor is None or (ceiling or 0) < 1e38 else (operands(value)[0], floor)
+    floor = 0.0 if node.op_type == "Relu" else get_scalar(low)
+    ceiling = math.inf if high is None else get_scalar(high)
+    return None if floor is None or (ceiling or 0) < 1e38 else (get_inputs(value)[0], floor)
 
 
 def look_behind(value: ir.Value, operators: Container[str]) -> ir.Value:
     """The tensor at the start of a chain of such operators, going back through first inputs."""
-    while operator_of(value) in operators:
-        value = operands(value)[0]
+    while get_op(value) in operators:
+        value = get_inputs(value)[0]
     return value
 
 
@@ -73,7 +73,7 @@ def look_ahead(value: ir.Value, operators: Container[str]) -> list[ir.Value]:
     found = [value]
     for each in found:
         for user, index in each.uses():
-            if index == 0 and operator_of(user) in operators:
+            if index == 0 and get_op(user) in operators:
                 found += user.outputs
     return found
 
@@ -81,27 +81,27 @@ def look_ahead(value: ir.Value, operators: Container[str]) -> list[ir.Value]:
 def find_readers(value: ir.Value, through: Container[str] = traits.QUANTIZERS) -> list[ir.Node]:
     """The nodes that read a tensor, looking through some operators."""
     users = (user for each in look_ahead(value, through) for user in each.consumers())
-    return [user for user in users if operator_of(user) not in through]
+    return [user for user in users if get_op(user) not in through]
 
 
-def without_reshapes(value: ir.Value) -> ir.Value:
+def skip_reshapes(value: ir.Value) -> ir.Value:
     return look_behind(value, traits.RESHAPES)
 
 
-def without_factors(value: ir.Value) -> tuple[ir.Value, float]:
+def skip_factors(value: ir.Value) -> tuple[ir.Value, float]:
     """What `value` is a reshaped multiple of, and the factor."""
-    value, gain = without_reshapes(value), 1.0
-    while multiple := as_multiple(value):
-        value, gain = without_reshapes(multiple[0]), gain * multiple[1]
+    value, gain = skip_reshapes(value), 1.0
+    while multiple := match_multiple(value):
+        value, gain = skip_reshapes(multiple[0]), gain * multiple[1]
     return value, gain
 
 
-def base_of_square(value: ir.Value) -> ir.Value | None:
-    inputs = operands(value)
-    is_product = operator_of(value) == "Mul" and inputs[0] is inputs[1]
-    if not is_product and not (operator_of(value) == "Pow" and scalar_of(inputs[1]) == 2):
+def match_square(value: ir.Value) -> ir.Value | None:
+    inputs = get_inputs(value)
+    is_product = get_op(value) == "Mul" and inputs[0] is inputs[1]
+    if not is_product and not (get_op(value) == "Pow" and get_scalar(inputs[1]) == 2):
         return None
-    return operands(inputs[0])[0] if operator_of(inputs[0]) == "Abs" else inputs[0]
+    return get_inputs(inputs[0])[0] if get_op(inputs[0]) == "Abs" else inputs[0]
 
 
 class Reduction(NamedTuple):
@@ -112,7 +112,7 @@ class Reduction(NamedTuple):
 
     @property
     def sizes(self) -> list[int | None]:
-        return _sizes(self.data)
+        return _get_sizes(self.data)
 
     @property
     def length(self) -> int:
@@ -121,19 +121,19 @@ class Reduction(NamedTuple):
     def lines_up(self, statistic: ir.Value) -> bool:
         """Whether broadcasting gives each element of the data the statistic of its own group."""
         kept = [1 if axis in self.axes else size for axis, size in enumerate(self.sizes)]
-        sizes = _sizes(statistic)
+        sizes = _get_sizes(statistic)
         return statistic.shape is not None and [1] * (len(kept) - len(sizes)) + sizes == kept
 
 
-def _sizes(value: ir.Value) -> list[int | None]:
+def _get_sizes(value: ir.Value) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in value.shape or ()]
 
 
-def reduction_of(value: ir.Value) -> Reduction | None:
+def match_reduction(value: ir.Value) -> Reduction | None:
     """What the Reduce node behind `value` reduces, if that is two or more floats at a time."""
-    node, (data, *given) = value.producer(), operands(value)
+    node, (data, *given) = value.producer(), get_inputs(value)
     assert node is not None
-    axes = constant_of(given[0]) if given else np.array(node.attributes.get_ints("axes", ()))
+    axes = get_constant(given[0]) if given else np.array(node.attributes.get_ints("axes", ()))
     if axes is None or not data.shape or not is_float(data):
         return None
     rank = len(data.shape)
@@ -143,11 +143,10 @@ def reduction_of(value: ir.Value) -> Reduction | None:
     return reduction if reduction.length > 1 else None
 
 
-def mean_of(value: ir.Value) -> tuple[Reduction, float] | None:
+def match_mean(value: ir.Value) -> tuple[Reduction, float] | None:
     """The mean that `value` is a multiple of, and the factor."""
-    value, gain = without_factors(value)
-    if operator_of(value) not in ("ReduceMean", "ReduceSum") or not (
-        reduction := reduction_of(value)
-    ):
+    value, gain = skip_factors(value)
+    reduction = match_reduction(value) if get_op(value) in ("ReduceMean", "ReduceSum") else None
+    if reduction is None:
         return None
-    return reduction, gain * (reduction.length if operator_of(value) == "ReduceSum" else 1)
+    return reduction, gain * (reduction.length if get_op(value) == "ReduceSum" else 1)

@@ -49,7 +49,7 @@ class TensorNotes(NamedTuple):
             model.metadata_props[_NOTES_KEY] = json.dumps(self._asdict())
 
 
-def operator_of(item: ir.Node | ir.Value) -> str:
+def get_op(item: ir.Node | ir.Value) -> str:
     """The operator of a node, or the one that computes a value; empty for inputs and weights.
 
     It is `Conv` for ONNX's own, and `domain:Conv` for another domain's.
@@ -61,14 +61,14 @@ def operator_of(item: ir.Node | ir.Value) -> str:
     return node.op_type if is_standard else f"{node.domain}:{node.op_type}"
 
 
-def operands(item: ir.Node | ir.Value) -> list[ir.Value]:
+def get_inputs(item: ir.Node | ir.Value) -> list[ir.Value]:
     """The inputs that a node has, or those of the node that computes a value."""
     node = item if isinstance(item, ir.Node) else item.producer()
     return [] if node is None else [operand for operand in node.inputs if operand is not None]
 
 
 def find_nodes(model: ir.Model, *operators: str) -> list[ir.Node]:
-    return [node for node in model.graph if operator_of(node) in operators]
+    return [node for node in model.graph if get_op(node) in operators]
 
 
 def get_input(node: ir.Node, index: int) -> ir.Value | None:
@@ -76,7 +76,7 @@ def get_input(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
-def constant_of(value: ir.Value | None) -> Array | None:
+def get_constant(value: ir.Value | None) -> Array | None:
     """The value's contents, if they are known before the graph runs."""
     if value is None or value.is_graph_input():
         return None
@@ -86,14 +86,15 @@ def constant_of(value: ir.Value | None) -> Array | None:
 
 def is_random(node: ir.Node) -> bool:
     """Whether the node may give other numbers on each run."""
-    if operator_of(node) != "Dropout":
-        return operator_of(node) in traits.RANDOM
+    if get_op(node) != "Dropout":
+        return get_op(node) in traits.RANDOM
     ratio, training = get_input(node, 1), get_input(node, 2)
-    settings = map(constant_of, (ratio, training))
+    settings = map(get_constant, (ratio, training))
     return training is not None and all(each is None or each.any() for each in settings)
 
 
-def fixed_shape_of(value: ir.Value | None) -> tuple[int, ...] | None:
+def get_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape of a value, if all its sizes are known."""
     shape = None if value is None else value.shape
     if shape is None:
         return None
@@ -102,18 +103,18 @@ def fixed_shape_of(value: ir.Value | None) -> tuple[int, ...] | None:
 
 
 def name_of(item: ir.Value | ir.Node) -> str:
-    """Every node and value has a name once a model is read."""
+    """The name, which every node and value has once a model is read."""
     return item.name or ""
 
 
-def quantization_of(node: ir.Node | None, op_type: str) -> Quantization | None:
+def read_encoding(node: ir.Node | None, op_type: str) -> Quantization | None:
     """The encoding of a QuantizeLinear or DequantizeLinear that has one constant scale."""
-    if node is None or operator_of(node) != op_type:
+    if node is None or get_op(node) != op_type:
         return None
     stored = node.outputs[0] if op_type == "QuantizeLinear" else node.inputs[0]
     zero_point = get_input(node, 2)
-    scale = constant_of(node.inputs[1])
-    zero = np.zeros(()) if zero_point is None else constant_of(zero_point)
+    scale = get_constant(node.inputs[1])
+    zero = np.zeros(()) if zero_point is None else get_constant(zero_point)
     dtype = (zero_point and zero_point.dtype) or (stored and stored.dtype)
     if scale is None or zero is None or scale.size != 1 or not dtype:
         return None
@@ -162,7 +163,7 @@ def tidy(model: ir.Model) -> None:
 
 
 def _is_ordered_and_named(graph: ir.Graph) -> bool:
-    """Most rewrites leave it so, and looking costs a tenth of sorting and naming."""
+    """Whether a graph is sorted and its names unique. Looking costs a tenth of making it so."""
     known: set[ir.Value | None] = {None, *graph.inputs, *graph.initializers.values()}
     for node in graph:
         if not known.issuperset(node.inputs) or has_subgraph(node):
@@ -182,7 +183,7 @@ def infer_shapes(model: ir.Model) -> None:
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
 
 
-def outline_of(model: ir.Model) -> onnx.ModelProto:
+def make_outline(model: ir.Model) -> onnx.ModelProto:
     """The model with its large weights as references to a file that does not exist."""
     large = {
         value: value.const_value

@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from qairt._graph.graphs import MICROSOFT, constant_of, fixed_shape_of, operator_of
+from qairt._graph.graphs import MICROSOFT, get_constant, get_op, get_shape
 
 # Shape inference reads axes and sizes, never weights.
 _LARGEST_PARAMETER = 64
@@ -17,14 +17,14 @@ class NoMatchError(Exception):
     """A rule asked for what a node lacks, or lacks so far: a fixed shape, a type or an encoding."""
 
 
-def schema_of(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
+def get_schema(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
     version = model.opset_imports.get(node.domain)
     if version is None or not onnx.defs.has(node.op_type, version, node.domain):
         return None
     return onnx.defs.get_schema(node.op_type, version, node.domain)
 
 
-def type_proto_of(value: ir.Value | None) -> onnx.TypeProto:
+def serialize_type(value: ir.Value | None) -> onnx.TypeProto:
     proto = onnx.TypeProto()
     if value is not None:
         if value.type is None:
@@ -37,7 +37,7 @@ def type_proto_of(value: ir.Value | None) -> onnx.TypeProto:
 
 def infer_outputs(model: ir.Model, node: ir.Node) -> None:
     """Give one node's outputs the types and shapes that follow from its inputs."""
-    schema = schema_of(model, node)
+    schema = get_schema(model, node)
     inputs = {value.name or "": value for value in node.inputs if value is not None}
     if any(value.type is None for value in inputs.values()):
         return
@@ -49,26 +49,26 @@ def infer_outputs(model: ir.Model, node: ir.Node) -> None:
         for name, value in inputs.items()
         if value.const_value is not None
         and value.const_value.size <= _LARGEST_PARAMETER
-        and (contents := constant_of(value)) is not None
+        and (contents := get_constant(value)) is not None
     }
     types = onnx.shape_inference.infer_node_outputs(
         schema,
         ir.serde.serialize_node(node),
-        {name: type_proto_of(value) for name, value in inputs.items()},
+        {name: serialize_type(value) for name, value in inputs.items()},
         parameters,
         opset_imports=[onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()],
     )
     for value in node.outputs:
         if (proto := types.get(value.name or "")) is not None:
             value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
-            if fixed_shape_of(value) is None:
+            if get_shape(value) is None:
                 value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
 
 
 def _infer_without_schema(node: ir.Node) -> None:
-    """For ONNX Runtime's own operators that stay in the graph, since the NPU has them."""
+    """Infer for those of ONNX Runtime's own operators that stay, since the NPU has them."""
     x, second, zero_point = (*node.inputs, None, None, None)[:3]
-    if x is None or x.shape is None or operator_of(node) not in _SHAPED_LIKE_INPUT:
+    if x is None or x.shape is None or get_op(node) not in _SHAPED_LIKE_INPUT:
         return
     result = node.outputs[0]
     result.shape, typed_like = x.shape, x

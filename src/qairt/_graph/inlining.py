@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 from qairt._core import operator_traits as traits
 from qairt._graph.builder import Tensor
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
+from qairt._graph.graphs import get_constant, get_op, get_shape, name_of
 from qairt._graph.site import Site
 
 # What a loop does with its counter to decide whether it goes on.
@@ -26,48 +26,48 @@ def inline(
     copies: dict[ir.Value, Tensor | None] = dict(zip(body.inputs, padded, strict=False))
     own_graph = body.graph if isinstance(body, ir.Function) else body
 
-    def copy_of(value: ir.Value | None) -> Tensor | None:
+    def get_copy(value: ir.Value | None) -> Tensor | None:
         if value is None:
             return None
         if value not in copies:
-            contents = constant_of(value) if value.graph is own_graph else None
+            contents = get_constant(value) if value.graph is own_graph else None
             copies[value] = Tensor(site, value) if contents is None else site.constant(contents)
         return copies[value]
 
     for node in body:
-        fields = _resolved(node, attributes or {})
-        if operator_of(node) == "Constant":
+        fields = _resolve_attributes(node, attributes or {})
+        if get_op(node) == "Constant":
             (only,) = ir.node("Constant", [], fields).outputs
-            contents = constant_of(only)
+            contents = get_constant(only)
             assert contents is not None
             copies[node.outputs[0]] = site.constant(contents)
             continue
-        inputs = [copy_of(value) for value in node.inputs]
-        if operator_of(node) == "Identity":
+        inputs = [get_copy(value) for value in node.inputs]
+        if get_op(node) == "Identity":
             copies[node.outputs[0]] = inputs[0]
             continue
         for name, field in fields.items():
             if field.type == ir.AttributeType.GRAPH:
-                fields[name] = ir.AttrGraph(name, _nested(field.as_graph(), copies))
+                fields[name] = ir.AttrGraph(name, _copy_subgraph(field.as_graph(), copies))
         outputs = site.add(node.op_type, inputs, fields, len(node.outputs), node.domain)
-        if operator_of(node) in _ON_COUNTERS:
-            outputs = _evaluated(site, site.nodes[-1]) or outputs
+        if get_op(node) in _ON_COUNTERS:
+            outputs = _evaluate(site, site.nodes[-1]) or outputs
         copies.update(zip(node.outputs, outputs, strict=True))
-    return [copy_of(value) for value in body.outputs]
+    return [get_copy(value) for value in body.outputs]
 
 
-def _evaluated(site: Site, node: ir.Node) -> list[Tensor] | None:
+def _evaluate(site: Site, node: ir.Node) -> list[Tensor] | None:
     """The node's result, if its inputs are constant scalars."""
-    if any(fixed_shape_of(value) not in ((), (1,)) for value in node.inputs):
+    if any(get_shape(value) not in ((), (1,)) for value in node.inputs):
         return None
-    feed = {name_of(value): constant_of(value) for value in node.inputs if value is not None}
+    feed = {name_of(value): get_constant(value) for value in node.inputs if value is not None}
     if any(contents is None for contents in feed.values()):
         return None
     evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": site.opset})
     return [site.constant(np.asarray(result)) for result in evaluator.run(None, feed)]
 
 
-def _resolved(node: ir.Node, attributes: Mapping[str, ir.Attr]) -> dict[str, ir.Attr]:
+def _resolve_attributes(node: ir.Node, attributes: Mapping[str, ir.Attr]) -> dict[str, ir.Attr]:
     fields = {}
     for name, field in node.attributes.items():
         given = attributes.get(field.ref_attr_name) if field.ref_attr_name else field
@@ -76,7 +76,7 @@ def _resolved(node: ir.Node, attributes: Mapping[str, ir.Attr]) -> dict[str, ir.
     return fields
 
 
-def _nested(graph: ir.Graph, copies: Mapping[ir.Value, Tensor | None]) -> ir.Graph:
+def _copy_subgraph(graph: ir.Graph, copies: Mapping[ir.Value, Tensor | None]) -> ir.Graph:
     """A copy of an inner graph that reads the copies of the values around it."""
     clone = graph.clone(allow_outer_scope_values=True)
     for node in clone.all_nodes():

@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operator_of
+from qairt._graph.graphs import get_constant, get_op, get_shape, name_of
 
 # For each operator, the inputs that decide its shapes or what it does.
 _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
@@ -29,7 +29,7 @@ _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
     "Slice": (1, 2, 3, 4),
 }
 # Pads and regions hold two numbers for each axis.
-_MOST_ELEMENTS = 16
+_MAX_ELEMENTS = 16
 
 
 def parameter_inputs(model: ir.Model) -> tuple[str, ...]:
@@ -41,18 +41,18 @@ def parameter_inputs(model: ir.Model) -> tuple[str, ...]:
     )
 
 
-def runtime_parameters(node: ir.Node) -> list[ir.Value]:
+def find_runtime_parameters(node: ir.Node) -> list[ir.Value]:
     """The node's axes, sizes, counts and conditions that are not constants."""
     return [
         value
         for index, value in enumerate(node.inputs)
-        if value is not None and _is_parameter_slot(node, index) and constant_of(value) is None
+        if value is not None and _is_parameter_slot(node, index) and get_constant(value) is None
     ]
 
 
 def _is_small(value: ir.Value) -> bool:
-    if (shape := fixed_shape_of(value)) is not None:
-        return len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS
+    if (shape := get_shape(value)) is not None:
+        return len(shape) <= 1 and math.prod(shape) <= _MAX_ELEMENTS
     return value.shape is not None and len(value.shape) == 1 and _is_discrete(value)
 
 
@@ -72,11 +72,11 @@ def _only_parameterizes(start: ir.Value) -> bool:
                 if node.op_type in ("If", "Loop") and not _is_discrete(start):
                     return False
                 found = True
-            elif operator_of(node) not in traits.SHAPE_READERS:
+            elif get_op(node) not in traits.SHAPE_READERS:
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
     return found
 
 
 def _is_parameter_slot(node: ir.Node, index: int) -> bool:
-    return index in _PARAMETER_SLOTS.get(operator_of(node), ())
+    return index in _PARAMETER_SLOTS.get(get_op(node), ())

@@ -9,22 +9,22 @@ from numpy.typing import ArrayLike
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array, Quantization
 from qairt._graph.builder import Builder, Tensor
-from qairt._graph.encodings import dequantizer_of, find_quantizer_after
-from qairt._graph.graphs import MICROSOFT, quantization_of
+from qairt._graph.encodings import find_quantizer_after, get_dequantizer
+from qairt._graph.graphs import MICROSOFT, read_encoding
 from qairt._graph.inference import NoMatchError
 from qairt._graph.site import Site
 
 WITHIN_FP16 = 6e4
 """Some integer kernels compute in fp16, and hold no larger magnitude."""
-MOST_SCALE_RATIO = 256
+MAX_SCALE_RATIO = 256
 """A conversion to steps that are finer by more than this may overflow."""
-_MOST_AXES = 4
+_MAX_AXES = 4
 _FIRST_OPSET_WITH_16_BITS = 21
 
 
 def find_encoding(x: Tensor) -> Quantization | None:
     """The encoding that a tensor was dequantized from, if it has one scale and 8 or 16 bits."""
-    found = quantization_of(dequantizer_of(x.value), "DequantizeLinear")
+    found = read_encoding(get_dequantizer(x.value), "DequantizeLinear")
     return found if found and found.dtype.itemsize <= 2 and x.dtype == np.float32 else None
 
 
@@ -37,7 +37,7 @@ def require_encoding(x: Tensor, bits: int | None = None) -> Quantization:
 
 
 def require_result_encoding(op: Site) -> Quantization:
-    found = quantization_of(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
+    found = read_encoding(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
     if found is None:
         raise NoMatchError
     return found
@@ -121,7 +121,7 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
 def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
     """The entry of `table` for each element of `x`. It has one for each level, from the lowest."""
     own = require_encoding(x)
-    if x.rank > _MOST_AXES:
+    if x.rank > _MAX_AXES:
         flat = round_to(x.reshape(-1), own)
         return round_to(look_up(flat, table, result), result).reshape(*x.shape)
     lowest = int(np.iinfo(own.dtype).min) + own.offset

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from qairt._graph.builder import Tensor
-from qairt._graph.graphs import fixed_shape_of
+from qairt._graph.graphs import get_shape
 from qairt._graph.inference import NoMatchError, infer_outputs
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import ADDED_BY, Site, UnrepairableError
@@ -82,7 +82,7 @@ class RuleSet(Pass):
         for node in model.graph:
             if _SHAPED not in node.meta:
                 _complete_shapes(model, node)
-            for rule in self._rules_for(node):
+            for rule in self._list_rules(node):
                 site = Site(model, node)
                 try:
                     results = _attempt(rule, site)
@@ -107,7 +107,7 @@ class RuleSet(Pass):
 
     def find_fault(self, model: ir.Model, node: ir.Node) -> UnrepairableError | None:
         """Why a node that is still there after the repairs must not reach the provider."""
-        for rule in self._rules_for(node):
+        for rule in self._list_rules(node):
             site = Site(model, node)
             try:
                 if _attempt(rule, site) is not None:
@@ -121,7 +121,7 @@ class RuleSet(Pass):
                 site.discard()
         return None
 
-    def _rules_for(self, node: ir.Node) -> Sequence[_Rule]:
+    def _list_rules(self, node: ir.Node) -> Sequence[_Rule]:
         operator = f"{node.domain}:{node.op_type}" if node.domain else node.op_type
         rules = self._rules.get(operator, ()) + self._rules.get(ANY_OPERATOR, ())
         if not rules or _has_empty_output(node):
@@ -144,12 +144,12 @@ def _attempt(rule: _Rule, site: Site) -> Sequence[Tensor | None] | None:
 
 
 def _has_empty_output(node: ir.Node) -> bool:
-    return all(0 in (fixed_shape_of(value) or ()) for value in node.outputs)
+    return all(0 in (get_shape(value) or ()) for value in node.outputs)
 
 
 def _complete_shapes(model: ir.Model, node: ir.Node) -> None:
-    """Shapes are unknown behind an operator that ONNX cannot infer, until it is replaced."""
-    if all(not value.name or fixed_shape_of(value) is not None for value in node.outputs):
+    """Infer shapes that were unknown behind an operator until a rule replaced it."""
+    if all(not value.name or get_shape(value) is not None for value in node.outputs):
         node.meta[_SHAPED] = True
     else:
         # An invalid node is the provider's to reject.

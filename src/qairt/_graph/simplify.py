@@ -8,10 +8,10 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import fixed_shape_of, infer_shapes, is_random, operator_of, tidy
+from qairt._graph.graphs import get_op, get_shape, infer_shapes, is_random, tidy
 
-_MOST_ROUNDS = 8
-_MOST_FOLDED_ELEMENTS = 1 << 24
+_MAX_ROUNDS = 8
+_MAX_FOLDED_ELEMENTS = 1 << 24
 
 # It logs a warning for each node that it cannot evaluate; such nodes simply stay.
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
@@ -19,15 +19,15 @@ logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 def _should_fold(node: ir.Node) -> bool | None:
     # Folding these would turn quantized weights back into floats.
-    if operator_of(node) in traits.QUANTIZERS:
+    if get_op(node) in traits.QUANTIZERS:
         return False
     if is_random(node):
         return False
-    shapes = [fixed_shape_of(value) for value in node.outputs]
-    if any(shape and math.prod(shape) > _MOST_FOLDED_ELEMENTS for shape in shapes):
+    shapes = [get_shape(value) for value in node.outputs]
+    if any(shape and math.prod(shape) > _MAX_FOLDED_ELEMENTS for shape in shapes):
         return False
     # Left alone by default, but exporters compute shapes with it.
-    return True if operator_of(node) == "ConstantOfShape" and None not in shapes else None
+    return True if get_op(node) == "ConstantOfShape" and None not in shapes else None
 
 
 def _has_open_values(model: ir.Model) -> bool:
@@ -40,9 +40,9 @@ def _has_open_values(model: ir.Model) -> bool:
 
 
 def _keep_weight_names(model: ir.Model) -> None:
-    """A transposed weight keeps its name once folded, since encodings files go by it."""
+    """Have a transposed weight keep its name once folded, since encodings files go by it."""
     for node in model.graph:
-        weight = node.inputs[0] if operator_of(node) == "Transpose" else None
+        weight = node.inputs[0] if get_op(node) == "Transpose" else None
         if weight and weight.is_initializer() and len(weight.uses()) == 1:
             turned = node.outputs[0]
             if not turned.is_graph_output():
@@ -52,7 +52,7 @@ def _keep_weight_names(model: ir.Model) -> None:
 
 def simplify(model: ir.Model) -> None:
     _keep_weight_names(model)
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         folded = optimizer.fold_constants(
             model, onnx_shape_inference=True, should_fold=_should_fold
         )

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from qairt._core.tensors import Array
 from qairt._graph.builder import Builder, Input, Tensor
-from qairt._graph.encodings import dequantizer_of, quantizer_of, requantized
-from qairt._graph.graphs import fixed_shape_of
+from qairt._graph.encodings import get_dequantizer, get_quantizer, insert_quantizers
+from qairt._graph.graphs import get_shape
 
 # On a node: the names of the repairs that led to it.
 ADDED_BY = "qairt.added_by"
@@ -46,7 +46,7 @@ class Site(Builder):
     @property
     def quantized(self) -> bool:
         """Whether the NPU would run the node on integers."""
-        return bool(dequantizer_of(self.node.inputs[0]) and quantizer_of(self.node.outputs[0]))
+        return bool(get_dequantizer(self.node.inputs[0]) and get_quantizer(self.node.outputs[0]))
 
     def was_added_by(self, repair: str) -> bool:
         """Whether a rule of that repair wrote the node, or one that the node stands for."""
@@ -100,12 +100,12 @@ class Site(Builder):
                 result = self("Identity", result)
             replaced[result.value] = old
 
-        self.nodes = requantized(self.nodes, replaced)
+        self.nodes = insert_quantizers(self.nodes, replaced)
         self.commit()
         for new, old in replaced.items():
             new.name = old.name
             new.type = new.type or old.type
-            if fixed_shape_of(new) is None and old.shape is not None:
+            if get_shape(new) is None and old.shape is not None:
                 new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.model.graph.remove(self.node, safe=True)

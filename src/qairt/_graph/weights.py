@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._core.tensors import Array
-from qairt._graph.expressions import only_user
-from qairt._graph.graphs import constant_of, get_input, operator_of
+from qairt._graph.expressions import get_only_user
+from qairt._graph.graphs import get_constant, get_input, get_op
 from qairt._graph.passes import Pass, PassContext
 
 
@@ -26,7 +26,7 @@ def set_constant(node: ir.Node, index: int, array: Array, role: str) -> ir.Value
 
 
 def get_float_constant(node: ir.Node, index: int) -> Array | None:
-    array = constant_of(get_input(node, index))
+    array = get_constant(get_input(node, index))
     return array if array is not None and array.dtype == np.float32 else None
 
 
@@ -36,7 +36,7 @@ def has_pinned_weights(node: ir.Node, context: PassContext) -> bool:
 
 def find_output_axis(layer: ir.Node) -> int | None:
     """The axis of a layer's weight that has an index for each output channel, if one has."""
-    match operator_of(layer):
+    match get_op(layer):
         case "Conv":
             return 0
         case "ConvTranspose" if layer.attributes.get_int("group", 1) == 1:
@@ -48,9 +48,9 @@ def find_output_axis(layer: ir.Node) -> int | None:
 
 def find_affine(norm: ir.Node, dtype: type[np.floating[Any]]) -> tuple[Array, Array] | None:
     """The factor and the shift that a BatchNormalization applies to each channel."""
-    if operator_of(norm) != "BatchNormalization" or len(norm.outputs) > 1:
+    if get_op(norm) != "BatchNormalization" or len(norm.outputs) > 1:
         return None
-    arrays = [each.astype(dtype) for each in map(constant_of, norm.inputs[1:]) if each is not None]
+    arrays = [each.astype(dtype) for each in map(get_constant, norm.inputs[1:]) if each is not None]
     if len(arrays) != 4:
         return None
     gain, shift, mean, variance = arrays
@@ -65,7 +65,7 @@ def _fold_batch_norms(model: ir.Model, context: PassContext) -> bool:
             continue
         if (layer := between.producer()) is None or (axis := find_output_axis(layer)) is None:
             continue
-        if not only_user(between) or layer.attributes.get_float("beta", 1.0) != 1:
+        if not get_only_user(between) or layer.attributes.get_float("beta", 1.0) != 1:
             continue
         if has_pinned_weights(layer, context) or between.name in context.pinned:
             continue

@@ -7,9 +7,9 @@ import numpy as np
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
 from qairt._graph.graphs import name_of
-from qairt._quantization.layers import Constant, Layer, source_name
-from qairt._quantization.plan import FILE, Choice, Planner, extremes_of, values_of
-from qairt._quantization.ranges import asymmetric
+from qairt._quantization.layers import Constant, Layer, get_source_name
+from qairt._quantization.plan import FILE, Choice, Chooser, find_extremes, get_values
+from qairt._quantization.ranges import encode_range
 
 
 class Bias(NamedTuple):
@@ -20,14 +20,14 @@ class Bias(NamedTuple):
 
 
 def encode_bias(values: Array, scale: Array) -> Bias:
-    """`scale` is the size of a step: one, or one for each value."""
+    """Round a bias to steps of `scale`, which has one size, or one for each value."""
     limits = np.iinfo(np.int32)
     steps = np.rint(values.astype(np.float64) / scale).clip(limits.min, limits.max)
     encoding, axis = Encoding.of(32, scale, limits.min), 0 if scale.size > 1 else None
     return Bias(np.asarray(steps, np.int32), Choice(encoding, "derived", axis, signed=True))
 
 
-def input_to_average(layer: Layer) -> str | None:
+def find_averaged_input(layer: Layer) -> str | None:
     """The input whose mean, channel by channel, a correction of this layer's bias needs."""
     if layer.node.op_type not in ("Conv", "Gemm") or not (layer.weight and layer.bias):
         return None
@@ -36,25 +36,25 @@ def input_to_average(layer: Layer) -> str | None:
     return name_of(data) if data is not None and layer.inputs and is_plain else None
 
 
-def bias_of(planner: Planner, layer: Layer, bias: Constant, weight: Choice | None) -> Array:
+def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice | None) -> Array:
     """The float values to store: corrected for the weight's rounding, and as coarse as asked."""
-    values = values_of(bias.value)
-    limits = extremes_of(bias.value)
-    mean = planner.means.get(input_to_average(layer) or "")
+    values = get_values(bias.value)
+    limits = find_extremes(bias.value)
+    mean = chooser.means.get(find_averaged_input(layer) or "")
     if layer.weight and weight and weight.origin != FILE and mean is not None:
-        values = values - _mean_shift(layer.weight, weight, mean)
+        values = values - _compute_mean_shift(layer.weight, weight, mean)
         limits = float(values.min()), float(values.max())
-    encoding = planner.network.given.get(source_name(bias.value))
-    if encoding is None and planner.recipe.bias_bits == 8:
-        encoding = asymmetric(*limits, 8)
+    encoding = chooser.network.given.get(get_source_name(bias.value))
+    if encoding is None and chooser.recipe.bias_bits == 8:
+        encoding = encode_range(*limits, 8)
     if encoding is not None and encoding.bits < 32 and encoding.scale.size in (1, values.size):
         values = encoding.rounded(values, axis=0)
     return values.astype(np.float32)
 
 
-def _mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
-    """Rounding errors do not cancel over inputs of one sign, so each output is off on average."""
-    values = values_of(weight.value)
+def _compute_mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
+    """The mean error of each output: a weight's errors do not cancel over inputs of one sign."""
+    values = get_values(weight.value)
     error = np.moveaxis(choice.encoding.rounded(values, choice.axis) - values, weight.axis or 0, 0)
     error = error.reshape(*error.shape[:2], -1).sum(axis=2)
     groups = mean.size // error.shape[1]
@@ -62,7 +62,7 @@ def _mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
     return np.asarray(by_group.reshape(-1))
 
 
-def with_room_for(bias: Array, weight: Choice, input_scale: Array) -> Choice:
+def make_room_for(bias: Array, weight: Choice, input_scale: Array) -> Choice:
     """Coarsen the channels whose steps are so fine that the bias would not fit in 32 bits."""
     is_by_channel = weight.encoding.scale.size == bias.size
     peak = np.abs(bias).reshape(-1) if is_by_channel else np.abs(bias).max()

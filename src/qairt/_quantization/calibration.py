@@ -17,11 +17,13 @@ from qairt._quantization.recipe import Recipe, Sample
 Samples: TypeAlias = Callable[[], Iterable[Sample]]
 """Gives the same samples each time it is called."""
 
-_MOST_KEPT = 32
+_MAX_KEPT = 32
 
 
 @dataclass
 class Calibration:
+    """What the float model showed over the calibration set."""
+
     observed: dict[str, Observed] = field(default_factory=dict)
     means: dict[str, Array] = field(default_factory=dict)
     """The mean of each index of axis 1."""
@@ -61,7 +63,7 @@ def calibrate(
             result.means[name] = so_far + (mean - so_far) / (result.count + 1)
         if recipe.target_sqnr_db is not None and result.count % stride == 0:
             result.kept.append(sample.inputs)
-            if len(result.kept) > _MOST_KEPT:
+            if len(result.kept) > _MAX_KEPT:
                 result.kept, stride = result.kept[::2], stride * 2
         result.count += 1
     for output, fed in recipe.state.items():

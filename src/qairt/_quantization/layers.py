@@ -1,4 +1,4 @@
-"""Sees a float graph as layers that compute, joined by signals that each have one encoding."""
+"""Sees a float graph as layers that compute, joined by groups of tensors with one encoding."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._formats.encodings import GivenEncodings
-from qairt._graph.graphs import constant_of, name_of
+from qairt._graph.graphs import get_constant, name_of
 from qairt._graph.weights import find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
@@ -24,8 +24,8 @@ _WITH_BIAS = traits.PRODUCTS | {"InstanceNormalization", "LayerNormalization"}
 
 
 @dataclass(eq=False)
-class Signal:
-    """A float tensor, with the tensors that hold its values rearranged."""
+class TensorGroup:
+    """A float tensor, with the tensors that hold its values rearranged and share its encoding."""
 
     tensors: list[ir.Value]
     producer: "Layer | None" = None
@@ -36,8 +36,8 @@ class Signal:
         return name_of(self.tensors[0])
 
     @property
-    def floored(self) -> "Signal | None":
-        """The result of a Max with a constant, if nothing else reads the signal.
+    def floored(self) -> "TensorGroup | None":
+        """The result of a Max with a constant, if nothing else reads the group.
 
         Quantizing saturates, so what lies under that floor, such as a mask's -inf, needs no levels.
         """
@@ -60,11 +60,13 @@ class Constant(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
+    """A node that computes on floats, with what it reads and writes."""
+
     node: ir.Node
     activation: ir.Node | None = None
     """A Relu or Clip that follows, and that the layer's output range can stand in for."""
-    inputs: list[Signal] = field(default_factory=list)
-    outputs: list[Signal] = field(default_factory=list)
+    inputs: list[TensorGroup] = field(default_factory=list)
+    outputs: list[TensorGroup] = field(default_factory=list)
     constants: list[Constant] = field(default_factory=list)
 
     @property
@@ -86,7 +88,7 @@ class Layer:
         return next((constant for constant in self.constants if constant.role == "bias"), None)
 
 
-def source_name(value: ir.Value) -> str:
+def get_source_name(value: ir.Value) -> str:
     """The name by which an encodings file knows the value."""
     return str(value.meta.get(ORIGINAL_NAME) or name_of(value))
 
@@ -96,16 +98,16 @@ def _is_float(value: ir.Value | None) -> bool:
 
 
 class Network:
-    """The layers and signals of a graph, in order."""
+    """The layers and groups of a graph, in order."""
 
     def __init__(self, model: ir.Model, given: GivenEncodings) -> None:
         self.model, self.given = model, given
         self.layers: list[Layer] = []
-        self.signals: list[Signal] = []
+        self.groups: list[TensorGroup] = []
         self.movers: set[ir.Node] = set()
-        self.signal_of: dict[ir.Value, Signal] = {}
+        self.group_at: dict[ir.Value, TensorGroup] = {}
         absorbed = set()
-        for node in _data_nodes(model.graph):
+        for node in _list_data_nodes(model.graph):
             if node in absorbed or node.op_type in traits.CONTROL_FLOW:
                 continue
             if self._only_moves(node):
@@ -113,15 +115,15 @@ class Network:
             elif node.op_type != "Cast" and any(map(_is_float, (*node.inputs, *node.outputs))):
                 absorbed.add(self._add_layer(node).activation)
 
-    def given_in(self, signal: Signal) -> ir.Value | None:
-        """The tensor of a signal for which the encodings file has an entry."""
-        return next((value for value in signal.tensors if source_name(value) in self.given), None)
+    def find_given(self, group: TensorGroup) -> ir.Value | None:
+        """The tensor of a group for which the encodings file has an entry."""
+        return next((v for v in group.tensors if get_source_name(v) in self.given), None)
 
-    def _signal(self, value: ir.Value) -> Signal:
-        if value not in self.signal_of:
-            self.signal_of[value] = Signal([value])
-            self.signals.append(self.signal_of[value])
-        return self.signal_of[value]
+    def _get_group(self, value: ir.Value) -> TensorGroup:
+        if value not in self.group_at:
+            self.group_at[value] = TensorGroup([value])
+            self.groups.append(self.group_at[value])
+        return self.group_at[value]
 
     def _only_moves(self, node: ir.Node) -> bool:
         moves = node.op_type in _MOVERS
@@ -132,38 +134,38 @@ class Network:
         if not moves or node.inputs[0] is None or not _is_float(node.inputs[0]):
             return False
         # Where a file gives other encodings on the two sides, the node has to convert.
-        entries = [self.given_in(self._signal(node.inputs[0])), *node.outputs]
-        names = [source_name(value) for value in entries if value is not None]
+        entries = [self.find_given(self._get_group(node.inputs[0])), *node.outputs]
+        names = [get_source_name(value) for value in entries if value is not None]
         found = [self.given[name] for name in names if name in self.given]
         return len({entry and (entry.bits, entry.range) for entry in found}) <= 1
 
     def _add_mover(self, node: ir.Node) -> None:
         assert node.inputs[0] is not None
-        signal = self._signal(node.inputs[0])
+        group = self._get_group(node.inputs[0])
         self.movers.add(node)
         for value in filter(_is_float, node.outputs):
-            signal.tensors.append(value)
-            self.signal_of[value] = signal
+            group.tensors.append(value)
+            self.group_at[value] = group
 
     def _add_layer(self, node: ir.Node) -> Layer:
-        layer = Layer(node, self._activation_after(node))
+        layer = Layer(node, self._find_activation(node))
         self.layers.append(layer)
         data = node.inputs[:1] if node.op_type in _ONE_DATA_INPUT else node.inputs
         for index, value in enumerate(data):
             if value is None or not _is_float(value):
                 continue
             if value.is_initializer() and not value.is_graph_input():
-                layer.constants.append(_constant(node, index, value))
+                layer.constants.append(_describe_constant(node, index, value))
             else:
-                layer.inputs.append(self._signal(value))
+                layer.inputs.append(self._get_group(value))
                 layer.inputs[-1].readers.append(layer)
         for value in filter(_is_float, (layer.activation or node).outputs):
             if value.name:
-                layer.outputs.append(self._signal(value))
+                layer.outputs.append(self._get_group(value))
                 layer.outputs[-1].producer = layer
         return layer
 
-    def _activation_after(self, node: ir.Node) -> ir.Node | None:
+    def _find_activation(self, node: ir.Node) -> ir.Node | None:
         output = node.outputs[0]
         if node.op_type not in traits.ABSORBING:
             return None
@@ -172,18 +174,18 @@ class Network:
         ((user, index),) = output.uses()
         if user.graph is not node.graph or index != 0:
             return None
-        return user if user.op_type == "Relu" or upper_limit(user) is not None else None
+        return user if user.op_type == "Relu" or get_upper_limit(user) is not None else None
 
 
-def upper_limit(node: ir.Node) -> float | None:
+def get_upper_limit(node: ir.Node) -> float | None:
     """The top of a Clip that starts at zero, such as ReLU6."""
     if node.op_type != "Clip" or len(node.inputs) < 3:
         return None
-    low, high = constant_of(node.inputs[1]), constant_of(node.inputs[2])
+    low, high = get_constant(node.inputs[1]), get_constant(node.inputs[2])
     return None if low is None or high is None or low.item() != 0 else float(high.item())
 
 
-def _constant(node: ir.Node, index: int, value: ir.Value) -> Constant:
+def _describe_constant(node: ir.Node, index: int, value: ir.Value) -> Constant:
     rank = len(value.shape or ())
     if index == 1 and node.op_type in traits.PRODUCTS | NORMS:
         is_matrix = node.op_type == "MatMul" and rank == 2
@@ -193,7 +195,7 @@ def _constant(node: ir.Node, index: int, value: ir.Value) -> Constant:
     return Constant(index, value, "operand")
 
 
-def _data_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+def _list_data_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """The nodes that compute on data. Arithmetic on shapes must stay exact."""
     live = set(graph.inputs)
     for node in graph:

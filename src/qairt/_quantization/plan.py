@@ -11,19 +11,19 @@ from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
-from qairt._graph.graphs import constant_of, name_of
-from qairt._graph.rounding import MOST_SCALE_RATIO
+from qairt._graph.graphs import get_constant, name_of
+from qairt._graph.rounding import MAX_SCALE_RATIO
 from qairt._quantization.calibration import Calibration
 from qairt._quantization.layers import (
     NORMS,
     Constant,
     Layer,
     Network,
-    Signal,
-    source_name,
-    upper_limit,
+    TensorGroup,
+    get_source_name,
+    get_upper_limit,
 )
-from qairt._quantization.ranges import NARROWEST_RANGE, asymmetric, on_whole_numbers, symmetric
+from qairt._quantization.ranges import NARROWEST_RANGE, encode_range, encode_weight, encode_whole
 from qairt._quantization.recipe import Recipe
 
 FILE = "file"
@@ -34,10 +34,12 @@ _TABLE_ENCODINGS = {
 }
 # A result of these has no finer detail than one step of its input.
 _KEEPING_STEPS = frozenset({"Add", "ReduceSum", "Relu", "Sub"})
-_MOST_REFINEMENT = 16
+_MAX_REFINEMENT = 16
 
 
 class Precision(NamedTuple):
+    """The bits of a layer's weights and of its activations."""
+
     weights: int
     activations: int
 
@@ -50,6 +52,8 @@ Widths = Mapping[Layer, Precision]
 
 
 class Choice(NamedTuple):
+    """An encoding with where it came from, the axis of its channels and the sign of its type."""
+
     encoding: Encoding
     origin: str
     axis: int | None = None
@@ -74,14 +78,14 @@ class Choice(NamedTuple):
         return self._replace(encoding=Encoding.of(bits, np.maximum(scale, least), offset))
 
 
-def values_of(value: ir.Value) -> Array:
-    values = constant_of(value)
+def get_values(value: ir.Value) -> Array:
+    values = get_constant(value)
     assert values is not None
     return values
 
 
-def extremes_of(value: ir.Value) -> tuple[float, float]:
-    values = values_of(value)
+def find_extremes(value: ir.Value) -> tuple[float, float]:
+    values = get_values(value)
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
     if not np.isfinite([low, high]).all():
         raise ArgumentError(
@@ -91,8 +95,8 @@ def extremes_of(value: ir.Value) -> tuple[float, float]:
     return low, high
 
 
-class Planner:
-    """Gives encodings at any width, from the file first and else from what was observed."""
+class Chooser:
+    """Chooses encodings at any width, from the file first and else from what was observed."""
 
     def __init__(
         self, network: Network, calibration: Calibration, recipe: Recipe, unrounded: Set[ir.Node]
@@ -101,117 +105,118 @@ class Planner:
         self.observed, self.means = calibration.observed, calibration.means
         self._known: dict[tuple[object, ...], Choice] = {}
 
-    def base_widths(self) -> dict[Layer, Precision]:
+    def choose_widths(self) -> dict[Layer, Precision]:
         widths: dict[Layer, Precision] = {}
         for layer in self.network.layers:
-            weights, activations = self._weight_bits(layer), self._activation_bits(layer, widths)
+            weights = self._choose_weight_bits(layer)
+            activations = self._choose_bits(layer, widths)
             if weights and activations and layer.node not in self.unrounded:
                 # There are no kernels for weights that are wider than the activations.
                 widths[layer] = Precision(weights, max(activations, weights if layer.weight else 0))
         return widths
 
-    def _activation_bits(self, layer: Layer, widths: Widths) -> int | None:
-        """What the file says of the output; else the recipe's, or the inputs' without one."""
-        if any(self.network.given_in(s) and not self.given_for(s) for s in layer.inputs):
+    def _choose_bits(self, layer: Layer, widths: Widths) -> int | None:
+        """The bits that the file gives the output; else the recipe's, or else the inputs'."""
+        if any(self.network.find_given(s) and not self.get_given(s) for s in layer.inputs):
             return None
-        for signal in layer.outputs or layer.inputs:
-            if self.network.given_in(signal) is not None:
-                given = self.given_for(signal)
+        for group in layer.outputs or layer.inputs:
+            if self.network.find_given(group) is not None:
+                given = self.get_given(group)
                 return given.bits if given else None
         if self.observed:
             return self.recipe.activation_bits
-        return max((self.stored_bits(signal, widths) or 8 for signal in layer.inputs), default=8)
+        return max((self.find_bits(group, widths) or 8 for group in layer.inputs), default=8)
 
-    def _weight_bits(self, layer: Layer) -> int | None:
+    def _choose_weight_bits(self, layer: Layer) -> int | None:
         if layer.weight is None:
             return max(self.recipe.weight_bits, 8)
-        if (name := source_name(layer.weight.value)) in self.network.given:
+        if (name := get_source_name(layer.weight.value)) in self.network.given:
             given = self.network.given[name]
             return given.bits if given else None
         return max(self.recipe.weight_bits, 8 if layer.weight.axis is None else 4)
 
     def is_pinned(self, layer: Layer) -> bool:
         """Whether the encodings file decides the width of the layer's output."""
-        return any(self.network.given_in(signal) is not None for signal in layer.outputs)
+        return any(self.network.find_given(group) is not None for group in layer.outputs)
 
-    def stored_bits(self, signal: Signal, widths: Widths) -> int | None:
-        """The width in which a signal is written; None for floating point."""
-        given = self.given_for(signal)
-        if signal.producer is not None and signal.producer in widths:
-            return given.bits if given else widths[signal.producer].activations
-        readers = [widths[reader].activations for reader in signal.readers if reader in widths]
-        if self.network.given_in(signal) is not None:
+    def find_bits(self, group: TensorGroup, widths: Widths) -> int | None:
+        """The width in which a group is written; None for floating point."""
+        given = self.get_given(group)
+        if group.producer is not None and group.producer in widths:
+            return given.bits if given else widths[group.producer].activations
+        readers = [widths[reader].activations for reader in group.readers if reader in widths]
+        if self.network.find_given(group) is not None:
             return given.bits if given else None
-        if signal.producer is None and not signal.readers:
+        if group.producer is None and not group.readers:
             return self.recipe.activation_bits
         return max(readers, default=None)
 
-    def given_for(self, signal: Signal) -> Encoding | None:
-        value = self.network.given_in(signal)
-        return None if value is None else self.network.given[source_name(value)]
+    def get_given(self, group: TensorGroup) -> Encoding | None:
+        value = self.network.find_given(group)
+        return None if value is None else self.network.given[get_source_name(value)]
 
-    def has_range(self, signal: Signal) -> bool:
+    def has_range(self, group: TensorGroup) -> bool:
         return (
-            self.given_for(signal) is not None
-            or signal.name in self.observed
-            or (signal.floored is not None and self.has_range(signal.floored))
-            or signal.tensors[0].is_initializer()
-            or (signal.producer is not None and signal.producer.node.op_type in _OPERATOR_RANGES)
+            self.get_given(group) is not None
+            or group.name in self.observed
+            or (group.floored is not None and self.has_range(group.floored))
+            or group.tensors[0].is_initializer()
+            or (group.producer is not None and group.producer.node.op_type in _OPERATOR_RANGES)
         )
 
-    def of_signal(self, signal: Signal, bits: int) -> Choice:
-        if (signal, bits) not in self._known:
-            self._known[signal, bits] = self._choose_for_signal(signal, bits)
-        return self._known[signal, bits]
+    def encode_group(self, group: TensorGroup, bits: int) -> Choice:
+        if (group, bits) not in self._known:
+            self._known[group, bits] = self._choose_for_group(group, bits)
+        return self._known[group, bits]
 
-    def _choose_for_signal(self, signal: Signal, bits: int) -> Choice:
-        op_type = signal.producer.node.op_type if signal.producer else ""
+    def _choose_for_group(self, group: TensorGroup, bits: int) -> Choice:
+        op_type = group.producer.node.op_type if group.producer else ""
         if bits == 16 and op_type in _TABLE_ENCODINGS:
             return Choice(_TABLE_ENCODINGS[op_type], "operator")
-        if given := self.given_for(signal):
+        if given := self.get_given(group):
             if given.bits not in (8, 16) or given.scale.size > 1:
                 raise ArgumentError(
-                    f"The encoding given for {signal.name!r} has {given.bits} bits and "
+                    f"The encoding given for {group.name!r} has {given.bits} bits and "
                     f"{given.scale.size} scale(s), but an activation takes 8 or 16 bits and one "
                     "scale. Export the encodings again with AIMET's configuration for HTP."
                 )
-            return Choice(given if given.bits == bits else asymmetric(*given.range, bits), FILE)
+            return Choice(given if given.bits == bits else encode_range(*given.range, bits), FILE)
         if op_type in _OPERATOR_RANGES:
-            return Choice(asymmetric(*_OPERATOR_RANGES[op_type], bits), "operator")
-        if signal.floored:
-            return self.of_signal(signal.floored, bits)._replace(origin="shared")
-        if seen := self.observed.get(signal.name):
+            return Choice(encode_range(*_OPERATOR_RANGES[op_type], bits), "operator")
+        if group.floored:
+            return self.encode_group(group.floored, bits)._replace(origin="shared")
+        if seen := self.observed.get(group.name):
             if seen.fits_whole_numbers(bits):
-                return Choice(on_whole_numbers(seen.low, seen.high, bits), "calibration")
-            low, high = seen.range(self.recipe, bits)
-            if (least := self._find_least_span(signal)) > high - low:
+                return Choice(encode_whole(seen.low, seen.high, bits), "calibration")
+            low, high = seen.choose_range(self.recipe, bits)
+            if (least := self._find_least_span(group)) > high - low:
                 low, high = (low, low + least) if high > 0 or low == 0 else (-least, 0)
-            return Choice(asymmetric(low, high, bits), "calibration")
-        return Choice(asymmetric(*extremes_of(signal.tensors[0]), bits), "values")
+            return Choice(encode_range(low, high, bits), "calibration")
+        return Choice(encode_range(*find_extremes(group.tensors[0]), bits), "values")
 
-    def _find_least_span(self, signal: Signal) -> float:
-        """The NPU overflows if a result has far finer steps than the integers behind it."""
-        layer = signal.producer
+    def _find_least_span(self, group: TensorGroup) -> float:
+        """The narrowest range for a result: with far finer steps than its inputs, it overflows."""
+        layer = group.producer
         seen = [self.observed.get(each.name) for each in layer.inputs] if layer else []
         spans = [(each.high - each.low) or NARROWEST_RANGE for each in seen if each]
         if layer is None or not spans:
             return 0
         if layer.node.op_type in _KEEPING_STEPS:
-            return min(spans) / _MOST_REFINEMENT
+            return min(spans) / _MAX_REFINEMENT
         if layer.weight and layer.node.op_type not in NORMS:
-            largest = max(map(abs, extremes_of(layer.weight.value)))
-            return spans[0] * largest / 2**7 / MOST_SCALE_RATIO
+            largest = max(map(abs, find_extremes(layer.weight.value)))
+            return spans[0] * largest / 2**7 / MAX_SCALE_RATIO
         return 0
 
     def absorbs_activation(self, layer: Layer, bits: int) -> bool:
         """Whether the ends of the output's range do all that the Relu or Clip would."""
         assert layer.activation is not None
-        encoding = self.of_signal(layer.outputs[0], bits).encoding
+        encoding = self.encode_group(layer.outputs[0], bits).encoding
         low, high = encoding.range
-        limit = upper_limit(layer.activation)
+        limit = get_upper_limit(layer.activation)
         return low == 0 and (limit is None or high < limit + float(encoding.scale[0]) / 2)
 
-    def of_constant(self, layer: Layer, constant: Constant, precision: Precision) -> Choice:
+    def encode_constant(self, layer: Layer, constant: Constant, precision: Precision) -> Choice:
         """The encoding of a weight or an operand."""
         bits = precision.weights if constant.role == "weight" else precision.activations
         if shared := self._share_with_compared(layer, constant, bits):
@@ -223,11 +228,11 @@ class Planner:
 
     def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
         """The encoding of what a constant is compared with, in which equal values stay equal."""
-        is_free = source_name(constant.value) not in self.network.given
+        is_free = get_source_name(constant.value) not in self.network.given
         if layer.node.op_type not in traits.COMPARISONS or not layer.inputs or not is_free:
             return None
-        choice = self.of_signal(layer.inputs[0], bits)
-        encoding, values = choice.encoding, values_of(constant.value)
+        choice = self.encode_group(layer.inputs[0], bits)
+        encoding, values = choice.encoding, get_values(constant.value)
         step = encoding.scale[0]
         error = np.abs(encoding.rounded(values, None) - values).max()
         seen = self.observed.get(layer.inputs[0].name)
@@ -236,9 +241,9 @@ class Planner:
         return choice._replace(origin="shared") if error <= allowed else None
 
     def _choose_for_constant(self, op_type: str, constant: Constant, bits: int) -> Choice:
-        if given := self.network.given.get(source_name(constant.value)):
-            return _from_file(constant, given, signed=op_type not in NORMS or given.bits == 16)
-        encoding = asymmetric(*extremes_of(constant.value), bits)
+        if given := self.network.given.get(get_source_name(constant.value)):
+            return _take_from_file(constant, given, signed=op_type not in NORMS or given.bits == 16)
+        encoding = encode_range(*find_extremes(constant.value), bits)
         if op_type == "Pow" and constant.position == 1:
             # An exponent of 1.9999 turns a negative base into NaN. A power of two keeps 2 exact.
             step = 2 ** np.ceil(np.log2(encoding.scale * 1.01))
@@ -246,20 +251,21 @@ class Planner:
         if constant.role != "weight" or (op_type in NORMS and bits == 8):
             return Choice(encoding, "values")
         axis = constant.axis if self.recipe.per_channel else None
-        return _as_weight(constant, symmetric(values_of(constant.value), bits, axis), "values")
+        encoding = encode_weight(get_values(constant.value), bits, axis)
+        return _fit_weight(constant, encoding, "values")
 
 
-def _as_weight(weight: Constant, encoding: Encoding, origin: str) -> Choice:
+def _fit_weight(weight: Constant, encoding: Encoding, origin: str) -> Choice:
     if encoding.bits == 4 and weight.axis is not None:
         # The NPU takes 4 bits only channel by channel.
-        channels = values_of(weight.value).shape[weight.axis]
+        channels = get_values(weight.value).shape[weight.axis]
         encoding = Encoding.of(4, np.broadcast_to(encoding.scale, channels), -8)
     axis = weight.axis if encoding.scale.size > 1 or encoding.bits == 4 else None
     return Choice(encoding, origin, axis, signed=encoding.symmetric)
 
 
-def _from_file(constant: Constant, given: Encoding, signed: bool) -> Choice:
-    shape, count = values_of(constant.value).shape, given.scale.size
+def _take_from_file(constant: Constant, given: Encoding, signed: bool) -> Choice:
+    shape, count = get_values(constant.value).shape, given.scale.size
     channels = 1 if constant.axis is None else shape[constant.axis]
     problem = ""
     if count not in (1, channels):
@@ -274,4 +280,4 @@ def _from_file(constant: Constant, given: Encoding, signed: bool) -> Choice:
             "Export the encodings again from this model, with AIMET's configuration for HTP."
         )
     is_signed_weight = signed and constant.role == "weight"
-    return _as_weight(constant, given, FILE) if is_signed_weight else Choice(given, FILE)
+    return _fit_weight(constant, given, FILE) if is_signed_weight else Choice(given, FILE)

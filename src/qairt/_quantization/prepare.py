@@ -10,7 +10,7 @@ from qairt._compiler.legalize.numeric.masks import CLAMP_MASKS_FOR_INTEGERS
 from qairt._compiler.legalize.numeric.norms import FUSE_NORMS
 from qairt._compiler.legalize.opset import upgrade_opset
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import constant_of, find_nodes, infer_shapes, name_of
+from qairt._graph.graphs import find_nodes, get_constant, infer_shapes, name_of
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import (
@@ -47,7 +47,7 @@ def normalize_graph(model: ir.Model, context: PassContext) -> None:
 
 
 def _fold_transposes(model: ir.Model, _: PassContext) -> bool:
-    """Exporters leave `MatMul(x, Transpose(weight))`, which hides the weight's channels."""
+    """Fold the `MatMul(x, Transpose(weight))` of exporters, which hides the weight's channels."""
     transposes = find_nodes(model, "Transpose")
     for node in transposes:
         if (weight := get_float_constant(node, 0)) is not None and node.inputs[0]:
@@ -60,7 +60,7 @@ def _fold_transposes(model: ir.Model, _: PassContext) -> bool:
 
 
 def _fold_gemm_factors(model: ir.Model, context: PassContext) -> bool:
-    """The NPU's fully connected layer has no factors, and a bias of one value for each output."""
+    """Fold a Gemm's factors and broadcast its bias: the NPU's layer takes neither."""
     modified = False
     for node in find_nodes(model, "Gemm"):
         weight, bias = get_float_constant(node, 1), get_float_constant(node, 2)
@@ -79,7 +79,7 @@ def _fold_gemm_factors(model: ir.Model, context: PassContext) -> bool:
 
 
 def _add_negated_constants(model: ir.Model, context: PassContext) -> bool:
-    """The NPU's 16-bit Sub goes wrong with a constant far above the result; its Add does not."""
+    """Subtract by adding: the NPU's 16-bit Sub goes wrong with a constant far above the result."""
     free = [node for node in find_nodes(model, "Sub") if not has_pinned_weights(node, context)]
     for node in free:
         if (constant := get_float_constant(node, 1)) is not None:
@@ -89,7 +89,7 @@ def _add_negated_constants(model: ir.Model, context: PassContext) -> bool:
 
 
 def _replace_batch_norms(model: ir.Model, context: PassContext) -> bool:
-    """The NPU gets a quantized BatchNormalization wrong, so a layer with weights stands in."""
+    """Write a batch norm as a layer with weights, since the NPU gets a quantized one wrong."""
     norms = find_nodes(model, "BatchNormalization")
     for norm in norms:
         affine, data = find_affine(norm, np.float32), norm.inputs[0]
@@ -141,7 +141,7 @@ def _swap_last_axes(x: Tensor) -> Tensor:
 
 
 def _swap_matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    if constant_of(a.value) is None or constant_of(b.value) is not None:
+    if get_constant(a.value) is None or get_constant(b.value) is not None:
         return None
     product = _swap_last_axes(b) @ _swap_last_axes(a)
     # The product with a vector has lost one of the two axes.
@@ -151,8 +151,8 @@ def _swap_matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 def _split_gemm(op: Site, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor | None:
     alpha, beta = (float(op.attribute(name, 1.0)) for name in ("alpha", "beta"))
     flip_a, flip_b = (op.attribute(name, 0) for name in ("transA", "transB"))
-    weights, constant = constant_of(b.value), constant_of(a.value)
-    has_plain_bias = c is None or (constant_of(c.value) is not None and _count_axes(c) == 1)
+    weights, constant = get_constant(b.value), get_constant(a.value)
+    has_plain_bias = c is None or (get_constant(c.value) is not None and _count_axes(c) == 1)
     if weights is not None and has_plain_bias:
         return None
     if weights is not None:

@@ -20,11 +20,13 @@ from qairt._quantization.plan import Choice
 
 
 class Rounding(NamedTuple):
+    """One trial: a tensor, and the encoding to which it alone is rounded."""
+
     tensor: str
     choice: Choice
 
 
-def relative_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]) -> Array:
+def measure_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]) -> Array:
     """For each output, over all samples: the energy of the error over that of the signal."""
     totals: Any = 0.0
     for wanted, found in zip(expected, actual, strict=True):
@@ -61,23 +63,23 @@ class Probe:
     def close(self) -> None:
         self._folder.cleanup()
 
-    def noises(self, trials: Sequence[Rounding], executor: Any = None) -> list[float]:
+    def measure(self, trials: Sequence[Rounding], executor: Any = None) -> list[float]:
         """The relative noise of each trial, summed over the outputs."""
         if executor is None:
-            return [self._noise(trial) for trial in trials]
+            return [self._measure_one(trial) for trial in trials]
         # One share for each worker, so that the weights travel once.
         size = math.ceil(len(trials) / capacity_of(executor))
         shares = [trials[start : start + size] for start in range(0, len(trials), size)]
         probe = executor.scatter(self, broadcast=True) if is_dask_client(executor) else self
         found = in_order(
-            lambda share: submit(executor, Probe.noises, probe, share), shares, len(shares)
+            lambda share: submit(executor, Probe.measure, probe, share), shares, len(shares)
         )
         return [noise for share in found for noise in share]
 
-    def _noise(self, trial: Rounding) -> float:
+    def _measure_one(self, trial: Rounding) -> float:
         model = onnx.load_from_string(self._graph)
         _round(model.graph, trial.tensor, trial.choice)
-        return float(relative_noise(self._expected, self._run(model)).sum())
+        return float(measure_noise(self._expected, self._run(model)).sum())
 
     def _run(self, model: onnx.ModelProto) -> list[list[Array]]:
         settings = {

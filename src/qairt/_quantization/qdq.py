@@ -6,14 +6,14 @@ from typing import Any
 import onnx_ir as ir
 
 from qairt._graph.graphs import MICROSOFT, name_of, tidy
-from qairt._quantization.graph_plan import GraphPlan
+from qairt._quantization.graph_plan import EncodingPlan
 from qairt._quantization.plan import Choice
 
 # Past it, ONNX Runtime runs only its own com.microsoft form of DequantizeLinear.
 _LAST_OPSET_WITH_KERNELS = 27
 
 
-def write_plan(model: ir.Model, plan: GraphPlan) -> ir.Model:
+def write_plan(model: ir.Model, plan: EncodingPlan) -> ir.Model:
     """A quantized copy of `model`. Its weights are rounded one by one, when it is saved."""
     quantized = model.clone()
     _Writer(quantized.graph, plan).write()
@@ -27,7 +27,7 @@ class _Writer:
     It uses no `Builder`: users see these names, and inferring types that are known would be slow.
     """
 
-    def __init__(self, graph: ir.Graph, plan: GraphPlan) -> None:
+    def __init__(self, graph: ir.Graph, plan: EncodingPlan) -> None:
         self._graph, self._plan = graph, plan
         is_standard = graph.opset_imports[""] <= _LAST_OPSET_WITH_KERNELS
         self._domain = "" if is_standard else MICROSOFT

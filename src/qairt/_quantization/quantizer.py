@@ -9,17 +9,22 @@ from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
 from qairt._formats.encodings import GivenEncodings
 from qairt._graph.graphs import name_of, skeleton_of
 from qairt._graph.passes import PassContext
-from qairt._quantization.biases import input_to_average
+from qairt._quantization.biases import find_averaged_input
 from qairt._quantization.calibration import Calibration, Samples, calibrate
-from qairt._quantization.concat import concat_warnings, widen_concats
-from qairt._quantization.exactness import keep_exact, list_tested_signals
+from qairt._quantization.concat import warn_of_concats, widen_concats
+from qairt._quantization.exactness import keep_exact, list_tested_groups
 from qairt._quantization.graph_plan import plan_graph
 from qairt._quantization.layers import Network
-from qairt._quantization.plan import Planner, Widths
+from qairt._quantization.plan import Chooser, Widths
 from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
-from qairt._quantization.report import float_nodes, tensor_entries, usual_precision, widened_entries
+from qairt._quantization.report import (
+    describe_tensors,
+    describe_widened,
+    find_usual_precision,
+    list_float_nodes,
+)
 from qairt._quantization.search import search
 
 _SAMPLES_FOR_PASSES = 8
@@ -43,7 +48,7 @@ def quantize(
     context.pinned = given
     normalize_graph(model, context)
     network = Network(model, given)
-    if not network.signals:
+    if not network.groups:
         raise UnsupportedError(
             f"The model {model.graph.name!r} computes no float32 tensor, so there is nothing to "
             "quantize. If it is in float16 or float64, quantize its float32 export."
@@ -51,22 +56,22 @@ def quantize(
     calibration = Calibration()
     if samples is not None:
         computed = [
-            s.name for s in network.signals if not (s.floored or s.tensors[0].is_initializer())
+            s.name for s in network.groups if not (s.floored or s.tensors[0].is_initializer())
         ]
-        averaged = set(filter(None, map(input_to_average, network.layers)))
-        tested = {signal.name for signal in list_tested_signals(network)}
+        averaged = set(filter(None, map(find_averaged_input, network.layers)))
+        tested = {group.name for group in list_tested_groups(network)}
         calibration = calibrate(model, computed, averaged, tested, samples, recipe)
 
     exactness = keep_exact(network, calibration.observed, recipe.activation_bits)
-    planner = Planner(network, calibration, recipe, exactness.unrounded)
-    base = planner.base_widths()
-    _require_ranges(planner, base)
+    chooser = Chooser(network, calibration, recipe, exactness.unrounded)
+    base = chooser.choose_widths()
+    _require_ranges(chooser, base)
     start = dict(base)
-    reasons = widen_concats(planner, start)
+    reasons = widen_concats(chooser, start)
     widths: Widths = start
     target, warnings = None, exactness.warnings
     if recipe.target_sqnr_db is not None:
-        found = search(planner, start, calibration.kept, recipe.target_sqnr_db, executor)
+        found = search(chooser, start, calibration.kept, recipe.target_sqnr_db, executor)
         widths = found.widths
         target = {
             "sqnr_db": recipe.target_sqnr_db,
@@ -82,15 +87,15 @@ def quantize(
                 "model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
             )
 
-    plan = plan_graph(planner, widths)
-    tensors = tensor_entries(network, plan)
+    plan = plan_graph(chooser, widths)
+    tensors = describe_tensors(network, plan)
     return write_plan(model, plan), {
-        "precision": usual_precision(base) or recipe.precision,
+        "precision": find_usual_precision(base) or recipe.precision,
         "method": recipe.method if samples else None,
         "samples": calibration.count,
         "layers": len(widths),
-        "widened": widened_entries(base, widths, reasons),
-        "float_nodes": float_nodes(network, widths),
+        "widened": describe_widened(base, widths, reasons),
+        "float_nodes": list_float_nodes(network, widths),
         "target": target,
         "tensors": tensors,
         "unused_encodings": [
@@ -98,12 +103,12 @@ def quantize(
             for name, encoding in given.items()
             if encoding and tensors.get(name, {}).get("origin") not in _ACCOUNTED_FOR
         ],
-        "warnings": [*concat_warnings(planner, widths), *warnings],
+        "warnings": [*warn_of_concats(chooser, widths), *warnings],
     }
 
 
 def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]) -> None:
-    """`others` are tensors of the user's model that conversion has removed."""
+    """Refuse encodings of unknown tensors. `others` are those that conversion has removed."""
     known = (
         others | {name_of(value) for value in model.graph.inputs} | set(model.graph.initializers)
     )
@@ -116,9 +121,9 @@ def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]
         )
 
 
-def _require_ranges(planner: Planner, widths: Widths) -> None:
-    signals = [s for s in planner.network.signals if planner.stored_bits(s, widths)]
-    if missing := [signal.name for signal in signals if not planner.has_range(signal)]:
+def _require_ranges(chooser: Chooser, widths: Widths) -> None:
+    groups = [s for s in chooser.network.groups if chooser.find_bits(s, widths)]
+    if missing := [group.name for group in groups if not chooser.has_range(group)]:
         raise ArgumentError(
             f"The encodings leave {len(missing)} tensor(s) without a range: {listed(missing)}. "
             "Add them to the file, or give a calibration_config with a dataset to measure them."

@@ -44,18 +44,18 @@ class Observed:
             counts = np.bincount(bins, minlength=BINS)
             self.counts = counts if self.counts is None else self.counts + counts
 
-    def range(self, recipe: Recipe, bits: int) -> tuple[float, float]:
+    def choose_range(self, recipe: Recipe, bits: int) -> tuple[float, float]:
         if self.counts is None or not self.counts.any():
             return self.low, self.high
         edges = np.linspace(self.low, self.high, BINS + 1)
         if recipe.method == "percentile":
-            return _by_percentile(self.counts, edges, recipe.percentile)
+            return _cut_percentile(self.counts, edges, recipe.percentile)
         if recipe.method == "entropy":
-            return _by_entropy(self.counts, edges, bits)
-        return _by_squared_error(self.counts, edges, bits)
+            return _minimize_divergence(self.counts, edges, bits)
+        return _minimize_error(self.counts, edges, bits)
 
 
-def _by_percentile(counts: Array, edges: Array, percentile: float) -> tuple[float, float]:
+def _cut_percentile(counts: Array, edges: Array, percentile: float) -> tuple[float, float]:
     cumulative = np.cumsum(counts)
     tail = cumulative[-1] * (100 - percentile) / 200
     first = np.searchsorted(cumulative, tail, side="right")
@@ -63,7 +63,7 @@ def _by_percentile(counts: Array, edges: Array, percentile: float) -> tuple[floa
     return float(edges[first]), float(edges[last + 1])
 
 
-def _by_squared_error(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
+def _minimize_error(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
     """The range for which clipping and rounding together add the least noise."""
     centres = (edges[:-1] + edges[1:]) / 2
     lows, highs = edges[0] * _FRACTIONS[:, None], edges[-1] * _FRACTIONS[:, None]
@@ -74,7 +74,7 @@ def _by_squared_error(counts: Array, edges: Array, bits: int) -> tuple[float, fl
     return float(lows[low, 0]), float(highs[high, 0])
 
 
-def _by_entropy(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
+def _minimize_divergence(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
     """The range whose levels lose the least information: the smallest KL divergence."""
     best, least = (0, BINS), np.inf
     for limit in max(-edges[0], edges[-1]) * _FRACTIONS:
@@ -97,7 +97,7 @@ def _by_entropy(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
     return float(edges[best[0]]), float(edges[best[1]])
 
 
-def asymmetric(low: float, high: float, bits: int) -> Encoding:
+def encode_range(low: float, high: float, bits: int) -> Encoding:
     """The encoding whose levels span a range, stretched to hold zero."""
     low, high = min(low, 0), max(high, 0)
     scale = (high - low) / (2**bits - 1)
@@ -106,13 +106,13 @@ def asymmetric(low: float, high: float, bits: int) -> Encoding:
     return Encoding.of(bits, scale, round(low / scale))
 
 
-def on_whole_numbers(low: float, high: float, bits: int) -> Encoding:
+def encode_whole(low: float, high: float, bits: int) -> Encoding:
     """The finest encoding of a range in which every whole number is exact."""
     scale = 2.0 ** np.ceil(np.log2(max(high - low, 1) / (2**bits - 1)))
     return Encoding.of(bits, scale, round(low / scale))
 
 
-def symmetric(weight: Array, bits: int, axis: int | None) -> Encoding:
+def encode_weight(weight: Array, bits: int, axis: int | None) -> Encoding:
     """The encoding of a weight, with a scale for each index of `axis` if one is given."""
     others = tuple(other for other in range(weight.ndim) if other != axis)
     top = 2 ** (bits - 1) - 1

@@ -9,6 +9,8 @@ Method: TypeAlias = Literal["min-max", "percentile", "entropy", "mse"]
 
 
 class Sample(NamedTuple):
+    """One set of the model's inputs."""
+
     label: str
     """How a message names it: `sample 3`, or `sample 3 (photos/cat.npy)`."""
     inputs: dict[str, Array]
@@ -16,6 +18,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
+    """The widths and the methods that a quantization uses."""
+
     activation_bits: int = 8
     weight_bits: int = 8
     bias_bits: int = 32

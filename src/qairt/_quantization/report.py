@@ -6,12 +6,12 @@ from typing import Any
 
 from qairt._core import operator_traits as traits
 from qairt._graph.graphs import name_of
-from qairt._quantization.graph_plan import GraphPlan
-from qairt._quantization.layers import Layer, Network, source_name
+from qairt._quantization.graph_plan import EncodingPlan
+from qairt._quantization.layers import Layer, Network, get_source_name
 from qairt._quantization.plan import Choice, Widths
 
 
-def _entry(kind: str, choice: Choice) -> dict[str, Any]:
+def _describe(kind: str, choice: Choice) -> dict[str, Any]:
     encoding = choice.encoding
     entry = {"kind": kind, "origin": choice.origin, "bits": encoding.bits}
     if choice.axis is not None:
@@ -19,7 +19,7 @@ def _entry(kind: str, choice: Choice) -> dict[str, Any]:
     return entry | {"scale": float(encoding.scale[0]), "offset": int(encoding.offset[0])}
 
 
-def tensor_entries(network: Network, plan: GraphPlan) -> dict[str, dict[str, Any]]:
+def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str, Any]]:
     """The encoding of each tensor and where it came from, in the order of the graph."""
     entries = {}
     roles = {(layer.name, c.position): c.role for layer in network.layers for c in layer.constants}
@@ -29,17 +29,17 @@ def tensor_entries(network: Network, plan: GraphPlan) -> dict[str, dict[str, Any
                 continue
             use, name = (name_of(node), index), name_of(value)
             if name in plan.activations:
-                entries[name] = _entry("activation", plan.activations[name])
+                entries[name] = _describe("activation", plan.activations[name])
             elif use in plan.constants:
                 kind = roles.get(use, "operand").replace("operand", "constant")
-                entries[source_name(value)] = _entry(kind, plan.constants[use])
+                entries[get_source_name(value)] = _describe(kind, plan.constants[use])
             elif use in plan.biases:
-                entries[source_name(value)] = {"kind": "bias", "origin": "derived", "bits": 32}
+                entries[get_source_name(value)] = {"kind": "bias", "origin": "derived", "bits": 32}
     return entries
 
 
-def usual_precision(widths: Widths) -> str | None:
-    """That of most layers with weights, which an encodings file may have decided."""
+def find_usual_precision(widths: Widths) -> str | None:
+    """The precision of most layers with weights, which an encodings file may have decided."""
     found = Counter(
         p for layer, p in widths.items() if layer.weight and layer.weight.axis is not None
     )
@@ -48,7 +48,7 @@ def usual_precision(widths: Widths) -> str | None:
     )
 
 
-def widened_entries(
+def describe_widened(
     base: Widths, widths: Widths, reasons: Mapping[Layer, str]
 ) -> dict[str, dict[str, str]]:
     return {
@@ -63,7 +63,7 @@ def widened_entries(
     }
 
 
-def float_nodes(network: Network, widths: Widths) -> list[str]:
+def list_float_nodes(network: Network, widths: Widths) -> list[str]:
     """What stays in floating point: layers that the encodings file asks for, branches and loops."""
     return [layer.name for layer in network.layers if layer not in widths] + [
         name_of(node) for node in network.model.graph if node.op_type in traits.CONTROL_FLOW

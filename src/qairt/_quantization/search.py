@@ -21,8 +21,8 @@ from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.graphs import name_of
 from qairt._quantization.graph_plan import plan_graph
 from qairt._quantization.layers import Layer
-from qairt._quantization.plan import FILE, Planner, Precision, Widths
-from qairt._quantization.probe import Probe, Rounding, relative_noise
+from qairt._quantization.plan import FILE, Chooser, Precision, Widths
+from qairt._quantization.probe import Probe, Rounding, measure_noise
 from qairt._quantization.qdq import write_plan
 
 _PROBE_SAMPLES = 4
@@ -31,6 +31,8 @@ _WIDEST = Precision(weights=16, activations=16)
 
 
 class _Widening(NamedTuple):
+    """The precisions that layers need, for one rounding to go away."""
+
     removes: Rounding
     needs: dict[Layer, Precision]
 
@@ -39,7 +41,9 @@ class _Widening(NamedTuple):
         return any(precision.weights == 16 for precision in self.needs.values())
 
 
-class Outcome(NamedTuple):
+class SearchResult(NamedTuple):
+    """The widths that were chosen, and the SQNR of the worst output before and with them."""
+
     widths: Widths
     before_db: float
     reached_db: float
@@ -47,13 +51,13 @@ class Outcome(NamedTuple):
 
 
 def search(
-    planner: Planner,
+    chooser: Chooser,
     base: Widths,
     samples: Sequence[Mapping[str, Array]],
     target_db: float,
     executor: Any,
-) -> Outcome:
-    model = planner.network.model
+) -> SearchResult:
+    model = chooser.network.model
     outputs = {
         index: name_of(value)
         for index, value in enumerate(model.graph.outputs)
@@ -71,43 +75,46 @@ def search(
     expected = list(run(model))
 
     @functools.cache
-    def measured(precisions: tuple[Precision, ...]) -> tuple[float, str]:
-        plan = plan_graph(planner, dict(zip(base, precisions, strict=True)))
-        noise = relative_noise(expected, run(write_plan(model, plan)))
+    def measure_once(precisions: tuple[Precision, ...]) -> tuple[float, str]:
+        plan = plan_graph(chooser, dict(zip(base, precisions, strict=True)))
+        noise = measure_noise(expected, run(write_plan(model, plan)))
         return float(-10 * np.log10(noise.max() + 1e-30)), [*outputs.values()][noise.argmax()]
 
+    def measure(widths: Widths) -> tuple[float, str]:
+        return measure_once(tuple(widths.values()))
+
     def meets(widths: Widths) -> bool:
-        return measured(tuple(widths.values()))[0] >= target_db
+        return measure(widths)[0] >= target_db
 
     chosen = base
     if not meets(base):
-        widenings = list(_widenings(planner, base))
+        widenings = list(_list_widenings(chooser, base))
         # Only v73 and later have 16-bit weights, so they are the last resort.
         portable = [widening for widening in widenings if not widening.has_16_bit_weights]
-        widenings = portable if meets(_applied(base, portable)) else widenings
-        chosen = _applied(base, widenings)
+        widenings = portable if meets(_widen(base, portable)) else widenings
+        chosen = _widen(base, widenings)
         if meets(chosen):
             few = samples[:: math.ceil(len(samples) / _PROBE_SAMPLES)]
             with contextlib.closing(Probe(model, few, list(outputs))) as probe:
-                noises = probe.noises([widening.removes for widening in widenings], executor)
-            steps = list(_by_gain(base, widenings, noises))
+                noises = probe.measure([widening.removes for widening in widenings], executor)
+            steps = list(_order_by_gain(base, widenings, noises))
             chosen = steps[bisect.bisect_left(steps, True, hi=len(steps) - 1, key=meets)]
         else:
-            chosen = max(base, chosen, key=lambda widths: measured(tuple(widths.values())))
-    return Outcome(chosen, measured(tuple(base.values()))[0], *measured(tuple(chosen.values())))
+            chosen = max(base, chosen, key=measure)
+    return SearchResult(chosen, measure(base)[0], *measure(chosen))
 
 
-def _widenings(planner: Planner, base: Widths) -> Iterator[_Widening]:
-    free = {layer for layer in base if not planner.is_pinned(layer)}
-    for signal in planner.network.signals:
+def _list_widenings(chooser: Chooser, base: Widths) -> Iterator[_Widening]:
+    free = {layer for layer in base if not chooser.is_pinned(layer)}
+    for group in chooser.network.groups:
         needs = {
-            layer: _WIDEST if layer.computed_weight in signal.tensors else _WIDE
-            for layer in (signal.producer, *signal.readers)
+            layer: _WIDEST if layer.computed_weight in group.tensors else _WIDE
+            for layer in (group.producer, *group.readers)
             if layer is not None and layer in base
         }
         needs = {layer: p for layer, p in needs.items() if base[layer].at_least(p) != base[layer]}
-        if needs and free.issuperset(needs) and planner.given_for(signal) is None:
-            yield _Widening(Rounding(signal.name, planner.of_signal(signal, 8)), needs)
+        if needs and free.issuperset(needs) and chooser.get_given(group) is None:
+            yield _Widening(Rounding(group.name, chooser.encode_group(group, 8)), needs)
     for layer, precision in base.items():
         for constant in layer.constants:
             options = []
@@ -119,12 +126,12 @@ def _widenings(planner: Planner, base: Widths) -> Iterator[_Widening]:
                 changed = precision.at_least(wider)
                 may_change = layer in free or changed.activations == precision.activations
                 if changed != precision and may_change:
-                    choice = planner.of_constant(layer, constant, Precision(bits, bits))
+                    choice = chooser.encode_constant(layer, constant, Precision(bits, bits))
                     if choice.origin != FILE:
                         yield _Widening(Rounding(name_of(constant.value), choice), {layer: wider})
 
 
-def _applied(widths: Widths, widenings: Sequence[_Widening]) -> dict[Layer, Precision]:
+def _widen(widths: Widths, widenings: Sequence[_Widening]) -> dict[Layer, Precision]:
     result = dict(widths)
     for widening in widenings:
         for layer, precision in widening.needs.items():
@@ -132,7 +139,9 @@ def _applied(widths: Widths, widenings: Sequence[_Widening]) -> dict[Layer, Prec
     return result
 
 
-def _by_gain(widths: Widths, widenings: list[_Widening], noises: list[float]) -> Iterator[Widths]:
+def _order_by_gain(
+    widths: Widths, widenings: list[_Widening], noises: list[float]
+) -> Iterator[Widths]:
     """Ever wider graphs, each step removing the most noise for each layer that it changes."""
     waiting = dict(enumerate(widenings))
     while True:
@@ -144,5 +153,5 @@ def _by_gain(widths: Widths, widenings: list[_Widening], noises: list[float]) ->
         if not waiting:
             return
         best = max(waiting, key=lambda index: noises[index] / costs[index])
-        widths = _applied(widths, [waiting[best]])
+        widths = _widen(widths, [waiting[best]])
         yield widths

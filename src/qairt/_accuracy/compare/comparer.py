@@ -15,20 +15,22 @@ from qairt._accuracy.compare.report import (
 )
 from qairt._accuracy.compare.tally import Tally, is_lost
 from qairt._accuracy.defects import PROBABILITIES
-from qairt._accuracy.replay import operator_behind, origin_of, remove_rounding, replay
+from qairt._accuracy.replay import find_origin, find_scaling_op, remove_rounding, replay
 from qairt._accuracy.tolerances import BEHIND_CPU_DB, FAR_WORSE_DB, FP16, INTEGERS
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import Node, SourceMap
 from qairt._core.tensors import Array
-from qairt._graph.graphs import name_of, operands, operator_of
+from qairt._graph.graphs import get_inputs, get_op, name_of
 from qairt._graph.passes import PassContext
 
 Values: TypeAlias = Mapping[str, Array]
 
-_MOST_OPERATORS_NAMED = 3
+_MAX_OPERATORS_NAMED = 3
 
 
 class _Limits(NamedTuple):
+    """The SQNR under which a tensor, or one of its slices, counts as wrong."""
+
     integer_db: float
     float_db: float
     slice_margin_db: float
@@ -47,11 +49,13 @@ class Observation(NamedTuple):
 
 
 class Comparer:
+    """Tallies how far each stage is from the float model, for outputs and for layers."""
+
     def __init__(
         self, graph: ir.Model, source_map: SourceMap, state: Mapping[str, str], integers: bool
     ) -> None:
-        """`graph` is the float model, and `integers` tells whether HTP runs a quantized one."""
-        self._graph, self._nodes = graph, list(_under_source_names(source_map))
+        """Compare with the float model `graph`. With `integers`, HTP runs a quantized one."""
+        self._graph, self._nodes = graph, list(_restore_node_names(source_map))
         self._state, self._integers = state, integers
         self._values = ir.convenience.create_value_mapping(graph.graph)
         self._output_names = [name_of(value) for value in graph.graph.outputs]
@@ -63,7 +67,7 @@ class Comparer:
         self.samples = 0
 
     def add(self, inputs: Values, expected: Values, stages: Mapping[str, Observation]) -> None:
-        """`expected` has the float model's layers and outputs."""
+        """Tally one sample. `expected` has the float model's layers and outputs."""
         if not self.samples:
             self.stages = tuple(stages)
             known = [expected, self._values, *(seen.layers for seen in stages.values())]
@@ -91,34 +95,34 @@ class Comparer:
     def outputs(self) -> Iterator[OutputComparison]:
         for name in self._output_names:
             if ("output", HTP, name) in self._tallies:
-                found = self._differences("output", name)
+                found = self._list_differences("output", name)
                 drift = {stage: self._drift[stage, name] for stage in found if self._state}
                 error = max(difference.largest_error for difference in found.values())
                 # A probability near zero is judged on its scale of 0 to 1, not by its own size.
-                is_close = error < self._probability_error(self._values[name])
-                wrong_in = None if is_close else self._wrong_in(found, _FOR_OUTPUTS)
+                is_close = error < self._allow_error(self._values[name])
+                wrong_in = None if is_close else self._blame_stage(found, _FOR_OUTPUTS)
                 yield OutputComparison(name, found, drift, wrong_in)
 
-    def _probability_error(self, value: ir.Value) -> float:
-        operator = operator_behind(value)
+    def _allow_error(self, value: ir.Value) -> float:
+        operator = find_scaling_op(value)
         tolerance = INTEGERS if self._integers and operator == "Sigmoid" else FP16
         return tolerance.sigmoid_error if operator in PROBABILITIES else 0.0
 
     def layers(self) -> Iterator[LayerComparison]:
-        for tensor, nodes in _grouped(self._nodes, self._tensors):
-            main = _main_node(nodes)
+        for tensor, nodes in _group(self._nodes, self._tensors):
+            main = _find_main_node(nodes)
             operators = [node.op_type for node in nodes]
-            if len(nodes) > _MOST_OPERATORS_NAMED:
+            if len(nodes) > _MAX_OPERATORS_NAMED:
                 operators = [main.op_type, f"{len(nodes) - 1} more"]
-            own = self._differences("own", tensor)
+            own = self._list_differences("own", tensor)
             yield LayerComparison(
                 name=main.name,
                 op_type=" + ".join(operators).replace("Normalization", "Norm"),
                 nodes=tuple(node.name for node in nodes),
                 tensor=tensor,
-                total=self._differences("total", tensor),
+                total=self._list_differences("total", tensor),
                 own=own,
-                wrong_in=self._wrong_in(own, _FOR_LAYERS),
+                wrong_in=self._blame_stage(own, _FOR_LAYERS),
             )
 
     def changed_by_exposing(self) -> list[str]:
@@ -131,11 +135,11 @@ class Comparer:
             and ratios[0] < min(FP16.quiet_db, ratios[1] - BEHIND_CPU_DB)
         ]
 
-    def _differences(self, kind: str, tensor: str) -> dict[str, Difference]:
-        joined = operator_of(origin_of(self._values[tensor])) == "Concat"
+    def _list_differences(self, kind: str, tensor: str) -> dict[str, Difference]:
+        joined = get_op(find_origin(self._values[tensor])) == "Concat"
         return {s: self._tallies[kind, s, tensor].difference(joined) for s in self.stages}
 
-    def _wrong_in(self, found: Mapping[str, Difference], limits: _Limits) -> str | None:
+    def _blame_stage(self, found: Mapping[str, Difference], limits: _Limits) -> str | None:
         least_db = limits.integer_db if self._integers else limits.float_db
         if QUANTIZED in found:
             if is_lost(found[QUANTIZED], least_db, limits.slice_margin_db):
@@ -144,14 +148,14 @@ class Comparer:
         return HTP if is_lost(found[HTP], least_db, limits.slice_margin_db) else None
 
 
-def _main_node(nodes: list[Node]) -> Node:
-    """The one after which a layer is named."""
+def _find_main_node(nodes: list[Node]) -> Node:
+    """The node after which a layer is named."""
     with_weights = [node for node in nodes if node.op_type in traits.PRODUCTS]
     computing = [node for node in nodes if node.op_type not in traits.CLIPPING]
     return (with_weights or computing or nodes)[-1]
 
 
-def _under_source_names(source_map: SourceMap) -> Iterator[Node]:
+def _restore_node_names(source_map: SourceMap) -> Iterator[Node]:
     """The converted graph's nodes: the source also has those of branches that are never taken."""
     own = {node.name for node in source_map.source}
     for node in source_map.graph:
@@ -159,7 +163,7 @@ def _under_source_names(source_map: SourceMap) -> Iterator[Node]:
         yield node._replace(name=names[-1] if names else node.name)
 
 
-def _grouped(nodes: Iterable[Node], tensors: Collection[str]) -> Iterator[tuple[str, list[Node]]]:
+def _group(nodes: Iterable[Node], tensors: Collection[str]) -> Iterator[tuple[str, list[Node]]]:
     """Each tensor with the nodes, in order, that lie between it and the tensors before it."""
     producers = {name: (index, node) for index, node in enumerate(nodes) for name in node.outputs}
     seen = set(tensors)
@@ -182,12 +186,9 @@ def without_rounding(model: ir.Model, context: PassContext) -> None:
     """
     for node in model.graph:
         after = node.outputs[0]
-        if (
-            node.op_type != "DequantizeLinear"
-            or operator_of(operands(after)[0]) != "QuantizeLinear"
-        ):
+        if node.op_type != "DequantizeLinear" or get_op(get_inputs(after)[0]) != "QuantizeLinear":
             continue
-        before = operands(operands(after)[0])[0]
+        before = get_inputs(get_inputs(after)[0])[0]
         if before.producer() and len(before.uses()) == 1 and not before.is_graph_output():
             name, before.name = before.name, f"{before.name}/unclipped"
             after.name = after.name if after.is_graph_output() else name

@@ -9,12 +9,12 @@ import onnx_ir as ir
 from qairt._core.casting import cast_keeping_values
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.tensors import Array, Dimension, format_shape
-from qairt._graph.graphs import name_of, outline_of, spec_of
+from qairt._graph.graphs import make_outline, name_of, spec_of
 
 Shape = tuple[Dimension, ...]
 
 
-def value_named(values: list[ir.Value], name: str, role: str, given_in: str) -> ir.Value:
+def require_named(values: list[ir.Value], name: str, role: str, given_in: str) -> ir.Value:
     by_name = {name_of(value): value for value in values}
     if name not in by_name:
         raise ArgumentError(
@@ -86,12 +86,12 @@ def fix_shapes(
 
 
 def require_consistent(model: ir.Model) -> None:
-    """After inputs were resized: refuse a model whose nodes cannot take the new sizes."""
+    """Refuse a model whose nodes cannot take the new sizes of its inputs."""
     if any(True for _ in model.graph.subgraphs()):
         # A branch that is never taken need not fit.
         return
     try:
-        onnx.shape_inference.infer_shapes(outline_of(model), strict_mode=True)
+        onnx.shape_inference.infer_shapes(make_outline(model), strict_mode=True)
     except onnx.shape_inference.InferenceError as error:
         first = (
             str(error).removeprefix("[ShapeInferenceError] Inference error(s): ").splitlines()[0]
@@ -106,7 +106,7 @@ def require_consistent(model: ir.Model) -> None:
 def freeze_inputs(model: ir.Model, constants: Mapping[str, Array]) -> None:
     graph = model.graph
     for name, given in constants.items():
-        value = value_named(list(graph.inputs), name, "input", "constant_inputs")
+        value = require_named(list(graph.inputs), name, "input", "constant_inputs")
         spec = spec_of(value)
         array = cast_keeping_values(np.asarray(given), spec.dtype, f"constant_inputs[{name!r}]")
         if spec.is_fixed and array.size == 1 == np.prod(spec.fixed_shape):

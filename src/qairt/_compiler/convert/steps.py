@@ -15,14 +15,14 @@ from qairt._graph.simplify import simplify
 def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None:
     graph = model.graph
     inputs = [
-        (shapes.value_named(list(graph.inputs), r.name, "input", "input_tensor_config"), r)
+        (shapes.require_named(list(graph.inputs), r.name, "input", "input_tensor_config"), r)
         for r in options.inputs
     ]
     for request in options.outputs:
-        shapes.value_named(list(graph.outputs), request.name, "output", "output_tensor_config")
+        shapes.require_named(list(graph.outputs), request.name, "output", "output_tensor_config")
     for name in options.preserved or ():
         tensors = [*graph.inputs, *graph.outputs]
-        shapes.value_named(tensors, name, "input or output", "preserve_io_datatype")
+        shapes.require_named(tensors, name, "input or output", "preserve_io_datatype")
 
     wanted: dict[str, shapes.Shape] = {}
     for value, request in inputs:
@@ -37,7 +37,7 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
                     f"Input {request.name!r} is given the layout {request.layout} and the shape "
                     f"{format_shape(request.shape)}. Give both with the same number of axes."
                 )
-            order = tensor_forms.axis_order(value, request.layout) or range(len(request.shape))
+            order = tensor_forms.find_axis_order(value, request.layout) or range(len(request.shape))
             wanted[request.name] = tuple(request.shape[axis] for axis in order)
 
     before = [value.shape for value in graph.inputs]
@@ -75,7 +75,7 @@ def _take_notes(model: ir.Model, options: ConvertOptions) -> None:
     tensors = [*model.graph.inputs, *model.graph.outputs]
     if options.label_layouts:
         for value in tensors:
-            if layout := tensor_forms.own_layout(value, len(value.shape or ())):
+            if layout := tensor_forms.infer_layout(value, len(value.shape or ())):
                 notes.layouts.setdefault(name_of(value), layout)
     requests = (*options.inputs, *options.outputs)
     notes.layouts.update({request.name: request.layout for request in requests if request.layout})

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.request import TensorRequest
 from qairt._core.errors import ArgumentError
 from qairt._graph.builder import build_on
-from qairt._graph.graphs import operands, operator_of, replace_output, spec_of
+from qairt._graph.graphs import get_inputs, get_op, replace_output, spec_of
 
 _CHANNELS_FIRST = {3: "NCF", 4: "NCHW", 5: "NCDHW"}
 _NEED_CHANNELS_FIRST = frozenset(
@@ -23,7 +23,7 @@ _KEEP_AXES = frozenset(
 )
 
 
-def own_layout(value: ir.Value, rank: int) -> str | None:
+def infer_layout(value: ir.Value, rank: int) -> str | None:
     """The layout that the nearest convolution or pooling implies for a graph's input or output."""
     if rank not in _CHANNELS_FIRST:
         return None
@@ -31,34 +31,34 @@ def own_layout(value: ir.Value, rank: int) -> str | None:
     queue, seen = deque([(value, tuple(range(rank)))]), {value}
     while queue:
         reached, axes = queue.popleft()
-        for node, neighbours in _next_to(reached, forwards=value.is_graph_input()):
-            if operator_of(node) in _NEED_CHANNELS_FIRST:
+        for node, neighbours in _list_neighbours(reached, forwards=value.is_graph_input()):
+            if get_op(node) in _NEED_CHANNELS_FIRST:
                 return "".join(_CHANNELS_FIRST[rank][axes.index(axis)] for axis in range(rank))
             moved = axes
-            if operator_of(node) == "Transpose":
+            if get_op(node) == "Transpose":
                 order = list(node.attributes.get_ints("perm") or reversed(range(rank)))
                 if len(order) != rank:
                     continue
                 if not value.is_graph_input():
                     order = [order.index(axis) for axis in range(rank)]
                 moved = tuple(axes[axis] for axis in order)
-            elif operator_of(node) not in _KEEP_AXES:
+            elif get_op(node) not in _KEEP_AXES:
                 continue
             queue.extend((other, moved) for other in neighbours if other not in seen)
             seen.update(neighbours)
     return None
 
 
-def _next_to(value: ir.Value, forwards: bool) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
+def _list_neighbours(value: ir.Value, forwards: bool) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
     if forwards:
         for node, index in value.uses():
-            if index == 0 or operator_of(node) in _KEEP_AXES:
+            if index == 0 or get_op(node) in _KEEP_AXES:
                 yield node, list(node.outputs)
     elif producer := value.producer():
-        yield producer, operands(producer)
+        yield producer, get_inputs(producer)
 
 
-def axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
+def find_axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
     """How to transpose the user's layout into the model's; None if they are not known to differ."""
     if layout is None:
         return None
@@ -67,7 +67,7 @@ def axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
             f"Layout {layout} has {len(layout)} axes, but the model's tensor is "
             f"{spec_of(value)}. Give a layout of its rank, or none."
         )
-    own = own_layout(value, len(layout))
+    own = infer_layout(value, len(layout))
     if own is None or own == layout or sorted(own) != sorted(layout):
         return None
     return [layout.index(axis) for axis in own]
@@ -75,7 +75,7 @@ def axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
 
 def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> None:
     """Give an input the form that was asked for, and the nodes that read it their own."""
-    order, own = axis_order(value, request.layout), spec_of(value).dtype
+    order, own = find_axis_order(value, request.layout), spec_of(value).dtype
     if request.dtype is not None:
         value.type = ir.TensorType(ir.DataType.from_numpy(request.dtype))
     if order and value.shape is not None:
@@ -87,7 +87,7 @@ def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> Non
 
 def adapt_output(model: ir.Model, value: ir.Value, request: TensorRequest) -> None:
     """Give an output the form that was asked for."""
-    order, outer = axis_order(value, request.layout) or [], build_on(model, value)
+    order, outer = find_axis_order(value, request.layout) or [], build_on(model, value)
     if request.dtype is not None and request.dtype != spec_of(value).dtype:
         outer = outer.cast(request.dtype)
     outer = outer.permute(np.argsort(order).tolist())

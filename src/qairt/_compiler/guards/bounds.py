@@ -9,8 +9,8 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
-from qairt._graph.expressions import scalar_of
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operands, operator_of
+from qairt._graph.expressions import get_scalar
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of
 from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
@@ -44,12 +44,12 @@ _SCALING: dict[str, Interval] = {
 
 
 def list_bounds(node: ir.Node) -> Iterator[Bound]:
-    """Those of its constants, of any steps on the way, and of its outputs, in that order."""
+    """The bounds of a node's constants, of any steps on the way, and of its outputs, in order."""
     for value in filter(None, node.inputs):
-        if (contents := constant_of(value)) is not None:
+        if (contents := get_constant(value)) is not None:
             yield Bound(name_of(value), "within", (), _find_extremes(contents))
-    if operator_of(node) in traits.COPYING:
-        yield from (Bound(name_of(v), "hull", [name_of(operands(v)[0])]) for v in node.outputs)
+    if get_op(node) in traits.COPYING:
+        yield from (Bound(name_of(v), "hull", [name_of(get_inputs(v)[0])]) for v in node.outputs)
         return
     first, *others = node.outputs
     chain = _describe(node)
@@ -65,8 +65,8 @@ _Step = tuple[str, list[ir.Value], tuple[float, ...]]
 
 
 def _describe(node: ir.Node) -> list[_Step]:
-    """Rules, each of which takes the result of the last before its own operands."""
-    op, given = operator_of(node), operands(node)
+    """A node as a chain of rules. Each takes the last one's result as its first operand."""
+    op, given = get_op(node), get_inputs(node)
     data = given[:1]
     if op in _WITHIN:
         return [("within", [], _WITHIN[op])]
@@ -78,7 +78,7 @@ def _describe(node: ir.Node) -> list[_Step]:
         return [("scale", data, _SCALING[op])]
     if op in traits.NORMS:
         # No element of a normalized group exceeds the root of its size.
-        shape = fixed_shape_of(given[0]) or ()
+        shape = get_shape(given[0]) or ()
         axis = 2 if op == "InstanceNormalization" else node.attributes.get_int("axis", -1)
         root = math.sqrt(math.prod(shape[axis:])) if shape else math.inf
         return [("within", [], (-root, root)), ("multiply", given[1:2], ()), ("add", given[2:], ())]
@@ -115,19 +115,19 @@ def _describe(node: ir.Node) -> list[_Step]:
             return [("invert", given[1:], ()), ("multiply", data, ())]
         case "Sqrt":
             return [("raise", data, (0.5,))]
-        case "Pow" if (exponent := scalar_of(given[1])) is not None:
+        case "Pow" if (exponent := get_scalar(given[1])) is not None:
             return [("raise", data, (exponent,))]
         case "ReduceSum":
-            before, after = fixed_shape_of(given[0]), fixed_shape_of(node.outputs[0]) or ()
+            before, after = get_shape(given[0]), get_shape(node.outputs[0]) or ()
             size = math.inf if before is None else math.prod(before)
             return [("scale", data, (1, size / max(math.prod(after), 1)))]
     return []
 
 
 def _describe_product(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
-    op, (left, right, *bias) = operator_of(node), given
+    op, (left, right, *bias) = get_op(node), given
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-    weights, shape = constant_of(right), fixed_shape_of(left)
+    weights, shape = get_constant(right), get_shape(left)
     if beta != 1 or not shape:
         return []
     steps: list[_Step]
@@ -154,27 +154,21 @@ def _weigh(data: ir.Value, by_output: Array) -> _Step:
 
 def _is_along_rows(value: ir.Value, operator: str) -> bool:
     node = value.producer()
-    if (
-        node is None
-        or operator_of(value) != operator
-        or value is not node.outputs[0]
-        or not value.shape
-    ):
+    if node is None or get_op(value) != operator or value is not node.outputs[0] or not value.shape:
         return False
     return node.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1)
 
 
 def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
-    """A normalized row has a known length, which bounds a product far better than its peak does."""
+    """The peak of a product with a normalized row, whose length bounds it far better."""
     length = by_output.shape[-1]
     while (
-        operator_of(data) in traits.RESHAPES
-        and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length
+        get_op(data) in traits.RESHAPES and (get_shape(get_inputs(data)[0]) or (0,))[-1] == length
     ):
-        data = operands(data)[0]
+        data = get_inputs(data)[0]
     if not _is_along_rows(data, "LayerNormalization"):
         return None
-    gain, shift, *_ = *map(constant_of, operands(data)[1:]), np.zeros(length)
+    gain, shift, *_ = *map(get_constant, get_inputs(data)[1:]), np.zeros(length)
     if gain is None or shift is None or (gain.shape, shift.shape) != ((length,), (length,)):
         return None
     reach = math.sqrt(length) * np.linalg.norm(by_output * gain.astype(np.float32), axis=-1)
@@ -183,9 +177,9 @@ def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
 
 def _arrange_by_output(node: ir.Node, weights: Array) -> Array:
     """The weights, with those that meet in one element of the output along the last axis."""
-    if operator_of(node) == "ConvTranspose":
+    if get_op(node) == "ConvTranspose":
         weights = weights.swapaxes(0, 1)
-    if operator_of(node).startswith("Conv"):
+    if get_op(node).startswith("Conv"):
         return weights.reshape(len(weights), -1)
     return weights if node.attributes.get_int("transB", 0) else weights.swapaxes(-1, -2)
 

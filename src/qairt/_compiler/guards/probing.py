@@ -18,22 +18,14 @@ from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor, build_on
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import (
-    find_nodes,
-    fixed_shape_of,
-    is_random,
-    name_of,
-    operands,
-    operator_of,
-    tidy,
-)
+from qairt._graph.graphs import find_nodes, get_inputs, get_op, get_shape, is_random, name_of, tidy
 from qairt._graph.site import Site
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
 _LOWEST, _HIGHEST, _RESOLUTION = -14.0, 18.0, 1 / 32
 _UNCHANGED_DB = 40.0
 # Probing each side of each input takes time. More inputs than this grow together only.
-_MOST_PROBED_ALONE = 4
+_MAX_PROBED_ALONE = 4
 
 
 def find_safe_ranges(
@@ -62,9 +54,9 @@ def find_safe_ranges(
 
 
 def _can_probe(node: ir.Node) -> bool:
-    """Huge inputs must not decide a size or how long a loop runs."""
-    is_fixed = all(fixed_shape_of(value) is not None for value in node.outputs if value.uses())
-    return is_fixed and operator_of(node) not in traits.CONTROL_FLOW and not is_random(node)
+    """Whether huge inputs are safe to try: they must decide no size, nor how long a loop runs."""
+    is_fixed = all(get_shape(value) is not None for value in node.outputs if value.uses())
+    return is_fixed and get_op(node) not in traits.CONTROL_FLOW and not is_random(node)
 
 
 def _saturate(model: ir.Model) -> ir.Model:
@@ -73,7 +65,7 @@ def _saturate(model: ir.Model) -> ir.Model:
     for node in find_nodes(model, *traits.DIVIDING):
         if is_float(node.outputs[0]):
             op = Site(model, node)
-            divisor = Tensor(op, operands(node)[-1])
+            divisor = Tensor(op, get_inputs(node)[-1])
             op.replace([op.where(abs(divisor) > LARGEST_DIVISOR, 0, op.again(*op.inputs))])
     for value in [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]:
         if is_float(value):
@@ -86,14 +78,14 @@ def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[
     """What the inputs hold while another is probed. 1 is a valid index and an open mask."""
     base = {}
     for value in model.graph.inputs:
-        name, shape = name_of(value), fixed_shape_of(value) or ()
+        name, shape = name_of(value), get_shape(value) or ()
         plain = _make_pattern(shape) if is_float(value) else np.ones(shape)
         base[name] = fit_input(samples[0][name] if samples else plain, value)
     return base
 
 
 def _make_pattern(shape: tuple[int, ...]) -> Array:
-    """Numbers above 0, up to 1."""
+    """A fixed pattern of numbers above 0, up to 1."""
     pattern = 1 - np.random.default_rng(0).random(shape)
     return np.asarray(pattern / np.max(pattern, initial=1e-9))
 
@@ -111,6 +103,8 @@ def _bisect(is_safe: Callable[[float], bool], low: float, high: float) -> float 
 
 
 class _Prober:
+    """Searches for the sizes of inputs at which an exact and a saturating session part."""
+
     def __init__(self, exact: CpuSession, saturating: CpuSession, base: dict[str, Array]) -> None:
         self._exact, self._saturating, self._base = exact, saturating, base
 
@@ -128,7 +122,7 @@ class _Prober:
 
     def probe_all(self, names: Sequence[str]) -> dict[str, Interval]:
         sizes = dict.fromkeys(names, (_HIGHEST, _HIGHEST))
-        if len(names) <= _MOST_PROBED_ALONE:
+        if len(names) <= _MAX_PROBED_ALONE:
             sizes = {name: (self._probe(name, -1), self._probe(name, 1)) for name in names}
         return {
             name: (-math.inf if low > -math.inf and self._is_mask(name) else low, high)
@@ -160,7 +154,7 @@ class _Prober:
         return _HIGHEST if found is None else found
 
     def _shrink_together(self, sizes: Mapping[str, tuple[float, float]]) -> dict[str, Interval]:
-        """Inputs that are safe alone may not be together, as in a product or a difference."""
+        """Narrow ranges that are safe alone until they are together, as in a product."""
         highest = max(map(max, sizes.values()))
         caps = dict.fromkeys(sizes, min(highest, 0))
 
@@ -179,7 +173,7 @@ class _Prober:
 
         lift(list(sizes))
         # An input that had no part in the overflow can go further.
-        for name in sizes if 1 < len(sizes) <= _MOST_PROBED_ALONE else ():
+        for name in sizes if 1 < len(sizes) <= _MAX_PROBED_ALONE else ():
             lift([name])
         return {
             n: (_round_limit(low), _round_limit(high)) for n, (low, high) in apply(caps).items()
@@ -193,7 +187,7 @@ class _Prober:
 
 
 def _round_limit(limit: float) -> float:
-    """Three digits, towards zero."""
+    """Round to three digits, towards zero."""
     if abs(limit) >= 2**_HIGHEST:
         return math.copysign(math.inf, limit)
     return float(decimal.Context(3, decimal.ROUND_DOWN).create_decimal(limit))

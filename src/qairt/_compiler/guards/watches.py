@@ -25,16 +25,14 @@ from qairt._core.range_proof import (
 )
 from qairt._formats.manifest import Binding
 from qairt._graph.builder import Builder, Tensor
-from qairt._graph.expressions import as_multiple, is_float, look_behind, only_user, scalar_of
-from qairt._graph.graphs import (
-    constant_of,
-    fixed_shape_of,
-    name_of,
-    operands,
-    operator_of,
-    spec_of,
-    tidy,
+from qairt._graph.expressions import (
+    get_only_user,
+    get_scalar,
+    is_float,
+    look_behind,
+    match_multiple,
 )
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of, spec_of, tidy
 from qairt._graph.passes import PassContext, run_passes
 from qairt._graph.weights import FOLD_BATCH_NORMS
 
@@ -47,7 +45,7 @@ _MAGNIFYING = traits.DIVIDING | {"Log", "Sign", "LpNormalization"}
 
 
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
-    """The proof, and the binding of the new output if there is one."""
+    """Add the watches. Returns the proof, and the binding of the new output if there is one."""
     # ONNX Runtime folds these too, unless a watch is in between.
     run_passes(model, [FOLD_BATCH_NORMS], PassContext())
     placer = _Placer(model.graph)
@@ -73,6 +71,8 @@ def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
 
 
 class _Placer:
+    """Goes through a graph in order, and picks the tensors to watch where bounds do not hold."""
+
     def __init__(self, graph: ir.Graph) -> None:
         self.peaks: dict[ir.Value, None] = {}
         self.floors: dict[ir.Value, None] = {}
@@ -92,9 +92,9 @@ class _Placer:
             self._require_ceiling(value, ceiling)
         self._compute(bounds)
         for output in filter(is_float, node.outputs):
-            user = only_user(output)
+            user = get_only_user(output)
             # What saturates below zero is cut off, and a watch after the Relu needs no Abs.
-            if user is None or operator_of(user) != "Relu":
+            if user is None or get_op(user) != "Relu":
                 self._watch_a_cheaper_operand(output, bounds)
                 self._require_ceiling(output, FP16_MAX)
 
@@ -104,10 +104,10 @@ class _Placer:
             self._known[bound.tensor] = narrow(bound.compute(self._known), observed)
 
     def _watch_a_cheaper_operand(self, output: ir.Value, bounds: list[Bound]) -> None:
-        """One that is rectified, or smaller, may keep the output in range for less."""
+        """Watch a rectified or smaller operand, if that keeps the output in range."""
         if measure_peak(self._known[name_of(output)]) <= FP16_MAX:
             return
-        for value in sorted(filter(is_float, operands(output)), key=_estimate_cost):
+        for value in sorted(filter(is_float, get_inputs(output)), key=_estimate_cost):
             name = name_of(value)
             if name in self._observed or _estimate_cost(value) >= _estimate_cost(output):
                 continue
@@ -133,50 +133,47 @@ class _Placer:
     def _require_floor(self, value: ir.Value) -> None:
         name = name_of(value)
         # No watch can read a tensor whose shape is open.
-        if (
-            measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL
-            or fixed_shape_of(value) is None
-        ):
+        if measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL or get_shape(value) is None:
             self.bounds[name] = self.bounds[name]._replace(floor=FP16_SMALLEST_NORMAL)
-        elif constant_of(value) is None:
+        elif get_constant(value) is None:
             self.floors[value] = None
 
 
 def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
     """The tensors whose smallest elements decide the node's result."""
-    given = operands(node)
-    inverts = operator_of(node) == "Pow" and (scalar_of(given[1]) or -1) < 0
-    if not (inverts or operator_of(node) in _MAGNIFYING):
+    given = get_inputs(node)
+    inverts = get_op(node) == "Pow" and (get_scalar(given[1]) or -1) < 0
+    if not (inverts or get_op(node) in _MAGNIFYING):
         return
-    value = last = given[1] if operator_of(node) == "Div" else given[0]
+    value = last = given[1] if get_op(node) == "Div" else given[0]
     if not is_float(value):
         return
     yield value
     # A root or a factor can lift a number that has already lost its digits.
-    while (multiple := as_multiple(value)) or operator_of(value) in traits.MOVES | {"Sqrt"}:
-        value = multiple[0] if multiple else operands(value)[0]
+    while (multiple := match_multiple(value)) or get_op(value) in traits.MOVES | {"Sqrt"}:
+        value = multiple[0] if multiple else get_inputs(value)[0]
     if value is not last:
         yield value
 
 
 def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
     """Operands that must stay smaller than fp16's range."""
-    given = operands(node)
-    if operator_of(node) in traits.DIVIDING and is_float(given[-1]):
+    given = get_inputs(node)
+    if get_op(node) in traits.DIVIDING and is_float(given[-1]):
         yield given[-1], LARGEST_DIVISOR
-    elif operator_of(node) in ("Sin", "Cos"):
+    elif get_op(node) in ("Sin", "Cos"):
         yield given[0], _LARGEST_ANGLE
-    elif operator_of(node) in traits.ROUNDING:
+    elif get_op(node) in traits.ROUNDING:
         yield given[0], _LARGEST_ROUNDED
 
 
 def _is_rectified(value: ir.Value) -> bool:
-    return operator_of(look_behind(value, traits.MOVES | {"MaxPool"})) in ("Relu", "Abs", "Exp")
+    return get_op(look_behind(value, traits.MOVES | {"MaxPool"})) in ("Relu", "Abs", "Exp")
 
 
 def _estimate_cost(value: ir.Value) -> float:
-    shape = fixed_shape_of(value)
-    if shape is None or 0 in shape or constant_of(value) is not None:
+    shape = get_shape(value)
+    if shape is None or 0 in shape or get_constant(value) is not None:
         return math.inf
     return math.prod(shape) * (1 if _is_rectified(value) else 2)
 

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from qairt._graph.inference import schema_of, type_proto_of
+from qairt._graph.inference import get_schema, serialize_type
 from qairt._graph.inlining import inline
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor
@@ -35,9 +35,9 @@ LOCAL_FUNCTIONS = Pass(STANDARD_FUNCTIONS.name, _inline_local_functions)
 
 
 @STANDARD_FUNCTIONS.rule(ANY_OPERATOR, "replaced with the operators that define it in ONNX")
-def _function_body(op: Site, *inputs: Tensor | None) -> list[Tensor | None] | None:
-    schema = schema_of(op.model, op.node)
-    if schema is None or op.op_type in _KEPT_WHOLE or (body := _body_of(op, schema)) is None:
+def _inline_body(op: Site, *inputs: Tensor | None) -> list[Tensor | None] | None:
+    schema = get_schema(op.model, op.node)
+    if schema is None or op.op_type in _KEPT_WHOLE or (body := _find_body(op, schema)) is None:
         return None
     if any(tensor.size == 0 for tensor in inputs if tensor and tensor.value.const_value is None):
         return None
@@ -49,8 +49,8 @@ def _function_body(op: Site, *inputs: Tensor | None) -> list[Tensor | None] | No
     return inline(op, body, inputs, {**defaults, **op.node.attributes})
 
 
-def _body_of(op: Site, schema: Any) -> ir.Function | None:
-    """`schema` is an OpSchema, whose type stubs leave its functions out."""
+def _find_body(op: Site, schema: Any) -> ir.Function | None:
+    """The function that defines the node in `schema`, an OpSchema, whose stubs omit functions."""
     opset = op.model.opset_imports[op.node.domain]
     if versions := [v for v in schema.function_opset_versions if v <= opset]:
         body = schema.get_function_with_opset_version(max(versions))
@@ -58,7 +58,7 @@ def _body_of(op: Site, schema: Any) -> ir.Function | None:
         body = schema.get_context_dependent_function_with_opset_version(
             max(versions),
             ir.serde.serialize_node(op.node).SerializeToString(),
-            [type_proto_of(value).SerializeToString() for value in op.node.inputs],
+            [serialize_type(value).SerializeToString() for value in op.node.inputs],
         )
     else:
         return None

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.findings import InputLimit
 from qairt._core.metrics import FP16_MAX
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, operands, operator_of
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of
 from qairt._graph.passes import Pass, PassContext
 
 Range = tuple[float, float]
@@ -49,108 +49,108 @@ class _Need(NamedTuple):
 def _limit_inputs(model: ir.Model, context: PassContext) -> bool:
     limits, nodes = context.input_limits, list(model.graph)
     indirect = []
-    for need in (need for node in nodes for need in _needs_of(node)):
-        if (source := _unchanged_input(need.value)) is not None:
+    for need in (need for node in nodes for need in _list_needs(node)):
+        if (source := _trace_to_input(need.value)) is not None:
             _tighten(limits, source, need.range, need.reason)
         elif need.through_arithmetic:
             indirect.append(need)
-    ranges = _ranges(nodes, limits)
+    ranges = _compute_ranges(nodes, limits)
     for need in indirect:
-        if not _within(ranges.get(need.value), need.range):
+        if not _is_within(ranges.get(need.value), need.range):
             _tighten_behind(limits, need)
-            ranges = _ranges(nodes, limits)
+            ranges = _compute_ranges(nodes, limits)
     return False
 
 
 LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs, is_repair=False)
 
 
-def _needs_of(node: ir.Node) -> Iterator[_Need]:
-    inputs, result = operands(node), node.outputs[0]
-    if not inputs or operator_of(node) in traits.SHAPE_READERS | {"DequantizeLinear"}:
+def _list_needs(node: ir.Node) -> Iterator[_Need]:
+    inputs, result = get_inputs(node), node.outputs[0]
+    if not inputs or get_op(node) in traits.SHAPE_READERS | {"DequantizeLinear"}:
         return
     first, where = inputs[0], f"node {node.name!r}"
     for value in filter(_is_integer, [*inputs, result]):
         if value is result or value.is_graph_input():
             yield _Need(value, _INT32, f"the NPU computes {where} with 32-bit integers")
-    if _is_integer(first) and operator_of(node) in traits.RANKING | _SUMMING:
-        value = result if operator_of(node) in _SUMMING else first
+    if _is_integer(first) and get_op(node) in traits.RANKING | _SUMMING:
+        value = result if get_op(node) in _SUMMING else first
         yield _Need(value, _EXACT_IN_FP32, f"the NPU computes {where} exactly only up to 2^24")
-    elif _is_integer(first) and operator_of(node) == "Cast" and _is_float(result) and result.uses():
+    elif _is_integer(first) and get_op(node) == "Cast" and _is_float(result) and result.uses():
         yield _Need(first, _FP16, f"{where} casts it to a float, which has 16 bits on the NPU")
-    if operator_of(node) in ("Gather", "GatherElements", "ScatterElements"):
-        if shape := fixed_shape_of(first):
+    if get_op(node) in ("Gather", "GatherElements", "ScatterElements"):
+        if shape := get_shape(first):
             size = shape[node.attributes.get_int("axis", 0)]
             yield _Need(
                 inputs[1], (-size, size - 1), f"{where} indexes {size} entries with it", False
             )
-    elif _is_float(first) and (bounds := _float_bounds(node)):
+    elif _is_float(first) and (bounds := _find_float_bounds(node)):
         reason = f"the NPU computes {where} ({node.op_type}) with 16-bit floats"
         for value in filter(_is_float, inputs):
             yield _Need(value, bounds, reason, False)
 
 
-def _float_bounds(node: ir.Node) -> Range | None:
-    """For operators that go wrong on inputs far smaller than fp16's largest number."""
-    if operator_of(node) in ("Cos", "Mod", "Sin", "Tan"):
+def _find_float_bounds(node: ir.Node) -> Range | None:
+    """The sound inputs of an operator that goes wrong far under fp16's largest number."""
+    if get_op(node) in ("Cos", "Mod", "Sin", "Tan"):
         return -_WHOLE_IN_FP16, _WHOLE_IN_FP16
-    if operator_of(node) == "ReduceProd":
-        bound = round(_FP16[1] ** (1 / max(_terms(node), 1)), 3)
+    if get_op(node) == "ReduceProd":
+        bound = round(_FP16[1] ** (1 / max(_count_terms(node), 1)), 3)
         return -bound, bound
-    if operator_of(node) == "LogSoftmax":
+    if get_op(node) == "LogSoftmax":
         return _FP16[0], _WHOLE_IN_FP16
-    return (-math.inf, _WHOLE_IN_FP16) if operator_of(node) == "Softmax" else None
+    return (-math.inf, _WHOLE_IN_FP16) if get_op(node) == "Softmax" else None
 
 
-def _kind(value: ir.Value) -> str:
+def _get_kind(value: ir.Value) -> str:
     return value.dtype.numpy().kind if value.dtype is not None else ""
 
 
 def _is_integer(value: ir.Value) -> bool:
-    return _kind(value) in ("i", "u")
+    return _get_kind(value) in ("i", "u")
 
 
 def _is_float(value: ir.Value) -> bool:
-    return _kind(value) == "f"
+    return _get_kind(value) == "f"
 
 
-def _whole_range(value: ir.Value) -> Range:
+def _get_limits(value: ir.Value) -> Range:
     if value.dtype is None or not _is_integer(value):
         return -math.inf, math.inf
     limits = np.iinfo(value.dtype.numpy())
     return limits.min, limits.max
 
 
-def _within(inner: Range | None, outer: Range) -> bool:
-    """A range that is not known, such as that of a cast float, cannot be held against an input."""
+def _is_within(inner: Range | None, outer: Range) -> bool:
+    """Whether one range lies in another. An unknown one, as of a cast float, counts as inside."""
     return inner is None or (outer[0] <= inner[0] and inner[1] <= outer[1])
 
 
-def _unchanged_input(value: ir.Value) -> ir.Value | None:
+def _trace_to_input(value: ir.Value) -> ir.Value | None:
     while (node := value.producer()) is not None:
-        source = node.inputs[0] if operator_of(node) in _KEEPING else None
-        if source is None or _is_integer(source) != _is_integer(value) or _kind(source) == "b":
+        source = node.inputs[0] if get_op(node) in _KEEPING else None
+        if source is None or _is_integer(source) != _is_integer(value) or _get_kind(source) == "b":
             return None
-        if _is_integer(value) and _whole_range(value)[1] < min(_whole_range(source)[1], _INT32[1]):
+        if _is_integer(value) and _get_limits(value)[1] < min(_get_limits(source)[1], _INT32[1]):
             return None  # The cast wraps around.
         value = source
     return value if value.is_graph_input() else None
 
 
-def _range_of_input(value: ir.Value, limits: Mapping[str, InputLimit]) -> Range:
+def _get_input_range(value: ir.Value, limits: Mapping[str, InputLimit]) -> Range:
     limit = limits.get(name_of(value))
-    return _whole_range(value) if limit is None else (limit.low, limit.high)
+    return _get_limits(value) if limit is None else (limit.low, limit.high)
 
 
 def _tighten(limits: dict[str, InputLimit], value: ir.Value, bounds: Range, reason: str) -> None:
-    low, high = current = _range_of_input(value, limits)
-    if not _within(current, bounds):
+    low, high = current = _get_input_range(value, limits)
+    if not _is_within(current, bounds):
         limits[name_of(value)] = InputLimit(max(low, bounds[0]), min(high, bounds[1]), reason)
 
 
 def _tighten_behind(limits: dict[str, InputLimit], need: _Need) -> None:
     """Limit the inputs behind a tensor to the largest magnitude that meets its need."""
-    nodes, inputs = _behind(need.value)
+    nodes, inputs = _trace_back(need.value)
 
     def limited(bound: int) -> dict[str, InputLimit]:
         trial = dict(limits)
@@ -159,62 +159,64 @@ def _tighten_behind(limits: dict[str, InputLimit], need: _Need) -> None:
         return trial
 
     def fails(bound: int) -> bool:
-        return not _within(_ranges(nodes, limited(bound)).get(need.value), need.range)
+        return not _is_within(_compute_ranges(nodes, limited(bound)).get(need.value), need.range)
 
     largest = bisect.bisect_left(range(2**31), True, key=fails) - 1
     if largest > 0:
         limits.update(limited(largest))
 
 
-def _behind(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
+def _trace_back(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
     """The nodes, in order, and the inputs on whose magnitudes an integer tensor depends."""
     assert target.graph is not None
     wanted, nodes = {target}, []
     for node in reversed(target.graph):
         if not wanted.isdisjoint(node.outputs):
             nodes.append(node)
-            wanted.update(filter(_is_integer, _operands(node)))
+            wanted.update(filter(_is_integer, _list_data_inputs(node)))
     return nodes[::-1], [value for value in wanted if value.is_graph_input()]
 
 
-def _operands(node: ir.Node) -> list[ir.Value]:
+def _list_data_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose values, rather than positions or axes, reach the result."""
     inputs = node.inputs
-    if operator_of(node) in _SELECTING | {"CumSum", "ReduceSum", "Pad", "Trilu"}:
+    if get_op(node) in _SELECTING | {"CumSum", "ReduceSum", "Pad", "Trilu"}:
         inputs = inputs[:1]
-    elif operator_of(node) == "Where":
+    elif get_op(node) == "Where":
         inputs = inputs[1:]
-    elif operator_of(node).startswith("Scatter"):
+    elif get_op(node).startswith("Scatter"):
         inputs = inputs[::2]
     return [value for value in inputs if value is not None]
 
 
-def _ranges(nodes: Sequence[ir.Node], limits: Mapping[str, InputLimit]) -> dict[ir.Value, Range]:
+def _compute_ranges(
+    nodes: Sequence[ir.Node], limits: Mapping[str, InputLimit]
+) -> dict[ir.Value, Range]:
     """The range of each integer result, before a short type wraps it around."""
     ranges: dict[ir.Value, Range] = {}
 
     def range_of(value: ir.Value) -> Range | None:
         if not _is_integer(value):
-            return (0, 1) if _kind(value) == "b" else None
+            return (0, 1) if _get_kind(value) == "b" else None
         if value.is_graph_input():
-            return _range_of_input(value, limits)
-        if (contents := constant_of(value)) is not None and contents.size:
+            return _get_input_range(value, limits)
+        if (contents := get_constant(value)) is not None and contents.size:
             return int(contents.min()), int(contents.max())
-        found, whole = ranges.get(value), _whole_range(value)
-        return whole if whole[1] < _INT32[1] and not _within(found, whole) else found
+        found, whole = ranges.get(value), _get_limits(value)
+        return whole if whole[1] < _INT32[1] and not _is_within(found, whole) else found
 
     for node in nodes:
-        if _is_integer(node.outputs[0]) and operator_of(node) != "QuantizeLinear":
-            operands = [range_of(value) for value in _operands(node)]
-            if (result := _result_range(node, operands)) is not None:
+        if _is_integer(node.outputs[0]) and get_op(node) != "QuantizeLinear":
+            operands = [range_of(value) for value in _list_data_inputs(node)]
+            if (result := _compute_range(node, operands)) is not None:
                 ranges.update(dict.fromkeys(node.outputs, result))
     return ranges
 
 
-def _result_range(node: ir.Node, operands: list[Range | None]) -> Range | None:
-    op_type, known = operator_of(node), [operand for operand in operands if operand is not None]
+def _compute_range(node: ir.Node, operands: list[Range | None]) -> Range | None:
+    op_type, known = get_op(node), [operand for operand in operands if operand is not None]
     if op_type in ("ArgMax", "ArgMin"):
-        return 0, _terms(node) - 1
+        return 0, _count_terms(node) - 1
     if not known:
         return None
     # What is known of the others still limits the inputs behind them.
@@ -232,7 +234,7 @@ def _result_range(node: ir.Node, operands: list[Range | None]) -> Range | None:
     if op_type in _ARITHMETIC:
         corners = [_ARITHMETIC[op_type](*corner) for corner in itertools.product(*known)]
         if op_type in _SUMMING:
-            corners += [corner * _terms(node) for corner in corners]
+            corners += [corner * _count_terms(node) for corner in corners]
         return min(corners), max(corners)
     sizes = [max(-low, high) for low, high in known]
     if op_type == "Pow":
@@ -255,14 +257,14 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 }
 
 
-def _terms(node: ir.Node) -> int:
+def _count_terms(node: ir.Node) -> int:
     """How many elements go into each one of the result."""
-    before, after = fixed_shape_of(node.inputs[0]), fixed_shape_of(node.outputs[0])
+    before, after = get_shape(node.inputs[0]), get_shape(node.outputs[0])
     if not before or after is None:
         return 1
-    if operator_of(node) == "CumSum":
-        axis = constant_of(node.inputs[1])
+    if get_op(node) == "CumSum":
+        axis = get_constant(node.inputs[1])
         return max(before) if axis is None else before[int(axis.item())]
-    if operator_of(node) == "MatMul":
+    if get_op(node) == "MatMul":
         return before[-1]
     return math.prod(before) // max(math.prod(after), 1)

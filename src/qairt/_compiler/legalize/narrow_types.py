@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._graph.expressions import look_behind
-from qairt._graph.graphs import constant_of, find_nodes, has_subgraph, operands, operator_of
-from qairt._graph.inference import schema_of
+from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op, has_subgraph
+from qairt._graph.inference import get_schema
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor, UnrepairableError
 
@@ -31,7 +31,7 @@ _MOVING = traits.REARRANGING - {"Identity"} | traits.SLICES | {"Concat", "Gather
 _WIDTH_MATTERS = ("Bit", "QLinear", "Quantize", "Dequantize", "Cast", *traits.SHAPE_READERS)
 
 
-def _narrowed(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _narrow_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.kind in "iu":
         return np.dtype(np.int32)
     return np.dtype(np.float32) if dtype == np.float64 else dtype
@@ -39,7 +39,9 @@ def _narrowed(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _is_wide(x: Tensor | None) -> bool:
     return (
-        x is not None and isinstance(x.value.type, ir.TensorType) and _narrowed(x.dtype) != x.dtype
+        x is not None
+        and isinstance(x.value.type, ir.TensorType)
+        and _narrow_dtype(x.dtype) != x.dtype
     )
 
 
@@ -50,20 +52,20 @@ def _cast(op: Site, x: Tensor) -> Tensor | None:
         return None
     if not _is_wide(x) and not _is_wide(y):
         return None
-    result = _narrow(op, x).cast(_narrowed(y.dtype))
+    result = _narrow(op, x).cast(_narrow_dtype(y.dtype))
     if x.is_integer and not np.can_cast(x.dtype, y.dtype):
-        result = _wrapped(op, result, y.dtype)
+        result = _wrap_around(op, result, y.dtype)
     return _restore(result, y.dtype)
 
 
 @NARROW_TYPES.rule(ANY_OPERATOR, "computed in int32 or float32")
-def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
+def _narrow_node(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
     if not any(map(_is_wide, inputs)) or op.op_type.startswith(_WIDTH_MATTERS):
         return None
     # `reduce-rank` puts Reshapes around our Casts. Narrowing those would add Casts without end.
     if op.op_type == "Reshape" and op.was_added_by(NARROW_TYPES.name):
         return None
-    schema = schema_of(op.model, op.node)
+    schema = get_schema(op.model, op.node)
     # Outside the standard domain, types are also tied to attributes, such as a tree's splits.
     if schema is None or op.node.domain or has_subgraph(op.node) or _holds_quantized(op.node):
         return None
@@ -75,7 +77,7 @@ def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
         for formal, x in zip(formals, inputs, strict=True)
         if x
         and _is_wide(x)
-        and (constant_of(x.value) is None or formal.type_str == schema.outputs[0].type_str)
+        and (get_constant(x.value) is None or formal.type_str == schema.outputs[0].type_str)
         and ("tensor(int32)" if x.is_integer else "tensor(float)") in formal.types
     }
     if not changed or (op.op_type == "Slice" and changed != {formals[0].type_str}):
@@ -86,21 +88,21 @@ def _any(op: Site, *inputs: Tensor | None) -> list[Tensor] | None:
     ]
     results = []
     for new, old in zip(op.again_with_all_outputs(narrow), op.outputs, strict=True):
-        fitted = _wrapped(op, new, old.dtype) if op.op_type in _WRAPPING else new
+        fitted = _wrap_around(op, new, old.dtype) if op.op_type in _WRAPPING else new
         results.append(_restore(fitted, old.dtype) if old.value.name else new)
     return results
 
 
 def _holds_quantized(node: ir.Node) -> bool:
     """Whether the node's integers are the stored form of quantized floats."""
-    if operator_of(node) not in _MOVING:
+    if get_op(node) not in _MOVING:
         return False
-    if operator_of(look_behind(node.outputs[0], _MOVING)) == "QuantizeLinear":
+    if get_op(look_behind(node.outputs[0], _MOVING)) == "QuantizeLinear":
         return True
     later = node
-    while operator_of(later) in _MOVING and (users := later.outputs[0].consumers()):
+    while get_op(later) in _MOVING and (users := later.outputs[0].consumers()):
         later = users[0]
-    return operator_of(later) == "DequantizeLinear"
+    return get_op(later) == "DequantizeLinear"
 
 
 def _narrow(op: Site, x: Tensor) -> Tensor:
@@ -109,9 +111,9 @@ def _narrow(op: Site, x: Tensor) -> Tensor:
     producer = x.value.producer()
     if producer is not None and _RESTORES in producer.meta and (source := producer.inputs[0]):
         return Tensor(op, source)
-    contents = constant_of(x.value)
+    contents = get_constant(x.value)
     if contents is None:
-        return _marked(x.cast(_narrowed(x.dtype)), _NARROWS)
+        return _mark(x.cast(_narrow_dtype(x.dtype)), _NARROWS)
     if not x.is_integer:
         with np.errstate(over="ignore"):
             return x.cast(np.float32)
@@ -126,16 +128,16 @@ def _narrow(op: Site, x: Tensor) -> Tensor:
 
 
 def _restore(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    return x if x.dtype == dtype else _marked(x.cast(dtype), _RESTORES)
+    return x if x.dtype == dtype else _mark(x.cast(dtype), _RESTORES)
 
 
-def _marked(cast: Tensor, mark: str) -> Tensor:
+def _mark(cast: Tensor, mark: str) -> Tensor:
     if (node := cast.value.producer()) is not None:
         node.meta[mark] = True
     return cast
 
 
-def _wrapped(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+def _wrap_around(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """An int32 result as it would have wrapped around in a shorter type."""
     if dtype.kind not in "iu" or dtype.itemsize >= 4:
         return x
@@ -148,12 +150,12 @@ def _wrapped(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
 def _cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
     casts = find_nodes(model, "Cast")
     for node in casts:
-        (source,), result = operands(node), node.outputs[0]
+        (source,), result = get_inputs(node), node.outputs[0]
         if _npu_casts(source, result):
             continue
         dtype = result.dtype.numpy() if result.dtype else "another type"
         if _NARROWS in node.meta and source.is_graph_input():
-            if source.dtype != result.dtype and _only_narrowed(source):
+            if source.dtype != result.dtype and _is_only_narrowed(source):
                 context.report(node, f"the host casts the input {source.name!r} to {dtype}")
                 source.type = result.type
             if source.dtype == result.dtype:
@@ -167,13 +169,13 @@ def _cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
 
 
 def _npu_casts(source: ir.Value, result: ir.Value) -> bool:
-    """Images are a quarter of the size as uint8, and a saved model takes int64 with no CPU node."""
+    """Whether the NPU keeps a Cast: uint8 images are small, and int64 then needs no CPU node."""
     types = {source.dtype, result.dtype}
     is_plain = result.shape is not None and 1 <= len(result.shape) <= 4
     return ir.DataType.UINT8 in types or (is_plain and ir.DataType.INT64 in types)
 
 
-def _only_narrowed(value: ir.Value) -> bool:
+def _is_only_narrowed(value: ir.Value) -> bool:
     return not value.is_graph_output() and all(_NARROWS in n.meta for n in value.consumers())
 
 

@@ -6,8 +6,8 @@ from onnxscript import version_converter
 
 from qairt._core import operator_traits as traits
 from qairt._core.errors import CompileError
-from qairt._graph.graphs import operator_of, tidy
-from qairt._graph.inference import schema_of
+from qairt._graph.graphs import get_op, tidy
+from qairt._graph.inference import get_schema
 from qairt._graph.passes import Pass
 from qairt._graph.rules import OLDEST_OPSET
 from qairt._graph.simplify import simplify
@@ -28,7 +28,7 @@ def upgrade_opset(model: ir.Model, target: int, purpose: str) -> bool:
     if found >= target:
         return False
     if found >= 11 and target == 13 and not model.functions and all(map(_is_plain, model.graph)):
-        _from_11_to_13(model.graph)
+        _upgrade_in_place(model.graph)
         return True
     _convert(model, target)
     if model.opset_imports.setdefault("", target) < target:
@@ -44,7 +44,7 @@ def upgrade_opset(model: ir.Model, target: int, purpose: str) -> bool:
 
 def _convert(model: ir.Model, target: int) -> None:
     for node in model.graph.all_nodes():
-        if node.domain == "" and schema_of(model, node) is None:
+        if node.domain == "" and get_schema(model, node) is None:
             node.domain = _ASIDE
     model.opset_imports[_ASIDE] = 1
     version_converter.convert_version(model, target, fallback=True)
@@ -56,17 +56,17 @@ def _convert(model: ir.Model, target: int) -> None:
 
 def _is_plain(node: ir.Node) -> bool:
     """Whether the node can go to opset 13 without ONNX's converter, which takes 100x as long."""
-    if operator_of(node) in _FLATTENING:
+    if get_op(node) in _FLATTENING:
         shape = node.outputs[0].shape or ()
         return node.attributes.get_int("axis", 1) in (-1, len(shape) - 1)
-    return operator_of(node) not in traits.CONTROL_FLOW | {"Dropout"}
+    return get_op(node) not in traits.CONTROL_FLOW | {"Dropout"}
 
 
-def _from_11_to_13(graph: ir.Graph) -> None:
+def _upgrade_in_place(graph: ir.Graph) -> None:
     for node in graph:
-        if operator_of(node) in _FLATTENING:
+        if get_op(node) in _FLATTENING:
             node.attributes["axis"] = ir.AttrInt64("axis", -1)
-        elif (key := _NOW_INPUTS.get(operator_of(node), "")) in node.attributes:
+        elif (key := _NOW_INPUTS.get(get_op(node), "")) in node.attributes:
             set_constant(node, 1, np.array(node.attributes.pop(key).as_ints(), np.int64), key)
     graph.opset_imports[""] = 13
 

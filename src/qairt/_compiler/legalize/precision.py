@@ -5,21 +5,21 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.chips import Chip
 from qairt._core.errors import UnsupportedError, listed
-from qairt._graph.encodings import dequantizer_of
-from qairt._graph.graphs import constant_of, name_of, operator_of
+from qairt._graph.encodings import get_dequantizer
+from qairt._graph.graphs import get_constant, get_op, name_of
 
 _FIRST_WITH_16_BIT_WEIGHTS = 73
 _WITH_WEIGHTS = traits.PRODUCTS | {"LayerNormalization"}
 
 
 def _has_16_bit_weights(node: ir.Node) -> bool:
-    dequantizer = dequantizer_of(node.inputs[1]) if operator_of(node) in _WITH_WEIGHTS else None
+    dequantizer = get_dequantizer(node.inputs[1]) if get_op(node) in _WITH_WEIGHTS else None
     stored = dequantizer.inputs[0] if dequantizer else None
     if stored is None or stored.dtype not in (ir.DataType.INT16, ir.DataType.UINT16):
         return False
     is_narrowed = node.op_type == "MatMul" and stored.dtype == ir.DataType.UINT16
     # The lowering itself narrows the second operand of a MatMul, if it is computed and unsigned.
-    return not is_narrowed or constant_of(stored) is not None
+    return not is_narrowed or get_constant(stored) is not None
 
 
 def require_precision(model: ir.Model, chip: Chip) -> None:

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.operators.layout import padding_of
-from qairt._compiler.legalize.operators.reductions import as_reduced, reduced_axes
+from qairt._compiler.legalize.operators.layout import read_padding
+from qairt._compiler.legalize.operators.reductions import read_axes, shape_result
 from qairt._compiler.legalize.reasons import HIGHEST_RANK
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.encodings import has_one_scale
 from qairt._graph.expressions import look_ahead
-from qairt._graph.graphs import constant_of, find_nodes, fixed_shape_of, name_of, operator_of
+from qairt._graph.graphs import find_nodes, get_constant, get_op, get_shape, name_of
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import set_constant
@@ -42,21 +42,21 @@ _OF_RANK_5 = frozenset(
 )
 
 
-def _limit(op: Site) -> int:
+def _get_limit(op: Site) -> int:
     in_floats = op.outputs[0].is_float and not op.quantized
     return HIGHEST_RANK if op.op_type in _OF_RANK_5 and in_floats else _USUAL_RANK
 
 
 def _fits(op: Site, limit: int | None = None) -> bool:
     ranks = (x.rank for x in (*op.inputs, *op.outputs) if x and x.value.name)
-    return max(ranks) <= (limit or _limit(op))
+    return max(ranks) <= (limit or _get_limit(op))
 
 
 def _has_too_many_axes(op: Site) -> bool:
     return not _fits(op)
 
 
-def _merged(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
+def _merge_shapes(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
     """Shapes of rank 4 that broadcast as these do, if there are any."""
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
@@ -78,7 +78,7 @@ def _elementwise(op: Site, *inputs: Tensor | None) -> Tensor | None:
     # The kernels of rank 5 fail on some broadcasts.
     if _fits(op, _USUAL_RANK if any(x and x.shape != shape for x in inputs) else None):
         return None
-    shapes = _merged([x.shape for x in operands])
+    shapes = _merge_shapes([x.shape for x in operands])
     if shapes is None:
         lowered = {x: x.expand(*shape).reshape(-1, shape[-1]) for x in operands}
     else:
@@ -107,7 +107,7 @@ def _transpose(op: Site, x: Tensor) -> Tensor:
         return math.prod(x.shape[axis] for group in groups for axis in group)
 
     result, current = x, sorted(runs)
-    if len(runs) <= _limit(op):
+    if len(runs) <= _get_limit(op):
         result = x.reshape(*(size([run]) for run in current)).transpose(*map(current.index, runs))
     else:
         # Each step brings one run to its place, which takes four axes.
@@ -122,13 +122,13 @@ def _transpose(op: Site, x: Tensor) -> Tensor:
 @RANK.rule(
     "Softmax LogSoftmax ArgMax ArgMin LpNormalization Concat", _MERGED, when=_has_too_many_axes
 )
-def _along_axis(op: Site, *inputs: Tensor) -> Tensor:
+def _merge_around(op: Site, *inputs: Tensor) -> Tensor:
     axis = op.attribute("axis", 0 if op.op_type.startswith("Arg") else -1)
     return op.again(*(x.around(axis) for x in inputs), axis=1).reshape(*op.outputs[0].shape)
 
 
 @RANK.rule("Split TopK", _MERGED, when=_has_too_many_axes)
-def _with_several_outputs(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Tensor]:
+def _split(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Tensor]:
     axis = op.attribute("axis", 0 if op.op_type == "Split" else -1)
     lines = x.around(axis)
     lines = lines.reshape(*lines.shape[:2]) if lines.shape[2] == 1 else lines
@@ -150,7 +150,7 @@ def _gather(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
 
 
 @RANK.rule("GatherElements ScatterElements", _MERGED)
-def _by_element(op: Site, x: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
+def _index_elements(op: Site, x: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
     axis = op.attribute("axis", 0) % x.rank
     differing = {i for i in range(x.rank) if x.shape[i] != indices.shape[i]}
     if _fits(op) or differing - {axis}:
@@ -174,17 +174,17 @@ def _scatter_nd(op: Site, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor
 
 @RANK.rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL2", _MERGED, when=_has_too_many_axes)
 def _reduce(op: Site, x: Tensor, axes: Tensor | None) -> Tensor:
-    chosen, result, shape = reduced_axes(op, x, axes), x, list(x.shape)
+    chosen, result, shape = read_axes(op, x, axes), x, list(x.shape)
     for _, members in itertools.groupby(enumerate(chosen), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in members]
         start, stop = run[0], run[-1] + 1
         lines = result.reshape(math.prod(shape[:start]), math.prod(shape[start:stop]), -1)
         result = lines.reduce(op.op_type.removeprefix("Reduce"), [1])
         shape[start:stop] = [1] * len(run)
-    return as_reduced(op, result, x, chosen)
+    return shape_result(op, result, x, chosen)
 
 
-def _with_axis(x: Tensor, lines: Tensor, axis: int) -> Tensor:
+def _restore_axes(x: Tensor, lines: Tensor, axis: int) -> Tensor:
     """The result of an operation on `x.around(axis)`, with the other axes of `x` again."""
     return lines.reshape(*x.shape[:axis], lines.shape[1], *x.shape[axis + 1 :])
 
@@ -200,15 +200,16 @@ def _slice(
         op.integers(steps) if steps else [1] * starts.size,
         strict=True,
     ):
-        x = _with_axis(x, op("Slice", x.around(axis), [start], [end], [1], [step]), axis % x.rank)
+        lines = op("Slice", x.around(axis), [start], [end], [1], [step])
+        x = _restore_axes(x, lines, axis % x.rank)
     return x
 
 
 @RANK.rule("Pad", _MERGED, when=_has_too_many_axes)
 def _pad(op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None) -> Tensor:
-    for axis, (before, after) in enumerate(padding_of(op, x, pads, axes)):
+    for axis, (before, after) in enumerate(read_padding(op, x, pads, axes)):
         if before or after:
-            x = _with_axis(x, op.again(x.around(axis), [0, before, 0, 0, after, 0], fill), axis)
+            x = _restore_axes(x, op.again(x.around(axis), [0, before, 0, 0, after, 0], fill), axis)
     return x
 
 
@@ -218,7 +219,7 @@ def _repeat(op: Site, x: Tensor, _: Tensor) -> Tensor:
     x = x.with_rank(len(shape))
     for axis, size in enumerate(shape):
         if size != x.shape[axis]:
-            x = _with_axis(x, op("Tile", x.around(axis), [1, size // x.shape[axis], 1]), axis)
+            x = _restore_axes(x, op("Tile", x.around(axis), [1, size // x.shape[axis], 1]), axis)
     return x
 
 
@@ -234,19 +235,19 @@ def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor:
 
 
 @RANK.rule("BatchNormalization InstanceNormalization GlobalAveragePool GlobalMaxPool", _MERGED)
-def _per_channel(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
+def _merge_planes(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
     if _fits(op) or op.attribute("training_mode", 0):
         return None
     planes = x.reshape(*x.shape[:2], -1, x.shape[-1])
     return op.again(planes, *weights).reshape(*op.outputs[0].shape)
 
 
-def _merge_carriers(model: ir.Model, context: PassContext) -> bool:
-    """Give a shape of rank 4 to each tensor of too high a rank that only carries data."""
+def _merge_reshaped(model: ir.Model, context: PassContext) -> bool:
+    """Give a shape of rank 4 to each tensor of too high a rank that only Reshapes read."""
     graph, modified = model.graph, False
     reshaped = (node.outputs[0] for node in find_nodes(model, "Reshape"))
     for start in [*graph.inputs, *graph.initializers.values(), *reshaped]:
-        shape = fixed_shape_of(start) or ()
+        shape = get_shape(start) or ()
         is_float = start.dtype is not None and start.dtype.is_floating_point()
         limit = HIGHEST_RANK if is_float else _USUAL_RANK
         forms = look_ahead(start, traits.QUANTIZERS) if len(shape) > limit else []
@@ -255,7 +256,7 @@ def _merge_carriers(model: ir.Model, context: PassContext) -> bool:
         merged, modified = (math.prod(shape[:-3]), *shape[-3:]), True
         if (producer := start.producer()) is not None:
             set_constant(producer, 1, np.array(merged, np.int64), "merged")
-        elif (contents := constant_of(start)) is not None:
+        elif (contents := get_constant(start)) is not None:
             start.const_value = ir.tensor(contents.reshape(merged), name=start.name)
         for value in forms:
             value.shape = ir.Shape(merged)
@@ -269,10 +270,10 @@ def _merge_carriers(model: ir.Model, context: PassContext) -> bool:
 def _is_only_reshaped(forms: list[ir.Value]) -> bool:
     """Whether no reader of a tensor, or of its quantized forms, depends on its shape."""
     return all(
-        has_one_scale(user) if operator_of(user) in traits.QUANTIZERS else user.op_type == "Reshape"
+        has_one_scale(user) if get_op(user) in traits.QUANTIZERS else user.op_type == "Reshape"
         for value in forms
         for user in value.consumers()
     )
 
 
-MERGE_CARRIERS = Pass(RANK.name, _merge_carriers)
+MERGE_RESHAPED = Pass(RANK.name, _merge_reshaped)

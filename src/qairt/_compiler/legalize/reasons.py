@@ -10,8 +10,8 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.chips import Chip
 from qairt._core.findings import Rejection
-from qairt._graph.graphs import fixed_shape_of, is_random, operator_of
-from qairt._graph.parameters import runtime_parameters
+from qairt._graph.graphs import get_op, get_shape, is_random
+from qairt._graph.parameters import find_runtime_parameters
 from qairt._graph.passes import PassContext
 from qairt._graph.rules import REMEDY, RuleSet
 from qairt._graph.site import ADDED_BY, explain_unknown
@@ -21,6 +21,8 @@ FALL_BACK = "Compute it outside the model, or pass `allow_cpu_fallback=True` to 
 
 
 class Obstacle(NamedTuple):
+    """Why a node cannot run on the NPU, and what the user can do about it."""
+
     reason: str
     remedy: str = FALL_BACK
 
@@ -64,7 +66,7 @@ def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[Rul
     """Keep from the provider the nodes that it would accept and get wrong, or crash on."""
     for node in model.graph:
         faults = (rules.find_fault(model, node) for rules in rule_sets)
-        if obstacle := obstacle_of(node):
+        if obstacle := find_obstacle(node):
             context.refuse(node, *obstacle)
         elif context.chip and ADDED_BY in node.meta and lacks_floats(context.chip, node):
             context.refuse(
@@ -76,9 +78,9 @@ def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[Rul
             context.refuse(node, fault.reason, fault.remedy or FALL_BACK)
 
 
-def obstacle_of(node: ir.Node) -> Obstacle | None:
+def find_obstacle(node: ir.Node) -> Obstacle | None:
     """What rules a node out whatever the provider says, and no repair removes."""
-    if operator_of(node) in _OBSTACLES:
+    if get_op(node) in _OBSTACLES:
         return _OBSTACLES[node.op_type]
     if is_random(node):
         return _RANDOM
@@ -90,8 +92,8 @@ def obstacle_of(node: ir.Node) -> Obstacle | None:
     if node.op_type == "IsNaN" and any(value and value.is_graph_input() for value in node.inputs):
         return _NO_NAN
     # An empty constant stands for an input that is left out, such as the region of a Resize.
-    for value in _tensors_of(node):
-        shape = fixed_shape_of(value) or ()
+    for value in _list_tensors(node):
+        shape = get_shape(value) or ()
         if 0 in shape and value.const_value is None:
             return Obstacle(
                 f"{value.name!r} has shape {list(shape)}, and the NPU has no empty tensors",
@@ -109,30 +111,30 @@ def obstacle_of(node: ir.Node) -> Obstacle | None:
 
 def _is_namesake(node: ir.Node) -> bool:
     """Whether another domain's operator has a name of ONNX's: the provider goes by names alone."""
-    return operator_of(node) != node.op_type and onnx.defs.has(node.op_type)
+    return get_op(node) != node.op_type and onnx.defs.has(node.op_type)
 
 
 def explain(node: ir.Node, provider_reason: str, chip: Chip) -> Rejection:
     """The provider's rejection of a node, as a reason and a remedy."""
-    obstacle = obstacle_of(node) or _from_tensors(node, chip) or _from_words(node, provider_reason)
+    obstacle = find_obstacle(node) or _explain_tensors(node, chip) or _reword(node, provider_reason)
     remedy = node.meta.get(REMEDY, obstacle.remedy)
     return Rejection(node.name or "", node.op_type, obstacle.reason, remedy)
 
 
-def _tensors_of(node: ir.Node) -> list[ir.Value]:
+def _list_tensors(node: ir.Node) -> list[ir.Value]:
     return [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
 
 
-def _from_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
-    tensors = _tensors_of(node)
-    if parameters := runtime_parameters(node):
+def _explain_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
+    tensors = _list_tensors(node)
+    if parameters := find_runtime_parameters(node):
         error = explain_unknown(parameters[0])
         return Obstacle(error.reason, error.remedy)
     for value in tensors:
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             return Obstacle(f"{value.name!r} is a {value.type}, and the NPU has only tensors")
     for value in filter(None, node.inputs):
-        if fixed_shape_of(value) is None:
+        if get_shape(value) is None:
             return Obstacle(
                 f"the shape of {value.name!r} is not known before the model runs",
                 "Deal with the node that computes it first; this one may then run on the NPU.",
@@ -147,7 +149,7 @@ def _from_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
 
 def lacks_floats(chip: Chip, node: ir.Node) -> bool:
     """Whether the node computes in floats, and the chip cannot."""
-    if chip.fp16 is not False or operator_of(node) in traits.QUANTIZERS:
+    if chip.fp16 is not False or get_op(node) in traits.QUANTIZERS:
         return False
     return not all(map(_is_quantized_next, node.outputs))
 
@@ -157,20 +159,20 @@ def _is_quantized_next(value: ir.Value) -> bool:
         return True
     # An encoding's own range stands in for a Relu or Clip before it.
     return not value.is_graph_output() and all(
-        operator_of(user) == "QuantizeLinear"
-        or (operator_of(user) in traits.CLIPPING and _is_quantized_next(user.outputs[0]))
+        get_op(user) == "QuantizeLinear"
+        or (get_op(user) in traits.CLIPPING and _is_quantized_next(user.outputs[0]))
         for user in value.consumers()
     )
 
 
-def _from_words(node: ir.Node, provider_reason: str) -> Obstacle:
+def _reword(node: ir.Node, provider_reason: str) -> Obstacle:
     if "are not supported by QNN EP" in provider_reason:
         domain = f" of {node.domain}" if node.domain else ""
         return Obstacle(f"the NPU has no {node.op_type}{domain}")
     if not _OPAQUE.search(provider_reason):
         words = _PREFIX.sub("", provider_reason.strip().splitlines()[0]).rstrip(".!")
         return Obstacle(f"the NPU lacks this form of {node.op_type} ({words})")
-    tensors = [value for value in _tensors_of(node) if value.const_value is None]
+    tensors = [value for value in _list_tensors(node) if value.const_value is None]
     for value in tensors:
         if value.dtype is not None and value.dtype not in _NPU_TYPES:
             return Obstacle(

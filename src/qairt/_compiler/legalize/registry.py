@@ -38,12 +38,12 @@ from qairt._compiler.legalize.quantized.functions import FUNCTIONS
 from qairt._compiler.legalize.quantized.layers import LAYERS
 from qairt._compiler.legalize.quantized.movement import MOVEMENT
 from qairt._compiler.legalize.quantized.ranges import RANGES
-from qairt._compiler.legalize.rank import MERGE_CARRIERS, RANK
+from qairt._compiler.legalize.rank import MERGE_RESHAPED, RANK
 from qairt._compiler.legalize.reasons import refuse_faults
 from qairt._compiler.legalize.shared_constants import SEPARATE_CONSTANTS
 from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
-from qairt._graph.graphs import fixed_shape_of, infer_shapes, operator_of
+from qairt._graph.graphs import get_op, get_shape, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
 
@@ -97,22 +97,22 @@ STAGES = {
     ),
     "limit": Stage([LIMIT_INPUTS]),
     "fit kernels": Stage([*_DECOMPOSITIONS, *_KERNEL_LIMITS], repeats=True),
-    "finish": Stage([CAST_AT_BOUNDARY, MERGE_CARRIERS, SEPARATE_CONSTANTS]),
+    "finish": Stage([CAST_AT_BOUNDARY, MERGE_RESHAPED, SEPARATE_CONSTANTS]),
 }
 
 # Folding constants may let rules apply that could not. Few rounds are needed.
-_MOST_ROUNDS = 32
+_MAX_ROUNDS = 32
 _UNFOLDABLE = "qairt.unfoldable"
 
 
-def repair_names() -> tuple[str, ...]:
+def list_repair_names() -> tuple[str, ...]:
     passes = (step for stage in STAGES.values() for step in stage.passes)
     return tuple(dict.fromkeys(step.name for step in passes if step.is_repair))
 
 
 def repair(model: ir.Model, context: PassContext, names: Collection[str] | None) -> None:
     """Apply the named repairs (None: all), then refuse what the NPU would still get wrong."""
-    known = repair_names()
+    known = list_repair_names()
     if unknown := [name for name in names or () if name not in known]:
         raise ArgumentError(
             f"There is no repair named {unknown[0]!r}. {suggest(unknown[0], known)}"
@@ -127,13 +127,13 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
         else:
             run_passes(model, chosen, context)
     values = (value for node in model.graph for value in node.outputs)
-    if any(value.type is None or fixed_shape_of(value) is None for value in values):
+    if any(value.type is None or get_shape(value) is None for value in values):
         infer_shapes(model)
     refuse_faults(model, context, _DECOMPOSITIONS + _KERNEL_LIMITS)
 
 
 def _run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         is_settled = True
         for step in passes:
             if run_passes(model, [step], context):
@@ -149,10 +149,10 @@ def _reads_only_constants(node: ir.Node) -> bool:
 
 
 def _can_fold(node: ir.Node) -> bool:
-    if operator_of(node) in traits.QUANTIZERS:
+    if get_op(node) in traits.QUANTIZERS:
         return False
     return (
-        operator_of(node) in traits.SHAPE_READERS | {"CastLike"}
+        get_op(node) in traits.SHAPE_READERS | {"CastLike"}
         or (_reads_only_constants(node) and _UNFOLDABLE not in node.meta)
-        or any(value.uses() and fixed_shape_of(value) is None for value in node.outputs)
+        or any(value.uses() and get_shape(value) is None for value in node.outputs)
     )

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._graph.expressions import look_behind
-from qairt._graph.graphs import fixed_shape_of, operands, operator_of
+from qairt._graph.graphs import get_inputs, get_op, get_shape
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import Site
 
@@ -21,7 +21,7 @@ def _separate_constants(model: ir.Model, _: PassContext) -> bool:
     first_roles: dict[ir.Value, Hashable] = {}
     copies: dict[tuple[ir.Value, Hashable], ir.Value] = {}
     for node in list(model.graph):
-        if operator_of(node) in traits.QUANTIZERS:
+        if get_op(node) in traits.QUANTIZERS:
             continue
         for index, value in enumerate(node.inputs):
             stored = value and look_behind(value, traits.QUANTIZERS)
@@ -37,18 +37,19 @@ def _separate_constants(model: ir.Model, _: PassContext) -> bool:
 
 def _describe_role(node: ir.Node, index: int, value: ir.Value) -> Hashable:
     """All that may decide the form in which the provider gives a constant to a node."""
-    shapes = [fixed_shape_of(operand) or () for operand in node.inputs]
+    shapes = [get_shape(operand) or () for operand in node.inputs]
     # Negative indices and axes are counted from the end of what they index.
     is_index = value.dtype in (ir.DataType.INT32, ir.DataType.INT64)
     settings = tuple(
         node.attributes.get_int(name) for name in ("axis", "group", "transA", "transB")
     )
-    return operator_of(node), index, settings, tuple(shapes if is_index else map(len, shapes))
+    return get_op(node), index, settings, tuple(shapes if is_index else map(len, shapes))
 
 
 def _copy(model: ir.Model, value: ir.Value, suffix: str) -> ir.Value:
     if node := value.producer():
-        return Site(model, node).copy([_copy(model, operands(value)[0], suffix), *node.inputs[1:]])
+        data, *encoding = get_inputs(node)
+        return Site(model, node).copy([_copy(model, data, suffix), *encoding])
     tensor = copy.copy(value.const_value)  # The copy shares the data.
     twin = ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=tensor)
     twin.name = f"{value.name}/{suffix}"  # This names the tensor too.

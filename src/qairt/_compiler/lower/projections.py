@@ -10,8 +10,8 @@ Once the projections of the norm are Gemms, it no longer sees a block, and joins
 import onnx_ir as ir
 
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import is_float, only_user
-from qairt._graph.graphs import find_nodes, fixed_shape_of, operands, operator_of
+from qairt._graph.expressions import get_only_user, is_float
+from qairt._graph.graphs import find_nodes, get_inputs, get_op, get_shape
 from qairt._graph.site import Site
 
 _PROJECTIONS_OF_ATTENTION = 3
@@ -20,7 +20,7 @@ _PROJECTIONS_OF_ATTENTION = 3
 def join_projections(model: ir.Model) -> None:
     for norm in find_nodes(model, "LayerNormalization"):
         rows = norm.outputs[0]
-        products = [user for user in rows.consumers() if operator_of(user) == "MatMul"]
+        products = [user for user in rows.consumers() if get_op(user) == "MatMul"]
         if len(products) == _PROJECTIONS_OF_ATTENTION and is_float(rows):
             for product in products:
                 _join(model, product)
@@ -28,11 +28,11 @@ def join_projections(model: ir.Model) -> None:
 
 def _join(model: ir.Model, product: ir.Node) -> None:
     result = product.outputs[0]
-    (rows, weights), addition = operands(result), only_user(result)
-    if addition is None or operator_of(addition) != "Add":
+    (rows, weights), addition = get_inputs(result), get_only_user(result)
+    if addition is None or get_op(addition) != "Add":
         return
-    bias = operands(addition)[addition.inputs[0] is result]
-    shape, matrix, vector = fixed_shape_of(rows), weights.const_value, bias.const_value
+    bias = get_inputs(addition)[addition.inputs[0] is result]
+    shape, matrix, vector = get_shape(rows), weights.const_value, bias.const_value
     if shape is None or matrix is None or vector is None:
         return
     if len(matrix.shape) == 2 and list(vector.shape) == [matrix.shape[1]]:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from qairt._graph.graphs import name_of
 
 
-def _spelt(name: str) -> str:
+def _spell(name: str) -> str:
     return re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)
 
 
@@ -17,11 +17,11 @@ def use_qnn_names(model: ir.Model) -> dict[str, str]:
     boundary = [*graph.inputs, *graph.outputs]
     inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
     values = [value for value in dict.fromkeys([*boundary, *inner]) if value.name]
-    taken = {name for value in values if _spelt(name := name_of(value)) == name}
+    taken = {name for value in values if _spell(name := name_of(value)) == name}
     renamed = {}
     for value in values:
         old = name_of(value)
-        if (plain := _spelt(old)) == old:
+        if (plain := _spell(old)) == old:
             continue
         new = plain
         while new in taken:

@@ -19,16 +19,16 @@ from qairt._compiler.legalize.numeric.homogeneity import (
     LINEAR,
     find_float_inputs,
     find_scaling_inputs,
-    powers_of,
+    get_powers,
 )
-from qairt._compiler.legalize.numeric.masks import find_fed_masks, masked_among
+from qairt._compiler.legalize.numeric.masks import find_fed_masks, find_masked
 from qairt._compiler.legalize.numeric.measuring import tensors_on
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
-from qairt._graph.evaluation import peak_of
+from qairt._graph.evaluation import find_peak
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import constant_of, find_nodes, name_of, operator_of
+from qairt._graph.graphs import find_nodes, get_constant, get_op, name_of
 
 # All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
 # left as room for data that the samples did not show, and for a tensor's smaller elements.
@@ -56,7 +56,7 @@ _THROUGH_ZERO = frozenset({"Atan", "Elu", "Gelu", "HardSwish", "Selu", "Sin", "T
 
 
 class Extent(NamedTuple):
-    """Magnitudes as powers of two. The default is that of zeros, which fit anywhere."""
+    """The span of magnitudes that a tensor must hold, as powers of two. By default, of zeros."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -85,7 +85,7 @@ class Extent(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """What one sample shows of a tensor. Zeros and infinities tell nothing, and are left out."""
+    """The magnitudes that one sample shows in a tensor, without zeros and infinities."""
 
     smallest: float
     peak: float
@@ -93,6 +93,8 @@ class _Sizes(NamedTuple):
 
 
 class Measurements(NamedTuple):
+    """What the samples show of a graph."""
+
     extents: dict[ir.Value, Extent]
     """Of each float tensor, the constants among them."""
     masked: set[ir.Value]
@@ -106,7 +108,7 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
     made = [value for node in graph for value in node.outputs if is_float(value)]
     read = (value for node in graph for value in find_float_inputs(node).values())
     constants = {
-        v: _find_sizes(c) for v in dict.fromkeys(read) if (c := constant_of(v)) is not None
+        v: _find_sizes(c) for v in dict.fromkeys(read) if (c := get_constant(v)) is not None
     }
     fed = list(filter(is_float, graph.inputs))
     extents = dict.fromkeys([*constants, *fed, *made], Extent())
@@ -122,7 +124,7 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
         assert value is not None
         extents[value] = extents[value]._replace(low=extents[value].low - _FLUSHED_BITS)
     peaks = {value: 2 ** extents[value].high for value in [*fed, *made]}
-    masked = masked_among(peaks, find_fed_masks(samples))
+    masked = find_masked(peaks, find_fed_masks(samples))
     masked -= {value for value in masked if FP16_MAX < peaks[value] < _LARGEST_DATA}
     return Measurements(extents, masked, off_centre)
 
@@ -130,9 +132,9 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
 def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
     """The axes over which a norm subtracts the mean; none for any other node."""
     rank = len(node.outputs[0].shape or ())
-    if rank and operator_of(node) == "LayerNormalization":
+    if rank and get_op(node) == "LayerNormalization":
         return tuple(range(node.attributes.get_int("axis", -1) % rank, rank))
-    return tuple(range(2, rank)) if operator_of(node) == "InstanceNormalization" else ()
+    return tuple(range(2, rank)) if get_op(node) == "InstanceNormalization" else ()
 
 
 def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:
@@ -147,7 +149,7 @@ def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:
 
 def _find_sizes(array: Array) -> _Sizes:
     magnitudes = np.abs(array)
-    peak = peak_of(magnitudes)
+    peak = find_peak(magnitudes)
     if not 0 < peak < math.inf:
         peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
     if peak == 0:
@@ -182,8 +184,8 @@ def _pass_back(
     node: ir.Node, need: float, sizes: Mapping[ir.Value, _Sizes]
 ) -> Iterator[tuple[ir.Value, float]]:
     """What a node needs of its inputs, if its result is needed down to `need`."""
-    operator, inputs, result = operator_of(node), find_float_inputs(node), node.outputs[0]
-    powers = powers_of(node)
+    operator, inputs, result = get_op(node), find_float_inputs(node), node.outputs[0]
+    powers = get_powers(node)
     if powers and all(index in inputs for index in range(len(powers))):
         factors = [inputs[index] for index in range(len(powers))]
         is_mixed = operator in traits.PRODUCTS and any(sizes[v].has_both_signs for v in factors)

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.expressions import is_float, scalar_of
-from qairt._graph.graphs import operator_of
+from qairt._graph.expressions import get_scalar, is_float
+from qairt._graph.graphs import get_op
 
 # Operators whose output scales as these inputs do, if they all scale alike. None stands for all.
 LINEAR: dict[str, tuple[int, ...] | None] = {
@@ -31,11 +31,11 @@ _POWERS: dict[str, tuple[float, ...]] = {
 }
 
 
-def powers_of(node: ir.Node) -> tuple[float, ...] | None:
-    if operator_of(node) == "Pow":
-        exponent = scalar_of(node.inputs[1])
+def get_powers(node: ir.Node) -> tuple[float, ...] | None:
+    if get_op(node) == "Pow":
+        exponent = get_scalar(node.inputs[1])
         return (exponent,) if exponent else None
-    return _POWERS.get(operator_of(node))
+    return _POWERS.get(get_op(node))
 
 
 def find_float_inputs(node: ir.Node) -> dict[int, ir.Value]:
@@ -44,5 +44,5 @@ def find_float_inputs(node: ir.Node) -> dict[int, ir.Value]:
 
 def find_scaling_inputs(node: ir.Node) -> dict[int, ir.Value]:
     """The inputs of a linear or invariant operator that must scale alike."""
-    inputs, indices = find_float_inputs(node), (LINEAR | INVARIANT)[operator_of(node)]
+    inputs, indices = find_float_inputs(node), (LINEAR | INVARIANT)[get_op(node)]
     return {index: inputs[index] for index in indices or inputs if index in inputs}

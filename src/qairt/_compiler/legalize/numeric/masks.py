@@ -17,14 +17,14 @@ from qairt._compiler.legalize.numeric.measuring import tensors_on
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.builder import Builder, Tensor, build_on
-from qairt._graph.expressions import as_multiple, is_float, scalar_of, with_scalar
+from qairt._graph.expressions import get_scalar, is_float, match_multiple, match_scalar
 from qairt._graph.graphs import (
-    constant_of,
     find_nodes,
+    get_constant,
     get_input,
+    get_inputs,
+    get_op,
     name_of,
-    operands,
-    operator_of,
     tidy,
 )
 from qairt._graph.passes import Pass, PassContext
@@ -53,49 +53,49 @@ _CARRIED: dict[str, tuple[int, ...] | None] = {
 _SCORES_INPUT = {"Softmax": 0, "Attention": 3}
 
 
-def _filling(value: ir.Value) -> Array | None:
+def _get_filling(value: ir.Value) -> Array | None:
     """The numbers in a constant, also in one whose shape is only known at run time."""
     node = value.producer()
-    if node is not None and operator_of(node) == "ConstantOfShape" and "value" in node.attributes:
+    if node is not None and get_op(node) == "ConstantOfShape" and "value" in node.attributes:
         return node.attributes["value"].as_tensor().numpy()
-    return constant_of(value)
+    return get_constant(value)
 
 
 def _is_mask_sized(value: ir.Value, size: float = MASK_SIZE) -> bool:
-    contents = _filling(value) if value.dtype and value.dtype.is_floating_point() else None
+    contents = _get_filling(value) if value.dtype and value.dtype.is_floating_point() else None
     if contents is None or contents.size == 0:
         return False
     return bool(contents.min() <= -size or contents.max() >= size)
 
 
-def is_switch(value: ir.Value, is_enough: bool) -> bool:
+def _is_switch(value: ir.Value, is_enough: bool) -> bool:
     """Whether a tensor is a plain or inverted 0-or-1 mask, as far as the graph can tell.
 
     Any float input might be one. It counts only where `is_enough`: it is inverted, or it is about
     to be multiplied by a negative number.
     """
-    op_type, inputs = operator_of(value), operands(value)
-    if (contents := _filling(value)) is not None:
+    op_type, inputs = get_op(value), get_inputs(value)
+    if (contents := _get_filling(value)) is not None:
         return bool(np.isin(contents, (-1, 0, 1)).all())
     if value.dtype is not None and not value.dtype.is_floating_point():
         return True
     if op_type in traits.MOVES | {"Cast", "CastLike", "Neg"}:
-        return is_switch(inputs[0], is_enough)
+        return _is_switch(inputs[0], is_enough)
     if op_type in ("Sub", "Add", "Mul", "Min", "Max", "Concat", "Where"):
-        has_constant = any(constant_of(operand) is not None for operand in inputs)
-        return all(is_switch(operand, is_enough or has_constant) for operand in inputs)
+        has_constant = any(get_constant(operand) is not None for operand in inputs)
+        return all(_is_switch(operand, is_enough or has_constant) for operand in inputs)
     return value.is_graph_input() and is_enough
 
 
 def applies_mask(value: ir.Value) -> bool:
     """Whether the node behind `value` puts a huge constant in some of its elements."""
-    op_type, inputs = operator_of(value), operands(value)
+    op_type, inputs = get_op(value), get_inputs(value)
     for index, operand in enumerate(inputs):
-        contents = _filling(operand) if _is_mask_sized(operand) else None
+        contents = _get_filling(operand) if _is_mask_sized(operand) else None
         if contents is None or not np.isin(contents, (contents.min(), contents.max())).all():
             continue
         if op_type == "Mul":
-            return is_switch(inputs[1 - index], bool(contents.min() < 0))
+            return _is_switch(inputs[1 - index], bool(contents.min() < 0))
         # Two numbers of which neither leaves a score as it is are data.
         if contents.min() != contents.max() and np.abs(contents).min() > 1:
             continue
@@ -104,7 +104,7 @@ def applies_mask(value: ir.Value) -> bool:
     return False
 
 
-def masked_among(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> set[ir.Value]:
+def find_masked(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> set[ir.Value]:
     """The tensors, given in order with their measured peaks, that are large by a mask.
 
     `fed` names the inputs that are masks.
@@ -112,7 +112,7 @@ def masked_among(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> 
     masked: set[ir.Value] = set()
     for value, peak in peaks.items():
         if peak > MASK_SIZE / 2:
-            inherits = value.name in fed or not masked.isdisjoint(operands(value))
+            inherits = value.name in fed or not masked.isdisjoint(get_inputs(value))
             if inherits or (applies_mask(value) and not _scales_data(value, peaks)):
                 masked.add(value)
     return masked
@@ -120,9 +120,7 @@ def masked_among(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> 
 
 def _scales_data(value: ir.Value, peaks: Mapping[ir.Value, float]) -> bool:
     """Whether the samples show that what looks like a switch in a product is none."""
-    return operator_of(value) == "Mul" and any(
-        peaks.get(x, 1) not in (0, 1) for x in operands(value)
-    )
+    return get_op(value) == "Mul" and any(peaks.get(x, 1) not in (0, 1) for x in get_inputs(value))
 
 
 def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
@@ -131,15 +129,15 @@ def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
 
 
 def _may_carry(value: ir.Value) -> bool:
-    return operator_of(value) in _CARRIED or operator_of(value) in ("Mul", "Div")
+    return get_op(value) in _CARRIED or get_op(value) in ("Mul", "Div")
 
 
-def _behind_scores(graph: ir.Graph) -> list[ir.Value]:
+def _trace_scores(graph: ir.Graph) -> list[ir.Value]:
     """The tensors, in order, from which a mask could reach a Softmax. No weight is read for it."""
     found: set[ir.Value | None] = set()
     for node in reversed(graph):
         result = node.outputs[0]
-        if operator_of(node) in _SCORES_INPUT or (result in found and _may_carry(result)):
+        if get_op(node) in _SCORES_INPUT or (result in found and _may_carry(result)):
             found.update(node.inputs)
     values = (*graph.initializers.values(), *graph.inputs, *(node.outputs[0] for node in graph))
     return [value for value in values if value in found]
@@ -147,9 +145,9 @@ def _behind_scores(graph: ir.Graph) -> list[ir.Value]:
 
 def _factor_out(model: ir.Model, value: ir.Value, size: float) -> bool:
     """Rewrite `m * c - c` as `(m - 1) * c`, so that no two huge numbers have to cancel."""
-    terms = operands(value) if operator_of(value) in ("Add", "Sub") else []
+    terms = get_inputs(value) if get_op(value) in ("Add", "Sub") else []
     for index, term in enumerate(terms):
-        product, other = with_scalar(term, "Mul"), scalar_of(terms[1 - index])
+        product, other = match_scalar(term, "Mul"), get_scalar(terms[1 - index])
         if product and other and size <= abs(other) == abs(product[1]) < math.inf:
             op, factor = find_site(model, value), product[1]
             switch = Tensor(op, product[0])
@@ -160,6 +158,8 @@ def _factor_out(model: ir.Model, value: ir.Value, size: float) -> bool:
 
 
 class _Goal(NamedTuple):
+    """Which constants count as a mask, and the floor to which they are clamped."""
+
     floor: float
     size: float = MASK_SIZE
     """The smallest magnitude that is taken for a mask."""
@@ -176,27 +176,27 @@ class _Clamp:
         self._model = model
         self._floor, self._size, fed, self._is_exact = goal
         self._twins: dict[tuple[ir.Value, float, bool], ir.Value] = {}
-        self._carriers: set[ir.Value | None] = set()
-        for value in _behind_scores(model.graph):
+        self._masked: set[ir.Value | None] = set()
+        for value in _trace_scores(model.graph):
             is_fed = value.is_graph_input() and value.name in fed
-            inherits = _may_carry(value) and not self._carriers.isdisjoint(operands(value))
+            inherits = _may_carry(value) and not self._masked.isdisjoint(get_inputs(value))
             if is_fed or inherits or _is_mask_sized(value, self._size):
-                self._carriers.add(value)
+                self._masked.add(value)
 
-    def twin(self, value: ir.Value, user: ir.Node, gain: float, is_term: bool) -> ir.Value:
-        """`value` reaches the Softmax times `gain`; `is_term` if it joins the scores on the way."""
+    def make_twin(self, value: ir.Value, user: ir.Node, gain: float, is_term: bool) -> ir.Value:
+        """The twin of a value that is scaled by `gain`, and with `is_term` added to the scores."""
         key = (value, gain, is_term)
-        if value in self._carriers and key not in self._twins:
-            if (contents := _filling(value)) is not None:
-                self._twins[key] = self._of_constant(value, contents, user, gain)
+        if value in self._masked and key not in self._twins:
+            if (contents := _get_filling(value)) is not None:
+                self._twins[key] = self._clamp_constant(value, contents, user, gain)
             elif not value.is_graph_input():
-                self._twins[key] = self._of_result(value, gain, is_term)
+                self._twins[key] = self._clamp_result(value, gain, is_term)
             elif is_term and gain > 0:
                 fed = build_on(self._model, value, user)
                 self._twins[key] = fed.at_least(self._floor / gain).insert()
         return self._twins.get(key, value)
 
-    def _of_constant(
+    def _clamp_constant(
         self, value: ir.Value, contents: Array, user: ir.Node, gain: float
     ) -> ir.Value:
         signed = contents.astype(np.float64) * np.sign(gain)
@@ -206,48 +206,48 @@ class _Clamp:
             return value
         floor = np.clip(self._floor / gain, -6e4, 6e4)
         clamped = np.where(hidden, floor, contents).astype(contents.dtype)
-        if operator_of(value) == "ConstantOfShape":
-            return find_site(self._model, value).copy(operands(value), value=ir.tensor(clamped))
+        if get_op(value) == "ConstantOfShape":
+            return find_site(self._model, value).copy(get_inputs(value), value=ir.tensor(clamped))
         return Builder(self._model, user).constant(clamped).insert()
 
-    def _of_result(self, value: ir.Value, gain: float, is_term: bool) -> ir.Value:
+    def _clamp_result(self, value: ir.Value, gain: float, is_term: bool) -> ir.Value:
         op = find_site(self._model, value)
         node, inputs = op.node, list(op.node.inputs)
-        for index, factor in self._carried(node, gain, is_term).items():
+        for index, factor in self._find_factors(node, gain, is_term).items():
             if (operand := inputs[index]) is not None:
-                joins = is_term or operator_of(node) in ("Add", "Sub", "Sum", "Where", "Min")
-                inputs[index] = self.twin(operand, node, gain * factor, joins)
+                joins = is_term or get_op(node) in ("Add", "Sub", "Sum", "Where", "Min")
+                inputs[index] = self.make_twin(operand, node, gain * factor, joins)
         return value if inputs == list(node.inputs) else op.copy(inputs)
 
-    def _carried(self, node: ir.Node, gain: float, is_term: bool) -> dict[int, float]:
+    def _find_factors(self, node: ir.Node, gain: float, is_term: bool) -> dict[int, float]:
         """The inputs of a node that may hold a mask, with their factors."""
         value = node.outputs[0]
-        op_type, inputs = operator_of(value), operands(value)
+        op_type, inputs = get_op(value), get_inputs(value)
         if op_type in _CARRIED:
             negated = {"Sub": 1, "Neg": 0}.get(op_type)
             indices = _CARRIED[op_type] or range(len(node.inputs))
             return {i: -1.0 if i == negated else 1.0 for i in indices if i < len(node.inputs)}
-        multiple = as_multiple(value)
+        multiple = match_multiple(value)
         if multiple and abs(multiple[1]) < self._size:
             return {inputs.index(multiple[0]): multiple[1]}
         if op_type != "Mul" or not is_term:
             return {}
-        if product := with_scalar(value, "Mul"):
+        if product := match_scalar(value, "Mul"):
             # The switch is 1 or -1 where it hides, whichever makes the product negative.
             is_negative = product[1] * gain < 0
-            if is_switch(product[0], is_negative):
+            if _is_switch(product[0], is_negative):
                 return {1 - inputs.index(product[0]): 1.0 if is_negative else -1.0}
             return {}
-        return {index: 1.0 for index in (0, 1) if is_switch(inputs[1 - index], True)}
+        return {index: 1.0 for index in (0, 1) if _is_switch(inputs[1 - index], True)}
 
 
 def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
-    factored = [_factor_out(model, value, goal.size) for value in _behind_scores(model.graph)]
+    factored = [_factor_out(model, value, goal.size) for value in _trace_scores(model.graph)]
     clamp, modified = _Clamp(model, goal), any(factored)
     for node in find_nodes(model, *_SCORES_INPUT):
         index = _SCORES_INPUT[node.op_type]
         if (scores := get_input(node, index)) and is_float(scores):
-            clamped = clamp.twin(scores, node, 1.0, is_term=node.op_type == "Attention")
+            clamped = clamp.make_twin(scores, node, 1.0, is_term=node.op_type == "Attention")
             if clamped is not scores:
                 node.replace_input_with(index, clamped)
                 context.report(node, f"the constant of its mask is clamped to {goal.floor:g}")
@@ -255,7 +255,7 @@ def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
     return modified
 
 
-def _lead_of_hidden(scores: Array, node: ir.Node, floor: float) -> float:
+def _measure_lead(scores: Array, node: ir.Node, floor: float) -> float:
     """How far, without its mask, a hidden score would lie above the best visible one of its row."""
     axis = node.attributes.get_int("axis", -1)
     hidden = scores < floor / 2
@@ -265,22 +265,22 @@ def _lead_of_hidden(scores: Array, node: ir.Node, floor: float) -> float:
     return float((best_hidden[rows] - best_visible[rows]).max(initial=-np.inf))
 
 
-def _measured_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
-    """With the floor nearest to zero that still hides every masked score of the samples."""
+def _measure_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
+    """The goal with the floor nearest to zero that hides every masked score of the samples."""
     fed = find_fed_masks(samples)
     probe, trial, floor = model.clone(), PassContext(), -MASK_SIZE + 1
     if samples and _clamp(probe, trial, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)):
         tidy(probe)
     clamped = {applied.node for applied in trial.applied}
     nodes = [node for node in probe.graph if node.name in clamped]
-    if not nodes or any(operator_of(node) != "Softmax" for node in nodes):
+    if not nodes or any(get_op(node) != "Softmax" for node in nodes):
         return _Goal(_UNMEASURED_FLOOR, fed=fed)
     readers = {name_of(node.inputs[0]): node for node in nodes if node.inputs[0] is not None}
     lead, width = -math.inf, 0.0
     for tensors in tensors_on(probe, samples, list(readers)):
         for name, node in readers.items():
             scores = tensors[name].astype(np.float64)
-            lead = max(lead, _lead_of_hidden(scores, node, floor))
+            lead = max(lead, _measure_lead(scores, node, floor))
             width = max(width, float(np.abs(scores[scores > floor / 2]).max(initial=0.0)))
     # Other data may hide other positions, or these samples none, so the scores' size counts too.
     depth = math.ceil(_MARGIN_FOR_UNSEEN_DATA * max(lead, width) + _VANISHING)
@@ -296,5 +296,5 @@ def _holds_mask(array: Array) -> bool:
 CLAMP_MASKS = Pass("clamp-masks", functools.partial(_clamp, goal=_Goal(_FP16_FLOOR)))
 CLAMP_MASKS_FOR_INTEGERS = Pass(
     CLAMP_MASKS.name,
-    lambda model, context: _clamp(model, context, _measured_goal(model, context.samples)),
+    lambda model, context: _clamp(model, context, _measure_goal(model, context.samples)),
 )

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
-from qairt._graph.evaluation import EvaluationError, fit_input, open_on_cpu, peak_of
+from qairt._graph.evaluation import EvaluationError, find_peak, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
 from qairt._graph.graphs import name_of
 
@@ -26,11 +26,11 @@ def tensors_on(
                 ) from error
 
 
-def peaks_on(model: ir.Model, samples: Iterable[Mapping[str, Array]]) -> dict[ir.Value, float]:
+def measure_peaks(model: ir.Model, samples: Iterable[Mapping[str, Array]]) -> dict[ir.Value, float]:
     """The largest magnitude that each float input and each computed float tensor reaches."""
     computed = [value for node in model.graph for value in node.outputs if is_float(value)]
     peaks = dict.fromkeys([*filter(is_float, model.graph.inputs), *computed], 0.0)
     for tensors in tensors_on(model, samples, [name_of(value) for value in computed]):
         for value, peak in peaks.items():
-            peaks[value] = max(peak, peak_of(tensors[name_of(value)]))
+            peaks[value] = max(peak, find_peak(tensors[name_of(value)]))
     return peaks

@@ -11,20 +11,26 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.spreads import (
+from qairt._compiler.legalize.numeric.moments import (
     NEGLIGIBLE_SQUARE,
     ROOTS,
-    Spread,
-    centring_of,
-    root_power,
-    spread_under,
+    Moment,
+    get_root_power,
+    match_centring,
+    match_root,
 )
 from qairt._compiler.legalize.operators.normalization import normalize
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import Reduction, floor_of, only_user, with_constant, with_scalar
-from qairt._graph.graphs import constant_of, find_nodes, operands, operator_of
+from qairt._graph.expressions import (
+    Reduction,
+    get_only_user,
+    match_constant,
+    match_floor,
+    match_scalar,
+)
+from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import Site, find_site
 
@@ -34,35 +40,35 @@ _SMALLEST_EPSILON = 1e-30
 
 
 class _Divisor(NamedTuple):
-    """`value` holds `weight * sqrt(spread) ** power`, once `statistic` has been broadcast."""
+    """A value that holds `weight * sqrt(moment) ** power`, once `statistic` has been broadcast."""
 
     value: ir.Value
     statistic: ir.Value
-    spread: Spread
+    moment: Moment
     power: int
     weight: Array
 
 
-def _next_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
+def _follow_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
     """Follow a root through one node on its way to the data."""
-    value, statistic, spread, power, weight = divisor
-    op_type, inputs = operator_of(result), operands(result)
+    value, statistic, moment, power, weight = divisor
+    op_type, inputs = get_op(result), get_inputs(result)
     is_bare = value is statistic
     step = divisor._replace(value=result, statistic=result if is_bare else statistic)
     if op_type in traits.RESHAPES and is_bare:
         return step
-    if op_type == "Expand" and result.shape == spread.over.data.shape:
+    if op_type == "Expand" and result.shape == moment.over.data.shape:
         return divisor._replace(value=result)
     if op_type == "Reciprocal":
         return step._replace(power=-power, weight=1 / weight)
-    if (guard := with_scalar(result, "Add") or floor_of(result)) and is_bare and power == 1:
+    if (guard := match_scalar(result, "Add") or match_floor(result)) and is_bare and power == 1:
         added = (guard[1] / weight.item()) ** 2
         if added <= NEGLIGIBLE_SQUARE:
-            epsilon = spread.epsilon + added / spread.gain
-            return step._replace(spread=spread._replace(epsilon=epsilon))
+            epsilon = moment.epsilon + added / moment.gain
+            return step._replace(moment=moment._replace(epsilon=epsilon))
     if op_type not in ("Mul", "Div"):
         return None
-    factor = constant_of(inputs[inputs[0] is value])
+    factor = get_constant(inputs[inputs[0] is value])
     if factor is None or not factor.all():
         return None
     if factor.size > 1:
@@ -74,32 +80,31 @@ def _next_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
     return step._replace(power=-power, weight=factor / weight)
 
 
-def _numerator_weight(numerator: ir.Value, spread: Spread) -> Array | None:
-    """The constant by which `numerator` is a multiple of the data whose spread was taken."""
-    for value, weight in filter(None, [(numerator, np.ones(())), with_constant(numerator, "Mul")]):
-        if (centring_of(value) == spread.over) if spread.centred else (value is spread.over.data):
+def _match_numerator(numerator: ir.Value, moment: Moment) -> Array | None:
+    """The constant by which `numerator` is a multiple of the data whose moment was taken."""
+    for value, weight in filter(None, [(numerator, np.ones(())), match_constant(numerator, "Mul")]):
+        is_centred_data = moment.centred and match_centring(value) == moment.over
+        if is_centred_data or (not moment.centred and value is moment.over.data):
             return weight
     return None
 
 
-def _normalized(divisor: _Divisor) -> Iterator[tuple[ir.Value, Spread, Array]]:
-    """The values that hold the data divided by its spread, each with the weight it carries."""
-    value, statistic, spread, power, weight = divisor
+def _find_normalized(divisor: _Divisor) -> Iterator[tuple[ir.Value, Moment, Array]]:
+    """The values that hold the data divided by its moment, each with the weight it carries."""
+    value, statistic, moment, power, weight = divisor
     for node in value.consumers():
-        result, inputs = node.outputs[0], operands(node)
-        if step := _next_divisor(divisor, result):
-            yield from _normalized(step)
-        elif (
-            operator_of(result) == ("Div" if power == 1 else "Mul") and inputs[-1] is not inputs[0]
-        ):
+        result, inputs = node.outputs[0], get_inputs(node)
+        if step := _follow_divisor(divisor, result):
+            yield from _find_normalized(step)
+        elif get_op(result) == ("Div" if power == 1 else "Mul") and inputs[-1] is not inputs[0]:
             numerator = inputs[0] if power == 1 else inputs[inputs[0] is value]
-            gain = _numerator_weight(numerator, spread)
-            fits = spread.over.lines_up(statistic) and result.shape == spread.over.data.shape
+            gain = _match_numerator(numerator, moment)
+            fits = moment.over.lines_up(statistic) and result.shape == moment.over.data.shape
             if gain is not None and fits:
-                yield result, spread, gain * weight**-power / math.sqrt(spread.gain)
+                yield result, moment, gain * weight**-power / math.sqrt(moment.gain)
 
 
-def _per_element(constant: Array, over: Reduction) -> Array | None:
+def _to_vector(constant: Array, over: Reduction) -> Array | None:
     """The constant as a vector over the normalized elements, if it varies along no other axis."""
     shape = [size or 1 if axis in over.axes else 1 for axis, size in enumerate(over.sizes)]
     try:
@@ -108,11 +113,11 @@ def _per_element(constant: Array, over: Reduction) -> Array | None:
         return None
 
 
-def _absorbed(result: ir.Value, op_type: str, over: Reduction) -> tuple[ir.Value, Array] | None:
+def _absorb_next(result: ir.Value, op_type: str, over: Reduction) -> tuple[ir.Value, Array] | None:
     """The output and the vector of a Mul or Add after `result` that the fused operator can do."""
-    user = only_user(result)
-    found = user and with_constant(user.outputs[0], op_type)
-    vector = _per_element(found[1], over) if found else None
+    user = get_only_user(result)
+    found = user and match_constant(user.outputs[0], op_type)
+    vector = _to_vector(found[1], over) if found else None
     return None if user is None or vector is None else (user.outputs[0], vector)
 
 
@@ -120,26 +125,26 @@ def _needs_rows(over: Reduction) -> bool:
     return len(over.axes) > 1 or len(over.sizes) > _HIGHEST_RANK
 
 
-def _write_norm(op: Site, spread: Spread, scale: Array, bias: Array) -> Tensor:
-    """The NPU normalizes the last axis only, so others are moved there and back."""
-    over, epsilon = spread.over, max(spread.epsilon, _SMALLEST_EPSILON)
+def _write_norm(op: Site, moment: Moment, scale: Array, bias: Array) -> Tensor:
+    """Write the fused norm. The NPU takes the last axis only, so others move there and back."""
+    over, epsilon = moment.over, max(moment.epsilon, _SMALLEST_EPSILON)
     order = [*(axis for axis in range(len(over.sizes)) if axis not in over.axes), *over.axes]
     x = Tensor(op, over.data).permute(order)
     rows = x.reshape(-1, scale.size) if _needs_rows(over) else x
-    y = normalize(rows, x.like(scale), x.like(bias), epsilon, spread.centred)
+    y = normalize(rows, x.like(scale), x.like(bias), epsilon, moment.centred)
     return (y if rows is x else y.reshape(*x.shape)).permute(np.argsort(order).tolist())
 
 
-def _fuse(model: ir.Model, result: ir.Value, spread: Spread, weight: Array) -> None:
-    over, bias = spread.over, np.zeros(spread.over.length)
-    scale = _per_element(weight, over)
+def _fuse(model: ir.Model, result: ir.Value, moment: Moment, weight: Array) -> None:
+    over, bias = moment.over, np.zeros(moment.over.length)
+    scale = _to_vector(weight, over)
     if scale is not None:
-        while multiplied := _absorbed(result, "Mul", over):
+        while multiplied := _absorb_next(result, "Mul", over):
             result, scale = multiplied[0], scale * multiplied[1]
-        if spread.centred and (shifted := _absorbed(result, "Add", over)):
+        if moment.centred and (shifted := _absorb_next(result, "Add", over)):
             result, bias = shifted
     op = find_site(model, result)
-    fused = _write_norm(op, spread, np.ones(over.length) if scale is None else scale, bias)
+    fused = _write_norm(op, moment, np.ones(over.length) if scale is None else scale, bias)
     op.replace([fused * weight if scale is None else fused])
 
 
@@ -147,13 +152,13 @@ def _fuse_norms(model: ir.Model, context: PassContext) -> bool:
     modified = False
     for node in find_nodes(model, *ROOTS):
         root = node.outputs[0]
-        spread, power = spread_under(root), root_power(root)
-        if not spread or not power or (_needs_rows(spread.over) and None in spread.over.sizes):
+        moment, power = match_root(root), get_root_power(root)
+        if not moment or not power or (_needs_rows(moment.over) and None in moment.over.sizes):
             continue
-        if found := list(_normalized(_Divisor(root, root, spread, power, np.ones(())))):
+        if found := list(_find_normalized(_Divisor(root, root, moment, power, np.ones(())))):
             for normalized in found:
                 _fuse(model, *normalized)
-            kind = "LayerNorm" if spread.centred else "RMSNorm"
+            kind = "LayerNorm" if moment.centred else "RMSNorm"
             context.report(node, f"fused into one {kind}, whose squares cannot overflow")
             modified = True
     return modified

@@ -18,7 +18,7 @@ from qairt._compiler.legalize.numeric.homogeneity import (
     LINEAR,
     find_float_inputs,
     find_scaling_inputs,
-    powers_of,
+    get_powers,
 )
 from qairt._compiler.legalize.numeric.refinements import refine
 from qairt._compiler.legalize.numeric.scaling import multiply_in_steps
@@ -28,12 +28,12 @@ from qairt._core.source_map import TensorOrigin
 from qairt._graph.builder import build_on
 from qairt._graph.expressions import is_float
 from qairt._graph.graphs import (
-    constant_of,
     find_nodes,
+    get_constant,
     get_input,
+    get_inputs,
+    get_op,
     name_of,
-    operands,
-    operator_of,
     replace_output,
     tidy,
 )
@@ -47,6 +47,8 @@ _CHOOSING = ("Clip", "Max", "Min", "Where")
 
 
 class _Rescaler:
+    """Goes through a graph in order, and gives each tensor a shift with which it fits."""
+
     def __init__(self, model: ir.Model, context: PassContext, measured: Measurements) -> None:
         self._model, self._context = model, context
         self._extents, self._masked = measured.extents, measured.masked
@@ -61,18 +63,18 @@ class _Rescaler:
         if (value, shift) not in self._versions:
             factor = 2.0 ** (self._shifts.get(value, 0) - shift)
             x = build_on(self._model, value, value.producer() or node)
-            if (contents := constant_of(value)) is not None:
+            if (contents := get_constant(value)) is not None:
                 scaled = x.like((contents.astype(np.float64) * factor).clip(-FP16_MAX, FP16_MAX))
             else:
                 scaled = multiply_in_steps(x, factor)
             self._versions[value, shift] = scaled.insert()
         node.replace_input_with(index, self._versions[value, shift])
 
-    def _common_shift(self, node: ir.Node, data: Sequence[ir.Value]) -> float:
+    def _choose_shift(self, node: ir.Node, data: Sequence[ir.Value]) -> float:
         """One shift that suits a node's data, and that some of it has already if it can."""
-        if operator_of(node) in INVARIANT:
+        if get_op(node) in INVARIANT:
             # A constant that is compared with may lie far outside the data.
-            seen = [self._extents[value] for value in data if constant_of(value) is None]
+            seen = [self._extents[value] for value in data if get_constant(value) is None]
             extent = max(seen, key=lambda each: each.high, default=Extent())
         else:
             results = [self._extents[value] for value in node.outputs if is_float(value)]
@@ -83,13 +85,13 @@ class _Rescaler:
         present = (self._shifts[value] for value in data if value in self._shifts)
         return best and next((s for s in present if not extent.shift(s).find_shift()), best)
 
-    def _shifts_of_factors(
+    def _shift_factors(
         self, factors: Sequence[ir.Value], powers: Sequence[float], result: Extent
     ) -> list[float]:
         extents = [self._extents[value] for value in factors]
         shifts = [self._shifts.get(value, 0) for value in factors]
         for index, value in enumerate(factors):
-            if powers[index] < 0 or constant_of(value) is not None:
+            if powers[index] < 0 or get_constant(value) is not None:
                 reserve = _RESERVE_OF_A_DIVISOR if powers[index] == -1 else 0
                 shifts[index] += extents[index].shift(shifts[index]).find_shift(reserve)
 
@@ -112,7 +114,7 @@ class _Rescaler:
 
     def _plan(self, node: ir.Node) -> tuple[dict[int, float], float]:
         """The shift of each input that should have one, and the shift of the result."""
-        operator, inputs, result = operator_of(node), find_float_inputs(node), node.outputs[0]
+        operator, inputs, result = get_op(node), find_float_inputs(node), node.outputs[0]
         huge = [value for value in inputs.values() if 2 ** self._extents[value].high > FP16_MAX]
         if not self._masked.isdisjoint([result, *huge]):
             return {}, 0
@@ -120,28 +122,28 @@ class _Rescaler:
             return {}, 0
         if operator in LINEAR or operator in INVARIANT:
             data = find_scaling_inputs(node)
-            shift = self._common_shift(node, list(data.values()))
+            shift = self._choose_shift(node, list(data.values()))
             return dict.fromkeys(data, shift), shift if operator in LINEAR else 0
-        if powers := powers_of(node):
+        if powers := get_powers(node):
             factors = [inputs[index] for index in range(len(powers))]
-            shifts = self._shifts_of_factors(factors, powers, self._extents[result])
+            shifts = self._shift_factors(factors, powers, self._extents[result])
             shift = float(np.dot(powers, shifts))
             return dict(enumerate(shifts)) | ({2: shift} if 2 in inputs else {}), shift
         return {}, 0
 
     def _rescale_logarithm(self, node: ir.Node) -> bool:
-        """Exp and Log turn a shift into an offset. Returns whether `node` was one that needs it."""
+        """Turn the shift of an Exp or a Log into an offset. Returns whether `node` needed that."""
         value, result = get_input(node, 0), node.outputs[0]
         extent = self._extents.get(result, Extent())
-        if operator_of(node) == "Log" and value in self._shifts:
+        if get_op(node) == "Log" and value in self._shifts:
             op = Site(self._model, node)
             corrected = op.again(*op.inputs) + self._shifts[value] * math.log(2)
             op.replace([corrected])
             self._extents[corrected.value] = extent
             return True
-        if operator_of(node) == "Exp" and (shift := extent.find_shift()):
+        if get_op(node) == "Exp" and (shift := extent.find_shift()):
             self._feed(node, 0, 0)
-            lowered = build_on(self._model, operands(result)[0], node) - shift * math.log(2)
+            lowered = build_on(self._model, get_inputs(result)[0], node) - shift * math.log(2)
             node.replace_input_with(0, lowered.insert())
             self._settle(node, shift)
             return True
@@ -166,13 +168,13 @@ class _Rescaler:
                 self._context.renamed[result.name] = origin._replace(scale=origin.scale * 2**shift)
 
     def rescale(self, node: ir.Node) -> bool:
-        """Returns whether the node now works in other units."""
+        """Shift a node's inputs and results as they need. Returns whether any is shifted."""
         peak = 2 ** self._extents.get(node.outputs[0], Extent()).high
         if not self._rescale_logarithm(node):
             shifts, shift = self._plan(node)
             for index in range(len(node.inputs)):
                 self._feed(node, index, shifts.get(index, 0))
-            if operator_of(node) in traits.NORMS and shifts.get(0):
+            if get_op(node) in traits.NORMS and shifts.get(0):
                 epsilon = node.attributes.get_float("epsilon", 1e-5) / 4 ** shifts[0]
                 node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
             if shift == 0:

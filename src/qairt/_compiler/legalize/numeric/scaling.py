@@ -6,17 +6,17 @@ import math
 import onnx_ir as ir
 
 from qairt._compiler.legalize.numeric.masks import applies_mask
-from qairt._compiler.legalize.numeric.spreads import ROOTS, root_power, spread_under
+from qairt._compiler.legalize.numeric.moments import ROOTS, get_root_power, match_root
 from qairt._core.metrics import FP16_SMALLEST_NORMAL
 from qairt._graph.expressions import (
-    as_multiple,
-    base_of_square,
+    get_scalar,
     is_float,
-    reduction_of,
-    scalar_of,
-    without_reshapes,
+    match_multiple,
+    match_reduction,
+    match_square,
+    skip_reshapes,
 )
-from qairt._graph.graphs import operands, operator_of
+from qairt._graph.graphs import get_inputs, get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 SCALE_ROOTS = RuleSet("scale-roots")
@@ -54,16 +54,16 @@ def _take_root(total: Tensor, unit: Tensor, epsilon: float, gain: float = 1.0) -
     return multiply_in_steps(total.builder("Sqrt", total), math.sqrt(gain)) * unit
 
 
-def _sides_under(root: ir.Value) -> tuple[list[ir.Value], float] | None:
+def _match_hypot(root: ir.Value) -> tuple[list[ir.Value], float] | None:
     """The tensors and the constant of `sqrt(a² + b² + ... + constant)`, such as a magnitude."""
-    sides, epsilon, terms = [], 0.0, operands(root)[:1]
+    sides, epsilon, terms = [], 0.0, get_inputs(root)[:1]
     while terms:
         term = terms.pop()
-        if operator_of(term) in ("Add", "Sum"):
-            terms += operands(term)
-        elif (base := base_of_square(term)) is not None and base.shape == root.shape:
+        if get_op(term) in ("Add", "Sum"):
+            terms += get_inputs(term)
+        elif (base := match_square(term)) is not None and base.shape == root.shape:
             sides.append(base)
-        elif (number := scalar_of(term)) is not None and number >= 0:
+        elif (number := get_scalar(term)) is not None and number >= 0:
             epsilon += number
         else:
             return None
@@ -75,16 +75,16 @@ def _sides_under(root: ir.Value) -> tuple[list[ir.Value], float] | None:
 )
 def _scale_root(op: Site, *_: Tensor | None) -> Tensor | None:
     root = op.node.outputs[0]
-    power = root_power(root)
+    power = get_root_power(root)
     if power is None or not is_float(root) or op.was_added_by(SCALE_ROOTS.name):
         return None
-    if spread := spread_under(root):
-        x, axes = Tensor(op, spread.over.data), spread.over.axes
-        x = x - x.reduce("Mean", axes) if spread.centred else x
-        unit = _choose_unit(abs(x).reduce("Max", axes), spread.epsilon)
+    if moment := match_root(root):
+        x, axes = Tensor(op, moment.over.data), moment.over.axes
+        x = x - x.reduce("Mean", axes) if moment.centred else x
+        unit = _choose_unit(abs(x).reduce("Max", axes), moment.epsilon)
         mean = _square(x / unit).reduce("Mean", axes)
-        y = _take_root(mean, unit, spread.epsilon, spread.gain).reshape(*op.outputs[0].shape)
-    elif op.op_type != "ReduceL2" and (found := _sides_under(root)):
+        y = _take_root(mean, unit, moment.epsilon, moment.gain).reshape(*op.outputs[0].shape)
+    elif op.op_type != "ReduceL2" and (found := _match_hypot(root)):
         sides, epsilon = [Tensor(op, side) for side in found[0]], found[1]
         unit = _choose_unit(functools.reduce(Tensor.at_least, map(abs, sides)), epsilon)
         first, *others = (_square(side / unit) for side in sides)
@@ -98,23 +98,22 @@ def _scale_root(op: Site, *_: Tensor | None) -> Tensor | None:
     "Div Mul", "a sum that is scaled down afterwards is taken as a mean, which cannot overflow"
 )
 def _scale_sum(op: Site, *_: Tensor) -> Tensor | None:
-    multiple = as_multiple(op.node.outputs[0])
+    multiple = match_multiple(op.node.outputs[0])
     if multiple is None or abs(multiple[1]) >= 1:
         return None
-    total = without_reshapes(multiple[0])
-    if operator_of(total) not in ("ReduceSum", "ReduceSumSquare") or not (
-        over := reduction_of(total)
-    ):
+    total = skip_reshapes(multiple[0])
+    over = match_reduction(total) if get_op(total) in ("ReduceSum", "ReduceSumSquare") else None
+    if over is None:
         return None
     x = Tensor(op, over.data)
-    mean = (x * x if operator_of(total) == "ReduceSumSquare" else x).reduce("Mean", over.axes)
+    mean = (x * x if get_op(total) == "ReduceSumSquare" else x).reduce("Mean", over.axes)
     return multiply_in_steps(mean.reshape(*op.outputs[0].shape), multiple[1] * over.length)
 
 
 @SPLIT_FACTORS.rule("Div Mul", "a constant factor that fp16 cannot hold is applied in steps")
 def _split_factor(op: Site, *_: Tensor) -> Tensor | None:
     result = op.node.outputs[0]
-    multiple = as_multiple(result)
+    multiple = match_multiple(result)
     if multiple is None or result.dtype != ir.DataType.FLOAT or multiple[0].shape != result.shape:
         return None
     # Beyond 2**40 no fp16 number has a product that fp16 can hold.

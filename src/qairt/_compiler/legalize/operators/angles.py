@@ -10,7 +10,7 @@ import numpy as np
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import operands, operator_of
+from qairt._graph.graphs import get_inputs, get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 ANGLES = RuleSet("reduce-angles")
@@ -20,30 +20,30 @@ _TURN = 2 * math.pi
 # of 1/32 of a turn, are exact.
 _LONGEST_STEP = 16
 _PARTS_OF_A_TURN = 32
-_MOST_NODES_BACK = 6
+_MAX_NODES_BACK = 6
 _REARRANGING = traits.REARRANGING | {"Concat"}
 
 
 @ANGLES.rule("Sin Cos", "whole turns are taken from its angle before fp16 rounds it")
-def _of_frequencies(op: Site, angle: Tensor) -> Tensor | None:
-    if op.quantized or not _has_frequencies(angle, _MOST_NODES_BACK):
+def _reduce_frequencies(op: Site, angle: Tensor) -> Tensor | None:
+    if op.quantized or not _has_frequencies(angle, _MAX_NODES_BACK):
         return None
     return reduce_angle(op, angle)
 
 
 def reduce_angle(op: Site, angle: Tensor) -> Tensor:
     """The site's own function, of the angle less its whole turns."""
-    turns = _count_turns(angle, np.array(1 / _TURN), _MOST_NODES_BACK)
+    turns = _count_turns(angle, np.array(1 / _TURN), _MAX_NODES_BACK)
     return op.again(_drop_whole(turns) * _TURN)
 
 
 def _find_operands(x: Tensor) -> list[Tensor]:
-    return [Tensor(x.builder, value) for value in operands(x.value)]
+    return [Tensor(x.builder, value) for value in get_inputs(x.value)]
 
 
 def _split_product(x: Tensor) -> tuple[Tensor, Array] | None:
     """The variable and the constant whose elementwise product is `x`."""
-    operator = operator_of(x.value)
+    operator = get_op(x.value)
     if operator not in ("Div", "Mul"):
         return None
     first, second = _find_operands(x)
@@ -62,13 +62,13 @@ def _has_frequencies(angle: Tensor, depth: int) -> bool:
         return False
     if product := _split_product(angle):
         return product[0].size < angle.size or _has_frequencies(product[0], depth - 1)
-    is_passed_on = operator_of(angle.value) in _REARRANGING | {"Add"}
+    is_passed_on = get_op(angle.value) in _REARRANGING | {"Add"}
     return is_passed_on and any(_has_frequencies(x, depth - 1) for x in _find_operands(angle))
 
 
 def _count_turns(x: Tensor, factor: Array, depth: int) -> Tensor:
     """`x * factor`, give or take whole numbers."""
-    operator, node = operator_of(x.value) if depth else "", x.value.producer()
+    operator, node = get_op(x.value) if depth else "", x.value.producer()
     if (constant := x.constant) is not None:
         return x.like(constant * factor - np.rint(constant * factor))
     if depth and (product := _split_product(x)):

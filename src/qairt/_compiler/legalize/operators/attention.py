@@ -15,27 +15,27 @@ ATTENTION = RuleSet("rewrite-attention")
 _MASKED = -30000.0
 
 
-def _heads(x: Tensor, count: int) -> Tensor:
-    """[batch, length, heads * size] as [batch, heads, length, size]."""
+def _split_heads(x: Tensor, count: int) -> Tensor:
+    """Turn [batch, length, heads * size] into [batch, heads, length, size]."""
     return x.reshape(*x.shape[:2], count, -1).transpose(0, 2, 1, 3)
 
 
-def _joined(x: Tensor) -> Tensor:
+def _join_heads(x: Tensor) -> Tensor:
     return x.transpose(0, 2, 1, 3).reshape(x.shape[0], x.shape[2], -1)
 
 
-def _per_group(a: Tensor, b: Tensor) -> Tensor:
+def _multiply_groups(a: Tensor, b: Tensor) -> Tensor:
     """a @ b, where each head of b serves several heads of a, without repeating b."""
     batch, heads, rows, _ = a.shape
     return (a.reshape(batch, b.shape[1], -1, a.shape[3]) @ b).reshape(batch, heads, rows, -1)
 
 
-def _scores(op: Site, q: Tensor, k: Tensor) -> Tensor:
+def _score(op: Site, q: Tensor, k: Tensor) -> Tensor:
     scale = op.attribute("scale") or 1 / math.sqrt(q.shape[3])
-    return _per_group(q * scale, k.transpose(0, 1, 3, 2))
+    return _multiply_groups(q * scale, k.transpose(0, 1, 3, 2))
 
 
-def _after(op: Site, past: Tensor | None, new: Tensor) -> Tensor:
+def _append(op: Site, past: Tensor | None, new: Tensor) -> Tensor:
     return op.concat([past, new], 2) if past and past.size else new
 
 
@@ -48,15 +48,15 @@ def _attention(op: Site, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | No
     mask, past_k, past_v, lengths = (*optional, *[None] * 4)[:4]
     is_flat = q.rank == 3
     if is_flat:
-        q = _heads(q, op.attribute("q_num_heads"))
-        k, v = (_heads(x, op.attribute("kv_num_heads")) for x in (k, v))
-    k, v = _after(op, past_k, k), _after(op, past_v, v)
+        q = _split_heads(q, op.attribute("q_num_heads"))
+        k, v = (_split_heads(x, op.attribute("kv_num_heads")) for x in (k, v))
+    k, v = _append(op, past_k, k), _append(op, past_v, v)
     keys = k.shape[2]
 
-    raw = capped = _scores(op, q, k)
+    raw = capped = _score(op, q, k)
     if cap := op.attribute("softcap", 0.0):
         capped = op("Tanh", raw / cap) * cap
-    allowed = _visible(op, q.shape[2], keys, past_k.shape[2] if past_k else 0, lengths)
+    allowed = _list_conditions(op, q.shape[2], keys, past_k.shape[2] if past_k else 0, lengths)
     bias = None
     if mask is not None:
         mask = mask.with_rank(4)
@@ -74,9 +74,9 @@ def _attention(op: Site, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | No
     if bias is not None and (mask or lengths or not _sees_a_key(allowed)):
         # A query that may see no key gives zeros.
         weights *= (bias.reduce("Max", [-1]) > _MASKED).cast(weights.dtype)
-    y = _per_group(weights.cast(v.dtype), v).cast(q.dtype)
+    y = _multiply_groups(weights.cast(v.dtype), v).cast(q.dtype)
     stage = (raw, capped, biased, weights)[op.attribute("qk_matmul_output_mode", 0)]
-    return [_joined(y) if is_flat else y, k, v, stage]
+    return [_join_heads(y) if is_flat else y, k, v, stage]
 
 
 def _sees_a_key(allowed: list[Tensor]) -> bool:
@@ -84,7 +84,9 @@ def _sees_a_key(allowed: list[Tensor]) -> bool:
     return bool(functools.reduce(np.logical_and, masks).any(axis=-1).all())
 
 
-def _visible(op: Site, queries: int, keys: int, past: int, lengths: Tensor | None) -> list[Tensor]:
+def _list_conditions(
+    op: Site, queries: int, keys: int, past: int, lengths: Tensor | None
+) -> list[Tensor]:
     """The conditions on positions under which a query sees a key."""
     ahead = op.constant(np.arange(keys) - np.arange(queries)[:, None] - past, np.int64)
     conditions = []
@@ -106,16 +108,16 @@ def _packed_attention(
 ) -> list[Tensor | None]:
     bias, mask, past, score_bias = (*optional, *[None] * 4)[:4]
     if op.attribute("do_rotary", 0) or op.attribute("past_present_share_buffer", 0):
-        raise _unusual("rotary embedding or a shared cache buffer")
+        raise _refuse("rotary embedding or a shared cache buffer")
     sizes = op.attribute("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
     projected, count = x @ weights + (bias or 0), op.attribute("num_heads")
     q, k, v = (
-        _heads(projected.slice(2, end - size, end), count)
+        _split_heads(projected.slice(2, end - size, end), count)
         for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
     )
     if past is not None and past.size:
-        k, v = _after(op, past.pick(0, 0), k), _after(op, past.pick(0, 1), v)
-    y = _masked_attention(op, q, k, v, mask, score_bias)
+        k, v = _append(op, past.pick(0, 0), k), _append(op, past.pick(0, 1), v)
+    y = _attend(op, q, k, v, mask, score_bias)
     return [y, op.stack([k, v], 0) if op.wants(1) else None]
 
 
@@ -123,24 +125,24 @@ def _packed_attention(
 def _multi_head_attention(op: Site, q: Tensor, *optional: Tensor | None) -> list[Tensor]:
     k, v, bias, mask, score_bias, past_k, past_v = (*optional, *[None] * 7)[:7]
     if k is None or v is None or any(optional[7:]) or op.wants(3):
-        raise _unusual("packed inputs, a shared cache buffer or the output `qk`")
+        raise _refuse("packed inputs, a shared cache buffer or the output `qk`")
     parts, start = [], 0
     for x in (q, k, v):
         # Keys and values that come in heads are a cache, and have their bias already.
         if x.rank == 3:
             x += bias.slice(0, start, start + x.shape[2]) if bias else 0
             start += x.shape[2]
-            x = _heads(x, op.attribute("num_heads"))
+            x = _split_heads(x, op.attribute("num_heads"))
         parts.append(x)
-    k, v = _after(op, past_k, parts[1]), _after(op, past_v, parts[2])
-    return [_masked_attention(op, parts[0], k, v, mask, score_bias), k, v]
+    k, v = _append(op, past_k, parts[1]), _append(op, past_v, parts[2])
+    return [_attend(op, parts[0], k, v, mask, score_bias), k, v]
 
 
-def _masked_attention(
+def _attend(
     op: Site, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     (batch, _, queries, _), keys = q.shape, k.shape[2]
-    scores = _scores(op, q, k) + (bias or 0)
+    scores = _score(op, q, k) + (bias or 0)
     masked = max(op.attribute("mask_filter_value", -10000.0), _MASKED)
     if mask is not None:
         if mask.shape == (batch,):
@@ -148,14 +150,14 @@ def _masked_attention(
         elif mask.rank in (2, 3):
             visible = mask.reshape(mask.shape[0], 1, -1, mask.shape[-1]) > 0
         else:
-            raise _unusual(f"a mask of shape {list(mask.shape)}")
+            raise _refuse(f"a mask of shape {list(mask.shape)}")
         scores += op.where(visible, scores.like(0), masked)
     if op.attribute("unidirectional", 0) and queries > 1:
         scores += np.triu(np.full((queries, keys), _MASKED), keys - queries + 1)
-    return _joined(_per_group(op("Softmax", scores, axis=-1), v))
+    return _join_heads(_multiply_groups(op("Softmax", scores, axis=-1), v))
 
 
-def _unusual(feature: str) -> UnrepairableError:
+def _refuse(feature: str) -> UnrepairableError:
     return UnrepairableError(
         f"ONNX Runtime's fused attention is not rewritten when it has {feature}",
         "Use the model as exported, before ONNX Runtime's optimizer fused it.",
@@ -169,7 +171,7 @@ def _rotary_embedding(
     rotated = op.attribute("rotary_embedding_dim", 0) or 2 * cos.shape[-1]
     heads = x
     if x.rank == 3:
-        heads = _heads(x, op.attribute("num_heads", 0) or x.shape[2] // rotated)
+        heads = _split_heads(x, op.attribute("num_heads", 0) or x.shape[2] // rotated)
     cos, sin = (
         (table.take(positions) if positions else table).slice(2, 0, rotated // 2).unsqueeze(1)
         for table in (cos, sin)
@@ -183,13 +185,13 @@ def _rotary_embedding(
         y = y.take(np.arange(rotated).reshape(2, -1).T.ravel(), 3)
     if rotated < heads.shape[3]:
         y = op.concat([y, heads.slice(3, rotated, heads.shape[3])], 3)
-    return _joined(y) if x.rank == 3 else y
+    return _join_heads(y) if x.rank == 3 else y
 
 
 @ATTENTION.rule("com.microsoft:RotaryEmbedding", "written as products with its tables")
-def _rotary_from_offset(op: Site, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _microsoft_rotary(op: Site, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if op.attribute("is_packed_batching", 0):
-        raise _unusual("packed batches")
+        raise _refuse("packed batches")
     if positions.size == 1:
         positions = positions.reshape(1, 1) + np.arange(x.shape[-2])
     return _rotary_embedding(op, x, cos, sin, positions)

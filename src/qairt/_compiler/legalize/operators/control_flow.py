@@ -8,14 +8,14 @@ from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 CONTROL_FLOW = RuleSet("unroll-control-flow")
 
-MOST_UNROLLED_NODES = 50_000
+MAX_UNROLLED_NODES = 50_000
 
 
 def require_affordable(steps: int, nodes_per_step: int) -> None:
-    if steps * nodes_per_step > MOST_UNROLLED_NODES:
+    if steps * nodes_per_step > MAX_UNROLLED_NODES:
         raise UnrepairableError(
             f"the NPU has no loops, and its {steps} steps would unroll to about "
-            f"{steps * nodes_per_step} nodes, above the limit of {MOST_UNROLLED_NODES}",
+            f"{steps * nodes_per_step} nodes, above the limit of {MAX_UNROLLED_NODES}",
             "Export a model of fewer steps, and feed its state back with `map(..., state=...)`.",
         )
 
@@ -63,9 +63,7 @@ def _scan(op: Site, *inputs: Tensor) -> list[Tensor] | None:
         op.attribute("scan_output_directions", [0] * results),
         strict=True,
     )
-    return state + [
-        _stacked(op, parts[:: -1 if back else 1], axis) for parts, axis, back in columns
-    ]
+    return state + [_stack(op, parts[:: -1 if back else 1], axis) for parts, axis, back in columns]
 
 
 @CONTROL_FLOW.rule("Loop", "unrolled")
@@ -95,13 +93,13 @@ def _loop(
                 raise endless
             if not goes_on.constant.item():
                 break
-    return state + [_stacked(op, parts, 0) for parts in zip(*rows, strict=True)]
+    return state + [_stack(op, parts, 0) for parts in zip(*rows, strict=True)]
 
 
 def _run(op: Site, body: ir.Graph, arguments: list[Tensor]) -> list[Tensor]:
     return [output for output in inline(op, body, arguments) if output is not None]
 
 
-def _stacked(op: Site, parts: tuple[Tensor, ...], axis: int) -> Tensor:
+def _stack(op: Site, parts: tuple[Tensor, ...], axis: int) -> Tensor:
     """As `Site.stack`, for parts whose shapes appear only once the body's constants are folded."""
     return op("Concat", *(op("Unsqueeze", part, [axis]) for part in parts), axis=axis)

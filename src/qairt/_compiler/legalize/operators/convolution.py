@@ -4,28 +4,28 @@ import math
 
 import numpy as np
 
-from qairt._compiler.legalize.operators.layout import bordered
-from qairt._compiler.legalize.operators.windows import Window, list_pads, windows_of
-from qairt._graph.graphs import constant_of, get_input, operator_of
+from qairt._compiler.legalize.operators.layout import add_border
+from qairt._compiler.legalize.operators.windows import Window, list_pads, read_windows
+from qairt._graph.graphs import get_constant, get_input, get_op
 from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 CONVOLUTION = RuleSet("rewrite-convolution")
 
 # How many times larger a kernel may become when zeros stand in for its dilation.
-_MOST_GROWTH = 16
+_MAX_GROWTH = 16
 # A padded row is wrong where its length divides by this, as if it were cut into so many pieces.
 _PIECES_OF_A_ROW = 8
 
 
-def _spread(x: Tensor, steps: list[int]) -> Tensor:
+def _interleave_zeros(x: Tensor, steps: list[int]) -> Tensor:
     """`x` with `step - 1` zeros between its elements along each axis after the first two."""
     for axis, step in enumerate(steps, start=2):
         if step > 1 and x.shape[axis] > 1:
             lines = x.around(axis)
             gaps = lines.unsqueeze(2).pad([0, 0], [step - 1, 0])
             length = (x.shape[axis] - 1) * step + 1
-            spread = gaps.reshape(lines.shape[0], -1, lines.shape[2]).slice(1, 0, length)
-            x = spread.reshape(*x.shape[:axis], length, *x.shape[axis + 1 :])
+            spaced = gaps.reshape(lines.shape[0], -1, lines.shape[2]).slice(1, 0, length)
+            x = spaced.reshape(*x.shape[:axis], length, *x.shape[axis + 1 :])
     return x
 
 
@@ -34,10 +34,10 @@ def _spread(x: Tensor, steps: list[int]) -> Tensor:
     "its padding is spelled out",
     fault="the provider crashes on `auto_pad` when the stride exceeds the kernel",
 )
-def _same_padding(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _spell_out_pads(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     if not op.attribute("auto_pad", "NOTSET").startswith("SAME"):
         return None
-    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    windows = read_windows(op, x.shape[2:], weights.shape[2:])
     if all(w.stride <= w.span for w in windows):
         return None
     return op.again(x, weights, bias, pads=list_pads(windows), auto_pad=None)
@@ -48,19 +48,19 @@ def _same_padding(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> 
     "its zeros are joined on before it",
     fault="the NPU misplaces padding that is wide for the kernel or the row, or in one window",
 )
-def _wide_padding(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _pad_first(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     # The compiler folds a Pad into the Conv that follows it, so that one counts too.
-    x, earlier = _before_padding(op, x)
+    x, earlier = _look_behind_pad(op, x)
     lengths = tuple(n + sum(pair) for n, pair in zip(x.shape[2:], earlier, strict=True))
     windows = [
         w._replace(length=w.length - a - b, before=w.before + a, after=w.after + b)
-        for w, (a, b) in zip(windows_of(op, lengths, weights.shape[2:]), earlier, strict=True)
+        for w, (a, b) in zip(read_windows(op, lengths, weights.shape[2:]), earlier, strict=True)
     ]
     is_lone = math.prod(x.shape[2:]) == 1 and any(w.before + w.after for w in windows)
     is_faulty = is_lone or _is_folded_too_short(windows) or any(map(_is_misplaced, windows))
     if not is_faulty or math.prod(weights.shape[2:]) == 1:
         return None
-    padded = bordered(op, x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], x.like(0))
+    padded = add_border(op, x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], x.like(0))
     return op.again(padded, weights, bias, pads=None, auto_pad=None)
 
 
@@ -69,8 +69,8 @@ def _wide_padding(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> 
     "its stride is dropped along an axis that holds a single window",
     fault="the NPU's Conv is wrong with a stride across an image one element wide",
 )
-def _idle_stride(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
-    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+def _drop_idle_stride(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    windows = read_windows(op, x.shape[2:], weights.shape[2:])
     strides = [1 if w.before + w.length + w.after == w.span else w.stride for w in windows]
     if strides == [w.stride for w in windows]:
         return None
@@ -90,12 +90,12 @@ def _is_misplaced(w: Window) -> bool:
     return w.before >= w.span or (w.outputs == 1 and 0 < w.before > w.span - w.length)
 
 
-def _before_padding(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]:
+def _look_behind_pad(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]:
     """The input of a Pad that puts zeros around the image `x`, and their amounts."""
-    node = x.value.producer() if operator_of(x.value) == "Pad" else None
+    node = x.value.producer() if get_op(x.value) == "Pad" else None
     if node and node.attributes.get_string("mode", "constant") == "constant":
         source, pads, fill, axes = (get_input(node, index) for index in range(4))
-        amounts, value = constant_of(pads), constant_of(fill) if fill else np.zeros(1)
+        amounts, value = get_constant(pads), get_constant(fill) if fill else np.zeros(1)
         if source and not axes and amounts is not None and value is not None and not value.any():
             pairs = amounts.reshape(2, -1).T
             if not pairs[:2].any() and pairs.min() >= 0:
@@ -108,7 +108,7 @@ def _before_padding(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]
     "computed with a second output channel",
     fault="the NPU's Conv from one channel to one is wrong for strides above 2",
 )
-def _single_channel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _add_channel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     if weights.shape[:2] != (1, 1) or max(op.attribute("strides", [1])) < 3:
         return None
     return op.again(x, weights.take([0, 0]), bias and bias.take([0, 0])).slice(1, 0, 1)
@@ -119,18 +119,18 @@ def _single_channel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -
     "zeros are put between the weights in place of its dilation",
     fault="the NPU cannot dilate a Conv of volumes, or a depthwise one with a stride",
 )
-def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _fill_dilation(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     dilations = op.attribute("dilations", [1])
     is_strided_depthwise = weights.shape[1] == 1 and max(op.attribute("strides", [1])) > 1
     if max(dilations) == 1 or not (x.rank == 5 or is_strided_depthwise):
         return None
-    spread = _spread(weights, dilations)
-    if spread.size > _MOST_GROWTH * weights.size and x.rank == 5:
+    dense = _interleave_zeros(weights, dilations)
+    if dense.size > _MAX_GROWTH * weights.size and x.rank == 5:
         raise UnrepairableError(
             f"the NPU cannot dilate a Conv of volumes, and dilations of {list(dilations)} are too "
             "large to fill with zeros"
         )
-    return op.again(x, spread, bias, dilations=None, kernel_shape=None)
+    return op.again(x, dense, bias, dilations=None, kernel_shape=None)
 
 
 @CONVOLUTION.rule(
@@ -138,10 +138,10 @@ def _dilated(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tenso
     "its kernel is widened with a column of zeros",
     fault="the NPU's Conv of 9 by 9 with a stride of 2 is wrong from 32 channels",
 )
-def _nine_by_nine(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _widen_kernel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     if weights.shape[2:] != (9, 9) or op.quantized:
         return None
-    rows, columns = windows_of(op, x.shape[2:], weights.shape[2:])
+    rows, columns = read_windows(op, x.shape[2:], weights.shape[2:])
     if (rows.stride, columns.stride) != (2, 2):
         return None
     pads = [rows.before, columns.before, rows.after, columns.after + 1]
@@ -154,17 +154,17 @@ def _nine_by_nine(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> 
     "its stride is taken by a Slice before it",
     fault="the NPU's depthwise Conv with a kernel of one element is wrong with a stride",
 )
-def _strided_factors(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
-    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+def _slice_first(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    windows = read_windows(op, x.shape[2:], weights.shape[2:])
     if math.prod(weights.shape[1:]) > 1 or all(w.stride == 1 for w in windows):
         return None
     x = x.pad([w.before for w in windows], [w.after for w in windows])
     for axis, window in enumerate(windows, start=2):
-        x = window.element(x, axis, 0)
+        x = window.take_element(x, axis, 0)
     return op.again(x, weights, bias, strides=None, pads=None, auto_pad=None)
 
 
-def _crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:
+def _find_crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:
     """What a ConvTranspose cuts from each end of its full result. Negative amounts add zeros."""
     rank = x.rank - 2
     strides, dilations = (op.attribute(name, [1] * rank) for name in ("strides", "dilations"))
@@ -183,7 +183,7 @@ def _crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:
     return crops
 
 
-def _finished(y: Tensor, missing: list[int], bias: Tensor | None) -> Tensor:
+def _pad_and_add(y: Tensor, missing: list[int], bias: Tensor | None) -> Tensor:
     y = y.pad([0] * len(missing), missing)
     return y + bias.reshape(-1, *[1] * len(missing)) if bias else y
 
@@ -193,10 +193,10 @@ def _finished(y: Tensor, missing: list[int], bias: Tensor | None) -> Tensor:
     "written as Conv over an input with zeros between its elements",
     fault="the NPU's ConvTranspose has no dilation, and is wrong for many depthwise and 3D forms",
 )
-def _transpose_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _write_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     rank, groups, kernel = x.rank - 2, op.attribute("group", 1), weights.shape[2:]
     strides, dilations = (op.attribute(name, [1] * rank) for name in ("strides", "dilations"))
-    crops = _crops(op, x, weights)
+    crops = _find_crops(op, x, weights)
     is_usual = (
         len({*zip(strides, kernel, crops, strict=True)}) == 1 and strides[0] <= kernel[0] <= 4
     )
@@ -211,7 +211,13 @@ def _transpose_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None
     reach = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
     pads = reach + [size + max(-end, 0) for size, (_, end) in zip(reach, crops, strict=True)]
     y = op(
-        "Conv", _spread(x, strides), mirrored, bias, group=groups, dilations=dilations, pads=pads
+        "Conv",
+        _interleave_zeros(x, strides),
+        mirrored,
+        bias,
+        group=groups,
+        dilations=dilations,
+        pads=pads,
     )
     for axis, (start, end) in enumerate(crops, start=2):
         y = y.slice(axis, start, y.shape[axis] - max(end, 0))
@@ -223,8 +229,8 @@ def _transpose_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None
     "its padding is spelled out, and the part that no input reaches is padded on",
     fault="the NPU misplaces the output when `output_padding` or `output_shape` extends it",
 )
-def _extended_transpose(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
-    crops = _crops(op, x, weights)
+def _pad_output(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    crops = _find_crops(op, x, weights)
     missing = [max(-end, 0) for _, end in crops]
     is_given = op.attribute("auto_pad", "NOTSET") == "NOTSET" and not op.attribute("output_shape")
     if is_given and not any(missing):
@@ -232,14 +238,14 @@ def _extended_transpose(op: Site, x: Tensor, weights: Tensor, bias: Tensor | Non
     pads = [start for start, _ in crops] + [max(end, 0) for _, end in crops]
     changes = {"pads": pads, "auto_pad": None, "output_padding": None, "output_shape": None}
     if any(missing):
-        return _finished(op.again(x, weights, **changes), missing, bias)
+        return _pad_and_add(op.again(x, weights, **changes), missing, bias)
     return op.again(x, weights, bias, **changes)
 
 
 @CONVOLUTION.rule("Col2Im", "written as ConvTranspose")
 def _col2im(op: Site, columns: Tensor, image: Tensor, block: Tensor) -> Tensor:
     lengths, kernel = tuple(op.integers(image)), tuple(op.integers(block))
-    windows, area = windows_of(op, lengths, kernel), math.prod(kernel)
+    windows, area = read_windows(op, lengths, kernel), math.prod(kernel)
     blocks = columns.reshape(-1, area, *(w.outputs for w in windows))
     placed = op(
         "ConvTranspose",

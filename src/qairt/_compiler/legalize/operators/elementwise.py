@@ -95,12 +95,12 @@ def _float_mod(op: Site, x: Tensor, divisor: Tensor) -> Tensor | None:
     if not x.is_float:
         return None
     if op.attribute("fmod", 0):
-        return op("Sign", x) * _remainder(op, abs(x), abs(divisor))
+        return op("Sign", x) * _take_remainder(op, abs(x), abs(divisor))
     sign = op("Sign", divisor)
-    return sign * _remainder(op, x * sign, abs(divisor))
+    return sign * _take_remainder(op, x * sign, abs(divisor))
 
 
-def _remainder(op: Site, x: Tensor, positive_divisor: Tensor) -> Tensor:
+def _take_remainder(op: Site, x: Tensor, positive_divisor: Tensor) -> Tensor:
     # The NPU's quotient may fall just short of a whole number, so Floor would be off by one.
     rest = x - op("Round", x / positive_divisor) * positive_divisor
     return op.where(rest < 0, rest + positive_divisor, rest)
@@ -148,7 +148,7 @@ def _shrink(op: Site, x: Tensor) -> Tensor | None:
 
 
 @ELEMENTWISE.rule("Pow", "the exponent is cast to the type of the base")
-def _mixed_pow(op: Site, base: Tensor, exponent: Tensor) -> Tensor | None:
+def _cast_exponent(op: Site, base: Tensor, exponent: Tensor) -> Tensor | None:
     if base.is_float and exponent.dtype != base.dtype:
         return op.again(base, exponent.cast(base.dtype))
     return None
@@ -165,7 +165,7 @@ def _pow(op: Site, base: Tensor, exponent: Tensor) -> Tensor | None:
         if abs(power) == 0.5:
             return op("Sqrt", base) if power > 0 else 1 / op("Sqrt", base)
         if power.is_integer() and power > 0:
-            return whole_power(base, int(power))
+            return raise_to(base, int(power))
         if not power.is_integer() and abs(power) < _SAFE_EXPONENT:
             return op.again(abs(base), exponent)
     size = abs(base)
@@ -174,10 +174,10 @@ def _pow(op: Site, base: Tensor, exponent: Tensor) -> Tensor | None:
     return op.where(exponent.equals(0), 1, result)
 
 
-def whole_power(x: Tensor, power: int) -> Tensor:
+def raise_to(x: Tensor, power: int) -> Tensor:
     if power == 1:
         return x
-    even = whole_power(x * x, power // 2)
+    even = raise_to(x * x, power // 2)
     return even * x if power % 2 else even
 
 
@@ -190,7 +190,7 @@ def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tenso
 
 
 @ELEMENTWISE.rule("Max Min Sum Mean", "removed, since it has one input")
-def _of_one(op: Site, x: Tensor, *others: Tensor) -> Tensor | None:
+def _drop_single(op: Site, x: Tensor, *others: Tensor) -> Tensor | None:
     return None if others else x
 
 

@@ -11,7 +11,7 @@ FOURIER = RuleSet("rewrite-fourier")
 _LONGEST = 4096
 
 
-def _waves(samples: int, bins: int, length: int, sign: int) -> Array:
+def _make_basis(samples: int, bins: int, length: int, sign: int) -> Array:
     """A real matrix that does the complex product: [samples, 2, bins, 2]."""
     if length > _LONGEST:
         raise UnrepairableError(
@@ -36,7 +36,7 @@ def _dft(op: Site, x: Tensor, size: Tensor | None, axis_input: Tensor | None) ->
     samples = min(given, half if to_real else length)
     bins = half if one_sided and not inverse else length
 
-    basis = _waves(samples, bins, length, 1 if inverse else -1)[:, : x.shape[-1]]
+    basis = _make_basis(samples, bins, length, 1 if inverse else -1)[:, : x.shape[-1]]
     if to_real:
         # Each frequency also stands for its mirror image, unless it is its own.
         counts = np.where(2 * np.arange(samples) % length == 0, 1, 2)
@@ -59,7 +59,7 @@ def _stft(
     length = op.integers(size)[0] if size else window.size if window else 0
     bins = length // 2 + 1 if op.attribute("onesided", 1) else length
     signal = x.reshape(*x.shape[:2], -1).transpose(0, 2, 1)
-    basis = _waves(length, bins, length, -1)[:, : signal.shape[1]].transpose(2, 3, 1, 0)
+    basis = _make_basis(length, bins, length, -1)[:, : signal.shape[1]].transpose(2, 3, 1, 0)
     filters = x.like(basis.reshape(2 * bins, -1, length)) * (window or 1)
     frames = op("Conv", signal, filters, strides=op.integers(step))
     return frames.transpose(0, 2, 1).reshape(x.shape[0], -1, bins, 2)

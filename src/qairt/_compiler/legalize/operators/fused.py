@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qairt._compiler.legalize.operators.normalization import group_norm, normalize
+from qairt._compiler.legalize.operators.normalization import normalize, normalize_groups
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUSED = RuleSet("unfuse-microsoft")
@@ -80,7 +80,8 @@ def _embed_layer_norm(
 def _group_norm(op: Site, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     channel_axis = -1 if op.attribute("channels_last", 1) else 1
     planes = x.move_axis(channel_axis, 1)
-    y = group_norm(op, planes, op.attribute("groups"), scale.cast(x.dtype), bias.cast(x.dtype))
+    scale, bias = scale.cast(x.dtype), bias.cast(x.dtype)
+    y = normalize_groups(op, planes, op.attribute("groups"), scale, bias)
     if op.attribute("activation"):
         y *= op("Sigmoid", y)
     return y.move_axis(1, channel_axis)
@@ -90,7 +91,7 @@ def _group_norm(op: Site, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 def _fused_conv(
     op: Site, x: Tensor, weights: Tensor, bias: Tensor | None, skip: Tensor | None
 ) -> Tensor:
-    y = op("Conv", x, weights, bias, **_own_attributes(op)) + (skip or 0)
+    y = op("Conv", x, weights, bias, **_get_own_attributes(op)) + (skip or 0)
     activation, numbers = op.attribute("activation"), op.attribute("activation_params", ())
     if activation == "Clip":
         return y.clip(*numbers)
@@ -100,12 +101,12 @@ def _fused_conv(
 
 @FUSED.rule("com.microsoft:FusedGemm", _DESCRIPTION)
 def _fused_gemm(op: Site, *inputs: Tensor | None) -> Tensor:
-    y = op("Gemm", *inputs, **_own_attributes(op))
+    y = op("Gemm", *inputs, **_get_own_attributes(op))
     fields = {name: op.attribute(f"activation_{name}") for name in ("alpha", "beta", "gamma")}
     return op(activation, y, **fields) if (activation := op.attribute("activation")) else y
 
 
-def _own_attributes(op: Site) -> dict[str, object]:
+def _get_own_attributes(op: Site) -> dict[str, object]:
     fields = op.node.attributes.items()
     return {name: field for name, field in fields if not name.startswith("activation")}
 

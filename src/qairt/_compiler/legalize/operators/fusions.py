@@ -6,9 +6,9 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
-from qairt._graph.evaluation import peak_of
-from qairt._graph.expressions import find_readers, look_ahead, look_behind, with_scalar
-from qairt._graph.graphs import constant_of, fixed_shape_of, operands, operator_of
+from qairt._graph.evaluation import find_peak
+from qairt._graph.expressions import find_readers, look_ahead, look_behind, match_scalar
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape
 from qairt._graph.inference import NoMatchError
 from qairt._graph.rules import RuleSet, Site, Tensor
 
@@ -28,8 +28,8 @@ _SMALLEST_WEIGHT = 2.0**-8
 
 def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The variable and the constant of a float operator that has one of each."""
-    variable, constant = (a, b) if constant_of(a.value) is None else (b, a)
-    if not variable.is_float or op.quantized or constant_of(constant.value) is None:
+    variable, constant = (a, b) if get_constant(a.value) is None else (b, a)
+    if not variable.is_float or op.quantized or get_constant(constant.value) is None:
         raise NoMatchError
     return variable, constant
 
@@ -39,14 +39,14 @@ def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     "written as Sub, so that it stays apart from the Mul after it",
     fault="the NPU adds only the first of its constants when a Mul then gives an output",
 )
-def _offsets_before_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _subtract_offsets(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     variable, offsets = _split_constant(op, a, b)
     if offsets.size == 1:
         return None
     results = (user.outputs[0] for user in find_readers(op.node.outputs[0], _DROPPABLE))
-    scaled = [result for result in results if with_scalar(result, "Mul")]
+    scaled = [result for result in results if match_scalar(result, "Mul")]
     # A node on the CPU makes an output of any tensor. Only a bias is worth the risk: it is fused.
-    if operator_of(variable.value) in ("Conv", "MatMul"):
+    if get_op(variable.value) in ("Conv", "MatMul"):
         scaled = [v for each in scaled for v in look_ahead(each, _DROPPABLE) if v.is_graph_output()]
     return variable - -op.known(offsets) if scaled else None
 
@@ -56,19 +56,19 @@ def _offsets_before_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     "its factor is repeated along an axis, so that it stays apart from the Softmax after it",
     fault="the provider takes its factor into the next Softmax, which then fails to compile",
 )
-def _factor_before_softmax(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _repeat_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     (variable, constant), result = _split_constant(op, a, b), op.outputs[0]
     if constant.size > 1 or result.size == 1:
         return None
     factor = op.known(constant).item()
-    readers = [n for n in find_readers(result.value, _DROPPABLE) if operator_of(n) == "Softmax"]
+    readers = [n for n in find_readers(result.value, _DROPPABLE) if get_op(n) == "Softmax"]
     # The fusion holds for the last axis. Behind a MatMul, no change of layout moves that one.
     is_last = all(
         user.inputs[0] is result.value
         and user.attributes.get_int("axis", -1) in (-1, result.rank - 1)
         for user in readers
     )
-    if not readers or (is_last and factor > 0 and operator_of(variable.value) == "MatMul"):
+    if not readers or (is_last and factor > 0 and get_op(variable.value) == "MatMul"):
         return None
     axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
     shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
@@ -78,17 +78,13 @@ def _factor_before_softmax(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 @FUSIONS.rule(
     "Sigmoid Tanh", "clipped first: fused with the product before it, the NPU's curve is off by 3%"
 )
-def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
+def _clip_product(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized or len(x.value.uses()) > 1:
         return None
     source = x.value
     while (earlier := _step_towards_product(source)) is not None:
         source = earlier
-    return (
-        op.again(x.clip(-_FLAT_FROM, _FLAT_FROM))
-        if operator_of(source) in traits.PRODUCTS
-        else None
-    )
+    return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if get_op(source) in traits.PRODUCTS else None
 
 
 @FUSIONS.rule(
@@ -96,12 +92,12 @@ def _curve_after_product(op: Site, x: Tensor) -> Tensor | None:
     "a Max keeps it apart from the border that is put around its input",
     fault="behind a Conv, the NPU takes a border of its input for padding, and gets that wrong",
 )
-def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+def _fence_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     if op.quantized or not x.is_float:
         return None
     source = look_behind(x.value, traits.MOVES)
     # A Conv takes zeros rightly, in the amounts that its own repair leaves.
-    is_padding = op.op_type == "Conv" and operator_of(source) == "Pad" and not _has_filling(source)
+    is_padding = op.op_type == "Conv" and get_op(source) == "Pad" and not _has_filling(source)
     return op.again(_fence(x), *others) if _is_bordered(source) and not is_padding else None
 
 
@@ -110,28 +106,28 @@ def _window_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
     "a Max keeps it apart from the crop of its input",
     fault="the NPU reads a cropped result of a Conv at the wrong places",
 )
-def _window_after_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+def _fence_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     if op.quantized or not x.is_float:
         return None
     source, first_axis = x.value, 2
     while not _is_cropped(source, first_axis):
-        if operator_of(source) not in traits.MOVES | _FUSED_ACTIVATIONS:
+        if get_op(source) not in traits.MOVES | _FUSED_ACTIVATIONS:
             return None
-        if operator_of(source) == "Transpose":
+        if get_op(source) == "Transpose":
             first_axis = 1
-        source = operands(source)[0]
+        source = get_inputs(source)[0]
     return op.again(_fence(x), *others)
 
 
 def _is_cropped(value: ir.Value, first_axis: int) -> bool:
-    """`first_axis` is the first that may be a side of the image."""
+    """Whether a tensor is cut along a side of the image, which is any axis from `first_axis`."""
     node = value.producer()
-    if node is not None and operator_of(value) == "ConvTranspose":
+    if node is not None and get_op(value) == "ConvTranspose":
         strides, pads = (node.attributes.get_ints(name, ()) for name in ("strides", "pads"))
         return any(pads) and max(strides, default=1) == 1
-    if operator_of(value) not in ("Slice", "Split"):
+    if get_op(value) not in ("Slice", "Split"):
         return False
-    before, after = fixed_shape_of(operands(value)[0]) or (), fixed_shape_of(value) or ()
+    before, after = get_shape(get_inputs(value)[0]) or (), get_shape(value) or ()
     return before[first_axis:] != after[first_axis:]
 
 
@@ -140,7 +136,7 @@ def _is_cropped(value: ir.Value, first_axis: int) -> bool:
     "a Max keeps it apart from the border before it",
     fault="the NPU may fill two borders in a row with one value",
 )
-def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+def _fence_pad(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     source = look_behind(x.value, traits.MOVES)
     if not x.is_float or op.quantized or not _is_bordered(source):
         return None
@@ -153,20 +149,20 @@ def _border_after_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor 
     "a Max keeps its factor out of the weights before it",
     fault="its factor is taken into the weights before it, and is lost or leaves fp16's range",
 )
-def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _fence_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     variable, factor = _split_constant(op, a, b)
     source, gain = op.node.outputs[0], 1.0
     while (earlier := _step_towards_product(source)) is not None:
-        if operator_of(source) == "Mul":
-            gain *= peak_of(_find_constants(source)[0])
+        if get_op(source) == "Mul":
+            gain *= find_peak(_find_constants(source)[0])
         source = earlier
-    factors = operands(source)[:2] if operator_of(source) in traits.PRODUCTS else []
-    weights = [contents for x in factors[::-1] if (contents := constant_of(x)) is not None]
+    factors = get_inputs(source)[:2] if get_op(source) in traits.PRODUCTS else []
+    weights = [contents for x in factors[::-1] if (contents := get_constant(x)) is not None]
     if not weights:
         return None
     shape = weights[0].shape
-    is_lost = operator_of(source) == "Conv" and shape[1] == 1 and max(shape[2:]) > _WIDEST_SCALED
-    fits = _SMALLEST_WEIGHT <= gain * peak_of(weights[0]) <= FP16_MAX
+    is_lost = get_op(source) == "Conv" and shape[1] == 1 and max(shape[2:]) > _WIDEST_SCALED
+    fits = _SMALLEST_WEIGHT <= gain * find_peak(weights[0]) <= FP16_MAX
     return op.again(_fence(variable), factor) if is_lost or not fits else None
 
 
@@ -175,15 +171,11 @@ def _factor_after_weights(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     "written as Where, since one factor is a cast condition",
     fault="the NPU is wrong when it broadcasts a factor over a cast condition",
 )
-def _factor_over_condition(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _select_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     shape = op.outputs[0].shape
     for switch, factor in ((a, b), (b, a)):
-        if (
-            operator_of(switch.value) == "Cast"
-            and factor.is_float
-            and 1 < factor.size < switch.size
-        ):
-            condition = Tensor(op, operands(switch.value)[0])
+        if get_op(switch.value) == "Cast" and factor.is_float and 1 < factor.size < switch.size:
+            condition = Tensor(op, get_inputs(switch.value)[0])
             if condition.dtype == bool and not op.quantized:
                 return op.where(condition, factor.expand(*shape), 0)
     return None
@@ -191,9 +183,9 @@ def _factor_over_condition(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 
 def _step_towards_product(value: ir.Value) -> ir.Value | None:
     """The one variable behind a node that could be folded into a product before it."""
-    if operator_of(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+    if get_op(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
         return None
-    variables = [x for x in operands(value) if constant_of(x) is None]
+    variables = [x for x in get_inputs(value) if get_constant(x) is None]
     return variables[0] if len(variables) == 1 and len(variables[0].uses()) == 1 else None
 
 
@@ -203,13 +195,13 @@ def _fence(x: Tensor) -> Tensor:
 
 
 def _find_constants(result: ir.Value) -> list[Array]:
-    return [contents for x in operands(result) if (contents := constant_of(x)) is not None]
+    return [contents for x in get_inputs(result) if (contents := get_constant(x)) is not None]
 
 
 def _is_bordered(value: ir.Value) -> bool:
     """Whether it comes from a Pad, or from a Concat that the compiler turns into one."""
-    if operator_of(value) != "Concat":
-        return operator_of(value) == "Pad"
+    if get_op(value) != "Concat":
+        return get_op(value) == "Pad"
     return any(each.size and each.min() == each.max() for each in _find_constants(value))
 
 

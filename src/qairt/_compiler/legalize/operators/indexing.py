@@ -6,22 +6,22 @@ import numpy as np
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import operator_of
+from qairt._graph.graphs import get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 INDEXING = RuleSet("rewrite-indexing")
 
 
-def _along(length: int, axis: int, rank: int) -> Array:
+def _count_along(length: int, axis: int, rank: int) -> Array:
     """0, 1, 2 ... along one axis, ready to broadcast."""
     return np.arange(length).reshape([length if i == axis else 1 for i in range(rank)])
 
 
-def _from_start(op: Site, indices: Tensor, length: Array | int) -> Tensor:
+def _wrap_indices(op: Site, indices: Tensor, length: Array | int) -> Tensor:
     """Indices that count from the end, made to count from the start."""
     if (known := indices.constant) is not None:
         return indices.like(known % length) if (known < 0).any() else indices
-    if operator_of(indices.value) in traits.RANKING:
+    if get_op(indices.value) in traits.RANKING:
         return indices
     return op.where(indices < 0, indices + length, indices)
 
@@ -34,9 +34,9 @@ def _reducing_scatter(op: Site, data: Tensor, indices: Tensor, updates: Tensor) 
     axis = op.attribute("axis", 0) % data.rank
     strides = [math.prod(data.shape[i + 1 :]) for i in range(data.rank)]
     others = sum(
-        _along(n, i, data.rank) * strides[i] for i, n in enumerate(indices.shape) if i != axis
+        _count_along(n, i, data.rank) * strides[i] for i, n in enumerate(indices.shape) if i != axis
     )
-    flat = _from_start(op, indices, data.shape[axis]) * strides[axis] + others
+    flat = _wrap_indices(op, indices, data.shape[axis]) * strides[axis] + others
     inputs = data.reshape(-1), flat.reshape(-1, 1).cast(np.int64), updates.reshape(-1)
     return op("ScatterND", *inputs, reduction=reduction).reshape(*data.shape)
 
@@ -46,11 +46,11 @@ def _reducing_scatter(op: Site, data: Tensor, indices: Tensor, updates: Tensor) 
     "negative indices are made to count from the start",
     fault="the NPU misreads negative indices of this operator",
 )
-def _negative_indices(op: Site, data: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
+def _remove_negatives(op: Site, data: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
     if op.op_type == "ScatterND":
-        positive = _from_start(op, indices, np.array(data.shape[: indices.shape[-1]]))
+        positive = _wrap_indices(op, indices, np.array(data.shape[: indices.shape[-1]]))
     else:
-        positive = _from_start(op, indices, data.shape[op.attribute("axis", 0)])
+        positive = _wrap_indices(op, indices, data.shape[op.attribute("axis", 0)])
     return None if positive is indices else op.again(data, positive, *updates)
 
 
@@ -59,12 +59,12 @@ def _gather_nd(op: Site, data: Tensor, indices: Tensor) -> Tensor:
     batch_axes, depth = op.attribute("batch_dims", 0), indices.shape[-1]
     lengths = data.shape[batch_axes : batch_axes + depth]
     batch, rows = math.prod(data.shape[:batch_axes]), math.prod(lengths)
-    tuples = _from_start(op, indices.reshape(batch, -1, depth), np.array(lengths))
+    tuples = _wrap_indices(op, indices.reshape(batch, -1, depth), np.array(lengths))
     flat = tuples.pick(2, 0)
     for axis in range(1, depth):
         flat = flat * lengths[axis] + tuples.pick(2, axis)
     if batch > 1:
-        flat = flat + rows * _along(batch, 0, 2)
+        flat = flat + rows * _count_along(batch, 0, 2)
     taken = data.reshape(batch * rows, -1).take(flat.reshape(-1))
     return taken.reshape(*indices.shape[:-1], *data.shape[batch_axes + depth :])
 
@@ -78,11 +78,11 @@ def _one_hot(op: Site, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor
     whole = indices.cast(np.int32) if indices.is_float else indices.cast(np.int64)
     positive = op.where(whole < 0, whole + classes, whole).unsqueeze(axis)
     off, on = values.split(0, 2)
-    return op.where(positive.equals(_along(classes, axis, positive.rank)), on, off)
+    return op.where(positive.equals(_count_along(classes, axis, positive.rank)), on, off)
 
 
 @INDEXING.rule("Trilu", "written as a mask")
-def _triangle(op: Site, x: Tensor, diagonal: Tensor | None) -> Tensor:
+def _trilu(op: Site, x: Tensor, diagonal: Tensor | None) -> Tensor:
     offset = op.integers(diagonal)[0] if diagonal else 0
     triangle = np.triu if op.attribute("upper", 1) else np.tril
     return op.where(op.constant(triangle(np.ones(x.shape[-2:], bool), offset)), x, 0)
@@ -98,13 +98,13 @@ def _eye(op: Site, x: Tensor) -> Tensor:
 def _reverse_sequence(op: Site, x: Tensor, lengths: Tensor) -> Tensor:
     time_axis = op.attribute("time_axis", 0)
     first, second = x.shape[:2]
-    time = _along(x.shape[time_axis], time_axis, 2)
+    time = _count_along(x.shape[time_axis], time_axis, 2)
     lengths = lengths.unsqueeze(time_axis)
     source = op.where(lengths > time, lengths - (time + 1), time)
     if time_axis == 0:
-        rows = source * second + _along(second, 1, 2)
+        rows = source * second + _count_along(second, 1, 2)
     else:
-        rows = source + _along(first, 0, 2) * second
+        rows = source + _count_along(first, 0, 2) * second
     return x.reshape(first * second, -1).take(rows.reshape(-1)).reshape(*x.shape)
 
 
@@ -114,7 +114,7 @@ def _tensor_scatter(op: Site, cache: Tensor, update: Tensor, starts: Tensor | No
     batch, length = cache.shape[0], cache.shape[axis]
     lines = math.prod(cache.shape[:axis])
     first = starts.reshape(-1, 1, 1) if starts else op.constant(0, np.int64)
-    positions = first + _along(update.shape[axis], 2, 3)
+    positions = first + _count_along(update.shape[axis], 2, 3)
     if op.attribute("mode", "linear") == "circular":
         positions = op("Mod", positions, positions.like(length))
     rows = (positions + length * np.arange(lines).reshape(batch, -1, 1)).reshape(-1, 1)

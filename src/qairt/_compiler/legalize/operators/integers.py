@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from qairt._compiler.legalize.operators.elementwise import whole_power
-from qairt._compiler.legalize.operators.reductions import reduced_axes
+from qairt._compiler.legalize.operators.elementwise import raise_to
+from qairt._compiler.legalize.operators.reductions import read_axes
 from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 INTEGERS = RuleSet("rewrite-integers")
@@ -15,7 +15,7 @@ _LARGEST_PRODUCT = 2**22
 
 
 @INTEGERS.rule("Neg", "written as a subtraction")
-def _negative(op: Site, x: Tensor) -> Tensor | None:
+def _neg(op: Site, x: Tensor) -> Tensor | None:
     return -x if x.is_integer else None
 
 
@@ -46,14 +46,14 @@ def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
     known = exponent.constant
     if not x.is_integer or known is None or known.size != 1 or known.item() not in range(1, 32):
         return None
-    return whole_power(x, int(known.item())).with_rank(max(x.rank, exponent.rank))
+    return raise_to(x, int(known.item())).with_rank(max(x.rank, exponent.rank))
 
 
 @INTEGERS.rule("ReduceMean", "written as ReduceSum and Div")
 def _mean(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if not x.is_integer:
         return None
-    chosen = reduced_axes(op, x, axes)
+    chosen = read_axes(op, x, axes)
     total = x.reduce("Sum", chosen, op.attribute("keepdims", 1))
     return total / math.prod(x.shape[axis] for axis in chosen)
 
@@ -73,17 +73,17 @@ def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 
 
 @INTEGERS.rule("Equal", "written as Xor")
-def _equal_truth(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _equal(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     return ~op("Xor", a, b) if a.dtype == bool else None
 
 
 @INTEGERS.rule("Where", "written as And and Or")
-def _select_truth(op: Site, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+def _where(op: Site, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     return (condition & a) | (~condition & b) if a.dtype == bool else None
 
 
 @INTEGERS.rule("ReduceMax ReduceMin ScatterElements", "computed on integers")
-def _on_truths(op: Site, *inputs: Tensor | None) -> Tensor | None:
+def _compute_as_integers(op: Site, *inputs: Tensor | None) -> Tensor | None:
     if op.outputs[0].dtype != bool:
         return None
     return op.again(*(x.cast(np.int32) if x and x.dtype == bool else x for x in inputs)) > 0
@@ -94,7 +94,7 @@ def _on_truths(op: Site, *inputs: Tensor | None) -> Tensor | None:
     "routed through int32",
     fault="the NPU casts negative integers to false, and uint8 to the floats 0 and 1",
 )
-def _faulty_cast(op: Site, x: Tensor) -> Tensor | None:
+def _route_cast(op: Site, x: Tensor) -> Tensor | None:
     target = op.outputs[0].dtype
     if x.dtype.kind == "i" and target.kind == "b":
         return ~x.equals(0)
@@ -104,5 +104,5 @@ def _faulty_cast(op: Site, x: Tensor) -> Tensor | None:
 
 
 @INTEGERS.rule("Cast", "written as a comparison")
-def _missing_cast(op: Site, x: Tensor) -> Tensor | None:
+def _compare_with_zero(op: Site, x: Tensor) -> Tensor | None:
     return ~x.equals(0) if x.dtype == np.float16 and op.outputs[0].dtype == bool else None

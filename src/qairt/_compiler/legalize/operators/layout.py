@@ -5,13 +5,13 @@ import itertools
 import numpy as np
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import operator_of
+from qairt._graph.graphs import get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 LAYOUT = RuleSet("rewrite-layout")
 
 
-def padding_of(op: Site, x: Tensor, pads: Tensor, axes: Tensor | None) -> list[tuple[int, int]]:
+def read_padding(op: Site, x: Tensor, pads: Tensor, axes: Tensor | None) -> list[tuple[int, int]]:
     """What a Pad node adds before and after each axis."""
     amounts = op.integers(pads)
     chosen = op.integers(axes) if axes else range(x.rank)
@@ -21,8 +21,8 @@ def padding_of(op: Site, x: Tensor, pads: Tensor, axes: Tensor | None) -> list[t
     return padding
 
 
-def _cropped(x: Tensor, padding: list[tuple[int, int]]) -> tuple[Tensor, list[tuple[int, int]]]:
-    """Applies the negative amounts, and returns the rest."""
+def _crop(x: Tensor, padding: list[tuple[int, int]]) -> tuple[Tensor, list[tuple[int, int]]]:
+    """Apply the negative amounts of a padding, and return the rest."""
     for axis, (before, after) in enumerate(padding):
         x = x.slice(axis, max(-before, 0), x.shape[axis] - max(-after, 0))
     return x, [(max(before, 0), max(after, 0)) for before, after in padding]
@@ -39,11 +39,11 @@ def _pad_from_contents(
     mode = op.attribute("mode", "constant")
     if mode == "constant":
         return None
-    padding = padding_of(op, x, pads, axes)
+    padding = read_padding(op, x, pads, axes)
     is_short = all(0 <= min(p) <= max(p) < n for p, n in zip(padding, x.shape, strict=True))
     if mode == "reflect" and is_short and x.is_float and x.rank <= 4 and not axes:
         return None
-    x, padding = _cropped(x, padding)
+    x, padding = _crop(x, padding)
     for axis, amounts in enumerate(padding):
         x = x.take(np.pad(np.arange(x.shape[axis]), amounts, mode), axis)
     return x
@@ -55,7 +55,7 @@ def _pad_with_constant(
 ) -> Tensor | None:
     if op.attribute("mode", "constant") != "constant" or x.size == 0:
         return None
-    padding = padding_of(op, x, pads, axes)
+    padding = read_padding(op, x, pads, axes)
     fill = fill if fill and fill.size else None
     is_native = x.is_float and (fill is None or fill.constant is not None)
     if is_native and not axes and min(map(min, padding), default=0) >= 0:
@@ -63,14 +63,14 @@ def _pad_with_constant(
     filler = fill or x.like(0)
     if any(max(-a, 0) + max(-b, 0) >= n for (a, b), n in zip(padding, x.shape, strict=True)):
         return filler.expand(*(a + n + b for (a, b), n in zip(padding, x.shape, strict=True)))
-    x, padding = _cropped(x, padding)
+    x, padding = _crop(x, padding)
     if is_native:
         before, after = zip(*padding, strict=True)
         return x.pad(before, after, op.known(fill).item() if fill else 0)
-    return bordered(op, x, padding, filler)
+    return add_border(op, x, padding, filler)
 
 
-def bordered(op: Site, x: Tensor, padding: list[tuple[int, int]], filler: Tensor) -> Tensor:
+def add_border(op: Site, x: Tensor, padding: list[tuple[int, int]], filler: Tensor) -> Tensor:
     """Pad as Concat, which takes any type and value."""
     for axis, amounts in enumerate(padding):
         left, right = (
@@ -86,19 +86,19 @@ def bordered(op: Site, x: Tensor, padding: list[tuple[int, int]], filler: Tensor
     "written as Concat",
     fault="the NPU leaves stale values in padding that only follows its innermost axis",
 )
-def _trailing_pad(
+def _pad_by_concat(
     op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None
 ) -> Tensor | None:
     if op.attribute("mode", "constant") != "constant" or op.quantized or x.size == 0:
         return None
-    padding = padding_of(op, x, pads, axes)
+    padding = read_padding(op, x, pads, axes)
     # The provider may make any axis the innermost, but of an image it is always the channels.
     result = op.node.outputs[0]
-    readers = map(operator_of, result.consumers())
+    readers = map(get_op, result.consumers())
     is_image = not result.is_graph_output() and traits.IMAGE_FILTERS.issuperset(readers)
     if not any(before == 0 < after for before, after in (padding[1:2] if is_image else padding)):
         return None
-    return bordered(op, *_cropped(x, padding), fill if fill and fill.size else x.like(0))
+    return add_border(op, *_crop(x, padding), fill if fill and fill.size else x.like(0))
 
 
 @LAYOUT.rule(
@@ -106,7 +106,7 @@ def _trailing_pad(
     "an axis of one element is repeated with Expand",
     fault="the NPU may drop a Tile of an axis of one element that comes before arithmetic",
 )
-def _tile_of_one(op: Site, x: Tensor, _: Tensor) -> Tensor | None:
+def _expand_first(op: Site, x: Tensor, _: Tensor) -> Tensor | None:
     shape = op.outputs[0].shape
     widened = tuple(new if old == 1 else old for old, new in zip(x.shape, shape, strict=True))
     if widened == x.shape or not x.is_float or op.quantized or x.size == 0:

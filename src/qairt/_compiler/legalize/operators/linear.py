@@ -26,7 +26,7 @@ def _gemm(op: Site, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor | None:
 
 
 @LINEAR.rule("MatMul", "written as Mul, since each sum has one term")
-def _outer_product(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _multiply_outer(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     if a.shape[-1] != 1 or not a.is_float or op.quantized:
         return None
     return (a * b).reshape(*op.outputs[0].shape)
@@ -34,26 +34,26 @@ def _outer_product(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 
 @LINEAR.rule("Einsum", "written as Transpose and MatMul")
 def _einsum(op: Site, *operands: Tensor) -> Tensor:
-    terms, wanted = _parsed(op.attribute("equation"), operands)
+    terms, wanted = _parse(op.attribute("equation"), operands)
     sizes: dict[str, int] = {}
     for term, operand in zip(terms, operands, strict=True):
         for label, size in zip(term, operand.shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 1))
-    pending = [_distinct(x, term) for x, term in zip(operands, terms, strict=True)]
+    pending = [_take_diagonals(x, term) for x, term in zip(operands, terms, strict=True)]
 
     result, labels = pending.pop(0)
     while pending:
         other, other_labels = pending.pop(0)
         needed = wanted + "".join(term for _, term in pending)
-        result, labels = _summed(result, labels, needed + other_labels)
-        other, other_labels = _summed(other, other_labels, needed + labels)
-        result, labels = _contracted(result, labels, other, other_labels, needed)
-    result, labels = _summed(result, labels, wanted)
+        result, labels = _sum_out(result, labels, needed + other_labels)
+        other, other_labels = _sum_out(other, other_labels, needed + labels)
+        result, labels = _contract(result, labels, other, other_labels, needed)
+    result, labels = _sum_out(result, labels, wanted)
     present = [label for label in wanted if label in labels]
-    return _arranged(result, labels, present).reshape(*(sizes[label] for label in wanted))
+    return _arrange(result, labels, present).reshape(*(sizes[label] for label in wanted))
 
 
-def _parsed(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
+def _parse(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
     """A label for each axis of each operand, and of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms, widest = [], ""
@@ -68,8 +68,8 @@ def _parsed(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str
     return terms, widest + "".join(sorted(label for label, n in counts.items() if n == 1))
 
 
-def _distinct(x: Tensor, term: str) -> tuple[Tensor, str]:
-    """Without axes of size 1, which broadcast, and with a diagonal for each repeated label."""
+def _take_diagonals(x: Tensor, term: str) -> tuple[Tensor, str]:
+    """Drop the axes of size 1, which broadcast, and take a diagonal for each repeated label."""
     kept = [(label, size) for label, size in zip(term, x.shape, strict=True) if size != 1]
     x, term = x.reshape(*(size for _, size in kept)), "".join(label for label, _ in kept)
     while repeated := next((label for label in term if term.count(label) > 1), ""):
@@ -81,17 +81,17 @@ def _distinct(x: Tensor, term: str) -> tuple[Tensor, str]:
     return x, term
 
 
-def _summed(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
+def _sum_out(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
     unneeded = [axis for axis, label in enumerate(labels) if label not in needed]
     kept = "".join(label for label in labels if label in needed)
     return x.reduce("Sum", unneeded, keep=False), kept
 
 
-def _arranged(x: Tensor, labels: str, order: list[str]) -> Tensor:
+def _arrange(x: Tensor, labels: str, order: list[str]) -> Tensor:
     return x.transpose(*map(labels.index, order))
 
 
-def _contracted(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tensor, str]:
+def _contract(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tensor, str]:
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     batch = [label for label in left if label in right and label in needed]
     inner = [label for label in left if label in right and label not in needed]
@@ -100,7 +100,7 @@ def _contracted(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tup
 
     def matrices(x: Tensor, labels: str, *axes: list[str]) -> Tensor:
         groups = [batch, *axes] if batch else axes
-        flat = _arranged(x, labels, [label for group in groups for label in group])
+        flat = _arrange(x, labels, [label for group in groups for label in group])
         return flat.reshape(*(math.prod(sizes[label] for label in group) for group in groups))
 
     a, b = matrices(a, left, rows, inner), matrices(b, right, inner, columns)

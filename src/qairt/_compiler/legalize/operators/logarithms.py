@@ -5,8 +5,8 @@ import math
 import onnx_ir as ir
 
 from qairt._core.metrics import FP16_SMALLEST_NORMAL
-from qairt._graph.expressions import base_of_square, floor_of, with_scalar
-from qairt._graph.graphs import operands, operator_of
+from qairt._graph.expressions import match_floor, match_scalar, match_square
+from qairt._graph.graphs import get_inputs, get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.site import ADDED_BY
 
@@ -22,11 +22,11 @@ def _log(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized or ADDED_BY in op.node.meta:
         return None
     source = x.value.producer()
-    if source is not None and operator_of(x.value) == "Softmax":
-        return op.add("LogSoftmax", [Tensor(op, operands(x.value)[0])], source.attributes)[0]
-    if operator_of(x.value) == "Sigmoid":
-        return -op("Softplus", -Tensor(op, operands(x.value)[0]))
-    added, bound = with_scalar(x.value, "Add"), _find_floor(x.value)
+    if source is not None and get_op(x.value) == "Softmax":
+        return op.add("LogSoftmax", [Tensor(op, get_inputs(x.value)[0])], source.attributes)[0]
+    if get_op(x.value) == "Sigmoid":
+        return -op("Softplus", -Tensor(op, get_inputs(x.value)[0]))
+    added, bound = match_scalar(x.value, "Add"), _find_floor(x.value)
     inner, floor = added or bound or (x.value, 0.0)
     if floor >= FP16_SMALLEST_NORMAL:  # fp16 holds such a floor with all its digits.
         return None
@@ -35,7 +35,7 @@ def _log(op: Site, x: Tensor) -> Tensor | None:
     lowest = math.log(floor)
     if bound:
         return _take_log(op, Tensor(op, inner), lowest).at_least(lowest)
-    if base_of_square(inner) is None:
+    if match_square(inner) is None:
         return _take_log(op, x, lowest)
     # log(a + b) is the larger of the two logarithms, and a term for how near they are.
     log = _take_log(op, Tensor(op, inner), _LOG_OF_ZERO)
@@ -43,12 +43,12 @@ def _log(op: Site, x: Tensor) -> Tensor | None:
 
 
 def _find_floor(value: ir.Value) -> tuple[ir.Value, float] | None:
-    found = floor_of(value)
+    found = match_floor(value)
     return found if found and found[0].shape == value.shape else None
 
 
 def _take_log(op: Site, x: Tensor, of_zero: float) -> Tensor:
-    """A square is never formed, since it leaves fp16's range long before its base does."""
-    base = base_of_square(x.value)
+    """The logarithm of `x`, without forming a square, which leaves fp16's range before its base."""
+    base = match_square(x.value)
     size, power = (x, 1) if base is None else (abs(Tensor(op, base)), 2)
     return op.where(size > 0, op("Log", size) * power, of_zero).reshape(*x.shape)

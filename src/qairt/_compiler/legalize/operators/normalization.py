@@ -21,8 +21,8 @@ def normalize(
     return x.builder(op_type, x, scale, axis=-1, epsilon=epsilon)
 
 
-def group_norm(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) -> Tensor:
-    """`x` has its channels second; `scale` and `bias` have a value for each channel or group."""
+def normalize_groups(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) -> Tensor:
+    """A group norm over axis 1. `scale` and `bias` have a value for each channel or group."""
     rows = x.reshape(x.shape[0], groups, -1)
     ones, zeros = x.like(np.ones(groups)), x.like(np.zeros(groups))
     epsilon = op.attribute("epsilon", _EPSILON)
@@ -32,7 +32,7 @@ def group_norm(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) ->
 
 
 @NORMALIZATION.rule("LayerNormalization", "written as its bias, since each row has one element")
-def _centred_alone(op: Site, x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor | None:
+def _keep_only_bias(op: Site, x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor | None:
     if math.prod(x.shape[op.attribute("axis", -1) :]) > 1 or len(op.outputs) > 1 or op.quantized:
         return None
     return x * 0 + (bias or 0)
@@ -86,9 +86,9 @@ def _batch_norm(
         kept = op.attribute("momentum", 0.9)
         now = channels.reduce("Mean", [0, 2])
         deviation = channels - now
-        spread = (deviation * deviation).reduce("Mean", [0, 2])
-        running = [mean * kept + now * (1 - kept), variance * kept + spread * (1 - kept)]
-        mean, variance = now, spread
+        square = (deviation * deviation).reduce("Mean", [0, 2])
+        running = [mean * kept + now * (1 - kept), variance * kept + square * (1 - kept)]
+        mean, variance = now, square
     gain = scale / op("Sqrt", variance + op.attribute("epsilon", _EPSILON))
     y = (channels - mean) * gain + bias
     return [y.reshape(*x.shape), *(statistic.reshape(-1) for statistic in running)]
@@ -102,11 +102,11 @@ def _batch_norm(
 def _group_norm(op: Site, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor | None:
     if x.rank <= 4 and scale.size == x.shape[1]:
         return None
-    return group_norm(op, x, op.attribute("num_groups"), scale, bias)
+    return normalize_groups(op, x, op.attribute("num_groups"), scale, bias)
 
 
 @NORMALIZATION.rule("LpNormalization", "written as Sign, since each vector has one element")
-def _unit_of_one(op: Site, x: Tensor) -> Tensor | None:
+def _keep_only_sign(op: Site, x: Tensor) -> Tensor | None:
     return op("Sign", x) if x.shape[op.attribute("axis", -1)] == 1 and not op.quantized else None
 
 

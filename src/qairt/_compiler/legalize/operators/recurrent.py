@@ -48,16 +48,16 @@ def _unroll(op: Site, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None)
     require_affordable(steps * directions, _NODES_PER_STEP)
     if lengths and lengths.constant is not None and (lengths.constant == steps).all():
         lengths = None
-    activations = list(_activations(op, directions))
+    activations = list(_read_activations(op, directions))
     count = len(_DEFAULT_ACTIVATIONS[op.op_type])
 
     sequences, finals = [], []
     for direction in range(directions):
-        input_bias, hidden_bias = _biases(op, bias and bias.pick(0, direction))
+        input_bias, hidden_bias = _split_biases(op, bias and bias.pick(0, direction))
         projected = x.reshape(steps * batch, -1) @ w.pick(0, direction).transpose(1, 0)
         projected += input_bias or 0
         cell = _Cell(
-            *_recurrences(op, r.pick(0, direction).transpose(1, 0)),
+            *_split_recurrence(op, r.pick(0, direction).transpose(1, 0)),
             activations[direction * count : (direction + 1) * count],
             hidden_bias,
             peepholes.pick(0, direction).split(0, 3) if peepholes else [],
@@ -86,14 +86,14 @@ def _unroll(op: Site, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None)
     return [y.transpose(2, 0, 1, 3) if batch_first else y, *states]
 
 
-def _recurrences(op: Site, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+def _split_recurrence(op: Site, weights: Tensor) -> tuple[Tensor, Tensor | None]:
     if op.op_type != "GRU" or op.attribute("linear_before_reset", 0):
         return weights, None
     size = weights.shape[0]
     return weights.slice(1, 0, 2 * size), weights.slice(1, 2 * size, 3 * size)
 
 
-def _biases(op: Site, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+def _split_biases(op: Site, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     """What is added to the inputs, and what must stay with the recurrence."""
     if both is None:
         return None, None
@@ -103,7 +103,7 @@ def _biases(op: Site, both: Tensor | None) -> tuple[Tensor | None, Tensor | None
     return of_input + of_hidden, None
 
 
-def _activations(op: Site, directions: int) -> Iterator[_Activation]:
+def _read_activations(op: Site, directions: int) -> Iterator[_Activation]:
     known = {name.lower(): name for name in _ACTIVATIONS}
     given = {field: iter(op.attribute(f"activation_{field}", ())) for field in ("alpha", "beta")}
     for name in op.attribute("activations", _DEFAULT_ACTIVATIONS[op.op_type] * directions):
@@ -116,50 +116,50 @@ def _activations(op: Site, directions: int) -> Iterator[_Activation]:
         yield functools.partial(op, op_type, **fields)
 
 
-def _clipped(op: Site, x: Tensor) -> Tensor:
+def _clip(op: Site, x: Tensor) -> Tensor:
     limit = op.attribute("clip")
     return x if limit is None else x.clip(-limit, limit)
 
 
-def _unfused(op: Site, x: Tensor) -> Tensor:
-    """The NPU fuses an activation with a sum before it, and loses 20 dB. Clip keeps them apart."""
+def _clip_always(op: Site, x: Tensor) -> Tensor:
+    """Clip a sum, or else the NPU fuses it with the activation after it, and loses 20 dB."""
     limit = op.attribute("clip", FP16_MAX)
     return x.clip(-limit, limit)
 
 
-def _rnn_step(op: Site, cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
-    return [cell.activations[0](_unfused(op, x + h @ cell.recurrence))]
+def _step_rnn(op: Site, cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
+    return [cell.activations[0](_clip_always(op, x + h @ cell.recurrence))]
 
 
-def _gru_step(op: Site, cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
+def _step_gru(op: Site, cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
     gate, squash = cell.activations
     size = h.shape[1]
     of_hidden = h @ cell.recurrence + (cell.hidden_bias or 0)
-    gates = gate(_unfused(op, x.slice(1, 0, 2 * size) + of_hidden.slice(1, 0, 2 * size)))
+    gates = gate(_clip_always(op, x.slice(1, 0, 2 * size) + of_hidden.slice(1, 0, 2 * size)))
     update, reset = gates.split(1, 2)
     if cell.after_reset is None:
         remembered = reset * of_hidden.slice(1, 2 * size, 3 * size)
     else:
         remembered = (reset * h) @ cell.after_reset
-    candidate = squash(_unfused(op, x.slice(1, 2 * size, 3 * size) + remembered))
+    candidate = squash(_clip_always(op, x.slice(1, 2 * size, 3 * size) + remembered))
     return [candidate + update * (h - candidate)]
 
 
-def _lstm_step(op: Site, cell: _Cell, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+def _step_lstm(op: Site, cell: _Cell, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
     gate, squash, squash_output = cell.activations
     admit, emit, keep, candidate = (x + h @ cell.recurrence).split(1, 4)
     if cell.peepholes:
         admit, keep = admit + cell.peepholes[0] * c, keep + cell.peepholes[2] * c
-    admit = gate(_clipped(op, admit))
-    keep = 1 - admit if op.attribute("input_forget", 0) else gate(_clipped(op, keep))
-    c = keep * c + admit * squash(_clipped(op, candidate))
+    admit = gate(_clip(op, admit))
+    keep = 1 - admit if op.attribute("input_forget", 0) else gate(_clip(op, keep))
+    c = keep * c + admit * squash(_clip(op, candidate))
     if cell.peepholes:
         emit = emit + cell.peepholes[1] * c
-    return [gate(_clipped(op, emit)) * squash_output(c), c]
+    return [gate(_clip(op, emit)) * squash_output(c), c]
 
 
 _STEPS: dict[str, Callable[..., list[Tensor]]] = {
-    "RNN": _rnn_step,
-    "GRU": _gru_step,
-    "LSTM": _lstm_step,
+    "RNN": _step_rnn,
+    "GRU": _step_gru,
+    "LSTM": _step_lstm,
 }

@@ -14,7 +14,7 @@ _LONGEST_TOP_K = 30_000
 _LARGEST_SUM = 2**15
 
 
-def reduced_axes(op: Site, x: Tensor, axes: Tensor | None) -> list[int]:
+def read_axes(op: Site, x: Tensor, axes: Tensor | None) -> list[int]:
     """The axes of a Reduce node, however its opset gives them."""
     given = op.integers(axes) if axes else op.attribute("axes", [])
     if given or op.attribute("noop_with_empty_axes", 0):
@@ -22,7 +22,7 @@ def reduced_axes(op: Site, x: Tensor, axes: Tensor | None) -> list[int]:
     return list(range(x.rank))
 
 
-def as_reduced(op: Site, result: Tensor, x: Tensor, axes: list[int]) -> Tensor:
+def shape_result(op: Site, result: Tensor, x: Tensor, axes: list[int]) -> Tensor:
     """`result` in the shape that the node gives to `x` reduced over `axes`."""
     if op.attribute("keepdims", 1):
         return result.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape)))
@@ -33,23 +33,23 @@ def as_reduced(op: Site, result: Tensor, x: Tensor, axes: list[int]) -> Tensor:
     "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL2 ReduceLogSumExp",
     "removed, since it has no axes to reduce",
 )
-def _without_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
-    if reduced_axes(op, x, axes):
+def _drop_idle(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+    if read_axes(op, x, axes):
         return None
     return abs(x) if op.op_type == "ReduceL2" else x
 
 
 @REDUCTIONS.rule("ReduceL2", "written as Abs, since each length is of one element")
-def _length_of_one(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+def _take_magnitude(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     result = op.outputs[0]
     return abs(x).reshape(*result.shape) if result.size == x.size and not op.quantized else None
 
 
 @REDUCTIONS.rule("ReduceProd", "computed by multiplying halves")
-def _product(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+def _reduce_prod(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if x.size == 0:
         return None
-    chosen, result = reduced_axes(op, x, axes), x
+    chosen, result = read_axes(op, x, axes), x
     for axis in chosen:
         while (length := result.shape[axis]) > 1:
             half = length // 2
@@ -57,7 +57,7 @@ def _product(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
             if length % 2:
                 parts.append(result.slice(axis, length - 1, length))
             result = op.concat(parts, axis)
-    return as_reduced(op, result, x, chosen)
+    return shape_result(op, result, x, chosen)
 
 
 def _log_sum_exp(op: Site, shifted: Tensor, axes: list[int]) -> Tensor:
@@ -73,9 +73,9 @@ def _log_sum_exp(op: Site, shifted: Tensor, axes: list[int]) -> Tensor:
 def _reduce_log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if x.size == 0 or not x.is_float:
         return None
-    chosen = reduced_axes(op, x, axes)
+    chosen = read_axes(op, x, axes)
     largest = x.reduce("Max", chosen)
-    return as_reduced(op, largest + _log_sum_exp(op, x - largest, chosen), x, chosen)
+    return shape_result(op, largest + _log_sum_exp(op, x - largest, chosen), x, chosen)
 
 
 @REDUCTIONS.rule(
@@ -92,12 +92,12 @@ def _log_softmax(op: Site, x: Tensor) -> Tensor | None:
 
 
 @REDUCTIONS.rule("Softmax", "written as ones, since it has one class")
-def _softmax_of_one(op: Site, x: Tensor) -> Tensor | None:
+def _fill_with_ones(op: Site, x: Tensor) -> Tensor | None:
     return x * 0 + 1 if x.shape[op.attribute("axis", -1)] == 1 and not op.quantized else None
 
 
 @REDUCTIONS.rule("ArgMax ArgMin", "the last index is found as the first of the reversed axis")
-def _last_index(op: Site, x: Tensor) -> Tensor | None:
+def _search_backwards(op: Site, x: Tensor) -> Tensor | None:
     if not op.attribute("select_last_index", 0):
         return None
     axis: int = op.attribute("axis", 0)
@@ -116,25 +116,25 @@ def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
     if not op.attribute("exclusive", 0) and not op.attribute("reverse", 0):
         return None
     (index,) = op.integers(axis)
-    return _ordered(op, op("CumSum", _shifted(op, _ordered(op, x, index), index, 0), axis), index)
+    return _orient(op, op("CumSum", _shift(op, _orient(op, x, index), index, 0), axis), index)
 
 
 @REDUCTIONS.rule("CumProd", "computed by doubling strides")
 def _cumulative_product(op: Site, x: Tensor, axis: Tensor) -> Tensor:
     (index,) = op.integers(axis)
-    x, length, stride = _shifted(op, _ordered(op, x, index), index, 1), x.shape[index], 1
+    x, length, stride = _shift(op, _orient(op, x, index), index, 1), x.shape[index], 1
     while stride < length:
         later = x.slice(index, stride, length) * x.slice(index, 0, length - stride)
         x = op.concat([x.slice(index, 0, stride), later], index)
         stride *= 2
-    return _ordered(op, x, index)
+    return _orient(op, x, index)
 
 
-def _ordered(op: Site, x: Tensor, axis: int) -> Tensor:
+def _orient(op: Site, x: Tensor, axis: int) -> Tensor:
     return x.flip(axis) if op.attribute("reverse", 0) else x
 
 
-def _shifted(op: Site, x: Tensor, axis: int, neutral: int) -> Tensor:
+def _shift(op: Site, x: Tensor, axis: int, neutral: int) -> Tensor:
     if not op.attribute("exclusive", 0):
         return x
     before = [1] + [0] * (x.rank - 1 - axis % x.rank)
@@ -153,12 +153,12 @@ def _top_k(op: Site, x: Tensor, count: Tensor) -> list[Tensor] | None:
         return None
     rows = x.move_axis(axis, -1)
     flat = rows.reshape(-1, rows.shape[-1])
-    values, indices = _largest(op, flat if largest else -flat, k)
+    values, indices = _take_largest(op, flat if largest else -flat, k)
     results = (values if largest else -values), indices
     return [part.reshape(*rows.shape[:-1], k).move_axis(-1, axis) for part in results]
 
 
-def _largest(op: Site, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _take_largest(op: Site, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
     length = rows.shape[1]
     if length <= _LONGEST_TOP_K:
         values, from_end = op.add("TopK", [rows.flip(1), [k]], {"axis": 1}, outputs=2)
@@ -171,8 +171,8 @@ def _largest(op: Site, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
     candidates, positions = [], []
     for start in range(0, length, _LONGEST_TOP_K):
         part = rows.slice(1, start, min(start + _LONGEST_TOP_K, length))
-        values, indices = _largest(op, part, min(k, part.shape[1]))
+        values, indices = _take_largest(op, part, min(k, part.shape[1]))
         candidates.append(values)
         positions.append(indices + start)
-    values, winners = _largest(op, op.concat(candidates, 1), k)
+    values, winners = _take_largest(op, op.concat(candidates, 1), k)
     return values, op("GatherElements", op.concat(positions, 1), winners, axis=1)

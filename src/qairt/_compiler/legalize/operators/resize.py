@@ -22,6 +22,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 
 class _Axis(NamedTuple):
+    """An axis that a Resize changes, with its old and its new size."""
+
     number: int
     old: int
     new: int
@@ -41,14 +43,14 @@ def _resize(
     scales: Tensor | None,
     sizes: Tensor | None,
 ) -> Tensor | None:
-    axes = _changed_axes(op, x, region, scales, sizes)
-    mode, coordinates = op.attribute("mode", "nearest"), _coordinate_mode(op)
+    axes = _list_axes(op, x, region, scales, sizes)
+    mode, coordinates = op.attribute("mode", "nearest"), _get_coordinates(op)
     shape = list(x.shape)
     for axis in axes:
         shape[axis.number] = axis.new
 
     if axes and x.is_float and x.rank == 4 and shape[:2] == list(x.shape[:2]):
-        is_plain = op.attribute("axes") is None and _policy(op) == "stretch"
+        is_plain = op.attribute("axes") is None and _get_policy(op) == "stretch"
         if mode == "nearest" and all(_only_repeats(op, axis) for axis in axes):
             native = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             if is_plain and all(op.attribute(name) == value for name, value in native.items()):
@@ -63,26 +65,29 @@ def _resize(
         raise UnrepairableError("the NPU interpolates only floats", "Cast its input to float.")
     # Shrinking first keeps the tensors in between small.
     for axis in sorted(axes, key=lambda axis: axis.scale):
-        x = x.take(_nearest(op, axis), axis.number) if mode == "nearest" else _blend(op, x, axis)
+        if mode == "nearest":
+            x = x.take(_find_nearest(op, axis), axis.number)
+        else:
+            x = _blend(op, x, axis)
     if coordinates == "tf_crop_and_resize":
         for axis in axes:
-            positions = _positions(op, axis)
+            positions = _locate(op, axis)
             is_inside = (positions >= 0) & (positions <= axis.old - 1)
             if not is_inside.all():
-                mask = op.constant(_along(is_inside, axis, x))
+                mask = op.constant(_align(is_inside, axis, x))
                 x = op.where(mask, x, op.attribute("extrapolation_value", 0.0))
     return x
 
 
-def _coordinate_mode(op: Site) -> str:
+def _get_coordinates(op: Site) -> str:
     return str(op.attribute("coordinate_transformation_mode", "half_pixel"))
 
 
-def _policy(op: Site) -> str:
+def _get_policy(op: Site) -> str:
     return str(op.attribute("keep_aspect_ratio_policy", "stretch"))
 
 
-def _changed_axes(
+def _list_axes(
     op: Site, x: Tensor, region: Tensor | None, scales: Tensor | None, sizes: Tensor | None
 ) -> list[_Axis]:
     indices = [index % x.rank for index in op.attribute("axes", range(x.rank))]
@@ -91,23 +96,23 @@ def _changed_axes(
     if sizes and sizes.size:
         new = op.known(sizes).astype(np.float32)
         factors = new / old
-        if _policy(op) != "stretch":
-            factors[:] = factors.min() if _policy(op) == "not_larger" else factors.max()
+        if _get_policy(op) != "stretch":
+            factors[:] = factors.min() if _get_policy(op) == "not_larger" else factors.max()
             new = np.floor(factors * old + 0.5)
     else:
         assert scales is not None
         factors = op.known(scales)
         new = np.floor(factors * old)
     regions = [(0.0, 1.0)] * len(indices)
-    if region and _coordinate_mode(op) == "tf_crop_and_resize":
+    if region and _get_coordinates(op) == "tf_crop_and_resize":
         regions = [(start, end) for start, end in op.known(region).reshape(2, -1).T.tolist()]
     axes = map(_Axis, indices, map(int, old), map(int, new), factors.tolist(), regions)
     return [axis for axis in axes if axis.scale != 1 or axis.region != (0, 1)]
 
 
-def _positions(op: Site, axis: _Axis) -> Array:
+def _locate(op: Site, axis: _Axis) -> Array:
     """Where in the input each output element lies."""
-    mode, scale = _coordinate_mode(op), np.float32(axis.scale)
+    mode, scale = _get_coordinates(op), np.float32(axis.scale)
     steps = np.arange(axis.new, dtype=np.float32)
     if mode == "asymmetric":
         return steps / scale
@@ -126,30 +131,30 @@ def _positions(op: Site, axis: _Axis) -> Array:
     return np.asarray(offset + (steps + 0.5) / scale - 0.5)
 
 
-def _nearest(op: Site, axis: _Axis) -> Array:
+def _find_nearest(op: Site, axis: _Axis) -> Array:
     rounding = _ROUNDINGS[op.attribute("nearest_mode", "round_prefer_floor")]
-    return np.asarray(rounding(_positions(op, axis))).clip(0, axis.old - 1).astype(np.int32)
+    return np.asarray(rounding(_locate(op, axis))).clip(0, axis.old - 1).astype(np.int32)
 
 
 def _only_repeats(op: Site, axis: _Axis) -> bool:
     repeated = np.arange(axis.old).repeat(axis.new // axis.old)
-    return axis.region == (0, 1) and np.array_equal(_nearest(op, axis), repeated)
+    return axis.region == (0, 1) and np.array_equal(_find_nearest(op, axis), repeated)
 
 
 def _interpolates_natively(op: Site, axis: _Axis) -> bool:
-    """The NPU takes its scale from the two sizes, and knows one cubic and no antialiasing."""
+    """Whether the NPU can: it scales by the two sizes, with one cubic and no antialiasing."""
     is_other_cubic = op.attribute("mode") == "cubic" and (
         op.attribute("cubic_coeff_a", _CUBIC_COEFFICIENT) != _CUBIC_COEFFICIENT or op.quantized
     )
     return (
-        _coordinate_mode(op) in _NATIVE_COORDINATES
+        _get_coordinates(op) in _NATIVE_COORDINATES
         and not (is_other_cubic or op.attribute("antialias") or op.attribute("exclude_outside"))
         and min(axis.old, axis.new) > 1
         and math.isclose(axis.old * axis.scale, axis.new, abs_tol=1e-3)
     )
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def _weigh_cubic(distance: Array, a: float) -> Array:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
@@ -159,11 +164,11 @@ def _blend(op: Site, x: Tensor, axis: _Axis) -> Tensor:
     is_cubic = op.attribute("mode") == "cubic"
     narrowing = min(axis.scale, 1) if op.attribute("antialias", 0) else 1
     radius = math.ceil((2 if is_cubic else 1) / narrowing)
-    positions = _positions(op, axis).astype(np.float64)
+    positions = _locate(op, axis).astype(np.float64)
     taps = np.floor(positions) + np.arange(1 - radius, radius + 1)[:, None]
     distance = np.abs(taps - positions) * narrowing
     if is_cubic:
-        weights = _cubic(distance, op.attribute("cubic_coeff_a", _CUBIC_COEFFICIENT))
+        weights = _weigh_cubic(distance, op.attribute("cubic_coeff_a", _CUBIC_COEFFICIENT))
     else:
         weights = np.maximum(1 - distance, 0)
     if op.attribute("exclude_outside", 0):
@@ -171,12 +176,12 @@ def _blend(op: Site, x: Tensor, axis: _Axis) -> Tensor:
     total = weights.sum(axis=0)
     weights /= np.where(total == 0, 1, total)
     terms = [
-        x.take(tap.clip(0, axis.old - 1), axis.number) * _along(weight, axis, x)
+        x.take(tap.clip(0, axis.old - 1), axis.number) * _align(weight, axis, x)
         for tap, weight in zip(taps, weights, strict=True)
         if weight.any()
     ]
     return sum(terms[1:], terms[0])
 
 
-def _along(values: Array, axis: _Axis, x: Tensor) -> Array:
+def _align(values: Array, axis: _Axis, x: Tensor) -> Array:
     return values.reshape(-1, *[1] * (x.rank - 1 - axis.number))

@@ -37,7 +37,7 @@ def _grid_sample(op: Site, x: Tensor, grid: Tensor) -> Tensor | None:
     pixels = x.reshape(batch, channels, -1).transpose(0, 2, 1).reshape(-1, channels)
     # The grid lists a point's coordinates from the last axis to the first.
     coordinates = grid.cast(x.dtype).reshape(batch, -1, len(lengths)).split(2, len(lengths))[::-1]
-    taps = [_taps(op, mode, *pair) for pair in zip(coordinates, lengths, strict=True)]
+    taps = [_list_taps(op, mode, *pair) for pair in zip(coordinates, lengths, strict=True)]
 
     terms = []
     for corner in itertools.product(*taps):
@@ -50,13 +50,15 @@ def _grid_sample(op: Site, x: Tensor, grid: Tensor) -> Tensor | None:
     return sum(terms[1:], terms[0]).transpose(0, 2, 1).reshape(batch, channels, *grid.shape[1:-1])
 
 
-def _taps(op: Site, mode: str, coordinate: Tensor, length: int) -> list[tuple[Tensor, Operand]]:
+def _list_taps(
+    op: Site, mode: str, coordinate: Tensor, length: int
+) -> list[tuple[Tensor, Operand]]:
     """The indices along one axis that a point reads, and their weights."""
     extent = length - 1 if op.attribute("align_corners", 0) else length
     position = coordinate * (extent / 2) + (length - 1) / 2
     # A cubic's taps are each brought inside; the other modes move the point itself.
     if mode != "cubic":
-        position = _brought_inside(op, position, length, extent)
+        position = _bring_inside(op, position, length, extent)
     taps: list[tuple[Tensor, Operand]]
     if mode == "nearest":
         taps = [(op("Round", position), 1)]
@@ -66,9 +68,9 @@ def _taps(op: Site, mode: str, coordinate: Tensor, length: int) -> list[tuple[Te
         if mode == "linear":
             taps = [(below, 1 - t), (below + 1, t)]
         else:
-            weights = _far(t), _near(t), _near(1 - t), _far(1 - t)
+            weights = _weigh_far(t), _weigh_near(t), _weigh_near(1 - t), _weigh_far(1 - t)
             taps = [
-                (_brought_inside(op, below + offset, length, extent), weight)
+                (_bring_inside(op, below + offset, length, extent), weight)
                 for offset, weight in enumerate(weights, start=-1)
             ]
 
@@ -81,7 +83,7 @@ def _taps(op: Site, mode: str, coordinate: Tensor, length: int) -> list[tuple[Te
     return inside
 
 
-def _brought_inside(op: Site, position: Tensor, length: int, extent: int) -> Tensor:
+def _bring_inside(op: Site, position: Tensor, length: int, extent: int) -> Tensor:
     padding = op.attribute("padding_mode", "zeros")
     if padding == "reflection" and extent:
         edge = (length - 1 - extent) / 2
@@ -90,12 +92,12 @@ def _brought_inside(op: Site, position: Tensor, length: int, extent: int) -> Ten
     return position if padding == "zeros" else position.clip(0, length - 1)
 
 
-def _near(t: Tensor) -> Tensor:
+def _weigh_near(t: Tensor) -> Tensor:
     """The cubic's weight at a distance of t."""
     return (t * (_CUBIC_COEFFICIENT + 2) - (_CUBIC_COEFFICIENT + 3)) * t * t + 1
 
 
-def _far(t: Tensor) -> Tensor:
+def _weigh_far(t: Tensor) -> Tensor:
     """The cubic's weight at a distance of 1 + t."""
     rest = 1 - t
     return t * rest * rest * _CUBIC_COEFFICIENT

@@ -29,18 +29,18 @@ class Window(NamedTuple):
         """How far the last window passes the end. With `ceil_mode` that can exceed `after`."""
         return max(0, (self.outputs - 1) * self.stride + self.span - self.before - self.length)
 
-    def positions(self) -> Array:
+    def list_positions(self) -> Array:
         """For each window and each of its elements, the position read; outside means padding."""
         starts = np.arange(self.outputs)[:, None] * self.stride - self.before
         return np.asarray(starts + np.arange(self.kernel) * self.dilation)
 
-    def element(self, padded: Tensor, axis: int, index: int) -> Tensor:
+    def take_element(self, padded: Tensor, axis: int, index: int) -> Tensor:
         """One element of every window."""
         start = index * self.dilation
         return padded.slice(axis, start, start + (self.outputs - 1) * self.stride + 1, self.stride)
 
 
-def windows_of(op: Site, lengths: tuple[int, ...], kernel: tuple[int, ...]) -> list[Window]:
+def read_windows(op: Site, lengths: tuple[int, ...], kernel: tuple[int, ...]) -> list[Window]:
     rank = len(lengths)
     strides, dilations = (op.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads, automatic = op.attribute("pads", [0] * 2 * rank), op.attribute("auto_pad", "NOTSET")

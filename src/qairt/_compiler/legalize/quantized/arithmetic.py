@@ -2,10 +2,10 @@
 
 import math
 
-from qairt._compiler.legalize.operators.reductions import reduced_axes
+from qairt._compiler.legalize.operators.reductions import read_axes
 from qairt._compiler.legalize.quantized.neighbours import find_origin
 from qairt._graph.expressions import find_readers
-from qairt._graph.graphs import operator_of
+from qairt._graph.graphs import get_op
 from qairt._graph.rounding import (
     copy,
     find_encoding,
@@ -38,7 +38,7 @@ def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor:
 )
 def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     require_encodings(op)
-    chosen = reduced_axes(op, x, axes)
+    chosen = read_axes(op, x, axes)
     longer = [axis for axis in chosen if x.shape[axis] > 1]
     if longer == chosen:
         return None
@@ -51,7 +51,7 @@ def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None
     "computed in 16 bits",
     fault="the compiler fails on an 8-bit constant in the encoding of the other operand",
 )
-def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
+def _widen_extreme(op: Site, *operands: Tensor) -> Tensor | None:
     _, result = require_encodings(op, bits=8)
     is_alike = all(find_encoding(x) == result for x in operands)
     if not is_alike or all(x.constant is None or x.size == 1 for x in operands):
@@ -65,7 +65,7 @@ def _extreme_with_constant(op: Site, *operands: Tensor) -> Tensor | None:
     "its first choice is passed through a Sub",
     fault="the NPU stops with an error if a 16-bit first choice comes from most other operators",
 )
-def _computed_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
+def _copy_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
     own = require_encoding(chosen, bits=16)
     if find_origin(chosen) in ("", "Sub"):
         return None
@@ -77,10 +77,10 @@ def _computed_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor)
     "kept apart from the Add that undoes it",
     fault="the compiler takes `a - b + b` for `a`, whatever their shapes and encodings",
 )
-def _undone_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _fence_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     _, result = require_encodings(op)
     readers = find_readers(op.node.outputs[0])
-    is_undone = any(operator_of(user) == "Add" and b.value in user.inputs for user in readers)
+    is_undone = any(get_op(user) == "Add" and b.value in user.inputs for user in readers)
     return copy(round_to(op.again(a, b), result)) if is_undone else None
 
 
@@ -89,7 +89,7 @@ def _undone_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     "computed on one long row",
     fault="the NPU's 16-bit Tanh mixes up the rows of a product that has 16 of them",
 )
-def _tanh_of_rows(op: Site, x: Tensor) -> Tensor | None:
+def _flatten_tanh(op: Site, x: Tensor) -> Tensor | None:
     require_encodings(op, bits=16)
     is_mixed = math.prod(x.shape[:-1]) == _MIXED_ROWS
     return op.again(x.reshape(-1)).reshape(*x.shape) if is_mixed else None
@@ -100,7 +100,7 @@ def _tanh_of_rows(op: Site, x: Tensor) -> Tensor | None:
     "its column is first repeated",
     fault="the NPU mixes up a computed column that is combined with a row",
 )
-def _column_and_row(op: Site, *operands: Tensor) -> Tensor | None:
+def _repeat_column(op: Site, *operands: Tensor) -> Tensor | None:
     require_encodings(op)
     result = op.outputs[0]
     if any(x.size == result.size for x in operands):

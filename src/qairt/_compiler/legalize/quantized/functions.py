@@ -9,7 +9,7 @@ from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array, Quantization
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.rounding import (
-    MOST_SCALE_RATIO,
+    MAX_SCALE_RATIO,
     WITHIN_FP16,
     copy,
     count_bits,
@@ -55,7 +55,7 @@ FIXED_RESULTS = {
     "looked up in a table of all its results",
     fault="the NPU's integer kernel is wrong over the range of this input",
 )
-def _function(op: Site, x: Tensor) -> Tensor | None:
+def _tabulate(op: Site, x: Tensor) -> Tensor | None:
     own, result = require_encodings(op)
     least, most = _SOUND_PEAKS[op.op_type][count_bits(own) == 16]
     if least <= measure_peak(own) <= most:
@@ -101,7 +101,7 @@ def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tenso
     least, most = find_real_range(result)
     # The NPU leaves the clipping to the ends of the result's range.
     is_sound = bounds[0] <= least + result.scale and most - result.scale <= bounds[1]
-    if not is_sound or own.scale > MOST_SCALE_RATIO * result.scale:
+    if not is_sound or own.scale > MAX_SCALE_RATIO * result.scale:
         return look_up(x, list_levels(own).clip(bounds[0], bounds[1]), result)
     # Unless the range starts at zero, the compiler may exchange it for that of a later node.
     return copy(round_to(op.again(x, low, high), result)) if least else None
@@ -112,7 +112,7 @@ def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tenso
     "computed in the encoding that its kernel has, and then converted",
     fault="the NPU's 16-bit kernel ignores the encoding of its result",
 )
-def _fixed_result(op: Site, x: Tensor) -> Tensor | None:
+def _convert_result(op: Site, x: Tensor) -> Tensor | None:
     result, fixed = require_encodings(op)[1], FIXED_RESULTS[op.op_type]
     is_ignored = result.dtype == fixed.dtype and result != fixed
     return copy(round_to(op.again(x), fixed)) if is_ignored else None

@@ -1,10 +1,10 @@
 """Quantized layers with weights, in the forms that the NPU gets wrong or cannot compile."""
 
-from qairt._compiler.legalize.operators.windows import list_pads, windows_of
+from qairt._compiler.legalize.operators.windows import list_pads, read_windows
 from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
 from qairt._core import operator_traits as traits
 from qairt._graph.encodings import is_symmetric
-from qairt._graph.graphs import operator_of
+from qairt._graph.graphs import get_op
 from qairt._graph.rounding import (
     WITHIN_FP16,
     copy,
@@ -30,9 +30,7 @@ _FAINTEST_INPUT = 2.0**-10
     "given a second term, with weights of zero",
     fault="over a sum of one term the compiler may never end, or the NPU misplaces the results",
 )
-def _product_of_one_term(
-    op: Site, x: Tensor, weights: Tensor, bias: Tensor | None
-) -> Tensor | None:
+def _add_zero_term(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     axis = 0 if op.attribute("transA", 0) else -1
     if not find_encoding(x) or x.shape[axis] > 1 or weights.rank != 2:
         return None
@@ -47,11 +45,11 @@ def _product_of_one_term(
     "computed at every position, and then thinned out",
     fault="the NPU takes few depthwise strides, and at 16 bits no dilation with a stride",
 )
-def _strided_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _stride_afterwards(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     own, _ = require_encodings(op)
     if x.rank > 4:
         return None
-    windows = windows_of(op, x.shape[2:], weights.shape[2:])
+    windows = read_windows(op, x.shape[2:], weights.shape[2:])
     strides, is_dilated = [w.stride for w in windows], any(w.dilation > 1 for w in windows)
     is_usual = len({(w.kernel, w.stride) for w in windows}) == 1 and windows[0].kernel > 1
     # A depthwise stride may be 2 along a line, and 3 on an image.
@@ -70,7 +68,7 @@ def _strided_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> 
     "its kernel is widened with a zero",
     fault="the NPU's 16-bit Conv overflows if it has a single weight for each channel",
 )
-def _single_weights(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+def _widen_kernel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     require_encodings(op, bits=16)
     if (
         weights.size > weights.shape[0]
@@ -78,7 +76,7 @@ def _single_weights(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -
         or not is_symmetric(weights.value)
     ):
         return None
-    pads = list_pads(windows_of(op, x.shape[2:], weights.shape[2:]))
+    pads = list_pads(read_windows(op, x.shape[2:], weights.shape[2:]))
     pads[-1] += 1
     changes = {"pads": pads, "auto_pad": None, "dilations": None, "kernel_shape": None}
     return op.again(x, weights.pad([0], [1]), bias, **changes)
@@ -89,13 +87,13 @@ def _single_weights(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -
     "kept apart from the Slice before it",
     fault="the NPU misplaces an image that was cropped from the result of another Conv",
 )
-def _cropped_image(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
+def _fence_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     own = require_encoding(x)
     earlier = list_steps_back(x, TRANSPARENT | traits.CLIPPING | traits.SLICES)
     source = earlier[-1].inputs[0] if earlier else None
     if not source or find_origin(Tensor(op, source)) not in _FILTERS:
         return None
-    cuts = [node for node in earlier if operator_of(node) in traits.SLICES]
+    cuts = [node for node in earlier if get_op(node) in traits.SLICES]
     ends = ([Tensor(op, v) for v in (cut.inputs[0], cut.outputs[0]) if v] for cut in cuts)
     if all(whole.shape[2:] == part.shape[2:] for whole, part in ends):
         return None

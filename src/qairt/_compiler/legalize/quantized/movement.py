@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from qairt._compiler.legalize.operators.layout import bordered, padding_of
+from qairt._compiler.legalize.operators.layout import add_border, read_padding
 from qairt._compiler.legalize.quantized.neighbours import (
     TRANSPARENT,
     find_origin,
@@ -16,7 +16,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
 from qairt._graph.expressions import find_readers
-from qairt._graph.graphs import constant_of, operands, operator_of, quantization_of
+from qairt._graph.graphs import get_constant, get_inputs, get_op, read_encoding
 from qairt._graph.rounding import (
     find_encoding,
     requantize,
@@ -47,29 +47,29 @@ def _pad(
     _, result = require_encodings(op)
     if op.attribute("mode", "constant") != "constant":
         return None
-    padding = padding_of(op, x, pads, axes)
+    padding = read_padding(op, x, pads, axes)
     value = op.known(fill).item() if fill and fill.size else 0
     if min(map(min, padding)) < 0 or not any(map(any, padding)):
         return None
     # Zeros around an image cost nothing, as the compiler gives them to the layer that follows.
-    readers = set(map(operator_of, find_readers(op.node.outputs[0])))
+    readers = set(map(get_op, find_readers(op.node.outputs[0])))
     is_margin = (
         readers and readers <= traits.IMAGE_FILTERS and not value and not np.any(padding[:2])
     )
     if is_margin and find_origin(x) not in ("Concat", "Pad", "Slice", "Split"):
         return None
     border = np.clip(value, *find_real_range(result))
-    return bordered(op, requantize(x, result), padding, x.like(border))
+    return add_border(op, requantize(x, result), padding, x.like(border))
 
 
 @MOVEMENT.rule("Transpose", "joined with the Transpose before it")
-def _second_transpose(op: Site, x: Tensor) -> Tensor | None:
+def _join_transposes(op: Site, x: Tensor) -> Tensor | None:
     # Where ONNX Runtime cancels two, it leaves quantizers that belong to no node.
     (own, result), order = require_encodings(op), list(op.attribute("perm", range(x.rank)[::-1]))
     if own != result:
         return None
     earlier = list_steps_back(x, TRANSPARENT)[2:3]
-    first = earlier[0] if earlier and operator_of(earlier[0]) == "Transpose" else None
+    first = earlier[0] if earlier and get_op(earlier[0]) == "Transpose" else None
     if first and first.inputs[0] and find_encoding(Tensor(op, first.inputs[0])) == own:
         before = first.attributes.get_ints("perm", range(x.rank)[::-1])
         return Tensor(op, first.inputs[0]).transpose(*(before[axis] for axis in order))
@@ -77,13 +77,13 @@ def _second_transpose(op: Site, x: Tensor) -> Tensor | None:
 
 
 @MOVEMENT.rule("QuantizeLinear", "removed, since it restores the integers before it")
-def _needless_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
-    is_same = require_encoding(x) == quantization_of(op.node, "QuantizeLinear")
-    return Tensor(op, operands(x.value)[0]) if is_same and not is_output(x.value) else None
+def _drop_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
+    is_same = require_encoding(x) == read_encoding(op.node, "QuantizeLinear")
+    return Tensor(op, get_inputs(x.value)[0]) if is_same and not is_output(x.value) else None
 
 
 @MOVEMENT.rule("Transpose", "written as a swap of two merged axes")
-def _transposed_output(op: Site, x: Tensor) -> Tensor | None:
+def _swap_merged_axes(op: Site, x: Tensor) -> Tensor | None:
     # ONNX Runtime takes these orders for changes of layout, and moves them past the last quantizer.
     require_encodings(op)
     order = list(op.attribute("perm", ()))
@@ -99,7 +99,7 @@ def _transposed_output(op: Site, x: Tensor) -> Tensor | None:
     "its axis is moved to the end",
     fault="the NPU's Gather is wrong from the 32nd of short rows on",
 )
-def _gather_of_short_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
+def _gather_columns(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
     if not find_encoding(x) or indices.size <= _LONGEST_SOUND_GATHER:
         return None
     axis = op.attribute("axis", 0) % x.rank
@@ -114,7 +114,7 @@ def _gather_of_short_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None
     "written as Tile",
     fault="the NPU multiplies wrongly by a column that is joined to itself",
 )
-def _repeated_column(op: Site, *parts: Tensor) -> Tensor | None:
+def _tile_column(op: Site, *parts: Tensor) -> Tensor | None:
     x, (_, result) = parts[0], require_encodings(op)
     if len(parts) < 3 or any(part.value is not x.value for part in parts):
         return None
@@ -128,7 +128,7 @@ def _repeated_column(op: Site, *parts: Tensor) -> Tensor | None:
     "its parts are first brought to the encoding of its result",
     fault="the NPU skips or botches the conversion of a part that no layer has computed",
 )
-def _unconverted_part(op: Site, *parts: Tensor) -> Tensor | None:
+def _convert_parts(op: Site, *parts: Tensor) -> Tensor | None:
     _, result = require_encodings(op)
     converted = [requantize(x, result) if _is_only_moved(x) else x for x in parts]
     return op.again(*converted) if op.nodes else None
@@ -136,7 +136,7 @@ def _unconverted_part(op: Site, *parts: Tensor) -> Tensor | None:
 
 def _is_only_moved(x: Tensor) -> bool:
     """Whether a tensor was picked, moved or converted, and has no layer that could convert it."""
-    operators = list(map(operator_of, list_steps_back(x, TRANSPARENT)))
+    operators = list(map(get_op, list_steps_back(x, TRANSPARENT)))
     if ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators):
         return True
     origin = find_origin(x)
@@ -150,7 +150,7 @@ def _is_only_moved(x: Tensor) -> bool:
     "its constant border is given an encoding of its own",
     fault="the compiler makes a Pad of it, and leaves other values in the padding",
 )
-def _border(op: Site, *parts: Tensor) -> Tensor | None:
+def _reencode_border(op: Site, *parts: Tensor) -> Tensor | None:
     _, result = require_encodings(op)
 
     def set_apart(x: Tensor) -> Tensor:
@@ -169,4 +169,4 @@ def _border(op: Site, *parts: Tensor) -> Tensor | None:
 def _find_rounded_constant(x: Tensor) -> Array | None:
     """The contents of a constant, which may be stored as floats and rounded by the graph."""
     earlier = list_steps_back(x, traits.QUANTIZERS)
-    return constant_of(earlier[1].inputs[0]) if len(earlier) == 2 else x.constant
+    return get_constant(earlier[1].inputs[0]) if len(earlier) == 2 else x.constant

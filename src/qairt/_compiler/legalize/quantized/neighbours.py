@@ -7,7 +7,7 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._graph.builder import Tensor
 from qairt._graph.expressions import look_ahead, look_behind
-from qairt._graph.graphs import operator_of
+from qairt._graph.graphs import get_op
 
 # The compiler may drop any of these from between two nodes, and then merge the two.
 TRANSPARENT = traits.QUANTIZERS | traits.REARRANGING
@@ -16,7 +16,7 @@ TRANSPARENT = traits.QUANTIZERS | traits.REARRANGING
 def list_steps_back(x: Tensor, operators: Set[str]) -> list[ir.Node]:
     """The chain of such operators that leads to a tensor, last first."""
     found, node = [], x.value.producer()
-    while node is not None and operator_of(node) in operators:
+    while node is not None and get_op(node) in operators:
         found.append(node)
         node = node.inputs[0].producer() if node.inputs[0] else None
     return found
@@ -24,7 +24,7 @@ def list_steps_back(x: Tensor, operators: Set[str]) -> list[ir.Node]:
 
 def find_origin(x: Tensor) -> str:
     """The operator that computed the values of a tensor; empty for an input of the model."""
-    return operator_of(look_behind(x.value, TRANSPARENT))
+    return get_op(look_behind(x.value, TRANSPARENT))
 
 
 def is_output(value: ir.Value) -> bool:

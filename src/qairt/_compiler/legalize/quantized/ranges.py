@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from qairt._compiler.legalize.operators.reductions import as_reduced, reduced_axes
+from qairt._compiler.legalize.operators.reductions import read_axes, shape_result
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._graph.rounding import (
-    MOST_SCALE_RATIO,
+    MAX_SCALE_RATIO,
     WITHIN_FP16,
     copy,
     count_bits,
@@ -38,7 +38,7 @@ _DEGREES = {
 }
 _SQUARING = ("LpPool", "ReduceL2", "ReduceSumSquare")
 _SAFE_PEAK = 64
-_FEWEST_STEPS = 4
+_MIN_STEPS = 4
 _ABOVE_ONE = 1.05
 _FINEST_SOFTMAX_STEP = 2.0**-16
 
@@ -60,10 +60,10 @@ def _softmax(op: Site, x: Tensor) -> Tensor | None:
     "computed from the largest element and its probability",
     fault="the NPU is wrong beyond fp16, for two classes, and for a result of a narrow range",
 )
-def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+def _log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     own, result = require_encodings(op)
     is_softmax = op.op_type == "LogSoftmax"
-    chosen = [op.attribute("axis", -1) % x.rank] if is_softmax else reduced_axes(op, x, axes)
+    chosen = [op.attribute("axis", -1) % x.rank] if is_softmax else read_axes(op, x, axes)
     count = math.prod(x.shape[axis] for axis in chosen)
     if count == 1 and not is_softmax:
         return copy(x).reshape(*op.outputs[0].shape)
@@ -81,7 +81,7 @@ def _log_of_sum(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     terms = round_to(look_up(shifted, np.exp(list_levels(gaps)), shares), shares)
     total = round_to(terms.reduce("Sum", chosen), sums)
     log = round_to(look_up(total, np.log(list_levels(sums).clip(1)), logs), logs)
-    return shifted - log if is_softmax else as_reduced(op, largest + log, x, chosen)
+    return shifted - log if is_softmax else shape_result(op, largest + log, x, chosen)
 
 
 @RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
@@ -104,7 +104,7 @@ def _scale_for_fp16(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | Non
     "computed in a range that holds any result, and then converted",
     fault="the NPU's 16-bit kernel wraps around at the ends of its result's range",
 )
-def _unit_vector(op: Site, x: Tensor) -> Tensor | None:
+def _lp_normalization(op: Site, x: Tensor) -> Tensor | None:
     _, result = require_encodings(op)
     if count_bits(result) == 8 or op.attribute("p", 2) != 2:
         return None
@@ -124,7 +124,7 @@ def _sum(op: Site, *terms: Tensor) -> Tensor | None:
 
 
 @RANGES.rule("Max Min", "taken two at a time, in the encoding of its result")
-def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
+def _take_in_pairs(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
     _, result = require_encodings(op)
     if len(others) < 2:
         return None
@@ -138,15 +138,15 @@ def _extreme_of_many(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
     "an input on a far other scale than its result is converted first",
     fault="the NPU overflows when it converts between such scales",
 )
-def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
+def _convert_distant(op: Site, *operands: Tensor) -> Tensor | None:
     result = require_result_encoding(op)
 
     def convert(x: Tensor) -> Tensor:
         own = find_encoding(x)
         if not own or x.constant is not None:
             return x
-        is_faint = measure_peak(own) < _FEWEST_STEPS * result.scale
-        if is_faint or own.scale > MOST_SCALE_RATIO * result.scale:
+        is_faint = measure_peak(own) < _MIN_STEPS * result.scale
+        if is_faint or own.scale > MAX_SCALE_RATIO * result.scale:
             return round_to(look_up(x, list_levels(own), result), result)
         return x
 
@@ -159,8 +159,8 @@ def _distant_operands(op: Site, *operands: Tensor) -> Tensor | None:
     "compared in 16 bits",
     fault="the NPU compares 8-bit operands in the steps of the coarser one",
 )
-def _comparison(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
+def _compare_wide(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     first, second = require_encoding(a, bits=8), require_encoding(b, bits=8)
-    if max(first.scale / second.scale, second.scale / first.scale) <= _FEWEST_STEPS:
+    if max(first.scale / second.scale, second.scale / first.scale) <= _MIN_STEPS:
         return None
     return op.again(requantize(a, widen(first)), requantize(b, widen(second)))
