@@ -3,6 +3,7 @@
     python benchmarks/operators.py                       # all cases, both sides
     python benchmarks/operators.py --only 'resize|pool' --side qairt --list
     python benchmarks/operators.py --sample 100
+    python benchmarks/operators.py --side qairt --write tests/operators/verdicts.txt
 
 The cases are those on plain numpy number types that ONNX Runtime's CPU provider passes. qairt runs
 with verify="off", so that verification does not catch what a repair has missed. The exit status is
@@ -13,6 +14,7 @@ import argparse
 import enum
 import functools
 import itertools
+import json
 import multiprocessing
 import os
 import random
@@ -24,6 +26,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +40,7 @@ REFUSALS = re.compile(r"cannot run on|outside the limits|nothing for the NPU to 
 
 class Verdict(enum.Enum):
     RIGHT = "Right, all on the NPU"
+    COPIES = "Right, but the NPU only copies"
     CONSTANT = "Right, a constant: nothing to run"
     REFUSED = "Refused with a reason"
     PARTLY_CPU = "Right, silently partly on CPU"
@@ -46,7 +50,7 @@ class Verdict(enum.Enum):
     KILLED = "Process killed"
 
 
-ACCEPTABLE = (Verdict.RIGHT, Verdict.CONSTANT, Verdict.REFUSED)
+ACCEPTABLE = (Verdict.RIGHT, Verdict.COPIES, Verdict.CONSTANT, Verdict.REFUSED)
 
 
 class Case(NamedTuple):
@@ -136,7 +140,36 @@ def with_qairt(case: Case) -> Outcome:
         return Outcome(Verdict.WRONG)
     if result.run.cpu_nodes or result.run.backend != "HTP":
         return Outcome(Verdict.PARTLY_CPU, ", ".join(result.run.cpu_nodes))
+    # Compiling again takes time, and only a graph that gives an input back can be a copy.
+    pairs = itertools.product(outputs, case.inputs.values())
+    if any(agrees([output.ravel()], [given.ravel()]) for output, given in pairs):
+        return _judge_work(_list_compiled_operators(case))
     return Outcome(Verdict.RIGHT)
+
+
+def _list_compiled_operators(case: Case) -> list[str]:
+    """The operators of the compiled graph, as the manifest of a saved binary records them."""
+    import onnx
+    import onnx_ir as ir
+
+    import qairt
+    from qairt._graph.parameters import parameter_inputs
+
+    proto = onnx.load_from_string(case.model)
+    constants = {name: case.inputs[name] for name in parameter_inputs(ir.from_proto(proto))}
+    model = qairt.convert(proto, constant_inputs=constants)
+    with qairt.compile(model, backend="HTP") as compiled, tempfile.TemporaryDirectory() as folder:
+        compiled.save(Path(folder, "case.bin"), verify=False)
+        (graph,) = json.loads(Path(folder, "case.bin.json").read_bytes())["graphs"]
+    return [op_type for _, op_type, *_ in graph["source_map"]["graph"]]
+
+
+def _judge_work(operators: Sequence[str]) -> Outcome:
+    """The verdict on a right result, for which the NPU ran these operators."""
+    from qairt._core.operator_traits import RESHAPES
+
+    verdict = Verdict.COPIES if RESHAPES.issuperset(operators) else Verdict.RIGHT
+    return Outcome(verdict, " ".join(operators))
 
 
 @functools.cache
@@ -174,11 +207,12 @@ def with_stock(case: Case) -> Outcome:
         return Outcome(Verdict.OPAQUE, str(error))
     if not agrees(outputs, case.expected):
         return Outcome(Verdict.WRONG)
-    on_cpu = {"CPU" in part.ep_name for part in session.get_provider_graph_assignment_info()}
+    parts = session.get_provider_graph_assignment_info()
+    on_cpu = {"CPU" in part.ep_name for part in parts}
     if not on_cpu:
         return Outcome(Verdict.CONSTANT)
     if True not in on_cpu:
-        return Outcome(Verdict.RIGHT)
+        return _judge_work([node.op_type for part in parts for node in part.get_nodes()])
     return Outcome(Verdict.PARTLY_CPU if False in on_cpu else Verdict.CPU)
 
 
@@ -205,21 +239,27 @@ def main() -> int:
     parser.add_argument("--sample", type=int, metavar="N", help="N cases, the same each time")
     parser.add_argument("--side", choices=SIDES, help="run only this side")
     parser.add_argument("--list", action="store_true", help="print each case that is not right")
+    parser.add_argument("--write", type=Path, metavar="FILE", help="store qairt's verdicts")
     arguments = parser.parse_args()
     cases = collect(arguments.only, arguments.sample)
     if not cases:
         parser.error(f"no case matches {arguments.only!r}; names look like 'resize_upsample_sizes'")
 
     counts = {side: Counter[Verdict]() for side in ([arguments.side] if arguments.side else SIDES)}
+    stored = []
     with tempfile.TemporaryDirectory(prefix="qairt-operators-") as cache:
         os.environ["QAIRT_CACHE_DIR"] = cache
         for side, count in counts.items():
             for case, (verdict, detail) in zip(cases, outcomes(side, cases), strict=True):
                 count[verdict] += 1
+                if side == "qairt":
+                    stored.append(f"{case.name} {verdict.name}\n")
                 is_fault = side == "qairt" and verdict not in ACCEPTABLE
                 if is_fault or (arguments.list and verdict != Verdict.RIGHT):
                     print(side, case.name, verdict.name, *detail.split(), flush=True)
 
+    if arguments.write:
+        arguments.write.write_text("".join(stored))
     print(f"\n| {len(cases)} cases | {' | '.join(counts)} |\n|---|{'---:|' * len(counts)}")
     for verdict in Verdict:
         print(f"| {verdict.value} | {' | '.join(str(c[verdict]) for c in counts.values())} |")

@@ -115,7 +115,7 @@ class _Prober:
         pairs = zip(self._exact(inputs).values(), self._saturating(inputs).values(), strict=True)
         # A huge negative number is a mask, for which fp16's lowest does as well.
         return all(
-            sqnr_db(np.where(a < -1e30, b, a), b) >= _UNCHANGED_DB
+            sqnr_db(np.where(a < np.float32(-1e30), b, a), b) >= _UNCHANGED_DB
             for a, b in pairs
             if a.dtype.kind in "biuf" and a.size
         )
