@@ -1,6 +1,6 @@
 """The traits of ONNX's operators: which of them share each property that a pass asks about.
 
-Names are those of `operator_of`. Where a pass needs more or fewer than a trait holds, it states the
+Names are those of `get_op`. Where a pass needs more or fewer than a trait holds, it states the
 exception where it uses the trait. This is plain data, so that it loads without onnx.
 """
 

@@ -101,14 +101,15 @@ class Builder:
         return self.add("Gelu", [x], {}, domain=MICROSOFT)[0]
 
     def commit(self, result: ir.Value | None = None) -> None:
-        """Put the nodes into the graph after the anchor, with the constants that are wanted."""
+        """Put the nodes and their constants into the graph, after the anchor or else last."""
         graph, anchor = self.model.graph, self._anchor
         for value in self._constants:
             if value.uses() or value is result:
                 graph.register_initializer(value)
         for node in self.nodes:
             graph.opset_imports.setdefault(node.domain, 1)
-        if before := anchor if isinstance(anchor, ir.Node) else anchor.producer():
+        before = anchor if isinstance(anchor, ir.Node) else anchor.producer()
+        if before is not None:
             graph.insert_after(before, self.nodes)
         else:
             graph.extend(self.nodes)

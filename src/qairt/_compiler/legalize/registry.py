@@ -113,10 +113,8 @@ def list_repair_names() -> tuple[str, ...]:
 def repair(model: ir.Model, context: PassContext, names: Collection[str] | None) -> None:
     """Apply the named repairs (None: all), then refuse what the NPU would still get wrong."""
     known = list_repair_names()
-    if unknown := [name for name in names or () if name not in known]:
-        raise ArgumentError(
-            f"There is no repair named {unknown[0]!r}. {suggest(unknown[0], known)}"
-        )
+    if (unknown := next((name for name in names or () if name not in known), None)) is not None:
+        raise ArgumentError(f"There is no repair named {unknown!r}. {suggest(unknown, known)}")
     # Conversion has folded all that it could, so these are too large or have no evaluator.
     for node in filter(_reads_only_constants, model.graph):
         node.meta[_UNFOLDABLE] = True
