@@ -9,17 +9,21 @@ import onnx_ir as ir
 from qairt._accuracy.defects import KEEPS_ELEMENTS, KEEPS_SCALE
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
-from qairt._graph.editing import Writer, replace
-from qairt._graph.expressions import op_of, operands
+from qairt._graph.builder import Tensor
+from qairt._graph.evaluation import run_on_cpu
+from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
-    constant_of,
-    fixed_shape_of,
+    find_nodes,
+    get_constant,
+    get_inputs,
+    get_op,
+    get_shape,
     name_of,
-    quantization_of,
-    run_on_cpu,
+    read_encoding,
     tidy,
 )
 from qairt._graph.passes import PassContext
+from qairt._graph.site import Site
 
 
 def replay(
@@ -53,45 +57,42 @@ class Part(NamedTuple):
     operator: str
 
 
-def origin_of(value: ir.Value) -> ir.Value:
+def find_origin(value: ir.Value) -> ir.Value:
     """The tensor that `value` is a rearrangement of."""
-    while op_of(value) in KEEPS_ELEMENTS:
-        value = operands(value)[0]
-    return value
+    return look_behind(value, KEEPS_ELEMENTS)
 
 
-def operator_behind(value: ir.Value) -> str:
+def find_scaling_op(value: ir.Value) -> str:
     """The operator that gave a tensor its scale."""
-    while op_of(value) in KEEPS_SCALE:
-        value = operands(value)[0]
-    return op_of(value)
+    return get_op(look_behind(value, KEEPS_SCALE))
 
 
-def _parts(value: ir.Value, positions: Array) -> Iterator[Part]:
-    node, inputs = value.producer(), operands(value)
-    shapes = [fixed_shape_of(operand) for operand in inputs]
+def _split_parts(value: ir.Value, positions: Array) -> Iterator[Part]:
+    node, inputs = value.producer(), get_inputs(value)
+    shapes = [get_shape(operand) for operand in inputs]
     if node is None or not shapes or shapes[0] is None:
         return
-    if node.op_type == "Transpose":
+    if get_op(node) == "Transpose":
         order = node.attributes.get_ints("perm", range(positions.ndim)[::-1])
-        yield from _parts(inputs[0], positions.transpose(np.argsort(order)))
-    elif node.op_type in KEEPS_ELEMENTS:
-        yield from _parts(inputs[0], positions.reshape(shapes[0]))
-    elif node.op_type == "Concat" and None not in shapes:
+        yield from _split_parts(inputs[0], positions.transpose(np.argsort(order)))
+    elif get_op(node) in KEEPS_ELEMENTS:
+        yield from _split_parts(inputs[0], positions.reshape(shapes[0]))
+    elif get_op(node) == "Concat" and None not in shapes:
         axis = node.attributes["axis"].as_int()
         ends = np.cumsum([shape[axis] for shape in shapes if shape is not None])
         for operand, piece in zip(inputs, np.split(positions, ends[:-1], axis), strict=True):
-            if inner := list(_parts(operand, piece)):
+            if inner := list(_split_parts(operand, piece)):
                 yield from inner
-            elif constant_of(operand) is None:
-                tensor = name_of(origin_of(operand))
-                yield Part(name_of(node), tensor, piece, operator_behind(operand))
+            elif get_constant(operand) is None:
+                tensor = name_of(find_origin(operand))
+                yield Part(name_of(node), tensor, piece, find_scaling_op(operand))
 
 
 def parts_of(output: ir.Value) -> list[Part]:
     """The tensors that were joined into an output, each of which has a scale of its own."""
-    shape = fixed_shape_of(output)
-    return [] if shape is None else list(_parts(output, np.arange(np.prod(shape)).reshape(shape)))
+    if (shape := get_shape(output)) is None:
+        return []
+    return list(_split_parts(output, np.arange(np.prod(shape)).reshape(shape)))
 
 
 def remove_rounding(model: ir.Model, _: PassContext) -> None:
@@ -99,15 +100,11 @@ def remove_rounding(model: ir.Model, _: PassContext) -> None:
 
     The ranges stay because quantizers let them stand in for a Relu or a Clip.
     """
-    for node in list(model.graph):
-        result = node.outputs[0]
-        stored = node.inputs[0] if node.op_type == "DequantizeLinear" else None
-        encoding = quantization_of(stored.producer(), "QuantizeLinear") if stored else None
-        if stored and encoding and encoding == quantization_of(node, "DequantizeLinear"):
-            (low, high), writer = find_real_range(encoding), Writer(node)
-            real = operands(stored)[0]
-            if writer.opset < 11:
-                replace(result, writer.add("Clip", real, min=low, max=high))
-            else:
-                replace(result, writer.add("Clip", real, low, high))
+    for node in find_nodes(model, "DequantizeLinear"):
+        stored = get_inputs(node)[0]
+        encoding = read_encoding(stored.producer(), "QuantizeLinear")
+        if encoding and encoding == read_encoding(node, "DequantizeLinear"):
+            op, (low, high) = Site(model, node), find_real_range(encoding)
+            x = Tensor(op, get_inputs(stored)[0])
+            op.replace([x.clip(low, high) if op.opset >= 11 else op("Clip", x, min=low, max=high)])
     tidy(model)

@@ -10,60 +10,59 @@ from typing import TypeGuard
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import constant_of, operator_of
+from qairt._graph.expressions import get_only_user, look_behind
+from qairt._graph.graphs import get_constant, get_inputs, get_op
 
-# Each output element is an element of the first input, or padding.
-_SELECTING = frozenset(
-    {"Expand", "Gather", "GatherElements", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Slice"}
+# Rules wrap a quantized node in none of these. They stay as an inlined body had them.
+_LEFT_ALONE = frozenset(
+    "DepthToSpace Flatten GatherND GlobalMaxPool SpaceToDepth Split Squeeze Unsqueeze".split()
 )
+# Each output element is an element of the first input, or padding.
+_SELECTING = traits.SELECTING - _LEFT_ALONE | {"Pad"}
 # Each element of the input is also in the output.
-_REARRANGING = frozenset({"Identity", "Reshape", "Tile", "Transpose"})
-_COMBINING = frozenset({"Concat", "Max", "Min"})
-# The range of their result may stand in for a Relu or Clip, which then lies before the quantizer.
-ABSORBING = frozenset({"Add", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Sub"})
+_KEEPING_ALL = traits.REARRANGING - _LEFT_ALONE | {"Tile"}
 
 
-def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
-    producer = value.producer() if value is not None else None
-    return producer if producer is not None and producer.op_type == "DequantizeLinear" else None
+def get_dequantizer(value: ir.Value | None) -> ir.Node | None:
+    return value.producer() if value and get_op(value) == "DequantizeLinear" else None
 
 
-def quantizer_of(value: ir.Value) -> ir.Node | None:
+def get_quantizer(value: ir.Value) -> ir.Node | None:
     """The QuantizeLinear through which all users read the value."""
     users = value.consumers()
-    if users and all(user.op_type == "QuantizeLinear" for user in users):
+    if users and all(get_op(user) == "QuantizeLinear" for user in users):
         return users[0]
     return None
 
 
 def find_quantizer_after(value: ir.Value) -> ir.Node | None:
     """The QuantizeLinear of a node's result, even behind an activation that the node absorbs."""
-    node, users = value.producer(), value.consumers()
-    if node and operator_of(node) in ABSORBING and len(users) == 1 and not value.is_graph_output():
-        is_absorbed = operator_of(users[0]) in ("Clip", "Relu") and users[0].inputs[0] is value
-        value = users[0].outputs[0] if is_absorbed else value
-    return quantizer_of(value)
+    user = get_only_user(value) if get_op(value) in traits.ABSORBING else None
+    if user and get_op(user) in traits.CLIPPING and user.inputs[0] is value:
+        value = user.outputs[0]
+    return get_quantizer(value)
 
 
 def has_one_scale(node: ir.Node) -> bool:
-    scale = constant_of(node.inputs[1])
+    scale = get_constant(node.inputs[1])
     return scale is not None and scale.size == 1
 
 
 def is_symmetric(value: ir.Value) -> bool:
     """Whether a tensor is dequantized from integers in which 0 stands for zero."""
-    node = dequantizer_of(value)
-    zero_points = [constant_of(each) for each in node.inputs[2:] if each] if node else [None]
+    node = get_dequantizer(value)
+    zero_points = [get_constant(each) for each in node.inputs[2:] if each] if node else [None]
     return all(each is not None and not each.any() for each in zero_points)
 
 
-def dequantized(value: ir.Value) -> Array | None:
+def dequantize(value: ir.Value) -> Array | None:
     """The floats that a constant stands for, if it is quantized by tensor or by channel."""
-    node = dequantizer_of(value)
+    node = get_dequantizer(value)
     if node is None or node.attributes.get_int("block_size"):
         return None
-    arrays = [constant_of(operand) for operand in node.inputs if operand is not None]
+    arrays = list(map(get_constant, get_inputs(node)))
     known = [array for array in arrays if array is not None]
     if len(known) < len(arrays):
         return None
@@ -82,13 +81,10 @@ def move_channels(
 
     None unless each channel still has an index of its own along one axis.
     """
-    stored, scale = map(constant_of, dequantizer.inputs[:2])
-    is_by_channel = scale is not None and not dequantizer.attributes.get_int("block_size")
-    if (
-        stored is None
-        or scale is None
-        or not (is_by_channel and is_symmetric(dequantizer.outputs[0]))
-    ):
+    stored, scale = map(get_constant, dequantizer.inputs[:2])
+    if stored is None or scale is None or dequantizer.attributes.get_int("block_size"):
+        return None
+    if not is_symmetric(dequantizer.outputs[0]):
         return None
     along = [1] * stored.ndim
     along[dequantizer.attributes.get_int("axis", 1)] = -1
@@ -100,7 +96,7 @@ def move_channels(
     return None
 
 
-def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
+def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
     """New nodes with a quantizing pair after each tensor whose encoding follows from the group's.
 
     `results` maps each new value that replaces an output to that output. A result that has to be
@@ -108,7 +104,7 @@ def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> 
     """
     encodings: dict[ir.Value, ir.Node] = {}
     for node in nodes:
-        if (shared := _encoding_of_inputs(node, encodings)) is not None:
+        if (shared := _find_shared_encoding(node, encodings)) is not None:
             encodings[node.outputs[0]] = shared
     wanted = {new: find_quantizer_after(old) for new, old in results.items()}
     for node in reversed(nodes):
@@ -118,7 +114,7 @@ def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> 
         encodings.setdefault(node.outputs[0], quantizer)
         source = node.inputs[0]
         # What a Slice leaves out may saturate.
-        if source and (node.op_type in _REARRANGING or _is_only_sliced(source)):
+        if source and (node.op_type in _KEEPING_ALL or _is_only_sliced(source)):
             wanted[source] = quantizer
 
     ordered = []
@@ -132,9 +128,14 @@ def requantized(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> 
                 ordered += _round_trip(border, encodings[value])
         ordered.append(node)
         old = results.get(value)
-        if old is None and not quantizer_of(value):
+        if old is None and not get_quantizer(value):
             ordered += _round_trip(value, encodings[value])
-        elif old and node.op_type not in ABSORBING and wanted[value] and not quantizer_of(old):
+        elif (
+            old
+            and node.op_type not in traits.ABSORBING
+            and wanted[value]
+            and not get_quantizer(old)
+        ):
             results.pop(value).replace_all_uses_with(value)
             ordered += _round_trip(value, encodings[value])
     return ordered
@@ -146,22 +147,20 @@ def _is_only_sliced(value: ir.Value) -> bool:
 
 def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:
     """Whether a tensor is one float constant, repeated. Rewrites pad only with values in range."""
-    node = value.producer() if value is not None else None
-    source = node.inputs[0] if node is not None and node.op_type == "Expand" else value
-    contents = constant_of(source)
+    contents = get_constant(value and look_behind(value, {"Expand"}))
     return contents is not None and contents.size == 1 and contents.dtype.kind == "f"
 
 
-def _encoding_of_inputs(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
+def _find_shared_encoding(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
     if node.op_type == "Concat":
         sources = [value for value in node.inputs if not _is_border(value)]
-    elif node.op_type in _COMBINING:
+    elif node.op_type in ("Max", "Min"):
         sources = list(node.inputs)
-    elif node.op_type in _SELECTING | _REARRANGING:
+    elif node.op_type in _SELECTING:
         sources = list(node.inputs[:1])
     else:
         return None
-    found = {encodings.get(value) or dequantizer_of(value) for value in sources if value}
+    found = {encodings.get(value) or get_dequantizer(value) for value in sources if value}
     shared = found.pop() if found else None
     return shared if not found and shared is not None and has_one_scale(shared) else None
 

@@ -1,8 +1,7 @@
 """Small operations on an ONNX graph that passes share."""
 
-import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,22 +10,17 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.source_map import Node
 from qairt._core.tensors import Array, Dimension, Quantization, TensorSpec
 from qairt._formats.external_data import WEIGHTS_FILE
-from qairt._protocol.scratch import scratch_folder
-
-CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 INLINE_BYTES = 4096
 MICROSOFT = "com.microsoft"
 # ONNX Runtime's forms of these mean the same as ONNX's, and serve where the opset is too old.
 _AS_STANDARD = frozenset({"DequantizeLinear", "Gelu", "QuantizeLinear"})
-_RANDOM = frozenset(
-    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
-)
 _NOTES_KEY = "open-qairt.tensors"
 
 
@@ -55,13 +49,34 @@ class TensorNotes(NamedTuple):
             model.metadata_props[_NOTES_KEY] = json.dumps(self._asdict())
 
 
-def operator_of(node: ir.Node) -> str:
-    """The name by which to match a node: `Conv` for ONNX's own, and `domain:Conv` for another."""
+def get_op(item: ir.Node | ir.Value) -> str:
+    """The operator of a node, or the one that computes a value; empty for inputs and weights.
+
+    It is `Conv` for ONNX's own, and `domain:Conv` for another domain's.
+    """
+    node = item if isinstance(item, ir.Node) else item.producer()
+    if node is None:
+        return ""
     is_standard = not node.domain or (node.domain == MICROSOFT and node.op_type in _AS_STANDARD)
     return node.op_type if is_standard else f"{node.domain}:{node.op_type}"
 
 
-def constant_of(value: ir.Value | None) -> Array | None:
+def get_inputs(item: ir.Node | ir.Value) -> list[ir.Value]:
+    """The inputs that a node has, or those of the node that computes a value."""
+    node = item if isinstance(item, ir.Node) else item.producer()
+    return [] if node is None else [operand for operand in node.inputs if operand is not None]
+
+
+def find_nodes(model: ir.Model, *operators: str) -> list[ir.Node]:
+    return [node for node in model.graph if get_op(node) in operators]
+
+
+def get_input(node: ir.Node, index: int) -> ir.Value | None:
+    """One of a node's inputs; None if the node leaves it out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def get_constant(value: ir.Value | None) -> Array | None:
     """The value's contents, if they are known before the graph runs."""
     if value is None or value.is_graph_input():
         return None
@@ -71,14 +86,15 @@ def constant_of(value: ir.Value | None) -> Array | None:
 
 def is_random(node: ir.Node) -> bool:
     """Whether the node may give other numbers on each run."""
-    if operator_of(node) != "Dropout":
-        return operator_of(node) in _RANDOM
-    ratio, training = (*node.inputs[1:], None, None)[:2]
-    settings = map(constant_of, (ratio, training))
+    if get_op(node) != "Dropout":
+        return get_op(node) in traits.RANDOM
+    ratio, training = get_input(node, 1), get_input(node, 2)
+    settings = map(get_constant, (ratio, training))
     return training is not None and all(each is None or each.any() for each in settings)
 
 
-def fixed_shape_of(value: ir.Value | None) -> tuple[int, ...] | None:
+def get_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape of a value, if all its sizes are known."""
     shape = None if value is None else value.shape
     if shape is None:
         return None
@@ -87,18 +103,18 @@ def fixed_shape_of(value: ir.Value | None) -> tuple[int, ...] | None:
 
 
 def name_of(item: ir.Value | ir.Node) -> str:
-    """Every node and value has a name once a model is read."""
+    """The name, which every node and value has once a model is read."""
     return item.name or ""
 
 
-def quantization_of(node: ir.Node | None, op_type: str) -> Quantization | None:
+def read_encoding(node: ir.Node | None, op_type: str) -> Quantization | None:
     """The encoding of a QuantizeLinear or DequantizeLinear that has one constant scale."""
-    if node is None or operator_of(node) != op_type:
+    if node is None or get_op(node) != op_type:
         return None
     stored = node.outputs[0] if op_type == "QuantizeLinear" else node.inputs[0]
-    zero_point = node.inputs[2] if len(node.inputs) > 2 else None
-    scale = constant_of(node.inputs[1])
-    zero = np.zeros(()) if zero_point is None else constant_of(zero_point)
+    zero_point = get_input(node, 2)
+    scale = get_constant(node.inputs[1])
+    zero = np.zeros(()) if zero_point is None else get_constant(zero_point)
     dtype = (zero_point and zero_point.dtype) or (stored and stored.dtype)
     if scale is None or zero is None or scale.size != 1 or not dtype:
         return None
@@ -131,6 +147,13 @@ def skeleton_of(graph: Iterable[ir.Node]) -> Iterator[Node]:
         yield Node(name_of(node), node.op_type, tuple(inputs), tuple(map(name_of, node.outputs)))
 
 
+def replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    """Put `new` wherever `old` is among the graph's outputs. The nodes that read `old` still do."""
+    for position, output in enumerate(graph.outputs):
+        if output is old:
+            graph.outputs[position] = new
+
+
 def tidy(model: ir.Model) -> None:
     """Restore what rewriting disturbs: order, unique names, no dead nodes."""
     common.RemoveUnusedNodesPass()(model)
@@ -140,10 +163,10 @@ def tidy(model: ir.Model) -> None:
 
 
 def _is_ordered_and_named(graph: ir.Graph) -> bool:
-    """Most rewrites leave it so, and looking costs a tenth of sorting and naming."""
+    """Whether a graph is sorted and its names unique. Looking costs a tenth of making it so."""
     known: set[ir.Value | None] = {None, *graph.inputs, *graph.initializers.values()}
     for node in graph:
-        if not known.issuperset(node.inputs) or _has_subgraph(node):
+        if not known.issuperset(node.inputs) or has_subgraph(node):
             return False
         known.update(node.outputs)
     values = {value.name for value in known if value is not None and value.name}
@@ -151,7 +174,7 @@ def _is_ordered_and_named(graph: ir.Graph) -> bool:
     return len(values) == len(known) - 1 and len(nodes) == len(graph)
 
 
-def _has_subgraph(node: ir.Node) -> bool:
+def has_subgraph(node: ir.Node) -> bool:
     kinds = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
     return any(attribute.type in kinds for attribute in node.attributes.values())
 
@@ -160,7 +183,7 @@ def infer_shapes(model: ir.Model) -> None:
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
 
 
-def outline_of(model: ir.Model) -> onnx.ModelProto:
+def make_outline(model: ir.Model) -> onnx.ModelProto:
     """The model with its large weights as references to a file that does not exist."""
     large = {
         value: value.const_value
@@ -182,45 +205,3 @@ def outline_of(model: ir.Model) -> onnx.ModelProto:
 def save_model(model: ir.Model, path: Path, weights_file: str = WEIGHTS_FILE) -> None:
     """Write the graph with its large tensors in a file beside it. The model is left unchanged."""
     ir.save(model, path, external_data=weights_file, size_threshold_bytes=INLINE_BYTES)
-
-
-@contextlib.contextmanager
-def open_on_cpu(
-    model: ir.Model, tensors: Sequence[str] = (), optimize: bool = False
-) -> Iterator[CpuSession]:
-    """Evaluates the graph, by default as written, giving its outputs and the named tensors."""
-    import onnxruntime
-
-    values = ir.convenience.create_value_mapping(model.graph)
-    outputs = list(model.graph.outputs)
-    extra = [values[name] for name in tensors if values[name] not in outputs]
-    options: Any = onnxruntime.SessionOptions()
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Several sessions may take turns, and idle threads would spin in each other's way.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.log_severity_level = 4
-    with scratch_folder() as folder:
-        path = Path(folder, "model.onnx")
-        model.graph.outputs.extend(extra)
-        try:
-            save_model(model, path)
-        finally:
-            for _ in extra:
-                model.graph.outputs.pop()
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        names = [output.name for output in session.get_outputs()]
-        wanted = [tensor.name for tensor in session.get_inputs()]
-
-        def run(sample: Mapping[str, Array]) -> dict[str, Array]:
-            results = session.run(names, {name: sample[name] for name in wanted})
-            return dict(zip(names, results, strict=True))
-
-        yield run
-
-
-def run_on_cpu(
-    model: ir.Model, samples: Iterable[Mapping[str, Array]], tensors: Sequence[str] = ()
-) -> Iterator[dict[str, Array]]:
-    with open_on_cpu(model, tensors) as run:
-        yield from map(run, samples)

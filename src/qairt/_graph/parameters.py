@@ -5,51 +5,31 @@ values also reach the computation is data, and is never frozen.
 """
 
 import math
-from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of
+from qairt._core import operator_traits as traits
+from qairt._graph.graphs import get_constant, get_op, get_shape, name_of
 
-_REDUCTIONS = (
-    "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
-)  # fmt: skip
 # For each operator, the inputs that decide its shapes or what it does.
 _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
-    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS},
-    "AffineGrid": (1,),
-    "BlackmanWindow": (0,),
-    "CenterCropPad": (1,),
-    "Col2Im": (1, 2),
+    **dict.fromkeys(traits.REDUCTIONS, (1,)),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze"), (1,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "OneHot", "Trilu", "Upsample"), (1,)),
+    **dict.fromkeys(("CumProd", "CumSum", "TopK"), (1,)),
+    **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
     "ConstantOfShape": (0,),
-    "CumProd": (1,),
-    "CumSum": (1,),
-    "DFT": (1, 2),
-    "Dropout": (1, 2),
-    "Expand": (1,),
-    "HammingWindow": (0,),
-    "HannWindow": (0,),
     "If": (0,),
     "Loop": (0, 1),
     "MaxUnpool": (2,),
-    "OneHot": (1,),
-    "Pad": (1, 3),
     "Range": (0, 1, 2),
-    "Reshape": (1,),
     "Resize": (1, 2, 3),
-    "STFT": (1, 3),
     "Slice": (1, 2, 3, 4),
-    "Split": (1,),
-    "Squeeze": (1,),
-    "Tile": (1,),
-    "TopK": (1,),
-    "Trilu": (1,),
-    "Unsqueeze": (1,),
-    "Upsample": (1,),
 }
-_READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
 # Pads and regions hold two numbers for each axis.
-_MOST_ELEMENTS = 16
+_MAX_ELEMENTS = 16
 
 
 def parameter_inputs(model: ir.Model) -> tuple[str, ...]:
@@ -61,18 +41,18 @@ def parameter_inputs(model: ir.Model) -> tuple[str, ...]:
     )
 
 
-def runtime_parameters(node: ir.Node) -> list[ir.Value]:
+def find_runtime_parameters(node: ir.Node) -> list[ir.Value]:
     """The node's axes, sizes, counts and conditions that are not constants."""
     return [
         value
         for index, value in enumerate(node.inputs)
-        if value is not None and _is_parameter_slot(node, index) and constant_of(value) is None
+        if value is not None and _is_parameter_slot(node, index) and get_constant(value) is None
     ]
 
 
 def _is_small(value: ir.Value) -> bool:
-    if (shape := fixed_shape_of(value)) is not None:
-        return len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS
+    if (shape := get_shape(value)) is not None:
+        return len(shape) <= 1 and math.prod(shape) <= _MAX_ELEMENTS
     return value.shape is not None and len(value.shape) == 1 and _is_discrete(value)
 
 
@@ -92,18 +72,11 @@ def _only_parameterizes(start: ir.Value) -> bool:
                 if node.op_type in ("If", "Loop") and not _is_discrete(start):
                     return False
                 found = True
-                continue
-            later = [output for output in _carriers(node) if output not in seen]
-            seen.update(later)
-            pending += later
+            elif get_op(node) not in traits.SHAPE_READERS:
+                pending += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
     return found
 
 
 def _is_parameter_slot(node: ir.Node, index: int) -> bool:
-    return node.domain == "" and index in _PARAMETER_SLOTS.get(node.op_type, ())
-
-
-def _carriers(node: ir.Node) -> Iterator[ir.Value]:
-    """The outputs that depend on the values, not only the shapes, of a node's inputs."""
-    if node.op_type not in _READS_ONLY_SHAPE:
-        yield from node.outputs
+    return index in _PARAMETER_SLOTS.get(get_op(node), ())

@@ -13,17 +13,20 @@ from qairt._core.metrics import signal_and_error
 from qairt._core.parallel import capacity_of, in_order, is_dask_client, submit
 from qairt._core.tensors import Array
 from qairt._formats.external_data import WEIGHTS_FILE
+from qairt._graph.evaluation import start_session
 from qairt._graph.graphs import save_model
 from qairt._protocol.scratch import scratch_folder
 from qairt._quantization.plan import Choice
 
 
 class Rounding(NamedTuple):
+    """One trial: a tensor, and the encoding to which it alone is rounded."""
+
     tensor: str
     choice: Choice
 
 
-def relative_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]) -> Array:
+def measure_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]) -> Array:
     """For each output, over all samples: the energy of the error over that of the signal."""
     totals: Any = 0.0
     for wanted, found in zip(expected, actual, strict=True):
@@ -60,43 +63,35 @@ class Probe:
     def close(self) -> None:
         self._folder.cleanup()
 
-    def noises(self, trials: Sequence[Rounding], executor: Any = None) -> list[float]:
+    def measure(self, trials: Sequence[Rounding], executor: Any = None) -> list[float]:
         """The relative noise of each trial, summed over the outputs."""
         if executor is None:
-            return [self._noise(trial) for trial in trials]
+            return [self._measure_one(trial) for trial in trials]
         # One share for each worker, so that the weights travel once.
         size = math.ceil(len(trials) / capacity_of(executor))
         shares = [trials[start : start + size] for start in range(0, len(trials), size)]
         probe = executor.scatter(self, broadcast=True) if is_dask_client(executor) else self
         found = in_order(
-            lambda share: submit(executor, Probe.noises, probe, share), shares, len(shares)
+            lambda share: submit(executor, Probe.measure, probe, share), shares, len(shares)
         )
         return [noise for share in found for noise in share]
 
-    def _noise(self, trial: Rounding) -> float:
+    def _measure_one(self, trial: Rounding) -> float:
         model = onnx.load_from_string(self._graph)
         _round(model.graph, trial.tensor, trial.choice)
-        return float(relative_noise(self._expected, self._run(model)).sum())
+        return float(measure_noise(self._expected, self._run(model)).sum())
 
     def _run(self, model: onnx.ModelProto) -> list[list[Array]]:
-        import onnxruntime
-
-        options: Any = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        # Integer kernels would round more than the one tensor.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # For so few runs, packing the weights costs more time than it saves, and doubles memory.
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", self._folder.name
-        )
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        settings = {
+            # Integer kernels would round more than the one tensor.
+            "disable_quant_qdq": "1",
+            # For so few runs, packing the weights costs more than it saves, and doubles memory.
+            "disable_prepacking": "1",
+            "model_external_initializers_file_folder_path": self._folder.name,
+        }
+        run = start_session(model.SerializeToString(), optimize=True, settings=settings)
         names = [model.graph.output[index].name for index in self._outputs]
-        wanted = [tensor.name for tensor in session.get_inputs()]
-        return [session.run(names, {n: sample[n] for n in wanted}) for sample in self._samples]
+        return [[found[name] for name in names] for found in map(run, self._samples)]
 
 
 def _round(graph: onnx.GraphProto, name: str, choice: Choice) -> None:
@@ -110,13 +105,8 @@ def _round(graph: onnx.GraphProto, name: str, choice: Choice) -> None:
     for output in graph.output:
         if output.name == name:
             output.name = rounded
-    shape = () if choice.axis is None else (-1,)
-    unsigned = ir.DataType[f"UINT{choice.encoding.bits}"].numpy()
-    for label, values in (
-        (scale, choice.encoding.scale),
-        (zero_point, (-choice.encoding.offset).astype(unsigned)),
-    ):
-        graph.initializer.append(onnx.numpy_helper.from_array(values.reshape(shape), label))
+    for values, label in zip(choice.make_parameters(), (scale, zero_point), strict=True):
+        graph.initializer.append(onnx.numpy_helper.from_array(values, label))
     for op_type, source, result in (
         ("QuantizeLinear", name, stored),
         ("DequantizeLinear", stored, rounded),

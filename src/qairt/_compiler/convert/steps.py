@@ -15,14 +15,14 @@ from qairt._graph.simplify import simplify
 def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None:
     graph = model.graph
     inputs = [
-        (shapes.value_named(list(graph.inputs), r.name, "input", "input_tensor_config"), r)
+        (shapes.require_named(list(graph.inputs), r.name, "input", "input_tensor_config"), r)
         for r in options.inputs
     ]
     for request in options.outputs:
-        shapes.value_named(list(graph.outputs), request.name, "output", "output_tensor_config")
+        shapes.require_named(list(graph.outputs), request.name, "output", "output_tensor_config")
     for name in options.preserved or ():
         tensors = [*graph.inputs, *graph.outputs]
-        shapes.value_named(tensors, name, "input or output", "preserve_io_datatype")
+        shapes.require_named(tensors, name, "input or output", "preserve_io_datatype")
 
     wanted: dict[str, shapes.Shape] = {}
     for value, request in inputs:
@@ -37,7 +37,7 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
                     f"Input {request.name!r} is given the layout {request.layout} and the shape "
                     f"{format_shape(request.shape)}. Give both with the same number of axes."
                 )
-            order = tensor_forms.axis_order(value, request.layout) or range(len(request.shape))
+            order = tensor_forms.find_axis_order(value, request.layout) or range(len(request.shape))
             wanted[request.name] = tuple(request.shape[axis] for axis in order)
 
     before = [value.shape for value in graph.inputs]
@@ -45,7 +45,7 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
     resized = before != [value.shape for value in graph.inputs]
     shapes.freeze_inputs(model, options.constants)
     require_within_limits(model, origin)
-    run_passes(model, [Pass("simplify", lambda graph, _: _simplify(graph))], PassContext())
+    run_passes(model, [Pass("simplify", _simplify)], PassContext())
     if resized:
         shapes.require_consistent(model)
     for value in graph.outputs:
@@ -55,18 +55,19 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
 
     outputs = {name_of(value): value for value in graph.outputs}
     for value, request in inputs:
-        tensor_forms.adapt_input(graph, value, request)
+        tensor_forms.adapt_input(model, value, request)
     for request in options.outputs:
-        tensor_forms.adapt_output(graph, outputs[request.name], request)
+        tensor_forms.adapt_output(model, outputs[request.name], request)
     if options.inputs or options.outputs:
         tidy(model)
     _take_notes(model, options)
 
 
-def _simplify(model: ir.Model) -> None:
+def _simplify(model: ir.Model, _: PassContext) -> bool:
     simplify(model)
     if any(value.type is None or value.shape is None for value in model.graph.outputs):
         infer_shapes(model)
+    return True
 
 
 def _take_notes(model: ir.Model, options: ConvertOptions) -> None:
@@ -74,7 +75,7 @@ def _take_notes(model: ir.Model, options: ConvertOptions) -> None:
     tensors = [*model.graph.inputs, *model.graph.outputs]
     if options.label_layouts:
         for value in tensors:
-            if layout := tensor_forms.own_layout(value, len(value.shape or ())):
+            if layout := tensor_forms.infer_layout(value, len(value.shape or ())):
                 notes.layouts.setdefault(name_of(value), layout)
     requests = (*options.inputs, *options.outputs)
     notes.layouts.update({request.name: request.layout for request in requests if request.layout})

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
-from qairt._graph.expressions import MOVES, RESHAPES, op_of, operands, scalar_of
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of
+from qairt._graph.expressions import get_scalar
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of
+from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
-    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax", "Not", "And", "Or", "Xor"), (0, 1)),
-    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), (0, 1)),
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0, 1)),
+    **dict.fromkeys(traits.COMPARISONS | traits.LOGICAL, (0, 1)),
     **dict.fromkeys(("Tanh", "Sin", "Cos", "Erf", "Sign", "LpNormalization"), (-1, 1)),
     # The logarithms of float32's smallest and largest numbers.
     "Log": (-104, 89),
@@ -31,9 +33,7 @@ _OF_ALL_OPERANDS = {
     "Reciprocal": "invert",
 }
 # Each element of the output lies between two of the first input's.
-_SELECTING = MOVES - {"Trilu"} | {
-    *("ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "GlobalMaxPool", "GlobalAveragePool"),
-}
+_SELECTING = traits.SELECTING | {"ReduceMean", "GlobalAveragePool"}
 # Each element of the output is an input's, times a number in this interval.
 _SCALING: dict[str, Interval] = {
     **dict.fromkeys(("AveragePool", "Trilu", "Gelu", "HardSwish"), (0, 1)),
@@ -41,22 +41,18 @@ _SCALING: dict[str, Interval] = {
     # A cubic filter overshoots.
     "Resize": (-2, 2),
 }
-_NORMS = frozenset(
-    f"{kind}Normalization" for kind in ("Layer", "SimplifiedLayer", "RMS", "Instance")
-)
 
 
 def list_bounds(node: ir.Node) -> Iterator[Bound]:
-    """Those of its constants, of any steps on the way, and of its outputs, in that order."""
+    """The bounds of a node's constants, of any steps on the way, and of its outputs, in order."""
     for value in filter(None, node.inputs):
-        if (contents := constant_of(value)) is not None:
+        if (contents := get_constant(value)) is not None:
             yield Bound(name_of(value), "within", (), _find_extremes(contents))
-    if node.op_type in MOVES and node.domain == "":
-        yield from (Bound(name_of(v), "hull", [name_of(operands(v)[0])]) for v in node.outputs)
+    if get_op(node) in traits.COPYING:
+        yield from (Bound(name_of(v), "hull", [name_of(get_inputs(v)[0])]) for v in node.outputs)
         return
     first, *others = node.outputs
-    known = node.domain in ("", "com.microsoft")
-    chain = _describe(node) if known else []
+    chain = _describe(node)
     previous: list[str] = []
     for index, (rule, inputs, numbers) in enumerate(chain or [("within", [], UNBOUNDED)], 1):
         name = name_of(first) + (f"/bound{index}" if index < len(chain) else "")
@@ -69,9 +65,9 @@ _Step = tuple[str, list[ir.Value], tuple[float, ...]]
 
 
 def _describe(node: ir.Node) -> list[_Step]:
-    """Rules, each of which takes the result of the last before its own operands."""
-    op, given = node.op_type, operands(node.outputs[0])
-    data, size = given[:1], _count_elements(given[0]) if given else 1
+    """A node as a chain of rules. Each takes the last one's result as its first operand."""
+    op, given = get_op(node), get_inputs(node)
+    data = given[:1]
     if op in _WITHIN:
         return [("within", [], _WITHIN[op])]
     if op in _OF_ALL_OPERANDS:
@@ -80,17 +76,18 @@ def _describe(node: ir.Node) -> list[_Step]:
         return [("hull", data, ())]
     if op in _SCALING:
         return [("scale", data, _SCALING[op])]
-    if op in _NORMS:
+    if op in traits.NORMS:
         # No element of a normalized group exceeds the root of its size.
-        shape = fixed_shape_of(given[0]) or ()
+        shape = get_shape(given[0]) or ()
         axis = 2 if op == "InstanceNormalization" else node.attributes.get_int("axis", -1)
         root = math.sqrt(math.prod(shape[axis:])) if shape else math.inf
         return [("within", [], (-root, root)), ("multiply", given[1:2], ()), ("add", given[2:], ())]
-    if op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+    if op in traits.PRODUCTS:
         return _describe_product(node, given)
     match op:
-        case "BatchNormalization":
-            return _describe_batch_norm(node, given)
+        case "BatchNormalization" if affine := find_affine(node, np.float64):
+            gain, shift = map(_find_extremes, affine)
+            return [("scale", data, gain), ("shift", [], shift)]
         case "Relu":
             return [("within", [], (0, 0)), ("max", data, ())]
         case "Clip":
@@ -100,7 +97,7 @@ def _describe(node: ir.Node) -> list[_Step]:
             return [("within", [], (0, 1))]
         case "Cast" if node.outputs[0].dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
             return [("hull", data, ())]
-        case "Floor" | "Ceil" | "Round":
+        case _ if op in traits.ROUNDING:
             return [("within", [], (-1, 1)), ("add", data, ())]
         case "Where":
             return [("hull", given[1:], ())]
@@ -118,18 +115,19 @@ def _describe(node: ir.Node) -> list[_Step]:
             return [("invert", given[1:], ()), ("multiply", data, ())]
         case "Sqrt":
             return [("raise", data, (0.5,))]
-        case "Pow" if (exponent := scalar_of(given[1])) is not None:
+        case "Pow" if (exponent := get_scalar(given[1])) is not None:
             return [("raise", data, (exponent,))]
         case "ReduceSum":
-            sums = math.prod(fixed_shape_of(node.outputs[0]) or [1])
-            return [("scale", data, (1, size / max(sums, 1)))]
+            before, after = get_shape(given[0]), get_shape(node.outputs[0]) or ()
+            size = math.inf if before is None else math.prod(before)
+            return [("scale", data, (1, size / max(math.prod(after), 1)))]
     return []
 
 
 def _describe_product(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
-    op, (left, right, *bias) = node.op_type, given
+    op, (left, right, *bias) = get_op(node), given
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-    weights, shape = constant_of(right), fixed_shape_of(left)
+    weights, shape = get_constant(right), get_shape(left)
     if beta != 1 or not shape:
         return []
     steps: list[_Step]
@@ -156,41 +154,32 @@ def _weigh(data: ir.Value, by_output: Array) -> _Step:
 
 def _is_along_rows(value: ir.Value, operator: str) -> bool:
     node = value.producer()
-    if node is None or op_of(value) != operator or value is not node.outputs[0] or not value.shape:
+    if node is None or get_op(value) != operator or value is not node.outputs[0] or not value.shape:
         return False
     return node.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1)
 
 
 def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
-    """A normalized row has a known length, which bounds a product far better than its peak does."""
+    """The peak of a product with a normalized row, whose length bounds it far better."""
     length = by_output.shape[-1]
-    while op_of(data) in RESHAPES and (fixed_shape_of(operands(data)[0]) or (0,))[-1] == length:
-        data = operands(data)[0]
+    while (
+        get_op(data) in traits.RESHAPES and (get_shape(get_inputs(data)[0]) or (0,))[-1] == length
+    ):
+        data = get_inputs(data)[0]
     if not _is_along_rows(data, "LayerNormalization"):
         return None
-    gain, shift, *_ = *map(constant_of, operands(data)[1:]), np.zeros(length)
+    gain, shift, *_ = *map(get_constant, get_inputs(data)[1:]), np.zeros(length)
     if gain is None or shift is None or (gain.shape, shift.shape) != ((length,), (length,)):
         return None
     reach = math.sqrt(length) * np.linalg.norm(by_output * gain.astype(np.float32), axis=-1)
     return float((reach + np.abs(by_output @ shift.astype(np.float32))).max())
 
 
-def _describe_batch_norm(node: ir.Node, given: list[ir.Value]) -> list[_Step]:
-    data, *parameters = given
-    arrays = [array.astype(float) for array in map(constant_of, parameters) if array is not None]
-    if len(arrays) != 4:
-        return []
-    scale, bias, mean, variance = arrays
-    gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-    shift = bias - mean * gain
-    return [("scale", [data], _find_extremes(gain)), ("shift", [], _find_extremes(shift))]
-
-
 def _arrange_by_output(node: ir.Node, weights: Array) -> Array:
     """The weights, with those that meet in one element of the output along the last axis."""
-    if node.op_type == "ConvTranspose":
+    if get_op(node) == "ConvTranspose":
         weights = weights.swapaxes(0, 1)
-    if node.op_type.startswith("Conv"):
+    if get_op(node).startswith("Conv"):
         return weights.reshape(len(weights), -1)
     return weights if node.attributes.get_int("transB", 0) else weights.swapaxes(-1, -2)
 
@@ -199,8 +188,3 @@ def _find_extremes(contents: Array) -> Interval:
     if contents.dtype.kind not in "biuf" or not contents.size:
         return UNBOUNDED
     return float(contents.min()), float(contents.max())
-
-
-def _count_elements(value: ir.Value) -> float:
-    shape = fixed_shape_of(value)
-    return math.inf if shape is None else math.prod(shape)

@@ -10,27 +10,22 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, sqnr_db
 from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
-from qairt._graph.editing import Writer
+from qairt._graph.builder import Tensor, build_on
+from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import CpuSession, fixed_shape_of, is_random, name_of, open_on_cpu
+from qairt._graph.graphs import find_nodes, get_inputs, get_op, get_shape, is_random, name_of, tidy
+from qairt._graph.site import Site
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
 _LOWEST, _HIGHEST, _RESOLUTION = -14.0, 18.0, 1 / 32
 _UNCHANGED_DB = 40.0
 # Probing each side of each input takes time. More inputs than this grow together only.
-_MOST_PROBED_ALONE = 4
-_CPU_ERRORS = (
-    ort_errors.Fail,
-    ort_errors.InvalidArgument,
-    ort_errors.InvalidGraph,
-    ort_errors.NotImplemented,
-    ort_errors.RuntimeException,
-)
+_MAX_PROBED_ALONE = 4
 
 
 def find_safe_ranges(
@@ -46,7 +41,7 @@ def find_safe_ranges(
             open_on_cpu(_saturate(model), optimize=True) as saturating,
         ):
             ranges = _Prober(exact, saturating, _make_base(model, samples)).probe_all(floats)
-    except _CPU_ERRORS:
+    except EvaluationError:
         # Such as an operator that only the NPU has. The manifest then shows no range.
         return {}
     for sample in samples:
@@ -59,60 +54,38 @@ def find_safe_ranges(
 
 
 def _can_probe(node: ir.Node) -> bool:
-    """Huge inputs must not decide a size or how long a loop runs."""
-    is_fixed = all(fixed_shape_of(value) is not None for value in node.outputs if value.uses())
-    return is_fixed and node.op_type not in ("Loop", "Scan", "If") and not is_random(node)
+    """Whether huge inputs are safe to try: they must decide no size, nor how long a loop runs."""
+    is_fixed = all(get_shape(value) is not None for value in node.outputs if value.uses())
+    return is_fixed and get_op(node) not in traits.CONTROL_FLOW and not is_random(node)
 
 
 def _saturate(model: ir.Model) -> ir.Model:
+    """A copy whose floats end where fp16 does, and whose large divisors give zero."""
     model = model.clone()
-    for node in list(model.graph):
-        if node.op_type in ("Div", "Reciprocal") and is_float(node.outputs[0]):
-            _flush_small_quotients(node)
-    first = model.graph[0]
-    start = ir.node("Constant", [], {"value_float": 0.0}, name="start of saturation")
-    model.graph.insert_before(first, start)
-    start.outputs[0].name = start.name
+    for node in find_nodes(model, *traits.DIVIDING):
+        if is_float(node.outputs[0]):
+            op = Site(model, node)
+            divisor = Tensor(op, get_inputs(node)[-1])
+            op.replace([op.where(abs(divisor) > LARGEST_DIVISOR, 0, op.again(*op.inputs))])
     for value in [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]:
         if is_float(value):
-            uses, is_output = value.uses(), value.is_graph_output() and not value.is_graph_input()
-            writer = Writer(value.producer() or start, value.dtype)
-            clipped = writer.add("Clip", value, -FP16_MAX, FP16_MAX)
-            clipped.name = f"{value.name}/saturated"
-            for user, index in uses:
-                user.replace_input_with(index, clipped)
-            while is_output and value in model.graph.outputs:
-                model.graph.outputs[model.graph.outputs.index(value)] = clipped
-    ir.passes.common.NameFixPass()(model)
+            build_on(model, value).clip(-FP16_MAX, FP16_MAX).interpose(value)
+    tidy(model)
     return model
-
-
-def _flush_small_quotients(node: ir.Node) -> None:
-    quotient, divisor = node.outputs[0], node.inputs[-1]
-    uses, writer = quotient.uses(), Writer(node)
-    too_large = writer.add("Greater", writer.add("Abs", divisor), LARGEST_DIVISOR)
-    too_large.dtype = ir.DataType.BOOL
-    flushed = writer.add("Where", too_large, 0.0, quotient, shape=quotient.shape)
-    for user, index in uses:
-        user.replace_input_with(index, flushed)
-    outputs = node.graph.outputs if isinstance(node.graph, ir.Graph) else []
-    while quotient in outputs:
-        outputs[outputs.index(quotient)] = flushed
 
 
 def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
     """What the inputs hold while another is probed. 1 is a valid index and an open mask."""
     base = {}
     for value in model.graph.inputs:
-        name, shape = name_of(value), fixed_shape_of(value) or ()
+        name, shape = name_of(value), get_shape(value) or ()
         plain = _make_pattern(shape) if is_float(value) else np.ones(shape)
-        given = samples[0][name].reshape(shape) if samples else plain
-        base[name] = np.asarray(given, value.dtype.numpy() if value.dtype else None)
+        base[name] = fit_input(samples[0][name] if samples else plain, value)
     return base
 
 
 def _make_pattern(shape: tuple[int, ...]) -> Array:
-    """Numbers above 0, up to 1."""
+    """A fixed pattern of numbers above 0, up to 1."""
     pattern = 1 - np.random.default_rng(0).random(shape)
     return np.asarray(pattern / np.max(pattern, initial=1e-9))
 
@@ -130,6 +103,8 @@ def _bisect(is_safe: Callable[[float], bool], low: float, high: float) -> float 
 
 
 class _Prober:
+    """Searches for the sizes of inputs at which an exact and a saturating session part."""
+
     def __init__(self, exact: CpuSession, saturating: CpuSession, base: dict[str, Array]) -> None:
         self._exact, self._saturating, self._base = exact, saturating, base
 
@@ -140,14 +115,14 @@ class _Prober:
         pairs = zip(self._exact(inputs).values(), self._saturating(inputs).values(), strict=True)
         # A huge negative number is a mask, for which fp16's lowest does as well.
         return all(
-            sqnr_db(np.where(a < -1e30, b, a), b) >= _UNCHANGED_DB
+            sqnr_db(np.where(a < np.float32(-1e30), b, a), b) >= _UNCHANGED_DB
             for a, b in pairs
             if a.dtype.kind in "biuf" and a.size
         )
 
     def probe_all(self, names: Sequence[str]) -> dict[str, Interval]:
         sizes = dict.fromkeys(names, (_HIGHEST, _HIGHEST))
-        if len(names) <= _MOST_PROBED_ALONE:
+        if len(names) <= _MAX_PROBED_ALONE:
             sizes = {name: (self._probe(name, -1), self._probe(name, 1)) for name in names}
         return {
             name: (-math.inf if low > -math.inf and self._is_mask(name) else low, high)
@@ -179,7 +154,7 @@ class _Prober:
         return _HIGHEST if found is None else found
 
     def _shrink_together(self, sizes: Mapping[str, tuple[float, float]]) -> dict[str, Interval]:
-        """Inputs that are safe alone may not be together, as in a product or a difference."""
+        """Narrow ranges that are safe alone until they are together, as in a product."""
         highest = max(map(max, sizes.values()))
         caps = dict.fromkeys(sizes, min(highest, 0))
 
@@ -198,7 +173,7 @@ class _Prober:
 
         lift(list(sizes))
         # An input that had no part in the overflow can go further.
-        for name in sizes if 1 < len(sizes) <= _MOST_PROBED_ALONE else ():
+        for name in sizes if 1 < len(sizes) <= _MAX_PROBED_ALONE else ():
             lift([name])
         return {
             n: (_round_limit(low), _round_limit(high)) for n, (low, high) in apply(caps).items()
@@ -212,7 +187,7 @@ class _Prober:
 
 
 def _round_limit(limit: float) -> float:
-    """Three digits, towards zero."""
+    """Round to three digits, towards zero."""
     if abs(limit) >= 2**_HIGHEST:
         return math.copysign(math.inf, limit)
     return float(decimal.Context(3, decimal.ROUND_DOWN).create_decimal(limit))

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.guards.bounds import list_bounds
+from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._core.range_proof import (
     UNBOUNDED,
@@ -23,32 +24,30 @@ from qairt._core.range_proof import (
     narrow,
 )
 from qairt._formats.manifest import Binding
-from qairt._graph.editing import Writer
+from qairt._graph.builder import Builder, Tensor
 from qairt._graph.expressions import (
-    MOVES,
-    as_multiple,
+    get_only_user,
+    get_scalar,
     is_float,
-    only_user,
-    op_of,
-    operands,
-    scalar_of,
+    look_behind,
+    match_multiple,
 )
-from qairt._graph.graphs import constant_of, fixed_shape_of, name_of, spec_of, tidy
-from qairt._graph.passes import PassContext
-from qairt._quantization.prepare import fold_batch_norms
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of, spec_of, tidy
+from qairt._graph.passes import PassContext, run_passes
+from qairt._graph.weights import FOLD_BATCH_NORMS
 
 _TYPICAL: Interval = (-16.0, 16.0)
 # From here fp16 rounds an angle by a sixtieth of a radian.
 _LARGEST_ANGLE = 64.0
 # From here it puts one number in a hundred on the other side of a whole one.
 _LARGEST_ROUNDED = 16.0
-_MAGNIFYING = ("Log", "Reciprocal", "Div", "Sign", "LpNormalization")
+_MAGNIFYING = traits.DIVIDING | {"Log", "Sign", "LpNormalization"}
 
 
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
-    """The proof, and the binding of the new output if there is one."""
+    """Add the watches. Returns the proof, and the binding of the new output if there is one."""
     # ONNX Runtime folds these too, unless a watch is in between.
-    fold_batch_norms(model, PassContext(), pinned=())
+    run_passes(model, [FOLD_BATCH_NORMS], PassContext())
     placer = _Placer(model.graph)
     for node in model.graph:
         placer.visit(node)
@@ -59,14 +58,12 @@ def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
     )
     if not (placer.peaks or placer.floors):
         return proof, []
-    writer = Writer(model.graph[-1], ir.DataType.FLOAT)
+    builder = Builder(model, model.graph[-1])
     readings = [
-        *(_read(writer, value, "ReduceMax") for value in placer.peaks),
-        *(_read(writer, value, "ReduceMin") for value in placer.floors),
+        *(_read(Tensor(builder, value), "Max") for value in placer.peaks),
+        *(_read(Tensor(builder, value), "Min") for value in placer.floors),
     ]
-    output = readings[0]
-    if len(readings) > 1:
-        output = writer.add("Concat", *readings, shape=[len(readings)], axis=0)
+    output = builder.concat(readings, 0).insert()
     output.name = WATCHES
     model.graph.outputs.append(output)
     tidy(model)
@@ -74,8 +71,9 @@ def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
 
 
 class _Placer:
+    """Goes through a graph in order, and picks the tensors to watch where bounds do not hold."""
+
     def __init__(self, graph: ir.Graph) -> None:
-        self.bounds: dict[str, Bound] = {}
         self.peaks: dict[ir.Value, None] = {}
         self.floors: dict[ir.Value, None] = {}
         # Integers that enter a graph's arithmetic are nearly always a mask.
@@ -94,9 +92,9 @@ class _Placer:
             self._require_ceiling(value, ceiling)
         self._compute(bounds)
         for output in filter(is_float, node.outputs):
-            user = only_user(output)
+            user = get_only_user(output)
             # What saturates below zero is cut off, and a watch after the Relu needs no Abs.
-            if user is None or user.op_type != "Relu":
+            if user is None or get_op(user) != "Relu":
                 self._watch_a_cheaper_operand(output, bounds)
                 self._require_ceiling(output, FP16_MAX)
 
@@ -106,10 +104,10 @@ class _Placer:
             self._known[bound.tensor] = narrow(bound.compute(self._known), observed)
 
     def _watch_a_cheaper_operand(self, output: ir.Value, bounds: list[Bound]) -> None:
-        """One that is rectified, or smaller, may keep the output in range for less."""
+        """Watch a rectified or smaller operand, if that keeps the output in range."""
         if measure_peak(self._known[name_of(output)]) <= FP16_MAX:
             return
-        for value in sorted(filter(is_float, operands(output)), key=_estimate_cost):
+        for value in sorted(filter(is_float, get_inputs(output)), key=_estimate_cost):
             name = name_of(value)
             if name in self._observed or _estimate_cost(value) >= _estimate_cost(output):
                 continue
@@ -134,65 +132,62 @@ class _Placer:
 
     def _require_floor(self, value: ir.Value) -> None:
         name = name_of(value)
-        if measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL:
+        # No watch can read a tensor whose shape is open.
+        if measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL or get_shape(value) is None:
             self.bounds[name] = self.bounds[name]._replace(floor=FP16_SMALLEST_NORMAL)
-        elif constant_of(value) is None:
+        elif get_constant(value) is None:
             self.floors[value] = None
 
 
 def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
     """The tensors whose smallest elements decide the node's result."""
-    given = operands(node.outputs[0])
-    inverts = node.op_type == "Pow" and (scalar_of(given[1]) or -1) < 0
-    if not (inverts or node.op_type in _MAGNIFYING):
+    given = get_inputs(node)
+    inverts = get_op(node) == "Pow" and (get_scalar(given[1]) or -1) < 0
+    if not (inverts or get_op(node) in _MAGNIFYING):
         return
-    value = last = given[1] if node.op_type == "Div" else given[0]
+    value = last = given[1] if get_op(node) == "Div" else given[0]
     if not is_float(value):
         return
     yield value
     # A root or a factor can lift a number that has already lost its digits.
-    while (multiple := as_multiple(value)) or op_of(value) in MOVES | {"Sqrt"}:
-        value = multiple[0] if multiple else operands(value)[0]
+    while (multiple := match_multiple(value)) or get_op(value) in traits.MOVES | {"Sqrt"}:
+        value = multiple[0] if multiple else get_inputs(value)[0]
     if value is not last:
         yield value
 
 
 def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
     """Operands that must stay smaller than fp16's range."""
-    given = operands(node.outputs[0])
-    if node.op_type in ("Div", "Reciprocal") and is_float(given[-1]):
+    given = get_inputs(node)
+    if get_op(node) in traits.DIVIDING and is_float(given[-1]):
         yield given[-1], LARGEST_DIVISOR
-    elif node.op_type in ("Sin", "Cos"):
+    elif get_op(node) in ("Sin", "Cos"):
         yield given[0], _LARGEST_ANGLE
-    elif node.op_type in ("Round", "Floor", "Ceil"):
+    elif get_op(node) in traits.ROUNDING:
         yield given[0], _LARGEST_ROUNDED
 
 
 def _is_rectified(value: ir.Value) -> bool:
-    while op_of(value) in MOVES | {"MaxPool"}:
-        value = operands(value)[0]
-    return op_of(value) in ("Relu", "Abs", "Exp")
+    return get_op(look_behind(value, traits.MOVES | {"MaxPool"})) in ("Relu", "Abs", "Exp")
 
 
 def _estimate_cost(value: ir.Value) -> float:
-    shape = fixed_shape_of(value)
-    if shape is None or 0 in shape or constant_of(value) is not None:
+    shape = get_shape(value)
+    if shape is None or 0 in shape or get_constant(value) is not None:
         return math.inf
     return math.prod(shape) * (1 if _is_rectified(value) else 2)
 
 
-def _read(writer: Writer, value: ir.Value, reduction: str) -> ir.Value:
-    if value.dtype != ir.DataType.FLOAT:
-        value = writer.add("Cast", value, to=ir.DataType.FLOAT)
-    if not _is_rectified(value):
-        value = writer.add("Abs", value)
-    shape = fixed_shape_of(value) or ()
-    if len(shape) > 4:
-        value = writer.reshape(value, shape := (int(np.prod(shape[:-3])), *shape[-3:]))
-    if len(shape) == 4 and 1 < math.prod(shape[2:]) < math.prod(shape):
+def _read(x: Tensor, reduction: str) -> Tensor:
+    """The largest or the smallest magnitude of a tensor, as one float32."""
+    x = x.cast(np.float32)
+    x = x if _is_rectified(x.value) else abs(x)
+    if x.rank > 4:
+        x = x.reshape(-1, *x.shape[-3:])
+    if x.rank == 4 and 1 < math.prod(x.shape[2:]) < x.size:
         # Over a picture's rows and columns first, it takes a third of the cycles.
-        value = writer.reduce(reduction, value, (2, 3))
-    if math.prod(shape) > 1:
-        value = writer.reduce(reduction, value, range(len(shape)))
+        x = x.reduce(reduction, (2, 3))
+    if x.size > 1:
+        x = x.reduce(reduction, range(x.rank))
     # A copy, so that a watched tensor of one element keeps its name.
-    return writer.add("Identity", writer.reshape(value, [1]))
+    return x.builder("Identity", x.reshape(1))

@@ -11,16 +11,17 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.operators.layout import padding_of
-from qairt._compiler.legalize.operators.reductions import as_reduced, reduced_axes
+from qairt._compiler.legalize.operators.layout import read_padding
+from qairt._compiler.legalize.operators.reductions import read_axes, shape_result
 from qairt._compiler.legalize.reasons import HIGHEST_RANK
+from qairt._core import operator_traits as traits
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.encodings import has_one_scale
-from qairt._graph.graphs import fixed_shape_of, name_of, operator_of
+from qairt._graph.expressions import look_ahead
+from qairt._graph.graphs import find_nodes, get_constant, get_op, get_shape, name_of
 from qairt._graph.passes import Pass, PassContext
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
+from qairt._graph.weights import set_constant
 
 RANK = RuleSet("reduce-rank")
 
@@ -41,17 +42,21 @@ _OF_RANK_5 = frozenset(
 )
 
 
-def _limit(op: Site) -> int:
+def _get_limit(op: Site) -> int:
     in_floats = op.outputs[0].is_float and not op.quantized
     return HIGHEST_RANK if op.op_type in _OF_RANK_5 and in_floats else _USUAL_RANK
 
 
 def _fits(op: Site, limit: int | None = None) -> bool:
     ranks = (x.rank for x in (*op.inputs, *op.outputs) if x and x.value.name)
-    return max(ranks) <= (limit or _limit(op))
+    return max(ranks) <= (limit or _get_limit(op))
 
 
-def _merged(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
+def _has_too_many_axes(op: Site) -> bool:
+    return not _fits(op)
+
+
+def _merge_shapes(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
     """Shapes of rank 4 that broadcast as these do, if there are any."""
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
@@ -73,7 +78,7 @@ def _elementwise(op: Site, *inputs: Tensor | None) -> Tensor | None:
     # The kernels of rank 5 fail on some broadcasts.
     if _fits(op, _USUAL_RANK if any(x and x.shape != shape for x in inputs) else None):
         return None
-    shapes = _merged([x.shape for x in operands])
+    shapes = _merge_shapes([x.shape for x in operands])
     if shapes is None:
         lowered = {x: x.expand(*shape).reshape(-1, shape[-1]) for x in operands}
     else:
@@ -83,15 +88,12 @@ def _elementwise(op: Site, *inputs: Tensor | None) -> Tensor | None:
 
 @RANK.rule("Reshape Flatten Squeeze Unsqueeze", _MERGED)
 def _reshape(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
-    return (
-        None if _fits(op, HIGHEST_RANK if x.is_float else None) else x.reshape(*op.outputs[0].shape)
-    )
+    limit = HIGHEST_RANK if x.is_float else None
+    return None if _fits(op, limit) else x.reshape(*op.outputs[0].shape)
 
 
-@RANK.rule("Transpose", _MERGED)
-def _transpose(op: Site, x: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("Transpose", _MERGED, when=_has_too_many_axes)
+def _transpose(op: Site, x: Tensor) -> Tensor:
     order = [axis for axis in op.attribute("perm", range(x.rank)[::-1]) if x.shape[axis] > 1]
     kept = sorted(order)
     runs: list[list[int]] = []
@@ -105,7 +107,7 @@ def _transpose(op: Site, x: Tensor) -> Tensor | None:
         return math.prod(x.shape[axis] for group in groups for axis in group)
 
     result, current = x, sorted(runs)
-    if len(runs) <= _limit(op):
+    if len(runs) <= _get_limit(op):
         result = x.reshape(*(size([run]) for run in current)).transpose(*map(current.index, runs))
     else:
         # Each step brings one run to its place, which takes four axes.
@@ -117,18 +119,16 @@ def _transpose(op: Site, x: Tensor) -> Tensor | None:
     return result.reshape(*op.outputs[0].shape)
 
 
-@RANK.rule("Softmax LogSoftmax ArgMax ArgMin LpNormalization Concat", _MERGED)
-def _along_axis(op: Site, *inputs: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule(
+    "Softmax LogSoftmax ArgMax ArgMin LpNormalization Concat", _MERGED, when=_has_too_many_axes
+)
+def _merge_around(op: Site, *inputs: Tensor) -> Tensor:
     axis = op.attribute("axis", 0 if op.op_type.startswith("Arg") else -1)
     return op.again(*(x.around(axis) for x in inputs), axis=1).reshape(*op.outputs[0].shape)
 
 
-@RANK.rule("Split TopK", _MERGED)
-def _with_several_outputs(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Tensor] | None:
-    if _fits(op):
-        return None
+@RANK.rule("Split TopK", _MERGED, when=_has_too_many_axes)
+def _split(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Tensor]:
     axis = op.attribute("axis", 0 if op.op_type == "Split" else -1)
     lines = x.around(axis)
     lines = lines.reshape(*lines.shape[:2]) if lines.shape[2] == 1 else lines
@@ -136,10 +136,8 @@ def _with_several_outputs(op: Site, x: Tensor, *sizes: Tensor | None) -> list[Te
     return [part.reshape(*old.shape) for part, old in zip(parts, op.outputs, strict=True)]
 
 
-@RANK.rule("CumSum", _MERGED)
-def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("CumSum", _MERGED, when=_has_too_many_axes)
+def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor:
     return op.again(x.around(op.integers(axis)[0]), axis.like(1)).reshape(*x.shape)
 
 
@@ -152,7 +150,7 @@ def _gather(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
 
 
 @RANK.rule("GatherElements ScatterElements", _MERGED)
-def _by_element(op: Site, x: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
+def _index_elements(op: Site, x: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
     axis = op.attribute("axis", 0) % x.rank
     differing = {i for i in range(x.rank) if x.shape[i] != indices.shape[i]}
     if _fits(op) or differing - {axis}:
@@ -174,32 +172,27 @@ def _scatter_nd(op: Site, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor
     return op.again(flat, rows, updates.reshape(rows.size, -1)).reshape(*x.shape)
 
 
-@RANK.rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL2", _MERGED)
-def _reduce(op: Site, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
-    if _fits(op):
-        return None
-    chosen, result, shape = reduced_axes(op, x, axes), x, list(x.shape)
+@RANK.rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL2", _MERGED, when=_has_too_many_axes)
+def _reduce(op: Site, x: Tensor, axes: Tensor | None) -> Tensor:
+    chosen, result, shape = read_axes(op, x, axes), x, list(x.shape)
     for _, members in itertools.groupby(enumerate(chosen), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in members]
         start, stop = run[0], run[-1] + 1
         lines = result.reshape(math.prod(shape[:start]), math.prod(shape[start:stop]), -1)
         result = lines.reduce(op.op_type.removeprefix("Reduce"), [1])
         shape[start:stop] = [1] * len(run)
-    return as_reduced(op, result, x, chosen)
+    return shape_result(op, result, x, chosen)
 
 
-def _with_axis(x: Tensor, lines: Tensor, axis: int) -> Tensor:
+def _restore_axes(x: Tensor, lines: Tensor, axis: int) -> Tensor:
     """The result of an operation on `x.around(axis)`, with the other axes of `x` again."""
     return lines.reshape(*x.shape[:axis], lines.shape[1], *x.shape[axis + 1 :])
 
 
-@RANK.rule("Slice", _MERGED)
+@RANK.rule("Slice", _MERGED, when=_has_too_many_axes)
 def _slice(
-    op: Site, x: Tensor, starts: Tensor, ends: Tensor, *optional: Tensor | None
-) -> Tensor | None:
-    if _fits(op):
-        return None
-    axes, steps = (*optional, None, None)[:2]
+    op: Site, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
+) -> Tensor:
     for start, end, axis, step in zip(
         op.integers(starts),
         op.integers(ends),
@@ -207,38 +200,31 @@ def _slice(
         op.integers(steps) if steps else [1] * starts.size,
         strict=True,
     ):
-        x = _with_axis(x, op("Slice", x.around(axis), [start], [end], [1], [step]), axis % x.rank)
+        lines = op("Slice", x.around(axis), [start], [end], [1], [step])
+        x = _restore_axes(x, lines, axis % x.rank)
     return x
 
 
-@RANK.rule("Pad", _MERGED)
-def _pad(
-    op: Site, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None
-) -> Tensor | None:
-    if _fits(op):
-        return None
-    for axis, (before, after) in enumerate(padding_of(op, x, pads, axes)):
+@RANK.rule("Pad", _MERGED, when=_has_too_many_axes)
+def _pad(op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None) -> Tensor:
+    for axis, (before, after) in enumerate(read_padding(op, x, pads, axes)):
         if before or after:
-            x = _with_axis(x, op.again(x.around(axis), [0, before, 0, 0, after, 0], fill), axis)
+            x = _restore_axes(x, op.again(x.around(axis), [0, before, 0, 0, after, 0], fill), axis)
     return x
 
 
-@RANK.rule("Expand Tile", _MERGED)
-def _repeat(op: Site, x: Tensor, _: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("Expand Tile", _MERGED, when=_has_too_many_axes)
+def _repeat(op: Site, x: Tensor, _: Tensor) -> Tensor:
     shape = op.outputs[0].shape
     x = x.with_rank(len(shape))
     for axis, size in enumerate(shape):
         if size != x.shape[axis]:
-            x = _with_axis(x, op("Tile", x.around(axis), [1, size // x.shape[axis], 1]), axis)
+            x = _restore_axes(x, op("Tile", x.around(axis), [1, size // x.shape[axis], 1]), axis)
     return x
 
 
-@RANK.rule("MatMul", _MERGED)
-def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    if _fits(op):
-        return None
+@RANK.rule("MatMul", _MERGED, when=_has_too_many_axes)
+def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor:
     shape = op.outputs[0].shape
     if b.rank <= 2:
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*shape)
@@ -249,51 +235,45 @@ def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 
 
 @RANK.rule("BatchNormalization InstanceNormalization GlobalAveragePool GlobalMaxPool", _MERGED)
-def _per_channel(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
+def _merge_planes(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
     if _fits(op) or op.attribute("training_mode", 0):
         return None
     planes = x.reshape(*x.shape[:2], -1, x.shape[-1])
     return op.again(planes, *weights).reshape(*op.outputs[0].shape)
 
 
-def _merge_carriers(model: ir.Model, context: PassContext) -> None:
-    """Give a shape of rank 4 to each tensor of too high a rank that only carries data."""
-    graph = model.graph
-    reshaped = (node.outputs[0] for node in graph if operator_of(node) == "Reshape")
+def _merge_reshaped(model: ir.Model, context: PassContext) -> bool:
+    """Give a shape of rank 4 to each tensor of too high a rank that only Reshapes read."""
+    graph, modified = model.graph, False
+    reshaped = (node.outputs[0] for node in find_nodes(model, "Reshape"))
     for start in [*graph.inputs, *graph.initializers.values(), *reshaped]:
-        shape = fixed_shape_of(start) or ()
+        shape = get_shape(start) or ()
         is_float = start.dtype is not None and start.dtype.is_floating_point()
         limit = HIGHEST_RANK if is_float else _USUAL_RANK
-        if len(shape) <= limit or (carriers := _carriers_from(start)) is None:
+        forms = look_ahead(start, traits.QUANTIZERS) if len(shape) > limit else []
+        if not forms or not _is_only_reshaped(forms):
             continue
-        merged = (math.prod(shape[:-3]), *shape[-3:])
+        merged, modified = (math.prod(shape[:-3]), *shape[-3:]), True
         if (producer := start.producer()) is not None:
-            sizes = ir.tensor(np.array(merged, np.int64), name=f"{producer.name}/merged")
-            constant = ir.val(sizes.name, sizes.dtype, [len(merged)], const_value=sizes)
-            graph.register_initializer(constant)
-            producer.replace_input_with(1, constant)
-        elif start.const_value is not None:
-            start.const_value = ir.tensor(
-                start.const_value.numpy().reshape(merged), name=start.name
-            )
-        for value in carriers:
+            set_constant(producer, 1, np.array(merged, np.int64), "merged")
+        elif (contents := get_constant(start)) is not None:
+            start.const_value = ir.tensor(contents.reshape(merged), name=start.name)
+        for value in forms:
             value.shape = ir.Shape(merged)
             if value.producer() is not None and not value.is_graph_output():
                 origin = context.renamed.get(name_of(value), TensorOrigin(name_of(value)))
                 value.name = f"{value.name}/merged"
                 context.renamed[value.name] = origin._replace(shape=origin.shape or shape)
+    return modified
 
 
-def _carriers_from(start: ir.Value) -> list[ir.Value] | None:
-    """The tensor and its quantized forms, unless one has a user that depends on its shape."""
-    carriers = [start]
-    for value in carriers:
-        for user in value.consumers():
-            if operator_of(user) in ("QuantizeLinear", "DequantizeLinear") and has_one_scale(user):
-                carriers.append(user.outputs[0])
-            elif operator_of(user) != "Reshape":
-                return None
-    return carriers
+def _is_only_reshaped(forms: list[ir.Value]) -> bool:
+    """Whether no reader of a tensor, or of its quantized forms, depends on its shape."""
+    return all(
+        has_one_scale(user) if get_op(user) in traits.QUANTIZERS else user.op_type == "Reshape"
+        for value in forms
+        for user in value.consumers()
+    )
 
 
-MERGE_CARRIERS = Pass(RANK.name, _merge_carriers)
+MERGE_RESHAPED = Pass(RANK.name, _merge_reshaped)

@@ -7,21 +7,19 @@ import onnx_ir as ir
 
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array, Quantization
-from qairt._graph.graphs import run_on_cpu
+from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.rounding import (
-    MOST_SCALE_RATIO,
+    MAX_SCALE_RATIO,
     WITHIN_FP16,
     copy,
     count_bits,
-    find_encodings,
     list_levels,
     look_up,
     measure_peak,
+    require_encodings,
     round_to,
 )
-from qairt._graph.rules import RuleSet
-from qairt._graph.site import Site
-from qairt._graph.tensor import Tensor
+from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUNCTIONS = RuleSet("fit-quantized-ranges")
 
@@ -57,11 +55,8 @@ FIXED_RESULTS = {
     "looked up in a table of all its results",
     fault="the NPU's integer kernel is wrong over the range of this input",
 )
-def _function(op: Site, x: Tensor) -> Tensor | None:
-    encodings = find_encodings(op)
-    if not encodings:
-        return None
-    own, result = encodings
+def _tabulate(op: Site, x: Tensor) -> Tensor | None:
+    own, result = require_encodings(op)
     least, most = _SOUND_PEAKS[op.op_type][count_bits(own) == 16]
     if least <= measure_peak(own) <= most:
         return None
@@ -83,10 +78,9 @@ def _evaluate(op: Site, values: Array) -> Array:
     fault="the NPU's 16-bit Pow is wrong for most exponents",
 )
 def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
-    encodings, power = find_encodings(op), exponent.constant
-    if not encodings or count_bits(encodings[0]) == 8 or power is None or power.size > 1:
+    own, result = require_encodings(op, bits=16)
+    if (power := exponent.constant) is None or power.size > 1:
         return None
-    own, result = encodings
     if power.item() == 2:
         return (x * x).reshape(*op.outputs[0].shape)
     with np.errstate(all="ignore"):
@@ -99,17 +93,15 @@ def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
     "looked up in a table of all its results, or kept apart from the next node",
     fault="the NPU rounds or ignores its bounds",
 )
-def _clip(
-    op: Site, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
-) -> Tensor | None:
+def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor | None:
+    own, result = require_encodings(op)
     bounds = [bound.constant if bound else end for bound, end in ((low, -np.inf), (high, np.inf))]
-    if not (encodings := find_encodings(op)) or bounds[0] is None or bounds[1] is None:
+    if bounds[0] is None or bounds[1] is None:
         return None
-    own, result = encodings
     least, most = find_real_range(result)
     # The NPU leaves the clipping to the ends of the result's range.
     is_sound = bounds[0] <= least + result.scale and most - result.scale <= bounds[1]
-    if not is_sound or own.scale > MOST_SCALE_RATIO * result.scale:
+    if not is_sound or own.scale > MAX_SCALE_RATIO * result.scale:
         return look_up(x, list_levels(own).clip(bounds[0], bounds[1]), result)
     # Unless the range starts at zero, the compiler may exchange it for that of a later node.
     return copy(round_to(op.again(x, low, high), result)) if least else None
@@ -120,8 +112,7 @@ def _clip(
     "computed in the encoding that its kernel has, and then converted",
     fault="the NPU's 16-bit kernel ignores the encoding of its result",
 )
-def _fixed_result(op: Site, x: Tensor) -> Tensor | None:
-    encodings, fixed = find_encodings(op), FIXED_RESULTS[op.op_type]
-    if not encodings or encodings[1].dtype != fixed.dtype or encodings[1] == fixed:
-        return None
-    return copy(round_to(op.again(x), fixed))
+def _convert_result(op: Site, x: Tensor) -> Tensor | None:
+    result, fixed = require_encodings(op)[1], FIXED_RESULTS[op.op_type]
+    is_ignored = result.dtype == fixed.dtype and result != fixed
+    return copy(round_to(op.again(x), fixed)) if is_ignored else None
