@@ -110,9 +110,11 @@ def test_a_stream_never_goes_on_from_other_state_in_a_new_worker(has_copy):
                 next(results)
 
 
-@pytest.mark.parametrize("native", [False, True])
-def test_quantized_state_stays_in_its_integers(traffic, native):
-    config = qairt.CalibrationConfig(dataset=ones(8), state=STATE, act_precision=16)
+@pytest.mark.parametrize(("native", "method"), [(False, "min-max"), (True, "percentile")])
+def test_quantized_state_stays_in_its_integers(traffic, native, method):
+    config = qairt.CalibrationConfig(
+        dataset=ones(8), state=STATE, act_precision=16, act_calibration_method=method
+    )
     with accumulator(calibration_config=config) as model:
         (before,) = (tensor for tensor in model.input_tensors if tensor.name == "before")
         results = model.map(ones(5), state=STATE, backend="HTP", use_native_output_data=native)

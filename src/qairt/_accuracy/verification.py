@@ -1,11 +1,11 @@
 """Compares an accelerator's result with the CPU's.
 
-A good result costs one run of the float model on the CPU. Only a doubtful one is run again with
+A good result costs one run of the float model on the CPU. Only a suspect one is run again with
 every layer exposed, to find the node at fault, or to learn that there is none.
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,17 +17,15 @@ from qairt._accuracy.reference import Runs
 from qairt._accuracy.tolerances import FP16, INTEGERS, Tolerance
 from qairt._compiler.conversion import derive, load_graph, specialize
 from qairt._compiler.source import Source
+from qairt._core import operator_traits as traits
 from qairt._core.errors import QairtError, UnsupportedError
 from qairt._core.findings import Verification
 from qairt._core.metrics import FEWEST_LEVELS, signal_and_error, sqnr_db
-from qairt._core.tensors import Array, TensorSpec
+from qairt._core.tensors import Array, TensorSpec, Values
 
 if TYPE_CHECKING:
     from qairt._accuracy.diagnosis import Layers
     from qairt._accuracy.replay import Part
-
-Values = Mapping[str, Array]
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 class _Doubt(NamedTuple):
@@ -122,20 +120,22 @@ class Verifier:
         case = _Case(
             self, inputs, expected, FP16 if is_cut_off or not self.is_quantized else INTEGERS
         )
-        doubts = [doubt for item in outputs.items() for doubt in case.find_doubts(*item)]
-        doubts.sort(key=lambda doubt: not doubt.defect.is_severe)
-        if doubts and any(n.op_type.startswith(_RANDOM) for n in self.reference.source_map.graph):
+        deviations = [
+            deviation for item in outputs.items() for deviation in case.find_doubts(*item)
+        ]
+        deviations.sort(key=lambda deviation: not deviation.defect.is_severe)
+        if deviations and any(n.op_type in traits.RANDOM for n in self.reference.source_map.graph):
             return Verification("skipped", "the model draws random numbers")
-        if is_cut_off and doubts and doubts[0].defect.is_severe:
-            output, defect = doubts[0][:2]
+        if is_cut_off and deviations and deviations[0].defect.is_severe:
+            output, defect = deviations[0][:2]
             return Verification(
                 "failed",
                 f"Output {output!r} is far from {self.reference_name}: {defect.description}. "
                 f"{breach}",
             )
-        if not is_cut_off and (failure := next(filter(None, map(case.explain, doubts)), None)):
+        if not is_cut_off and (failure := next(filter(None, map(case.explain, deviations)), None)):
             return Verification("failed", f"{breach.finding} {failure}" if breach else failure)
-        explained = "; no layer is at fault" if doubts and not is_cut_off else ""
+        explained = "; no layer is at fault" if deviations and not is_cut_off else ""
         return Verification("passed", self._summarize(expected, outputs) + explained)
 
     def _summarize(self, expected: Values, outputs: Values) -> str:
@@ -248,19 +248,19 @@ class _Case:
         known = self._verifier.reference.source_map.sources_of(node)
         return f"{node if node in known or not known else known[-1]!r} ({op_type})"
 
-    def _cause(self, doubt: _Doubt) -> str | None:
+    def _cause(self, deviation: _Doubt) -> str | None:
         """Say where a deviation comes from and what to do; None if the precision explains it."""
-        layers, part = self._layers(doubt.tolerance), doubt.part
-        tensor = part.tensor if part else doubt.output
+        layers, part = self._layers(deviation.tolerance), deviation.part
+        tensor = part.tensor if part else deviation.output
         if layers.is_doubtful(tensor):
             culprit = layers.culprit(tensor)
-            if culprit is None or not (culprit.is_at_fault or doubt.defect.is_severe):
+            if culprit is None or not (culprit.is_at_fault or deviation.defect.is_severe):
                 return None
             node = self._named(culprit.node.name or "", culprit.node.op_type)
             if culprit.is_at_fault:
                 return f"The first bad node is {node}. {culprit.advice}"
             return f"The first bad node is {node}, where small errors grow large. {culprit.advice}"
-        if not doubt.defect.is_severe:
+        if not deviation.defect.is_severe:
             return None
         if part and self._verifier.is_quantized:
             return (
@@ -272,20 +272,22 @@ class _Case:
             "fault is in how the compiler fuses them. Keep tensors apart with `set_output_tensors`."
         )
 
-    def explain(self, doubt: _Doubt) -> str | None:
+    def explain(self, deviation: _Doubt) -> str | None:
         cause: str | None
         try:
-            cause = self._cause(doubt)
+            cause = self._cause(deviation)
         except QairtError as error:
             cause = (
-                f"Its layers could not be inspected: {error}" if doubt.defect.is_severe else None
+                f"Its layers could not be inspected: {error}"
+                if deviation.defect.is_severe
+                else None
             )
         if cause is None:
             return None
-        place = f"Output {doubt.output!r}"
-        if doubt.part:
-            place += f", in the part {doubt.part.tensor!r} of Concat {doubt.part.concat!r},"
+        place = f"Output {deviation.output!r}"
+        if deviation.part:
+            place += f", in the part {deviation.part.tensor!r} of Concat {deviation.part.concat!r},"
         return (
             f"{place} is further from {self._verifier.reference_name} than "
-            f"{doubt.tolerance.precision} explains: {doubt.defect.description}. {cause}"
+            f"{deviation.tolerance.precision} explains: {deviation.defect.description}. {cause}"
         )

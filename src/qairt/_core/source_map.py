@@ -10,11 +10,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qairt._core.node_tracing import Node, NodeOrigin, stems, trace
+from qairt._core.operator_traits import SHAPE_READERS
 
 __all__ = ["Node", "NodeOrigin", "SourceMap", "TensorOrigin"]
-
-# Their outputs depend on shapes alone, so whatever follows from them folds into constants.
-_SHAPE_OPS = frozenset({"Shape", "Size"})
 
 
 class TensorOrigin(NamedTuple):
@@ -82,7 +80,7 @@ class SourceMap:
 def _data_nodes(nodes: Iterable[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
     live, kept = set(inputs), []
     for node in nodes:
-        if node.op_type not in _SHAPE_OPS and not live.isdisjoint(node.inputs):
+        if node.op_type not in SHAPE_READERS and not live.isdisjoint(node.inputs):
             kept.append(node._replace(inputs=tuple(name for name in node.inputs if name in live)))
             live.update(node.outputs)
     return tuple(kept)

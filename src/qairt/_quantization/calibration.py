@@ -1,5 +1,6 @@
 """Runs the float model over the calibration set, one sample at a time."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import EvaluationError, open_on_cpu
 from qairt._quantization.ranges import Observed
-from qairt._quantization.recipe import Recipe, Sample
+from qairt._quantization.recipe import Recipe
+from qairt._runtime.samples import Sample
 
 Samples: TypeAlias = Callable[[], Iterable[Sample]]
 """Gives the same samples each time it is called."""
@@ -66,14 +68,18 @@ def calibrate(
             if len(result.kept) > _MAX_KEPT:
                 result.kept, stride = result.kept[::2], stride * 2
         result.count += 1
-    for output, fed in recipe.state.items():
-        if output in result.observed and fed in result.observed:
-            result.observed[fed].widen(result.observed[output].low, result.observed[output].high)
+    pairs = [pair for pair in recipe.state.items() if result.observed.keys() >= set(pair)]
+    for output, fed in pairs:
+        result.observed[fed].widen(result.observed[output].low, result.observed[output].high)
     if recipe.method != "min-max":
         # A second pass, so that the bins can be laid over the final range.
         for _, values in _run_samples(model, tensors, samples, recipe.state):
             for name, observed in result.observed.items():
                 observed.count(values[name])
+    # With one encoding on both sides, the state need not be converted between steps.
+    for output, fed in pairs:
+        if not result.observed[output].is_whole:
+            result.observed[output] = copy.deepcopy(result.observed[fed])
     return result
 
 

@@ -1,19 +1,9 @@
 """What a quantization is asked to do. Importing this loads no ONNX library."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
-
-from qairt._core.tensors import Array
+from typing import Literal, TypeAlias
 
 Method: TypeAlias = Literal["min-max", "percentile", "entropy", "mse"]
-
-
-class Sample(NamedTuple):
-    """One set of the model's inputs."""
-
-    label: str
-    """How a message names it: `sample 3`, or `sample 3 (photos/cat.npy)`."""
-    inputs: dict[str, Array]
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from qairt._accuracy.check.report import CheckReport
 from qairt._compiler.source import Source
 from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError
+from qairt._runtime.samples import with_samples
 from qairt.api._convert import convert
 from qairt.api._runnable import Runnable
 from qairt.api.configs._soc import SocDetails, find_one_chip
 from qairt.api.configs.common import ExecutionInputData
-from qairt.api.converter._dataset import with_samples
 from qairt.api.model import Model
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ from qairt._backends.options import RunOptions
 from qairt._compiler.source import Source
 from qairt._core.backends import HTP
 from qairt._core.errors import ArgumentError
+from qairt._runtime.samples import read_samples
 from qairt.api._convert import convert
 from qairt.api._load import load
 from qairt.api._placement import place_stream
 from qairt.api._runnable import Runnable
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.configs._soc import find_one_chip
-from qairt.api.converter._dataset import read_samples
 from qairt.api.model import Model
 
 if TYPE_CHECKING:

@@ -14,9 +14,10 @@ from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._core.errors import ArgumentError, listed, suggest
 from qairt._core.paths import as_path, readable_file
 from qairt._core.tensors import Array
+from qairt._quantization.driver import quantize_source
+from qairt._quantization.recipe import Recipe
+from qairt._runtime.samples import with_samples
 from qairt.api.configs.common import ExecutionInputData
-from qairt.api.converter._calibration import quantized
-from qairt.api.converter._dataset import with_samples
 from qairt.api.converter.converter_config import CalibrationConfig, ConverterConfig
 from qairt.api.model import Model
 
@@ -63,7 +64,9 @@ def convert(
     if samples is not None:
         source = with_samples(source, samples)
     if calibration_config is not None or encodings is not None:
-        source = quantized(source, calibration_config, encodings)
+        config = CalibrationConfig() if calibration_config is None else calibration_config
+        data = (config.dataset, config.num_of_samples)
+        source = quantize_source(source, _make_recipe(config), *data, encodings, config.executor)
     return Model._wrap(source)
 
 
@@ -99,6 +102,25 @@ def _convert_options(
         arrays,
         config.create_custom_io,
         None if preserved == "all" else tuple(preserved or ()),
+    )
+
+
+def _make_recipe(config: CalibrationConfig) -> Recipe:
+    method = config.act_calibration_method
+    if method != "percentile" and config.percentile_calibration_value != Recipe.percentile:
+        raise ArgumentError(
+            f"percentile_calibration_value has no effect on the method {method!r}. "
+            "Set act_calibration_method='percentile', or leave the value out."
+        )
+    return Recipe(
+        activation_bits=config.act_precision,
+        weight_bits=config.weights_precision,
+        bias_bits=config.bias_precision,
+        method=method,
+        percentile=config.percentile_calibration_value,
+        per_channel=config.per_channel_quantization,
+        target_sqnr_db=config.target_sqnr_db,
+        state=dict(config.state or {}),
     )
 
 

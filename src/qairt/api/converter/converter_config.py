@@ -4,17 +4,29 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, NonNegativeInt, PlainSerializer, PlainValidator, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from qairt._core.atomic import write_atomically
 from qairt._protocol.scratch import scratch_parent
+from qairt._quantization.recipe import Method
 from qairt.api._base import BUILT_ON_IMPORT, AISWBaseModel, lowercase, uppercase
-from qairt.api.converter._calibration import CalibrationConfig
 
 __all__ = ["CalibrationConfig", "ConverterConfig", "InputTensorConfig", "OutputTensorConfig"]
+
+# Qualcomm's tools call the method of least squared error "sqnr" too.
+_OTHER_METHOD_NAMES = {"minmax": "min-max", "min_max": "min-max", "sqnr": "mse"}
 
 
 def _dtype(value: Any) -> np.dtype[Any] | None:
@@ -100,3 +112,49 @@ class ConverterConfig(AISWBaseModel):
             os.close(handle)
         write_atomically(Path(output_path), self.model_dump_json(indent=indent))
         return os.fspath(output_path)
+
+
+def _unify_method(value: object) -> object:
+    name = lowercase(value)
+    return _OTHER_METHOD_NAMES.get(name, name) if isinstance(name, str) else name
+
+
+class CalibrationConfig(AISWBaseModel):
+    """The data and the precisions with which `qairt.convert` quantizes a model."""
+
+    dataset: Any = Field(default=None, repr=False)
+    """Typical inputs: any form a model can be called with, an iterable of samples, or a folder."""
+    num_of_samples: PositiveInt | None = None
+    """Use at most this many samples, from the start."""
+    act_precision: Literal[8, 16] = 8
+    weights_precision: Literal[4, 8, 16] = 8
+    bias_precision: Literal[8, 32] = 32
+    act_calibration_method: Annotated[Method, BeforeValidator(_unify_method)] = "min-max"
+    percentile_calibration_value: float = Field(default=99.99, ge=90, le=100)
+    """The share of values, in percent, that the "percentile" method keeps within range."""
+    per_channel_quantization: bool = True
+    target_sqnr_db: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """Widen the layers that need it until every output is this close to the float model's."""
+    state: dict[str, str] | None = None
+    """For a streaming model: each output that feeds an input of the next sample."""
+    executor: Any = Field(default=None, repr=False, exclude=True)
+    """A `concurrent.futures.Executor` or Dask client that shares the search for the target."""
+
+    @field_validator("executor")
+    @classmethod
+    def _check_executor(cls, executor: object) -> object:
+        if executor is not None and not hasattr(executor, "submit"):
+            raise ValueError(
+                "executor must be a concurrent.futures.Executor or a Dask client, not "
+                f"{type(executor).__name__}."
+            )
+        return executor
+
+    @model_validator(mode="after")
+    def _check_precisions(self) -> Self:
+        if self.weights_precision > self.act_precision:
+            raise ValueError(
+                "The NPU has no kernels for 16-bit weights with 8-bit activations. "
+                "Set act_precision=16 first."
+            )
+        return self

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,18 @@ from qairt._core.errors import ArgumentError, listed
 from qairt._core.tensors import Array, GraphSpec, TensorSpec, copy_values
 from qairt._formats.input_files import IMAGE_SUFFIXES, read_input_file
 from qairt._protocol.scratch import scratch_folder
-from qairt._quantization.recipe import Sample
 from qairt._runtime.inputs import Signature
 from qairt._runtime.state import require_state_names
 
 _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".raw", ".bin"}
+
+
+class Sample(NamedTuple):
+    """One set of the model's inputs."""
+
+    label: str
+    """How a message names it: `sample 3`, or `sample 3 (photos/cat.npy)`."""
+    inputs: dict[str, Array]
 
 
 def read_samples(dataset: Any, spec: GraphSpec, state: Mapping[str, str]) -> Iterator[Sample]:
