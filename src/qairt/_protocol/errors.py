@@ -1,7 +1,5 @@
 """The one error that engines raise; the host turns it into a `QairtError`."""
 
-from __future__ import annotations
-
 
 class EngineError(Exception):
     """`code` is QNN's error code. `unavailable` marks a missing library, package or provider."""

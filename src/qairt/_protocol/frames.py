@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import get_args
 
-from .messages import VERSION, Message, Run, RunResult
+from .messages import VERSION, Done, Message, Run, RunResult
 from .records import from_plain, to_plain
 
 MAX_HEADER_BYTES = 64 << 20
@@ -71,6 +71,7 @@ class FrameReader:
         self._bytes = bytearray(_BUFFER_BYTES)
         self._buffer = memoryview(self._bytes)
         self._start = self._end = 0
+        self._last: tuple[bytes, Message, tuple[int, ...]] = (b"", Done(), ())
         self.peer_version: int | None = None
         """The version of the other side's last frame."""
 
@@ -80,10 +81,22 @@ class FrameReader:
             self._start, self._end = 0, self._read_into(self._buffer)
             if not self._end:
                 raise EOFError
-        prefix = self._take(_PREFIX.size)
+        head, message, sizes = self._last
+        if head and self._bytes.startswith(head, self._start, self._end):
+            self._start += len(head)
+        else:
+            _, message, sizes = self._last = self._read_head()
+        if sum(sizes) > max_blob_bytes:
+            raise ProtocolError(
+                f"it announced {sum(sizes)} bytes where at most {max_blob_bytes} were expected"
+            )
+        return message, list(map(self._take, sizes))
+
+    def _read_head(self) -> tuple[bytes, Message, tuple[int, ...]]:
+        prefix = bytes(self._take(_PREFIX.size))
         magic, version, header_size, count = _PREFIX.unpack(prefix)
         if magic != _MAGIC:
-            stray = bytes(prefix + self._buffer[self._start : self._end])[:80]
+            stray = (prefix + self._buffer[self._start : self._end])[:80]
             raise ProtocolError(f"it sent {stray!r} where a frame should start")
         self.peer_version = version
         if version != VERSION:
@@ -91,12 +104,8 @@ class FrameReader:
         if header_size > MAX_HEADER_BYTES or count > MAX_BLOBS:
             raise ProtocolError(f"it announced a header of {header_size} bytes and {count} blobs")
         decode = _decode_repeated_head if header_size < _BUFFER_BYTES else _decode_head
-        message, sizes = decode(bytes(self._take(8 * count + header_size)), count)
-        if sum(sizes) > max_blob_bytes:
-            raise ProtocolError(
-                f"it announced {sum(sizes)} bytes where at most {max_blob_bytes} were expected"
-            )
-        return message, list(map(self._take, sizes))
+        rest = bytes(self._take(8 * count + header_size))
+        return prefix + rest, *decode(rest, count)
 
     def _take(self, size: int) -> bytearray:
         start = self._start

@@ -3,8 +3,6 @@
 A platform is a key of `SDK_TARGETS`. Where a function is given none, it is this machine's.
 """
 
-from __future__ import annotations
-
 import os
 import platform as host
 import sys

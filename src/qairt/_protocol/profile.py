@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 MICROSECONDS = "us"
 CYCLES = "cycles"
+NODE_SUFFIX = r":OpId_\d+.*| \((?:cycles|us)\)$"
+"""What QNN appends to a node's name in a profile."""
 
 
 class ProfileEvent(NamedTuple):

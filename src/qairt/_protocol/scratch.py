@@ -1,7 +1,5 @@
 """Where scratch files go."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Memory that the host and a local worker both map. It has no name on disk to leave behind."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import mmap

@@ -1,7 +1,5 @@
 """Starts the worker as the package `qairt_worker`, so that `qairt/__init__.py` never runs."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 

@@ -131,7 +131,8 @@ class WorkerSession(Session):
                 buffers.append(given)
                 key.append(None)
         with worker.lock:
-            key += map(self._find_number, buffers)
+            if buffers:
+                key += map(self._find_number, buffers)
             if self._number not in worker.loaded:
                 self._load(self._target.libraries(self._program, self._options), timeout)
             if (call := self._calls.get(tuple(key))) is None:

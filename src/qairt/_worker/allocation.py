@@ -1,7 +1,5 @@
 """When a worker gives freed memory back to the system. Fresh pages are slow to touch."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 

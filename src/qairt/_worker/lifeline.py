@@ -1,7 +1,5 @@
 """Ends the worker when its host is gone, even in the middle of a long native call."""
 
-from __future__ import annotations
-
 import _thread
 import os
 import sys

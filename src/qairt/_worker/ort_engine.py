@@ -1,7 +1,5 @@
 """The ONNX Runtime engine: runs ONNX on the CPU or on another execution provider."""
 
-from __future__ import annotations
-
 import json
 import re
 import threading
@@ -16,7 +14,6 @@ from .._protocol.options import EngineOptions
 from .._protocol.platforms import usable_cores as usable_cores
 from .._protocol.profile import MICROSECONDS, ProfileEvent
 from .._protocol.scratch import scratch_folder
-from .tensors import Data
 
 CPU_PROVIDER = "CPUExecutionProvider"
 FATAL_ONLY = 4
@@ -192,8 +189,8 @@ class OrtProgram:
         ]
 
     def run_on_bytes(
-        self, tensors: Sequence[Tensor], data: Sequence[Data]
-    ) -> tuple[tuple[Tensor, ...], list[Data], float, Sequence[ProfileEvent]]:
+        self, tensors: Sequence[Tensor], data: Sequence[bytearray | memoryview]
+    ) -> tuple[tuple[Tensor, ...], list[memoryview], float, Sequence[ProfileEvent]]:
         """Run for a request. Returns the outputs' forms and bytes, the seconds and the events."""
         import numpy as np
 

@@ -3,8 +3,6 @@
 Left to itself, ONNX Runtime answers most such faults by running on the CPU.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib.util

@@ -4,6 +4,7 @@ Each new process waits for this module to load, so what only some requests need 
 """
 
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -14,14 +15,13 @@ from .._protocol import frames, messages
 from .._protocol.errors import EngineError
 from .._protocol.messages import Done, Failure
 from .._protocol.options import FileFormat
-from .._protocol.shared_memory import address_of
 from .allocation import keep_freed_memory
 from .lifeline import follow_host
 from .qnn import log
 from .qnn.backend import build_id_of
 from .qnn.program import QnnProgram
-from .qnn.system import System
-from .tensors import TensorStore
+from .qnn.system import load_system
+from .tensors import BoundRun, Outputs, TensorStore
 
 if TYPE_CHECKING:
     from .ort_engine import OrtProgram
@@ -34,10 +34,17 @@ class Server:
 
     def __init__(self) -> None:
         self._programs: dict[int, QnnProgram | OrtProgram] = {}
-        self._store = TensorStore()
+        self._store = store = TensorStore()
+        self._bind = functools.lru_cache(maxsize=16)(
+            lambda request, graph: BoundRun(store, request, graph.outputs)
+        )
 
     def answer(self, request: messages.Message, blobs: list[bytearray]) -> _Answer:
         try:
+            if type(request) is messages.Run:
+                return self._run(request, blobs)
+            # Any other request may free or replace the memory that a run was bound to.
+            self._bind.cache_clear()
             return self._dispatch(request, blobs)
         except EngineError as error:
             return Failure(str(error), error.code, error.unavailable), ()
@@ -46,8 +53,6 @@ class Server:
 
     def _dispatch(self, request: messages.Message, blobs: list[bytearray]) -> _Answer:
         match request:
-            case messages.Run():
-                return self._run(request, blobs)
             case messages.Load():
                 return self._load(request)
             case messages.Share(name, size):
@@ -80,9 +85,9 @@ class Server:
             case messages.Describe(FileFormat.DLC, path, system):
                 from .qnn.prepare import describe_dlc
 
-                return describe_dlc(System.at(system), path), ()
+                return describe_dlc(load_system(system), path), ()
             case messages.Describe(_, path, system):
-                return System.at(system).describe_file(path), ()
+                return load_system(system).describe_file(path), ()
             case _:
                 raise frames.ProtocolError(f"it sent the reply {type(request).__name__}")
         return Done(), ()
@@ -104,20 +109,22 @@ class Server:
 
     def _run(self, request: messages.Run, blobs: list[bytearray]) -> _Answer:
         program, store = self._programs[request.program], self._store
-        inputs = store.find_inputs(request, blobs)
         if isinstance(program, QnnProgram):
-            forms = program.graphs[request.graph].outputs
-            result = store.place_outputs(request, forms)
-            outputs = store.reserve_outputs(request, forms, result)
-            tensors = inputs + outputs
-            addresses, sizes = list(map(address_of, tensors)), list(map(len, tensors))
-            seconds, events = program.run(request.graph, addresses, sizes)
+            bound = self._bind(request, program.graphs[request.graph])
+            bound.point_at(blobs)
+            seconds, events = program.run(request.graph, bound.addresses, bound.sizes)
+            outputs = bound.outputs
         else:
+            found = map(store.find, request.inputs)
+            inputs = [blobs.pop(0) if data is None else data for data in found]
             # ONNX Runtime knows the shapes of its outputs only afterwards.
-            forms, outputs, seconds, events = program.run_on_bytes(request.inputs, inputs)
-            result = store.place_outputs(request, forms)
-        sent = [frames.SECONDS.pack(seconds), *store.deliver(request, result, outputs)]
-        return result._replace(events=tuple(events)) if events else result, sent
+            forms, results, seconds, events = program.run_on_bytes(request.inputs, inputs)
+            outputs = Outputs(store, request, forms)
+            outputs.copies[:0] = zip(outputs.targets, results, strict=True)
+        for destination, source in outputs.copies:
+            destination[:] = source
+        result = outputs.result._replace(events=tuple(events)) if events else outputs.result
+        return result, [frames.SECONDS.pack(seconds), *outputs.blobs]
 
 
 def _serve(pipes: frames.Pipes) -> None:

@@ -1,25 +1,8 @@
 """Where the tensors of a run lie in a worker: in blobs, in shared memory, or in buffers."""
 
-import functools
-from collections.abc import Sequence
-
 from .._protocol.errors import EngineError
 from .._protocol.messages import Run, RunResult, Tensor
-from .._protocol.shared_memory import SharedMemory, offsets_of
-
-Data = bytearray | memoryview
-
-
-@functools.lru_cache(maxsize=64)
-def _place(request: Run, forms: tuple[Tensor, ...], shared_bytes: int) -> RunResult:
-    pairs = zip(forms, request.output_buffers, strict=True)
-    sent = [form if request.fetch or number is None else None for form, number in pairs]
-    *offsets, end = offsets_of([form.size if form else 0 for form in sent])
-    start = request.output_offset
-    if start is None or start + end > shared_bytes:
-        return RunResult(tuple(sent))
-    placed = zip(sent, offsets, strict=True)
-    return RunResult(tuple(form and form._replace(offset=start + at) for form, at in placed))
+from .._protocol.shared_memory import SharedMemory, address_of, offsets_of
 
 
 class TensorStore:
@@ -27,55 +10,63 @@ class TensorStore:
 
     def __init__(self) -> None:
         self.buffers: dict[int, bytearray] = {}
-        self._shared = memoryview(b"")
+        self.shared = memoryview(b"")
 
     def share(self, name: str, size: int) -> None:
-        self._shared = SharedMemory(size, name).view
+        self.shared = SharedMemory(size, name).view
 
-    def get_buffer(self, number: int, size: int) -> bytearray:
+    def get_buffer(self, number: int, size: int) -> memoryview:
         buffer = self.buffers[number]
         if len(buffer) != size:
             raise EngineError(f"a buffer of {len(buffer)} bytes was given for a tensor of {size}")
-        return buffer
+        return memoryview(buffer)
 
-    def find_inputs(self, request: Run, blobs: list[bytearray]) -> list[Data]:
-        inputs: list[Data] = []
-        for _, _, _, size, offset, number in request.inputs:
-            if number is not None:
-                inputs.append(self.get_buffer(number, size))
-            else:
-                inputs.append(blobs.pop(0) if offset is None else self._shared[offset:][:size])
-        return inputs
+    def find(self, tensor: Tensor) -> memoryview | None:
+        """Return a tensor's memory, or None if it travels as a blob."""
+        if tensor.buffer is not None:
+            return self.get_buffer(tensor.buffer, tensor.size)
+        return None if tensor.offset is None else self.shared[tensor.offset :][: tensor.size]
 
-    def place_outputs(self, request: Run, forms: tuple[Tensor, ...]) -> RunResult:
-        """Decide how outputs of these forms reach the host: by shared memory, if they all fit."""
-        return _place(request, forms, len(self._shared))
 
-    def reserve_outputs(
-        self, request: Run, forms: tuple[Tensor, ...], result: RunResult
-    ) -> list[Data]:
-        """Give an engine the memory in which each output will be wanted, to save a copy."""
-        outputs: list[Data] = []
-        for form, sent, number in zip(forms, result.outputs, request.output_buffers, strict=True):
+class Outputs:
+    """The memory for a run's outputs, and how it reaches the buffers and the host."""
+
+    def __init__(self, store: TensorStore, request: Run, forms: tuple[Tensor, ...]) -> None:
+        pairs = list(zip(forms, request.output_buffers, strict=True))
+        sent = [form if request.fetch or number is None else None for form, number in pairs]
+        *offsets, end = offsets_of([form.size if form else 0 for form in sent])
+        if (start := request.output_offset) is not None and start + end <= len(store.shared):
+            placed = zip(sent, offsets, strict=True)
+            sent = [form and form._replace(offset=start + at) for form, at in placed]
+        self.result = RunResult(tuple(sent))
+        self.targets: list[memoryview] = []
+        """Where the engine writes each output."""
+        self.copies: list[tuple[memoryview, memoryview]] = []
+        """What to copy afterwards, as destination and source."""
+        self.blobs: list[memoryview] = []
+        read = {tensor.buffer for tensor in request.inputs}
+        for (form, number), tensor in zip(pairs, sent, strict=True):
+            shared = None if tensor is None else store.find(tensor)
+            buffer = None if number is None else store.get_buffer(number, form.size)
             # An engine may write an output before it has read all of an input.
-            if number is not None and all(number != given.buffer for given in request.inputs):
-                outputs.append(self.get_buffer(number, form.size))
-            elif sent is not None and sent.offset is not None:
-                outputs.append(self._shared[sent.offset :][: form.size])
-            else:
-                outputs.append(bytearray(form.size))
-        return outputs
+            target = shared if buffer is None or number in read else buffer
+            target = target or memoryview(bytearray(form.size))
+            self.targets.append(target)
+            self.copies += [(to, target) for to in (shared, buffer) if to and to is not target]
+            if tensor is not None and shared is None:
+                self.blobs.append(target)
 
-    def deliver(self, request: Run, result: RunResult, outputs: Sequence[Data]) -> list[Data]:
-        """Copy each output to where it is wanted, unless it is there. Returns the reply's blobs."""
-        blobs = []
-        for data, sent, number in zip(outputs, result.outputs, request.output_buffers, strict=True):
-            if number is not None and data is not self.get_buffer(number, len(data)):
-                memoryview(self.buffers[number])[:] = data
-            if sent is None:
-                continue
-            if sent.offset is None:
-                blobs.append(data)
-            elif memoryview(data).obj is not self._shared.obj:
-                self._shared[sent.offset :][: sent.size] = data
-        return blobs
+
+class BoundRun:
+    """The addresses for a QNN graph, which stay the same for a request but for its blobs."""
+
+    def __init__(self, store: TensorStore, request: Run, forms: tuple[Tensor, ...]) -> None:
+        self.outputs = Outputs(store, request, forms)
+        self._tensors = [*map(store.find, request.inputs), *self.outputs.targets]
+        self._in_blobs = [index for index, data in enumerate(self._tensors) if data is None]
+        self.addresses = [address_of(data) if data else 0 for data in self._tensors]
+        self.sizes = [len(data) if data else 0 for data in self._tensors]
+
+    def point_at(self, blobs: list[bytearray]) -> None:
+        for index, blob in zip(self._in_blobs, blobs, strict=True):
+            self.addresses[index], self.sizes[index] = address_of(blob), len(blob)

@@ -1,7 +1,5 @@
 """Writes an ONNX model of one node, since the onnx package is slow to import and may be absent."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 _ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6}

@@ -1,7 +1,5 @@
 """The machine's Vulkan adapters. ONNX Runtime does not say which one WebGPU runs on."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from typing import NamedTuple

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qairt._protocol.profile import CYCLES, MICROSECONDS, ProfileEvent
+from qairt._protocol.profile import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
 from qairt._targets.remote.transport import COMMAND_SECONDS, last_lines, printable
 
 LOG_NAME = "qnn-profiling-data_0.log"
 LARGEST_PROFILE = 256 << 20
 _DEEPEST_EVENT = 8
-_NODE_SUFFIX = re.compile(r":OpId_\d+.*| \((?:cycles|us)\)$")
 _LOADING = ("APP_CONTEXT_CREATE", "APP_COMPOSE_GRAPHS", "BACKEND_FINALIZE")
 
 
@@ -47,7 +46,7 @@ def _events(entries: Any, depth: int = 0) -> Iterator[ProfileEvent]:
         unit = str(entry.get("unit", "")).lower()
         if unit not in (MICROSECONDS, CYCLES, "bytes", "count"):
             unit = CYCLES if "cycles" in f"{unit} {name}" else MICROSECONDS
-        node, is_node = _NODE_SUFFIX.subn("", name) if depth else (name, 0)
+        node, is_node = re.subn(NODE_SUFFIX, "", name) if depth else (name, 0)
         yield (
             ProfileEvent("node", value, unit, node) if is_node else ProfileEvent(name, value, unit)
         )

@@ -4,8 +4,6 @@ The layouts and numbers are those of Qualcomm's public C API reference, each con
 effect on the libraries in `onnxruntime-qnn`.
 """
 
-from __future__ import annotations
-
 import ctypes
 import math
 import os

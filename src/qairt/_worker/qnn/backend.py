@@ -1,7 +1,5 @@
 """A loaded QNN backend library, with its log, backend and device handles."""
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import os
@@ -50,7 +48,7 @@ _NOT_SUPPORTED = 1000
 # Saver and Ir.
 _RECORDER_IDS = (2, 9)
 
-_backends: dict[tuple[object, ...], Backend] = {}
+_backends: dict[tuple[object, ...], "Backend"] = {}
 _soc_models: dict[str, int | None] = {}
 
 
@@ -82,7 +80,7 @@ def build_id_of(library: str) -> bytes:
 
 class Backend:
     @classmethod
-    def shared(cls, library: str, soc_model: int | None, options: EngineOptions) -> Backend:
+    def shared(cls, library: str, soc_model: int | None, options: EngineOptions) -> "Backend":
         """The one instance for these settings; it lasts as long as the process."""
         if _soc_models.setdefault(library, soc_model) != soc_model:
             raise EngineError(

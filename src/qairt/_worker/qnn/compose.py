@@ -5,8 +5,6 @@ backend's table in which a few are ours: to name and configure the graphs, to tu
 tensors into outputs, and to note the nodes. With no backend, the graphs are only read.
 """
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Turns `EngineOptions` into QNN's config arrays. Only what differs from a default is sent."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from ..._protocol.options import EngineOptions, GraphOptions

@@ -1,7 +1,5 @@
 """Receives the libraries' log, which holds the real reason behind an error code."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 import sys
@@ -13,8 +11,8 @@ ERROR, WARN, INFO, VERBOSE = 1, 2, 3, 4
 _PYTHON_LEVELS = {ERROR: 40, WARN: 30, INFO: 20}
 _DEBUG = 10
 # Logged as errors by compilations that succeed.
-_HARMLESS = re.compile(r"unexpected GraphHtpSettings option|Failed to create HTP power config")
-_PREFIX = re.compile(r"^\s*(QnnDsp\s*)?(<[EWIV]>\s*)?")
+_HARMLESS = r"unexpected GraphHtpSettings option|Failed to create HTP power config"
+_PREFIX = r"^\s*(QnnDsp\s*)?(<[EWIV]>\s*)?"
 
 errors: deque[str] = deque(maxlen=200)
 forwarded: deque[tuple[int, str]] = deque(maxlen=20_000)
@@ -34,8 +32,8 @@ def level_for(python_level: int | None) -> int:
 def _receive(template: int, level: int, _timestamp: int, arguments: int) -> None:
     buffer = ctypes.create_string_buffer(1024)
     _vsnprintf(buffer, len(buffer), template, arguments)
-    line = _PREFIX.sub("", text(buffer.value)).strip()
-    harmless = _HARMLESS.search(line)
+    line = re.sub(_PREFIX, "", text(buffer.value)).strip()
+    harmless = re.search(_HARMLESS, line)
     if level == ERROR and not harmless:
         errors.append(line)
     python_level = _DEBUG if harmless else _PYTHON_LEVELS.get(level, _DEBUG)

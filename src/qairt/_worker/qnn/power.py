@@ -1,7 +1,5 @@
 """Votes for the HTP's clocks and sleep, as long as a program is loaded."""
 
-from __future__ import annotations
-
 import struct
 from ctypes import byref, c_uint32
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Finalizes the graphs of DLCs in one context, and serializes it as a context binary."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os
@@ -16,7 +14,7 @@ from . import configs
 from .backend import Backend
 from .compose import Composer
 from .profiling import Profile
-from .system import Context, System
+from .system import Context, System, load_system
 
 
 def describe_dlc(system: System, path: str) -> Description:
@@ -57,7 +55,7 @@ def compile_binary(request: Compile) -> Description:
     """Write the binary, and describe it with its graphs' nodes and the profile's events."""
     dlcs, libraries, soc_model, options, path = request
     backend = Backend.shared(libraries.backend, soc_model, options)
-    system = System.at(libraries.system)
+    system = load_system(libraries.system)
     with finalized(dlcs, backend, system, options) as result:
         size, written = c_uint64(), c_uint64()
         backend.call("contextGetBinarySize", result.handle, byref(size))

@@ -1,14 +1,12 @@
 """Collects a backend's profile events."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 
 from ..._protocol.options import EngineOptions
-from ..._protocol.profile import CYCLES, MICROSECONDS, ProfileEvent
+from ..._protocol.profile import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
 from . import abi
 from .backend import Backend
 
@@ -16,7 +14,6 @@ _LEVELS = {"basic": 1, "detailed": 2, "linting": 7001}
 _UNITS = {1: MICROSECONDS, 2: "bytes", 3: CYCLES, 4: "count"}
 _NODE_EVENT = 404
 _OPTRACE = 2
-_NODE_SUFFIX = re.compile(r":OpId_\d+.*| \((cycles|us)\)$")
 
 
 class _EventData(ctypes.Structure):
@@ -39,7 +36,7 @@ class Profile:
                 configs.add(_OPTRACE, "?", True)
                 backend.call("profileSetConfig", self.handle, configs.array, about="optrace")
 
-    def __enter__(self) -> Profile:
+    def __enter__(self) -> "Profile":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -57,7 +54,7 @@ class Profile:
             self._backend.call("profileGetEventData", event_id, byref(data))
             name, about = abi.text(data.name), node
             if data.type == _NODE_EVENT:
-                name, about = "node", _NODE_SUFFIX.sub("", name).strip()
+                name, about = "node", re.sub(NODE_SUFFIX, "", name).strip()
             if data.unit in _UNITS:
                 yield ProfileEvent(name, data.value, _UNITS[data.unit], about)
             yield from self._walk("profileGetSubEvents", event_id, about)

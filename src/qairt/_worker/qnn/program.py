@@ -1,7 +1,5 @@
 """The QNN engine: a context binary or a DLC, loaded in any backend and ready to run."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Sequence
@@ -16,7 +14,7 @@ from . import abi, configs, log, power
 from .backend import Backend
 from .profiling import Profile
 from .rpc_memory import RpcMemory
-from .system import Context, System, binary_in_memory
+from .system import Context, System, binary_in_memory, load_system
 
 
 class _Graph:
@@ -57,7 +55,7 @@ class QnnProgram:
             self._unapplied["backend"] = reason
         load = self._load_binary if request.format is FileFormat.BINARY else self._load_dlc
         with contextlib.ExitStack() as stack:
-            loaded = load(request.path, System.at(libraries.system), stack)
+            loaded = load(request.path, load_system(libraries.system), stack)
             self.graphs = {
                 graph.name: _Graph(
                     loaded.graph_handles[graph.name], graph, options.batch_multiplier

@@ -1,7 +1,5 @@
 """Buffers that the CPU and a real HTP share, which saves the driver a copy of each tensor."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import struct

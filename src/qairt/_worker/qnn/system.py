@@ -1,7 +1,5 @@
 """QNN's System library, which reads context binaries and DLCs."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -69,10 +67,7 @@ class Context(NamedTuple):
 
 
 class System:
-    @staticmethod
-    @functools.cache
-    def at(path: str) -> System:
-        return System(path)
+    """A loaded System library."""
 
     def __init__(self, path: str) -> None:
         self._provider = abi.Provider(path, "QnnSystemInterface_getProviders", table_offset=32)
@@ -122,6 +117,9 @@ class System:
             return _describe_binary(info.value or 0)
         finally:
             self.call("contextFree", context)
+
+
+load_system = functools.cache(System)
 
 
 def _describe_binary(info: int) -> Description:
