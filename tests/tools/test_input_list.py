@@ -75,7 +75,7 @@ def test_a_list_as_people_write_it(text):
 
 @in_one_folder
 @given(
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     end=st.sampled_from(["\n", "\r\n", " \t\r\n\r\n", "\r"]),
     gap=st.text(" \t\xa0", min_size=1, max_size=3),
     quote=st.sampled_from("\"'"),

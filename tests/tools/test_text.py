@@ -10,7 +10,7 @@ from qairt._core.errors import ArgumentError
 from qairt._formats import text
 from qairt._formats.text import read_config, read_lines, read_text
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 WORDS = st.text(st.characters(exclude_categories=["C"]), max_size=8)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | WORDS | st.sampled_from(["//", "/*", ",]", '"']),
@@ -36,6 +36,19 @@ def test_any_encoding_and_line_end_reads_alike(saved, encoding, end):
     path = saved(f"one{end}café{end}".encode(encoding))
     assert read_text(path) == "one\ncafé\n"
     assert list(read_lines(path)) == ["one", "café"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [
+        ("cp1252", "line 2 has the byte 0xe9, as in a Windows code page"),
+        ("cp850", "line 2 has the byte 0x82, as in a Windows code page"),
+        ("utf-32", "zero bytes.*UTF-32"),
+    ],
+)
+def test_an_encoding_that_would_be_a_guess_is_refused(saved, encoding, cause):
+    with pytest.raises(ArgumentError, match=f"config.json is not UTF-8.*{cause}.*save it as UTF-8"):
+        read_text(saved("one\r\ncafé\r\n".encode(encoding)))
 
 
 def test_files_joined_with_their_marks(saved):
@@ -65,6 +78,9 @@ def test_anything_is_read_or_refused_by_name(saved, content, name):
         assert str(path) in str(error)  # noqa: PT017
 
 
+MERGING = "k0: &k0 {a: 1}\n" + "\n".join(
+    f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}" for n in range(25)
+)
 DOUBLING = "k0: &k0 1\n" + "\n".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]" for n in range(40))
 
 
@@ -73,6 +89,9 @@ DOUBLING = "k0: &k0 1\n" + "\n".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]" for n
     [
         ("c.json", '// note\n{"a": 1\n "b": 2}', "at line 3, column 2, found '\"b\": 2}'"),
         ("c.json", '{"a": 1, "a": 2}', "'a' appears twice"),
+        ("c.json", '{"é": "C:\\data",}', "invalid escape character in string at line 1, column 10"),
+        ("c.json", '{"a": 1}'.encode("utf-16-le"), "UTF-16 without a byte order mark"),
+        ("c.yaml", MERGING, "aliases expand"),
         ("c.json", " \n", "is empty"),
         ("c.json", b"\x7fELF\x02\x01\x01\x00", "binary data"),
         ("c.json", "[" * 100 + "]" * 100, "more than 64 levels"),
@@ -83,7 +102,7 @@ DOUBLING = "k0: &k0 1\n" + "\n".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]" for n
         ("c.yaml", "&a [*a]", "more than 64 levels"),
         ("c.yaml", DOUBLING, "aliases expand"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_faults_are_named(saved, name, content, message):
     with pytest.raises(ArgumentError, match=message):
@@ -96,13 +115,12 @@ def test_a_yaml_merge_may_be_overridden(saved):
 
 
 def test_size_limits(saved, monkeypatch):
-    monkeypatch.setattr(text, "MOST_BYTES", 10)
-    monkeypatch.setattr(text, "MOST_LINE_LENGTH", 10)
+    monkeypatch.setattr(text, "MAX_BYTES", 10)
+    monkeypatch.setattr(text, "MAX_LINE_LENGTH", 5)
     with pytest.raises(ArgumentError, match="the limit for a text file"):
         read_text(saved("a\n" * 6))
-    assert len(list(read_lines(saved("a\n" * 6)))) == 6
-    with pytest.raises(ArgumentError, match="a line of more than 10"):
-        list(read_lines(saved("a" * 11)))
+    with pytest.raises(ArgumentError, match="a line of more than 5"):
+        list(read_lines(saved("a" * 6)))
 
 
 def test_a_missing_file(tmp_path):

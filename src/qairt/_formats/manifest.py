@@ -18,7 +18,6 @@ from qairt._core.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 
 FORMAT_VERSION = 2
-MOST_BYTES = 256 << 20
 _FORMAT = "open-qairt manifest"
 _NOT_RECORDED = Verification("skipped", "no verification is recorded")
 

@@ -1,67 +1,66 @@
 """Text, JSON and YAML files, read as people and their editors save them.
 
-Limits: `MOST_BYTES` to a file that is read whole, `MOST_LINE_LENGTH` to a line of one that is not,
-and `MOST_DEPTH` levels of nesting. YAML aliases may add `MOST_ALIASED_VALUES` values.
+Limits: `MAX_BYTES` to a file, `MAX_LINE_LENGTH` to a line of a list, and `MAX_DEPTH` levels of
+nesting. YAML aliases may add `MAX_ALIASED_VALUES` values.
 """
 
-import codecs
-import io
-import json
+import itertools
 import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
+
+import webencodings
 
 from qairt._core.errors import ArgumentError
 
-MOST_BYTES = 256 * 2**20
-MOST_LINE_LENGTH = 2**20
-MOST_DEPTH = 64
-MOST_ALIASED_VALUES = 100_000
+MAX_BYTES = 256 * 2**20
+MAX_LINE_LENGTH = 2**20
+MAX_DEPTH = 64
+MAX_ALIASED_VALUES = 100_000
 
-_TOO_DEEP = f"it is nested more than {MOST_DEPTH} levels deep"
-_TOO_MANY = f"its aliases expand to more than {MOST_ALIASED_VALUES:,} values"
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_JSON_STRING = r'("(?:[^"\\\n]++|\\.)*+"?)'
-_JSON_COMMENT = re.compile(_JSON_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_JSON_TRAILING_COMMA = re.compile(_JSON_STRING + r"|,(?=\s*+[]}])")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+_WRONG_FILE = "Check that it is the file you meant"
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A file's text with `\\n` line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    with _opened(path) as file:
-        text = file.read(MOST_BYTES + 1)
-    if len(text) > MOST_BYTES:
+    """Read UTF-8, or UTF-16 with a byte order mark, as text with `\\n` line ends."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            limit = f"{MAX_BYTES // 2**20} MB, the limit for a text file"
+            raise ArgumentError(f"{path} is larger than {limit}. {_WRONG_FILE}.")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
+    except OSError as error:
+        raise ArgumentError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ArgumentError(
-            f"{path} is larger than {MOST_BYTES // 2**20} MB, the limit for a text file. "
-            "Check that it is the file you meant."
+            f"{path} is not UTF-8 text: line {line} has the byte {error.object[error.start]:#04x}, "
+            f"as in a Windows code page or binary data. {_WRONG_FILE}, and save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise ArgumentError(
+            f"{path} is not UTF-8 text: it has zero bytes, as in binary data, UTF-32, or UTF-16 "
+            f"without a byte order mark. {_WRONG_FILE}, and save it as UTF-8."
         )
-    return _repaired(text, path)
+    # Files joined with Windows' `copy a+b` have marks in the middle, and Ctrl-Z at the end.
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """The lines of `read_text`, without their ends, lazily and however many there are."""
-    with _opened(path) as file:
-        while line := file.readline(MOST_LINE_LENGTH + 1):
-            text = _repaired(line, path)
-            if len(line) > MOST_LINE_LENGTH:
-                raise ArgumentError(
-                    f"{path} has a line of more than {MOST_LINE_LENGTH:,} characters. "
-                    "Check that it is the file you meant."
-                )
-            yield text.removesuffix("\n")
+    """Read a file's lines, without their ends."""
+    for line in read_text(path).removesuffix("\n").split("\n"):
+        if len(line) > MAX_LINE_LENGTH:
+            limit = f"{MAX_LINE_LENGTH:,} characters"
+            raise ArgumentError(f"{path} has a line of more than {limit}. {_WRONG_FILE}.")
+        yield line
 
 
 def read_config(path: str | os.PathLike[str]) -> Any:
-    """The content of a JSON or YAML file. JSON may have comments and trailing commas."""
+    """Read a JSON or YAML file. JSON may have comments and trailing commas."""
     text = read_text(path)
     if not text.strip():
         raise ArgumentError(f"{path} is empty. Expected JSON or YAML.")
@@ -69,18 +68,16 @@ def read_config(path: str | os.PathLike[str]) -> Any:
     looks_like_json = text.lstrip().startswith(("{", "[", "//", "/*"))
     is_json = suffix == ".json" or (looks_like_json and suffix not in (".yaml", ".yml"))
     try:
-        content = _parse_json(text) if is_json else _parse_yaml(text)
-        _require_bounded(content, most_values=len(text) + MOST_ALIASED_VALUES)
+        return _parse_json(text) if is_json else _parse_yaml(text)
     except (ValueError, RecursionError) as error:
         reason = _TOO_DEEP if isinstance(error, RecursionError) else error
         raise ArgumentError(
             f"{path} is not valid {'JSON' if is_json else 'YAML'}: {reason}. Correct the file."
         ) from None
-    return content
 
 
 def find_file(written: str, folder: Path) -> Path:
-    """A file that is named in a file of `folder`, perhaps on Windows.
+    """Find a file that is named in a file of `folder`, perhaps on Windows.
 
     The working directory comes first, as in Qualcomm's tools.
     """
@@ -91,92 +88,54 @@ def find_file(written: str, folder: Path) -> Path:
                 return candidate
     places = " or ".join(dict.fromkeys(str(place.absolute()) for place in (Path(), folder)))
     where = "" if Path(written).is_absolute() else f" in {places}"
-    several = " Its spaces were read as part of one path." * (len(written.split()) > 1)
+    several = " Its spaces were read as part of one path." if len(written.split()) > 1 else ""
     raise ArgumentError(f"there is no file {written!r:.200}{where}.{several} Correct the path.")
 
 
-@contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[TextIO]:
-    try:
-        with Path(path).open("rb") as binary:
-            encoding = _encoding_of(binary.peek(4)[:4])
-            with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as file:
-                yield file
-    except OSError as error:
-        raise ArgumentError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise _not_text(path) from None
-
-
-def _encoding_of(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of its ASCII characters.
-    match [byte == 0 for byte in start]:
-        case [False, True, False, True]:
-            return "utf-16-le"
-        case [True, False, True, False]:
-            return "utf-16-be"
-    return "utf-8-sig"
-
-
-def _repaired(text: str, path: str | os.PathLike[str]) -> str:
-    if "\0" in text:
-        raise _not_text(path)
-    # Windows' `copy a+b` ends its result with Ctrl-Z.
-    text = text.removesuffix("\x1a")
-    if text.isascii():
-        return text
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        text = text.encode(errors="surrogateescape").decode("cp1252", errors="replace")
-    # Files joined with `cat` or `copy` have marks in the middle.
-    return text.replace("\ufeff", "")
-
-
-def _not_text(path: str | os.PathLike[str]) -> ArgumentError:
-    return ArgumentError(
-        f"{path} holds binary data, and text was expected. Check that it is the file you meant, "
-        "and save it as UTF-8."
-    )
-
-
 def _parse_json(text: str) -> Any:
+    import rapidjson
+
+    class Decoder(rapidjson.Decoder):
+        """Collects each object as pairs, so that a repeated key shows."""
+
+        def start_object(self) -> list[tuple[str, Any]]:
+            return []
+
+        def end_object(self, pairs: Any) -> dict[str, Any]:
+            return _refuse_repeats(pairs)
+
+    def list_children(value: Any) -> Iterable[Any]:
+        return value.values() if type(value) is dict else value if type(value) is list else ()
+
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError:
-        pass
-    for extra in (_JSON_COMMENT, _JSON_TRAILING_COMMA):
-        # Blanks of the same size keep the positions in error messages right.
-        text = extra.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        found = text[error.pos :].partition("\n")[0][:30]
+        content = Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(text)
+    except rapidjson.JSONDecodeError as error:
+        # It says "Parse error at offset 7: ...", and counts bytes.
+        place, _, problem = str(error).partition(": ")
+        before = text.encode()[: int(place.split()[-1])].decode(errors="ignore")
+        line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+        found = text[len(before) :].partition("\n")[0][:30]
         raise ValueError(
-            f"{error.msg.removesuffix(' at').lower()} at line {error.lineno}, column {error.colno}"
-            + (f", found {found!r}" if found else "")
+            f"{problem.rstrip('.').lower()} at line {line}, column {column}, found {found!r}"
         ) from None
+    _require_bounded(content, list_children, len(text))
+    return content
 
 
 def _parse_yaml(text: str) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):
-        def flatten_mapping(self, node: yaml.MappingNode) -> None:
-            own = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-            if id(node) not in flattened:
-                flattened.add(id(node))
-                _without_repeats((key.value, None) for key in own)
-            super().flatten_mapping(node)
-            if len(node.value) > len(own) + MOST_ALIASED_VALUES:
-                raise ValueError(_TOO_MANY)
+    def list_children(node: Any) -> Iterable[Any]:
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeats((k.value, v) for k, v in node.value if isinstance(k, yaml.ScalarNode))
+            return itertools.chain.from_iterable(node.value)
+        return node.value if isinstance(node, yaml.SequenceNode) else ()
 
-    flattened: set[int] = set()
     try:
-        return yaml.load(text, Loader)
+        # Aliases are counted on the nodes, before any is expanded.
+        root = yaml.compose(text, yaml.SafeLoader)
+        _require_bounded(root, list_children, len(text) + MAX_ALIASED_VALUES)
+        return root and yaml.SafeLoader("").construct_document(root)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -186,7 +145,7 @@ def _parse_yaml(text: str) -> Any:
         raise ValueError(str(error).partition("\n")[0]) from None
 
 
-def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -195,14 +154,12 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _require_bounded(content: Any, most_values: int) -> None:
-    level = [content]
-    for _ in range(MOST_DEPTH + 1):
-        containers = [value for value in level if isinstance(value, dict | list | tuple)]
-        if not containers:
+def _require_bounded(root: Any, list_children: Callable[[Any], Iterable[Any]], room: int) -> None:
+    level = [root]
+    for _ in range(MAX_DEPTH + 1):
+        children = itertools.chain.from_iterable(map(list_children, level))
+        if not (level := list(itertools.islice(children, room + 1))):
             return
-        most_values -= sum(map(len, containers))
-        if most_values < 0:
-            raise ValueError(_TOO_MANY)
-        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
+        if (room := room - len(level)) < 0:
+            raise ValueError(f"its aliases expand to more than {MAX_ALIASED_VALUES:,} values")
     raise ValueError(_TOO_DEEP)

@@ -21,8 +21,8 @@ from qairt._core.backends import BACKENDS, HTP
 from qairt._core.cache import Entry, cached, key_of
 from qairt._core.digests import compute_digest, digest_of, file_digest
 from qairt._core.errors import ArgumentError, ExecutionError
-from qairt._formats import manifest as manifests
 from qairt._formats.manifest import Manifest, chip_from
+from qairt._formats.text import read_text
 from qairt._protocol.options import FileFormat
 
 _BACKENDS_BY_ID = {backend.qnn_id: backend for backend in BACKENDS.values()}
@@ -79,9 +79,10 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
     """A binary or a DLC, with the manifest beside it if there is one."""
     digest, text, beside = file_digest(path), None, manifest_path(path)
     if beside.is_file():
-        if beside.stat().st_size > manifests.MOST_BYTES:
-            raise ArgumentError(f"Damaged file: {beside} is too large to be a manifest.")
-        text = beside.read_bytes().decode("utf-8-sig", errors="replace")
+        try:
+            text = read_text(beside)
+        except ArgumentError as error:
+            raise ArgumentError(f"Damaged file: {error}") from None
 
     def build(folder: Path) -> dict[str, Any]:
         copy = folder / format.value
