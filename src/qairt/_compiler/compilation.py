@@ -83,7 +83,7 @@ def compile_sources(
         profiling_level=options.engine.profiling_level,
     )
     identities = [_identity(model) for model in models]
-    key = key_of("compile", identities, options, chosen_by_shape, toolchain.key)
+    key = key_of("compile", identities, _without_logging(options), chosen_by_shape, toolchain.key)
     artifact = Artifact.from_entry(names[0], cached(key, build))
     if options.backend_binary is not None:
         with replacing(options.backend_binary) as file:
@@ -110,7 +110,7 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
         manifest = Manifest(HTP, (graph,), sdk_version=version, quantized=source.quantized)
         return facts_of(FileFormat.DLC, manifest)
 
-    entry = cached(key_of("lower", _identity(source), options), build)
+    entry = cached(key_of("lower", _identity(source), _without_logging(options)), build)
     artifact = Artifact.from_entry(source.name, entry)
     return replace(artifact, sources={source.name: source}, options=options)
 
@@ -147,6 +147,11 @@ def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[s
     key = key_of("expose", source.key, source.name, debug, tuple(set_output_tensors))
     artifact = Artifact.from_entry(source.name, cached(key, build))
     return replace(artifact, sources={source.name: source})
+
+
+def _without_logging(options: CompileOptions) -> CompileOptions:
+    """Keep `log_level` out of a cache key: it changes no result."""
+    return replace(options, engine=options.engine._replace(log_level=None))
 
 
 def _identity(model: Source | Artifact) -> object:

@@ -31,7 +31,7 @@ DEFAULT_LIMIT_GB = 20.0
 _INDEX = "entry"
 _FULL_DISK_BYTES = 1 << 20
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = (".py", ".csv")
+_SOURCES = (".py", ".csv", ".onnx")
 _NO_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 _unswept_bytes: dict[Path, int] = {}

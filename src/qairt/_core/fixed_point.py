@@ -1,12 +1,12 @@
 """Quantizes and dequantizes on the host, exactly as ONNX's QuantizeLinear and its inverse do."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qairt._core.tensors import Array, Quantization
-from qairt._worker.tiny_model import one_node
 
 # From here ONNX Runtime's single pass beats numpy's several by more than its call costs.
 _LEAST_FOR_KERNEL = 1 << 16
@@ -64,9 +64,8 @@ def _run(op_type: str, array: Array, encoding: Quantization) -> Array:
 def _kernel(op_type: str, stored: str) -> Any:
     import onnxruntime
 
-    given, made = ("float32", stored) if op_type == "QuantizeLinear" else (stored, "float32")
-    model = one_node(op_type, {"x": given, "scale": "float32", "zero": stored}, made)
+    model = Path(__file__).with_name("kernels") / f"{op_type}_{stored}.onnx"
     options = onnxruntime.SessionOptions()
     # One thread: others would compete with the model, and would not survive a fork.
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model.read_bytes(), options, ["CPUExecutionProvider"])

@@ -16,7 +16,7 @@ def is_dask_client(executor: object) -> bool:
 
 
 def capacity_of(executor: Any) -> int:
-    """How many calls the executor can have under way."""
+    """Estimate how many calls can be under way. Only Dask tells; else it is one for each core."""
     if is_dask_client(executor):
         return max(sum(executor.nthreads().values()), 1)
     if not isinstance(executor, Executor):
@@ -24,7 +24,7 @@ def capacity_of(executor: Any) -> int:
             f"executor is a {type(executor).__name__}. Expected a concurrent.futures.Executor or "
             "a Dask client."
         )
-    return getattr(executor, "_max_workers", None) or os.cpu_count() or 1
+    return os.cpu_count() or 1
 
 
 def submit(executor: Any, function: Callable[..., object], *arguments: object) -> Any:

@@ -6,11 +6,7 @@ from typing import Any
 from qairt._core.chips import Chip
 from qairt._protocol.options import EngineOptions
 
-JSON_KEYS = {
-    "name": "graph_names",
-    "vtcm_size_in_mb": "vtcm_mb",
-    "optimization_type": "O",
-}
+JSON_KEYS = {"name": "graph_names", "vtcm_size_in_mb": "vtcm_mb", "optimization_type": "O"}
 """The fields of the HTP config classes whose JSON key is not their name."""
 
 OTHER_SPELLINGS = {"soc_id": "soc_model"}
@@ -80,10 +76,7 @@ def context_json(options: EngineOptions) -> dict[str, Any]:
 
 
 def config_file_json(
-    backend_json_path: str | None,
-    context: Mapping[str, Any] | None = None,
-    *,
-    library: str,
+    backend_json_path: str | None, context: Mapping[str, Any] | None = None, *, library: str
 ) -> dict[str, Any]:
     """What `--config_file` holds: where the backend's JSON is, and the context's options."""
     content: dict[str, Any] = {}

@@ -125,7 +125,7 @@ def _wrong_size(
     count = math.prod(1 if n is None else n for n in shape)
     return ArgumentError(
         f"{path} has {size:,} bytes, and input {spec.name!r} {format_shape(spec.shape)} needs "
-        f"{'a multiple of ' * (None in shape)}{count * dtype.itemsize:,} as {dtype}. "
+        f"{'a multiple of ' if None in shape else ''}{count * dtype.itemsize:,} as {dtype}. "
         f"{cause or _likely_cause(size, count, spec, dtype)}"
     )
 

@@ -103,7 +103,7 @@ def _entries(text: str, inputs: Sequence[TensorSpec]) -> list[tuple[str | None, 
             return [_name_and_path(entry) for entry in entries]
     count = len(readings[0])
     raise ArgumentError(
-        f"found {count} file{'s' * (count != 1)}, and expected {len(inputs)}, for "
+        f"found {count} file{'' if count == 1 else 's'}, and expected {len(inputs)}, for "
         f"{listed(spec.name for spec in inputs)}. Give one for each input, as `path` or "
         "`name:=path`, and put quotes around a path that has spaces."
     )

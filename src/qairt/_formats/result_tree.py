@@ -89,7 +89,7 @@ class ResultTree:
                 f"The output {name!r} holds whole numbers that float32 cannot. "
                 "Give --use_native_output_files."
             )
-        file = f"{self._words[name]}{'_native' * (stored.dtype != np.float32)}.raw"
+        file = f"{self._words[name]}{'' if stored.dtype == np.float32 else '_native'}.raw"
         (folder / file).write_bytes(stored.tobytes())
         if name not in self.tensors:
             shape = list(stored.shape)

@@ -26,7 +26,8 @@ def zipapp() -> bytes:
     sources = {
         f"qairt_worker/{path.relative_to(FOLDER).as_posix()}": path.read_bytes()
         for package in _PACKAGES
-        for path in (FOLDER / package).rglob("*.py")
+        for path in (FOLDER / package).rglob("*")
+        if path.suffix in (".py", ".onnx")
     }
     sources["qairt_worker/__init__.py"] = b""
     sources["__main__.py"] = b"from qairt_worker._worker.server import main\nmain()\n"

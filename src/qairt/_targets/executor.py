@@ -86,11 +86,8 @@ class ExecutorTarget(Target):
     def __init__(self, executor: Any) -> None:
         self.executor = executor
         self.capacity = parallel.capacity_of(executor)
-        self.label = (
-            f"a {type(executor).__name__}"
-            if not parallel.is_dask_client(executor)
-            else "a Dask cluster"
-        )
+        self.is_dask = parallel.is_dask_client(executor)
+        self.label = "a Dask cluster" if self.is_dask else f"a {type(executor).__name__}"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ExecutorTarget) and other.executor is self.executor
@@ -157,7 +154,7 @@ class _ExecutorSession(Session):
                 return self._scattered
             program, executor = self._load.program, self._target.executor
             files = {path.name: path.read_bytes() for path in (program.path, *program.companions)}
-            if not parallel.is_dask_client(executor):
+            if not self._target.is_dask:
                 return files
             (self._scattered,) = executor.scatter([files], hash=False)
             return self._scattered

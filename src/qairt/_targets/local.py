@@ -47,9 +47,10 @@ class LocalTarget(WorkerTarget):
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
         if options.extension is not None:
-            from qairt._targets.remote.target import net_run_here
+            from qairt._targets.remote.device import Settings
+            from qairt._targets.remote.net_run import make_local_target
 
-            return net_run_here().open(program, options, timeout)
+            return make_local_target(Settings.from_environment()).open(program, options, timeout)
         # ONNX Runtime prints its log, so only a worker's can be captured.
         on_cpu = (
             program.format is FileFormat.ONNX

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, cast
 
 from qairt._core.errors import ExecutionError
@@ -39,16 +40,19 @@ class ProcessChannel(Pipes, Channel):
             options: dict[str, Any]
             self._lifeline: io.FileIO | None = None
             if sys.platform == "win32":
-                lifeline = os.getpid()
+                # A virtual environment's python.exe is a launcher, and not the process to watch.
+                base = Path(sys.base_prefix, "python.exe")
+                program, lifeline = str(base) if base.is_file() else sys.executable, os.getpid()
                 options = {"creationflags": subprocess.CREATE_NO_WINDOW}
             else:
+                program = sys.executable
                 lifeline, held = os.pipe()
                 inherited.callback(os.close, lifeline)
                 self._lifeline = io.FileIO(held, "wb")
                 # A process group of its own, so that Ctrl-C reaches the host alone.
                 options = {"pass_fds": [lifeline], "process_group": 0}
             # -S skips the slow `site` module; the packages that ONNX Runtime needs come as paths.
-            python = [getattr(sys, "_base_executable", sys.executable), "-P", "-S", "-c"]
+            python = [program, "-P", "-S", "-c"]
             arguments = [bundle.LOCAL_BOOTSTRAP, str(bundle.FOLDER), str(lifeline)]
             self._process = subprocess.Popen(
                 [*python, *arguments, *(os.path.abspath(path) for path in sys.path)],  # noqa: PTH100

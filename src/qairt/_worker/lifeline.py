@@ -1,19 +1,20 @@
 """Ends the worker when its host is gone, even in the middle of a long native call."""
 
 import _thread
+import ctypes
 import os
 import sys
 from collections.abc import Callable
+
+_SYNCHRONIZE, _INFINITE = 0x100000, -1
 
 
 def follow_host(requests: int, lifeline: int | None) -> None:
     """`lifeline` is the host's process id on Windows, else a pipe that only the host holds open."""
     if sys.platform == "win32":
-        import _winapi
-
         if lifeline is not None:
-            host = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, lifeline)
-            _exit_after(_winapi.WaitForSingleObject, host, _winapi.INFINITE)
+            host = ctypes.windll.kernel32.OpenProcess(_SYNCHRONIZE, False, lifeline)
+            _exit_after(ctypes.windll.kernel32.WaitForSingleObject, host, _INFINITE)
         return
 
     import fcntl
@@ -33,4 +34,5 @@ def _exit_after(wait: Callable[..., object], *arguments: int) -> None:
         wait(*arguments)
         os._exit(1)
 
+    # `threading` would add to every worker's start.
     _thread.start_new_thread(watch, ())

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from .._protocol.errors import EngineError
 from .._protocol.messages import Lower, LowerResult
+from . import ort_library as library
 from .allocation import return_freed_memory
-from .ort_engine import import_onnxruntime, nodes_on_cpu, plain
 from .ort_providers import QNN, attach
-
-_WARNINGS = 2
 
 
 def lower(request: Lower, graph: bytes) -> LowerResult:
@@ -28,25 +26,21 @@ def lower(request: Lower, graph: bytes) -> LowerResult:
 
 def _make_session(request: Lower, graph: bytes) -> tuple[str | None, list[tuple[str, str]]]:
     """Return why it failed, or the nodes that it left to the CPU."""
-    ort = import_onnxruntime()
-    ort.set_default_logger_severity(_WARNINGS)
-    settings = ort.SessionOptions()
-    settings.log_severity_level = _WARNINGS
-    settings.intra_op_num_threads = 1
+    ort = library.import_onnxruntime()
+    ort.set_default_logger_severity(library.WARNING)
     entries = request.session_entries | {
         "session.model_external_initializers_file_folder_path": request.weights_folder,
         # It merges small constants that are equal, which the provider then prepares only once.
         "optimization.disable_specified_optimizers": "ConstantSharing",
-        "session.record_ep_graph_assignment_info": "1",
     }
-    for key, value in entries.items():
-        settings.add_session_config_entry(key, value)
+    settings = library.make_settings(library.WARNING, entries | library.RECORD_ASSIGNMENT)
+    settings.intra_op_num_threads = 1
     tracing = {"enable_framework_op_trace": "1", "framework_op_trace_dir": request.folder}
     attach(settings, QNN, request.provider_options | tracing)
     try:
         session = ort.InferenceSession(graph, settings, enable_fallback=False)
     except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
-        return plain(error), []
+        return library.simplify_error(error), []
     if QNN not in session.get_providers():
         raise EngineError("ONNX Runtime did not start the QNN provider")
-    return None, nodes_on_cpu(session)
+    return None, library.list_cpu_nodes(session)

@@ -1,7 +1,6 @@
 """The ONNX Runtime engine: runs ONNX on the CPU or on another execution provider."""
 
 import json
-import re
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,9 +13,9 @@ from .._protocol.options import EngineOptions
 from .._protocol.platforms import usable_cores as usable_cores
 from .._protocol.profile import MICROSECONDS, ProfileEvent
 from .._protocol.scratch import scratch_folder
+from . import ort_library as library
+from .ort_library import CPU_PROVIDER, simplify_error
 
-CPU_PROVIDER = "CPUExecutionProvider"
-FATAL_ONLY = 4
 # Python's logging level, and ONNX Runtime's severity from that level up.
 _SEVERITIES = {40: 3, 30: 2, 20: 1}
 # The share of the cores that a profile uses, and whether idle threads spin.
@@ -33,60 +32,38 @@ _PERF_PROFILES = {
 }
 # Fusions that fixed shapes make possible. Together they cost MiniLM 16% on the CPU.
 _SLOW_ON_CPU = ("SkipLayerNormFusion", "MatMulAddFusion")
-_STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
-_SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ (?:[^\n]*?\)(?: const)? (?:\[with [^\]]*\] )?)?")
 # How ONNX Runtime fails to prepare one 8-bit weight for two of its precise integer kernels.
 _SHARED_WEIGHT = "Attempt to replace the existing tensor"
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 _KERNEL_SUFFIX = "_kernel_time"
 
 
-def import_onnxruntime() -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        message = f"onnxruntime cannot be imported ({error}); install it with pip"
-        raise EngineError(message, unavailable=True) from None
-    return onnxruntime
-
-
-def plain(error: Exception) -> str:
-    """ONNX Runtime's message without its status codes and C++ locations."""
-    return _SOURCE_LOCATION.sub("", _STATUS_PREFIX.sub("", str(error))).strip()
-
-
-def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
-    """Names and operators; the session must have recorded its assignment."""
-    return [
-        (node.name, node.op_type)
-        for part in session.get_provider_graph_assignment_info()
-        if part.ep_name == CPU_PROVIDER
-        for node in part.get_nodes()
-    ]
-
-
-def _session_options(ort: Any, options: EngineOptions) -> Any:
-    settings = ort.SessionOptions()
-    settings.log_severity_level = FATAL_ONLY
+def _session_options(options: EngineOptions) -> Any:
+    entries = {
+        # The faster integer kernels overflow on x86 processors without VNNI.
+        "session.x64quantprecision": "1",
+        # Else a model with 4-bit weights would also get 8-bit activations, unasked.
+        "session.qdq_matmulnbits_accuracy_level": "1",
+        # External weights are mapped, and stay so unless kernels repack them.
+        "session.disable_prepacking": str(int(options.use_mmap)),
+    }
+    threads, severity = options.threads, library.FATAL
     if options.log_level is not None:
-        levels = (severity for level, severity in _SEVERITIES.items() if options.log_level >= level)
-        settings.log_severity_level = next(levels, 0)
-    settings.intra_op_num_threads = options.threads
+        severity = next((s for level, s in _SEVERITIES.items() if options.log_level >= level), 0)
     if options.perf_profile in _PERF_PROFILES:
         share, spins = _PERF_PROFILES[options.perf_profile]
-        settings.intra_op_num_threads = options.threads or max(int(usable_cores() * share), 1)
-        settings.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
-    if options.use_mmap:
-        # External weights are mapped, and stay so unless kernels repack them.
-        settings.add_session_config_entry("session.disable_prepacking", "1")
-        # The layout optimizer copies them too.
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    # The faster integer kernels overflow on x86 processors without VNNI.
-    settings.add_session_config_entry("session.x64quantprecision", "1")
-    # Else a model with 4-bit weights would also get 8-bit activations, unasked.
-    settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        threads = threads or max(int(usable_cores() * share), 1)
+        entries["session.intra_op.allow_spinning"] = str(int(spins))
     if options.exact_quantization:
-        settings.add_session_config_entry("session.disable_quant_qdq", "1")
+        entries["session.disable_quant_qdq"] = "1"
+    if options.provider not in (None, CPU_PROVIDER):
+        entries |= library.RECORD_ASSIGNMENT
+    settings = library.make_settings(severity, entries)
+    settings.intra_op_num_threads = threads
+    if options.use_mmap:
+        # The layout optimizer copies weights too.
+        levels = library.import_onnxruntime().GraphOptimizationLevel
+        settings.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
     for package in options.op_packages:
         settings.register_custom_ops_library(package.path)
     return settings
@@ -97,7 +74,7 @@ class OrtProgram:
 
     def __init__(self, path: str, options: EngineOptions) -> None:
         start = perf_counter()
-        self._ort = import_onnxruntime()
+        self._ort = library.import_onnxruntime()
         self._path, self._options = path, options
         self._trace: _Trace | None = None
         self._warm = False
@@ -110,13 +87,13 @@ class OrtProgram:
         """With `traces`, on the CPU: the graph that really runs, whose names a profile has."""
         self._untraced = self.session
         if options.provider in (None, CPU_PROVIDER):
-            # Here the Python wrapper only checks the inputs again, a quarter of a small call.
+            # Here the public wrapper only checks the inputs again, a tenth of a small call.
             self._untraced = getattr(self.session, "_sess", self.session)
             if self.traces:
                 self.optimized_graph = self._optimize()
 
     def _optimize(self) -> bytes:
-        settings = _session_options(self._ort, self._options)
+        settings = _session_options(self._options)
         with scratch_folder() as folder:
             path = Path(folder, "optimized.onnx")
             settings.optimized_model_filepath = str(path)
@@ -125,7 +102,7 @@ class OrtProgram:
             try:
                 self._on_cpu(settings)
             except Exception as error:
-                raise EngineError(plain(error)) from error
+                raise EngineError(simplify_error(error)) from error
             return path.read_bytes()
 
     def _on_cpu(self, settings: Any) -> Any:
@@ -142,7 +119,7 @@ class OrtProgram:
     def _new_session(self, trace_prefix: str | None = None) -> Any:
         ort, options = self._ort, self._options
         try:
-            settings = _session_options(ort, options)
+            settings = _session_options(options)
             if trace_prefix is not None:
                 settings.enable_profiling, settings.profile_file_prefix = True, trace_prefix
             if options.provider in (None, CPU_PROVIDER):
@@ -150,17 +127,16 @@ class OrtProgram:
             from .ort_providers import attach
 
             ort.set_default_logger_severity(settings.log_severity_level)
-            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             adapter = attach(settings, str(options.provider), dict(options.provider_options))
             session = ort.InferenceSession(self._path, settings, enable_fallback=False)
         except EngineError:
             raise
         except Exception as error:
-            raise EngineError(plain(error)) from error
+            raise EngineError(simplify_error(error)) from error
         self.report = self.report._replace(
             adapter=adapter.name,
             software_adapter=adapter.software,
-            cpu_nodes=tuple(name for name, _ in nodes_on_cpu(session)),
+            cpu_nodes=tuple(name for name, _ in library.list_cpu_nodes(session)),
         )
         return session
 
@@ -223,7 +199,7 @@ class OrtProgram:
         except Exception as error:
             if settings is not None and settings.terminate:
                 raise EngineError(f"it took longer than the timeout of {timeout:g} s") from None
-            raise EngineError(plain(error)) from error
+            raise EngineError(simplify_error(error)) from error
         finally:
             if alarm is not None:
                 alarm.cancel()

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from .._protocol.errors import EngineError
 from .._protocol.platforms import is_arm, library_name, sdk_folders
 from . import vulkan
-from .tiny_model import one_node
+from .ort_library import ERROR, RECORD_ASSIGNMENT, import_onnxruntime, make_settings
 
 QNN = "QNNExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
@@ -103,10 +104,7 @@ def attach(session_options: Any, provider: str, provider_options: Mapping[str, s
 
 def check_starts(provider: str, provider_options: Mapping[str, str]) -> Adapter:
     """Attach `provider` and create a session on it, as a test of this machine."""
-    import onnxruntime
-
-    session_options = onnxruntime.SessionOptions()
-    session_options.log_severity_level = 3
+    session_options = make_settings(ERROR, {})
     adapter = attach(session_options, provider, provider_options)
     if provider != QNN:  # `attach` has tried that one.
         try:
@@ -121,10 +119,8 @@ def check_starts(provider: str, provider_options: Mapping[str, str]) -> Adapter:
 
 def _trial_session(session_options: Any, dtype: str) -> Any:
     """The smallest session that shows whether a provider works."""
-    import onnxruntime
-
-    model = one_node("Transpose", {"x": dtype}, dtype, shape=(2, 2))
-    return onnxruntime.InferenceSession(model, session_options, enable_fallback=False)
+    model = pkgutil.get_data(__name__, f"trials/{dtype}.onnx")
+    return import_onnxruntime().InferenceSession(model, session_options, enable_fallback=False)
 
 
 def _append(
@@ -153,12 +149,13 @@ def _reason(error: Exception) -> str:
 
 def _plugin_devices(provider: str) -> list[Any]:
     """The devices of a plugin, which is registered if need be; none for a built-in provider."""
-    import onnxruntime
-
     with _registering:
         if devices := _listed_devices(provider):
             return devices
-        if provider not in _registered and provider in onnxruntime.get_available_providers():
+        if (
+            provider not in _registered
+            and provider in import_onnxruntime().get_available_providers()
+        ):
             return []
         _, plugin, remedy = PROVIDERS[provider]
         if plugin is None or importlib.util.find_spec(plugin) is None:
@@ -176,18 +173,15 @@ def _plugin_devices(provider: str) -> list[Any]:
 
 
 def _listed_devices(provider: str) -> list[Any]:
-    import onnxruntime
-
     return [
         device
-        for device in onnxruntime.get_ep_devices()
+        for device in import_onnxruntime().get_ep_devices()
         if device.ep_name == provider and "library_path" in device.ep_metadata
     ]
 
 
 def _register(provider: str, plugin: str) -> None:
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     try:
         if provider in _registered:
             onnxruntime.unregister_execution_provider_library(provider)
@@ -320,16 +314,12 @@ def _loads(library: str) -> bool:
 @functools.cache
 def _try_qnn(hardware: str | None, setup: tuple[tuple[str, str], ...]) -> None:
     """A backend that fails to start raises nothing: it only takes no nodes. So offer it one."""
-    import onnxruntime
-
     devices = _listed_devices(QNN)
     devices = [device for device in devices if device.device.type.name == hardware] or devices
     failure = None
     # Some chips have no floating point, and some backends little else.
     for dtype in ("int32", "float32") if hardware == "NPU" else ("float32", "int32"):
-        session_options = onnxruntime.SessionOptions()
-        session_options.log_severity_level = 3
-        session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        session_options = make_settings(ERROR, RECORD_ASSIGNMENT)
         _append(session_options, QNN, devices, dict(setup))
         try:
             parts = _trial_session(session_options, dtype).get_provider_graph_assignment_info()

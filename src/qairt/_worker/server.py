@@ -71,7 +71,7 @@ class Server:
             case messages.Identify(str(library)):
                 return Done(), [build_id_of(library)]
             case messages.Identify():
-                from .ort_engine import import_onnxruntime
+                from .ort_library import import_onnxruntime
 
                 return Done(), [import_onnxruntime().__version__.encode()]
             case messages.Lower():

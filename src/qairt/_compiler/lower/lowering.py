@@ -84,6 +84,8 @@ class _Draft:
 
 
 def assess(source: Source, options: CompileOptions) -> Assessment:
+    """Find what compiling would repair and reject, without finalizing."""
+    require_compilable(source, options)
     draft = _repaired(source, options)
     model, context = draft.model, draft.context
     draft.model = model.clone()
@@ -97,7 +99,10 @@ def assess(source: Source, options: CompileOptions) -> Assessment:
 def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
     if options.watch and (watched := _lower_with_watches(source, options, folder / "watched")):
         return watched
-    graph, rejected = _lowered(_repaired(source, options), options, folder, mixed=False)
+    draft = _repaired(source, options)
+    # Lowering changes the graph, and a mixed model needs it again.
+    spare = replace(draft, model=draft.model.clone()) if options.allow_cpu_fallback else None
+    graph, rejected = _lowered(draft, options, folder, mixed=False)
     if not rejected:
         parts = list(folder.glob("*.dlc"))
         if len(parts) != 1:
@@ -109,16 +114,15 @@ def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
                 "graphs. Export each as a model of its own, and compile them as a list."
             )
         return Lowered(parts[0], graph)
-    if not options.allow_cpu_fallback:
+    if spare is None:
         place = f"{options.backend} of {options.chip}"
         raise placement_error(source.name, place, rejected, source.parameter_inputs)
 
-    draft = _repaired(source, options)
-    graph, rejected = _lowered(draft, options, folder, mixed=True)
+    graph, rejected = _lowered(spare, options, folder, mixed=True)
     path = folder / FileFormat.ONNX.value
     if not path.exists():
         # The provider writes nothing when it takes no node at all.
-        save_model(draft.model, path)
+        save_model(spare.model, path)
     return Lowered(path, replace(graph, cpu_nodes=tuple(dict.fromkeys(r.node for r in rejected))))
 
 
@@ -145,7 +149,6 @@ def list_repairs(source: Source, options: CompileOptions) -> tuple[AppliedRepair
 
 
 def _repaired(source: Source, options: CompileOptions) -> _Draft:
-    require_compilable(source, options)
     model = load_graph(source)
     on_htp = options.backend.per_chip
     if source.quantized and on_htp:
@@ -158,7 +161,8 @@ def _repaired(source: Source, options: CompileOptions) -> _Draft:
         specs = {name: spec for name, spec in specs.items() if spec.is_fixed}
     context = PassContext(options.chip, source.samples())
     repair(model, context, options.repairs)
-    if not options.debug:  # Which shows the products before their biases too.
+    # Joining would hide the products before their biases, which `debug` shows.
+    if not options.debug:
         join_projections(model)
     source_map = followed(source.source_map, model, context)
     if options.debug:

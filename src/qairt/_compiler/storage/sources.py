@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from qairt._compiler.artifact import Artifact
@@ -61,7 +60,7 @@ def _find_remembered(artifact: Artifact, graph: str) -> Source | None:
 def _convert_beside(
     artifact: Artifact, origin: Mapping[str, Any], options: ConvertOptions
 ) -> Source | None:
-    for path in _list_onnx_files(artifact.folder):
+    for path in sorted(artifact.folder.glob("*.[oO][nN][nN][xX]")) if artifact.folder else ():
         # A neighbour that cannot be read is not the source.
         with contextlib.suppress(OSError, QairtError):
             if path.stat().st_size == origin["bytes"]:
@@ -69,7 +68,3 @@ def _convert_beside(
                 if list(file.content_key) == origin["sha256"]:
                     return convert_file(file, options)
     return None
-
-
-def _list_onnx_files(folder: Path | None) -> list[Path]:
-    return sorted(folder.glob("*.[oO][nN][nN][xX]")) if folder else []

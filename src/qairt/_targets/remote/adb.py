@@ -184,6 +184,3 @@ class AdbTransport(Transport):
                 yield from connection.pull(path)
             except wire.RefusedError as error:
                 raise self.refusal(f"read {path}", str(error)) from None
-
-    def close(self) -> None:
-        """Each service has a socket of its own, and the server keeps the link to the device."""

@@ -87,6 +87,3 @@ class LocalTransport(Transport):
     def _download(self, path: str) -> Iterator[bytes]:
         with self._opened(path, "rb", "read") as file:
             yield from iter(lambda: file.read(CHUNK_BYTES), b"")
-
-    def close(self) -> None:
-        """There is no connection."""

@@ -63,7 +63,7 @@ class LogQuery:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
-        for name in keywords.keys() - set(_KEYWORDS):
+        if name := min(keywords.keys() - set(_KEYWORDS), default=None):
             raise ArgumentError(f"get_log has no keyword {name!r}. {suggest(name, _KEYWORDS)}")
         span = keywords.get("date_range") or {}
         if not isinstance(span, Mapping) or span.keys() - {"start", "end"}:

@@ -1,6 +1,7 @@
 """A device without Python runs the SDK's qnn-net-run, once for all the inputs of a call."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import re
@@ -29,7 +30,7 @@ from qairt._targets.libraries import existing_library
 from qairt._targets.remote import net_run_command as command
 from qairt._targets.remote import net_run_profile as profiles
 from qairt._targets.remote import runtime as runtimes
-from qairt._targets.remote.device import RemoteDevice
+from qairt._targets.remote.device import RemoteDevice, Settings, host_system
 from qairt._targets.remote.net_run_profile import Timed, Viewer
 from qairt._targets.remote.store import Store
 from qairt._targets.remote.transport import LARGEST_REPLY, describe_status, last_lines, printable
@@ -63,6 +64,12 @@ class NetRunRoute(Target):
                 "Run it without `provider` and allow_cpu_fallback, wholly on one backend."
             )
         return NetRunSession(self._device, self.runtime(program.backend), program, options)
+
+
+@functools.cache
+def make_local_target(settings: Settings) -> Target:
+    """Make a target of this machine's qnn-net-run, for options that the C API cannot take."""
+    return NetRunRoute(RemoteDevice(host_system(), None, settings))
 
 
 def _find_viewer(sdk_root: Path | None) -> Viewer | None:
@@ -99,8 +106,10 @@ class NetRunSession(Session):
         self._extensions = extension_library(program.backend.library_stem, platform)
         self._backend, *others = runtimes.libraries_for(program, device.survey)
         names = [self._tool, *([] if options.library else [self._backend]), *others]
-        names += [self._dlc_loader] * (program.format is FileFormat.DLC)
-        names += [self._extensions] * bool(command.backend_settings(program, options))
+        if program.format is FileFormat.DLC:
+            names.append(self._dlc_loader)
+        if command.backend_settings(program, options):
+            names.append(self._extensions)
         self._files = runtime.files(names, f"Backend {program.backend} on {device.label}")
         if options.library:
             self._files[self._backend] = existing_library(options.library, "The backend library")
@@ -172,7 +181,8 @@ class NetRunSession(Session):
         configs = command.config_files(program, options, paths.get(self._extensions, ""))
         for name, content in configs.items():
             self._transport.upload([content], f"{folder}/{name}")
-        arguments += [f"--config_file={command.CONFIG_FILE}"] * bool(configs)
+        if configs:
+            arguments.append(f"--config_file={command.CONFIG_FILE}")
         arguments += command.flags(program, options, graph, schedule, timed=bool(self._viewer))
         folders = dict.fromkeys(path.rpartition("/")[0] for path in paths.values())
         search = runtimes.search_paths([*folders, *self._package_folders], self._device.system)

@@ -14,6 +14,7 @@ from qairt._targets.remote.transport import COMMAND_SECONDS, last_lines, printab
 LOG_NAME = "qnn-profiling-data_0.log"
 LARGEST_PROFILE = 256 << 20
 _DEEPEST_EVENT = 8
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _LOADING = ("APP_CONTEXT_CREATE", "APP_COMPOSE_GRAPHS", "BACKEND_FINALIZE")
 
 
@@ -66,14 +67,7 @@ def parse_profile(text: bytes) -> Profile:
         messages = json.loads(text)["messages"]
         loading = [_timed(message) for message in messages if message["method"] in _LOADING]
         runs = [_timed(message) for message in messages if message["method"] == "BACKEND_EXECUTE"]
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _MALFORMED as error:
         raise UnreadableProfileError(f"its JSON has an unknown form: {error!r}") from None
     events = [event for step in loading for event in step.events]
     return Profile(Timed(sum(step.seconds for step in loading), events), runs)

@@ -124,7 +124,8 @@ def libraries_for(program: Program, survey: Survey) -> list[str]:
     stems, skeleton = [stem, "System"], None
     if program.backend.on_dsp and not platform.endswith("x86_64"):
         if program.backend.per_chip:
-            stems += ["HtpPrepare"] * (program.format is FileFormat.DLC)
+            if program.format is FileFormat.DLC:
+                stems.append("HtpPrepare")
             stem = f"HtpV{arch_of(program, survey)}"
         stems.append(f"{stem}Stub")
         # The DSP runs ELF files, whatever the system beside it.

@@ -193,11 +193,6 @@ class SshTransport(Transport):
                 reason = process.take_log() or describe_status(process.status)
                 raise self.refusal(f"read {path}", reason)
 
-    def close(self) -> None:
-        with self._lock:
-            while self._logins:
-                self._logins.pop().close()
-
 
 def _sftp_path(path: str) -> str:
     """Windows' SFTP server writes C:/folder as /C:/folder."""

@@ -31,7 +31,8 @@ def _lines(file: Path, host: str, folder: Path, depth: int = 0) -> Iterator[str]
     """The lines of a file, with those of the files that it includes for `host` in their place."""
     if depth > _DEEPEST_INCLUDE:
         raise ValueError(f"Include leads in a circle through {file}")
-    text = file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
+    # ssh takes any bytes, so they are kept as they are.
+    text = file.read_text("utf-8-sig", "surrogateescape") if file.is_file() else ""
     block = "Host *"
     for line in text.splitlines():
         if re.match(r"(?i)\s*(host|match)[\s=]", line):

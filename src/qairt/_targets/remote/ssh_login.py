@@ -160,9 +160,12 @@ class Login:
                 raise self._unreachable(TimeoutError() if timed_out else error) from None
             if password is None and self._log_in_without_secret(transport):
                 return
-            tried = [f"the key {listed(key_files)}"] * bool(key_files)
-            tried += ["the password"] * (password is not None)
-            tried += ["any key of ssh-agent or ~/.ssh"] * search
+            means = {
+                f"the key {listed(key_files)}": bool(key_files),
+                "the password": password is not None,
+                "any key of ssh-agent or ~/.ssh": search,
+            }
+            tried = [name for name, was_tried in means.items() if was_tried]
             raise DeviceError(
                 f"{self._address} refused the login of {self._user!r} with {' or '.join(tried)} "
                 f"({str(error).rstrip('.')}). Check the username, and give the right password or "

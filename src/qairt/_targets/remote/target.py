@@ -1,13 +1,11 @@
 """A device as a target: our worker where it has Python, and qnn-net-run where it has none."""
 
-import functools
-
 from qairt._core.backends import HTP, BackendSpec
 from qairt._core.errors import UnsupportedError
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Program, Session, Target, TargetFacts
 from qairt._targets.remote.address import AdbAddress, SshAddress, System
-from qairt._targets.remote.device import RemoteDevice, Settings, host_system
+from qairt._targets.remote.device import RemoteDevice, Settings
 from qairt._targets.remote.launcher import WorkerRoute
 from qairt._targets.remote.net_run import NetRunRoute
 
@@ -50,7 +48,7 @@ class RemoteTarget(Target):
         python = survey.python
         return {
             "device": self.device.label,
-            "platform": survey.platform + " (HTP emulator)" * survey.emulated,
+            "platform": f"{survey.platform} (HTP emulator)" if survey.emulated else survey.platform,
             "chip": str(survey.chip or survey.chip_name or "not named"),
             "route": f"worker, on Python {python.version}" if python else "qnn-net-run",
             "onnxruntime": "yes" if python and python.has_onnxruntime else "no",
@@ -74,13 +72,3 @@ def remote_target(system: System, address: AdbAddress | SshAddress) -> RemoteTar
     if key not in _targets:
         _targets.setdefault(key, RemoteTarget(RemoteDevice(system, address, settings)))
     return _targets[key]
-
-
-@functools.cache
-def _net_run_with(settings: Settings) -> Target:
-    return NetRunRoute(RemoteDevice(host_system(), None, settings))
-
-
-def net_run_here() -> Target:
-    """The SDK's qnn-net-run on this machine, for options that the C API cannot take."""
-    return _net_run_with(Settings.from_environment())

@@ -220,10 +220,6 @@ class Transport(ABC):
     @abstractmethod
     def _download(self, path: str) -> Iterator[bytes]: ...
 
-    @abstractmethod
-    def close(self) -> None:
-        """Drop the connection."""
-
     @contextlib.contextmanager
     def reporting_loss(self) -> Iterator[None]:
         try:

@@ -10,16 +10,8 @@ from .backend import Backend
 
 _DCVS, _RPC_LATENCY, _RPC_POLLING = 1, 2, 3
 _POWER_SAVER_MODE, _PERFORMANCE_MODE = 4, 16
-_OFF, _SVS2, _SVS, _SVS_PLUS, _NOMINAL, _NOMINAL_PLUS, _TURBO, _MAX = (
-    16,
-    48,
-    64,
-    80,
-    96,
-    112,
-    128,
-    160,
-)
+_OFF, _SVS2, _SVS, _SVS_PLUS = 16, 48, 64, 80
+_NOMINAL, _NOMINAL_PLUS, _TURBO, _MAX = 96, 112, 128, 160
 
 
 class _Vote(NamedTuple):
