@@ -27,7 +27,7 @@ from qairt._targets.libraries import require_wheel
 def compile_sources(
     models: Sequence[Source | Artifact], options: CompileOptions, chosen_by_shape: bool = False
 ) -> Artifact:
-    """One binary with a graph for each source and for each graph of a DLC."""
+    """Compile one binary with a graph for each source and for each graph of a DLC."""
     names = [name for model in models for name in _graph_names(model)]
     options = settings.fitted(options, names)
     toolchain = Toolchain(options)
@@ -94,7 +94,7 @@ def compile_sources(
 
 
 def lower_source(source: Source, options: CompileOptions) -> Artifact:
-    """The source as a DLC."""
+    """Lower a source to a DLC."""
     require_compilable(source, options)
 
     def build(folder: Path) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def _require_floats_fit(dlc: Artifact, options: CompileOptions) -> None:
 def _for_graph(
     options: CompileOptions, source: Source, sources: Mapping[str, Source]
 ) -> CompileOptions:
-    """Of several graphs, each gives the named tensors that it has."""
+    """Keep the `set_output_tensors` that this graph has, and those that no graph has."""
 
     def has(model: Source, name: str) -> bool:
         return any(name in node.outputs for node in model.source_map.graph)

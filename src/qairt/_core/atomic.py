@@ -47,7 +47,7 @@ def copy_into(file: BinaryIO, source: Path) -> None:
 
 
 def _unnamed_file(folder: Path) -> BinaryIO | None:
-    """On Linux a file can get its name last, so that not even a kill leaves half of it behind."""
+    """On Linux, open a file that gets its name last, so that no kill leaves half of it."""
     if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
         with contextlib.suppress(OSError):
             return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")

@@ -88,7 +88,7 @@ def _close_all(files: Mapping[str, BinaryIO]) -> None:
 
 
 def key_of(*parts: object) -> str:
-    """Parts are told apart by their `repr`."""
+    """Make a key from the `repr` of these parts, and from the software's versions."""
     return digest_of(repr((_software(), parts)).encode())[:32]
 
 
@@ -164,7 +164,7 @@ def _built(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
 
 
 def _opened(folder: Path) -> Entry | None:
-    """None for an entry that is missing or damaged."""
+    """Open an entry, or return None if it is missing or damaged."""
     with contextlib.ExitStack() as stack, contextlib.suppress(OSError, ValueError):
         pin = stack.enter_context((folder / _INDEX).open("rb"))
         _lock(pin, exclusive=False)
@@ -225,7 +225,7 @@ def _lock(file: BinaryIO, exclusive: bool) -> None:
 
 
 def _checksum(path: Path) -> int:
-    """Enough to notice damage, in under half the time of a digest."""
+    """Compute a CRC, which notices damage in under half the time of a digest."""
     checksum, buffer = 0, memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
@@ -287,9 +287,5 @@ def _software() -> str:
         parts += [Path(folder, n).read_bytes() for n in sorted(names) if n.endswith(_SOURCES)]
     specs = (importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
     for site in sorted({Path(spec.origin).parents[1] for spec in specs if spec and spec.origin}):
-        parts += sorted(name.encode() for name in os.listdir(site) if _is_onnx_package(name))  # noqa: PTH208
+        parts += sorted(path.name.encode() for path in site.glob("onnx*-info"))
     return digest_of(b"\0".join(parts))
-
-
-def _is_onnx_package(name: str) -> bool:
-    return name.startswith("onnx") and name.endswith("-info")

@@ -9,7 +9,7 @@ from qairt._core.tensors import Array
 
 
 def cast_keeping_values(array: Array, dtype: np.dtype[Any], what: str) -> Array:
-    """float64 may also round to float32. `what` names the array in the error."""
+    """Cast an array, named `what` in errors, if no value changes. float64 may round to float32."""
     if array.dtype == dtype:
         return array
     if dtype.hasobject and array.dtype.kind in "US":

@@ -12,6 +12,7 @@ JSON_KEYS = {"name": "graph_names", "vtcm_size_in_mb": "vtcm_mb", "optimization_
 OTHER_SPELLINGS = {"soc_id": "soc_model"}
 """Keys that are read as another one, and never written."""
 
+_FIELD_NAMES = {"vtcm_mb": "vtcm_size_in_mb", "optimization_level": "optimization_type"}
 # Qualcomm's parser wants 0 and 1 for these, and true and false for other switches.
 _NUMERIC_SWITCHES = frozenset({"fp16_relaxed_precision", "dlbc"})
 
@@ -31,14 +32,7 @@ def htp_entry(**fields: Any) -> dict[str, Any]:
 def htp_json(options: EngineOptions, chip: Chip | None) -> dict[str, Any]:
     """The HTP backend's JSON for these options; empty if they are all defaults."""
     graphs = [
-        htp_entry(
-            name=graph.name,
-            vtcm_size_in_mb=graph.vtcm_mb,
-            optimization_type=graph.optimization_level,
-            hvx_threads=graph.hvx_threads,
-            fp16_relaxed_precision=graph.fp16_relaxed_precision,
-            dlbc=graph.dlbc,
-        )
+        htp_entry(**{_FIELD_NAMES.get(name, name): item for name, item in graph._asdict().items()})
         for graph in options.graphs
     ]
     core = htp_entry(

@@ -22,7 +22,10 @@ _EXPORT_AGAIN = "Export it again from AIMET with encoding version 0.6.1 or 1.0.0
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """real = (stored + offset) * scale, for stored in [0, 2**bits). One value for each channel."""
+    """How a tensor is stored: real = (stored + offset) * scale, with a value for each channel.
+
+    Stored values are in [0, 2**bits).
+    """
 
     bits: int
     scale: Array

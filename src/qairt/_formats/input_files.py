@@ -60,7 +60,7 @@ def _read_raw(path: Path, spec: TensorSpec, native: np.dtype[Any] | None) -> Arr
 
 
 def _raw_shape(spec: TensorSpec) -> list[int | None]:
-    """A raw file has no shape of its own: an open batch is 1, and its size gives one more."""
+    """Choose a raw file's shape: an open batch is 1, and the size gives one more dimension."""
     shape = [size if isinstance(size, int) else None for size in spec.shape or ()]
     if len(shape) > 1 and shape[0] is None:
         shape[0] = 1
@@ -102,7 +102,7 @@ def _require_float32(array: Array, path: Path, spec: TensorSpec) -> None:
 
 
 def _is_scattered(values: Array) -> bool:
-    """Read as float32, bytes of another kind fall on every magnitude."""
+    """Tell whether values fall on every magnitude, as other bytes do when read as float32."""
     sizes = np.abs(values)
     # Infinities and the largest float are how masks are written.
     sizes = sizes[(sizes != 0) & ~(sizes >= np.finfo(np.float32).max)]
@@ -110,7 +110,7 @@ def _is_scattered(values: Array) -> bool:
 
 
 def _looks_like_float64(values: Array) -> bool:
-    """A float64's high half reads as a modest float32, and its low half as noise or zero."""
+    """Spot float64, whose high half reads as a modest float32, and its low half as noise or 0."""
     low, high = values[::2], values[1::2]
     sizes = np.abs(high[high != 0])
     if sizes.size < 16 or not ((sizes > 2**-4) & (sizes < 2**6)).all():
@@ -205,7 +205,7 @@ def _fills(shape: tuple[int, ...], spec: TensorSpec) -> bool:
 
 
 def _read_image(path: Path, spec: TensorSpec, native: np.dtype[Any] | None) -> Array:
-    """Stretched to the input's size; from 0 to 1 for a real-valued input, else from 0 to 255."""
+    """Read an image at the input's size: from 0 to 1 for a real-valued input, else to 255."""
     try:
         from PIL import Image, ImageOps
     except ImportError:

@@ -36,6 +36,8 @@ class Batch(NamedTuple):
 
 
 class _Line(NamedTuple):
+    """The arrays of one line, and how many such lines fill a batch."""
+
     place: str
     arrays: dict[str, Array]
     slots: int

@@ -39,6 +39,8 @@ class Binding(NamedTuple):
 
 @dataclass(frozen=True)
 class GraphManifest:
+    """One graph of a file: its source's tensors, tied to the engine's."""
+
     name: str
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
@@ -55,7 +57,7 @@ class GraphManifest:
 
     @classmethod
     def as_is(cls, graph: GraphSpec, **fields: Any) -> "GraphManifest":
-        """For a graph whose source is unknown, or is what runs."""
+        """Describe a graph whose source is unknown, or is what runs."""
         inputs, outputs = (
             tuple(Binding(_as_real(tensor), tensor.name) for tensor in tensors)
             for tensors in (graph.inputs, graph.outputs)
@@ -78,6 +80,8 @@ class GraphManifest:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a compiled file holds, and how it was compiled."""
+
     backend: BackendSpec
     graphs: tuple[GraphManifest, ...]
     chip: Chip | None = None
@@ -122,7 +126,7 @@ class Manifest:
 
     @classmethod
     def from_text(cls, text: str, origin: str) -> "Manifest":
-        """`origin` names the file in errors."""
+        """Parse and check a manifest. `origin` names the file in errors."""
         try:
             fields = json.loads(text)
             if fields.get("format") != _FORMAT:
@@ -224,7 +228,7 @@ def spec_from_json(fields: Mapping[str, Any]) -> GraphSpec:
 
 
 def _number(value: float) -> float | str:
-    """JSON has no infinity or NaN, so they are written as text."""
+    """Write infinity and NaN as text, since JSON has neither."""
     return value if math.isfinite(value) else str(value)
 
 

@@ -2,9 +2,8 @@
 
 
 class EngineError(Exception):
-    """`code` is QNN's error code. `unavailable` marks a missing library, package or provider."""
+    """An engine's failure. `code` is QNN's, and `unavailable` marks a missing library."""
 
     def __init__(self, message: str, code: int | None = None, *, unavailable: bool = False) -> None:
         super().__init__(message)
-        self.code = code
-        self.unavailable = unavailable
+        self.message, self.code, self.unavailable = message, code, unavailable

@@ -14,7 +14,7 @@ _serials = itertools.count()
 
 
 def offsets_of(sizes: Iterable[int]) -> list[int]:
-    """Where each of these tensors starts, and lastly where they end."""
+    """Return where each of these tensors starts, and lastly where they end."""
     return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
 
@@ -23,7 +23,7 @@ def address_of(buffer: bytearray | memoryview | mmap.mmap) -> int:
 
 
 def _file_in_memory() -> int:
-    """Conda's Pythons are built for an old C library, and lack `os.memfd_create`."""
+    """Call `memfd_create`, which Conda's Pythons, built for an old C library, lack in `os`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"qairt", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -31,7 +31,7 @@ def _file_in_memory() -> int:
 
 
 class SharedMemory:
-    """Created by the host, without `name`; the worker passes the host's `name` to map the same."""
+    """Memory that the host creates without `name`, and the worker maps by the host's `name`."""
 
     def __init__(self, size: int, name: str | None = None) -> None:
         self.size = size

@@ -48,5 +48,5 @@ def own_chip() -> Chip | None:
 
 
 def is_snapdragon() -> bool:
-    """Also true of one that the chip table does not know."""
+    """Tell whether this machine is a Snapdragon, even one that the chip table lacks."""
     return any(re.search(r"(?i)qcom,|snapdragon|qualcomm", name) for name in _own_names())

@@ -37,6 +37,8 @@ _streams = itertools.count(1000)
 
 
 class _Task(NamedTuple):
+    """An inference for an executor to run, or a load."""
+
     program: Program
     options: EngineOptions
     graph: str | None
@@ -50,12 +52,12 @@ def _facts(backend: BackendSpec) -> TargetFacts:
 
 
 def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport | None:
-    """Runs in the executor. None asks for the files."""
+    """Run a task in the executor, or return None to ask for the program's files."""
     if not hasattr(_here, "loaded"):
         _here.loaded, _here.stream = {}, next(_streams)
     program, key = task.program, task.program.path.parent.name
     if (key, program.chip, task.options) not in _here.loaded:
-        entry = existing(key) or existing(f"sent-{key}") or (files and _stored(key, files))
+        entry = existing(key) or existing(f"sent-{key}") or (files and _store(key, files))
         if not entry:
             return None
         paths = [entry.folder / path.name for path in (program.path, *program.companions)]
@@ -73,7 +75,7 @@ def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport
     return inference
 
 
-def _stored(key: str, files: dict[str, bytes]) -> Entry:
+def _store(key: str, files: dict[str, bytes]) -> Entry:
     def build(folder: Path) -> dict[str, Any]:
         for name, data in files.items():
             (folder / name).write_bytes(data)
@@ -83,6 +85,8 @@ def _stored(key: str, files: dict[str, bytes]) -> Entry:
 
 
 class ExecutorTarget(Target):
+    """Runs each inference as a task of an executor or a Dask cluster."""
+
     def __init__(self, executor: Any) -> None:
         self.executor = executor
         self.capacity = parallel.capacity_of(executor)
@@ -120,6 +124,8 @@ class ExecutorTarget(Target):
 
 
 class _ExecutorSession(Session):
+    """A program that each of the executor's workers loads when it first meets it."""
+
     concurrent = True
 
     def __init__(self, target: ExecutorTarget, load: _Task) -> None:
@@ -137,7 +143,7 @@ class _ExecutorSession(Session):
         self._scattered = None
 
     def _result(self, task: _Task) -> Any:
-        """An inference has no side effects, so one whose worker was lost simply runs again."""
+        """Run a task, again if its worker was lost: an inference has no side effects."""
         for _ in range(_MOST_ATTEMPTS - 1):
             try:
                 return self._attempt(task)

@@ -8,7 +8,7 @@ from qairt._targets.chip_names import is_snapdragon
 
 
 def gpu_route(chip: Chip | None, local: bool) -> Literal["qnn", "webgpu"]:
-    """`chip` is the target's own, as its facts give it, never one that is only emulated."""
+    """Choose the GPU's engine. `chip` is the target's own, never one that is only emulated."""
     if not local:
         return "webgpu" if chip is None else "qnn"
     # Off Arm, libQnnGpu starts only in tuning mode, which opens a network connection.

@@ -67,7 +67,7 @@ class TargetFacts(NamedTuple):
 
 
 class Inference(NamedTuple):
-    """`outputs` follow the graph's order, and are None for a result that was not kept."""
+    """The result of one run. `outputs` follow the graph's order, and are None if not kept."""
 
     outputs: list[Array] | None
     seconds: float
@@ -75,7 +75,7 @@ class Inference(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """Cycle through the inputs until `count` or `seconds` is reached; with neither, go once."""
+    """How often to run: through the inputs until `count` or `seconds`, or with neither, once."""
 
     count: int | None = None  # type: ignore[assignment]
     seconds: float | None = None
@@ -91,7 +91,7 @@ class Schedule(NamedTuple):
     def cycled(
         self, items: Callable[[], Iterable[_Item]], clock: Callable[[], float] = time.perf_counter
     ) -> Iterator[_Item]:
-        """`items` starts the data afresh. The time counts from the first item."""
+        """Yield items for as long as scheduled, timed from the first. `items` starts afresh."""
         if not self.repeats:
             yield from items()
             return
@@ -108,6 +108,8 @@ class Schedule(NamedTuple):
 
 @dataclass
 class LoadReport:
+    """What loading a program took, and how the engine has placed it."""
+
     seconds: float = 0.0
     events: Sequence[ProfileEvent] = ()
     unapplied: dict[str, str] = field(default_factory=dict)

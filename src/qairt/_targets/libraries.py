@@ -42,7 +42,7 @@ def require_wheel() -> Wheel:
 
 
 def backend_library(backend: BackendSpec, sdk_root: Path | None = None) -> Path:
-    """From `sdk_root` if given; else `QAIRT_<BACKEND>_LIBRARY`, the wheel, `QAIRT_SDK_ROOT`."""
+    """Find a library in `sdk_root`; else by `QAIRT_<BACKEND>_LIBRARY`, the wheel or the SDK."""
     name, variable = library_name(backend.library_stem), f"QAIRT_{backend}_LIBRARY"
     if sdk_root is not None:
         folders = sdk_folders(sdk_root)
@@ -71,14 +71,14 @@ def existing_library(path: str, given_as: str) -> Path:
 
 
 def system_library(backend: Path | None = None) -> Path:
-    """The one beside the backend's library, so that both are of one SDK; else the wheel's."""
+    """Find the System library: beside the backend's, to be of one SDK, or else the wheel's."""
     if backend is not None and (beside := backend.with_name(library_name("System"))).is_file():
         return beside
     return require_wheel().folder / library_name("System")
 
 
 def sdk_version_of(library: Path) -> str | None:
-    """None where neither the wheel nor an SDK's `sdk.yaml` tells."""
+    """Read which SDK a library is from, if the wheel or an SDK's `sdk.yaml` tells."""
     wheel = installed_wheel()
     if wheel is not None and library.parent == wheel.folder:
         return wheel.sdk_version

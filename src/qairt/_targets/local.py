@@ -20,6 +20,8 @@ from qairt._targets.worker_target import WorkerTarget
 
 
 class LocalTarget(WorkerTarget):
+    """This machine, whose workers are subprocesses."""
+
     shares_memory = shared_memory.AVAILABLE
 
     def facts(self, backend: BackendSpec) -> TargetFacts:

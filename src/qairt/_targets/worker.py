@@ -35,7 +35,7 @@ _inherited: list[Channel] = []
 
 
 def emit_native(level: int, line: str) -> None:
-    """`log_level` has already chosen the lines, so the logger's own level does not apply."""
+    """Log a library's line. `log_level` has chosen it, so the logger's own level does not apply."""
     native_logger.handle(native_logger.makeRecord(native_logger.name, level, "", 0, line, (), None))
 
 
@@ -128,7 +128,7 @@ class Worker:
             elif reply.unreadable:
                 problem = f"it could not read the request, and said of the host: {reply.message}"
             else:
-                raise engine_failure(action, EngineError(*reply[:2], unavailable=reply.unavailable))
+                raise engine_failure(action, reply)
             raise self.give_up(action, frames.ProtocolError(problem))
 
     def _exchange(
@@ -146,13 +146,11 @@ class Worker:
                 return reply, data
             self._unread_replies -= 1
 
-    def take_log(self) -> str:
-        with self.lock:
-            return _COLOUR.sub("", self._channel.take_log()) if self._channel else ""
-
     def forward_log(self, from_level: int | None) -> None:
         """Pass what ONNX Runtime has printed on to `logging`."""
-        for severity, line in _ORT_LINE.findall(self.take_log()):
+        with self.lock:
+            printed = _COLOUR.sub("", self._channel.take_log()) if self._channel else ""
+        for severity, line in _ORT_LINE.findall(printed):
             if from_level is not None and _ORT_LEVELS[severity] >= from_level:
                 emit_native(_ORT_LEVELS[severity], line)
 
@@ -160,8 +158,9 @@ class Worker:
         self, action: str, cause: Exception, timeout: float | None = None
     ) -> WorkerLostError:
         """Stop a worker that is past use, and describe what happened."""
-        channel = self._channel
-        ending = self.stop()
+        channel, ending = self._channel, self.stop()
+        log = _COLOUR.sub("", channel.take_log()) if channel else ""
+        last_words = "".join(f"\n  {line[:300]}" for line in log.strip().splitlines()[-6:])
         if isinstance(cause, TimeoutError):
             limit = "in time" if timeout is None else f"within the timeout of {timeout:g} s"
             return WorkerLostError(
@@ -173,12 +172,10 @@ class Worker:
                 f"Cannot {action}: {self._name} broke the protocol: {cause}. The host speaks "
                 f"version {VERSION}, and the worker {self._reader.peer_version or 'named none'}. "
                 "Restart Python if open-qairt was upgraded while it ran. For a device, run `qairt "
-                "devices clean`, and check that its Python prints nothing as it starts."
+                f"devices clean`, and check that its Python starts silently.{last_words}"
             )
         if not isinstance(cause, EOFError | BrokenPipeError):
             ending = f"broke off ({cause})"
-        log = _COLOUR.sub("", channel.take_log()) if channel else ""
-        last_words = "".join(f"\n  {line[:300]}" for line in log.strip().splitlines()[-6:])
         return WorkerLostError(
             f"Cannot {action}: {self._name} {ending}. The next call starts a new worker; if that "
             "ends too, the file is damaged, memory is short, or the backend crashes on this model."
@@ -188,12 +185,12 @@ class Worker:
     def free(self, numbers: Iterable[int]) -> None:
         """Free programs and buffers now."""
         with self.lock:
-            for number in numbers:
-                self.drop(number)
+            self._dropped += numbers
             try:
                 self._free_dropped()
             except ExecutionError:
                 self.stop()
+            self.stop_when_idle()
 
     def drop(self, number: int) -> None:
         """Free a program or buffer with the next request. The garbage collector may call this."""
@@ -246,10 +243,10 @@ class Worker:
         self._reset()
 
 
-def engine_failure(action: str, cause: EngineError) -> ExecutionError | UnsupportedError:
+def engine_failure(action: str, cause: EngineError | Failure) -> ExecutionError | UnsupportedError:
     if cause.unavailable:
-        return UnsupportedError(f"Cannot {action}: {cause}")
-    error = ExecutionError(f"Cannot {action}: {cause}")
+        return UnsupportedError(f"Cannot {action}: {cause.message}")
+    error = ExecutionError(f"Cannot {action}: {cause.message}")
     error.code = cause.code
     return error
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._core.errors import ExecutionError, QairtError, UnsupportedError, WorkerLostError
 from qairt._core.tensors import Array, TensorSpec, format_shape
 from qairt._protocol import frames, messages
 from qairt._protocol.messages import Done, Libraries, Run, RunResult, Tensor
@@ -89,7 +89,7 @@ class WorkerSession(Session):
             )
             worker.loaded.add(self._number)
             self.report = make_load_report(reply, b"".join(blobs))
-        except ExecutionError as error:
+        except (ExecutionError, UnsupportedError) as error:
             raise target.explain(error) from error.__cause__
         except frames.ProtocolError as error:
             raise worker.give_up(action, error) from error
@@ -147,11 +147,10 @@ class WorkerSession(Session):
                 if self._is_onnx and self._options.log_level is not None:
                     worker.forward_log(self._options.log_level)
 
-    def _explain(self, error: ExecutionError, had_state: bool) -> ExecutionError:
-        error = self._target.explain(error)
-        if had_state and isinstance(error, WorkerLostError):
-            return WorkerLostError(f"{error}\n{_STATE_IS_GONE}")
-        return error
+    def _explain(self, error: ExecutionError, had_state: bool) -> QairtError:
+        explained = self._target.explain(error)
+        is_lost = had_state and isinstance(error, WorkerLostError)
+        return WorkerLostError(f"{explained}\n{_STATE_IS_GONE}") if is_lost else explained
 
     def _find_number(self, buffer: Buffer) -> int:
         """Return the number of a buffer that this session's worker still holds."""
@@ -175,12 +174,10 @@ class WorkerSession(Session):
         for index, buffer in bound.items():
             numbers[index] = self._bind(graph.outputs[index], buffer).buffer
         sent = (tensor for index, tensor in enumerate(graph.outputs) if fetch or index not in bound)
-        reply_sizes = [tensor.nbytes for tensor in sent if tensor.is_fixed]
-        max_bytes = (
-            frames.MAX_BLOB_BYTES if self._is_onnx else frames.SECONDS.size + sum(reply_sizes)
-        )
+        sizes = [tensor.nbytes for tensor in sent if tensor.is_fixed]
+        max_bytes = frames.MAX_BLOB_BYTES if self._is_onnx else frames.SECONDS.size + sum(sizes)
         *offsets, end = offsets_of(t.size if t.buffer is None else 0 for t in tensors)
-        shared_bytes = end + max(offsets_of(reply_sizes)[-1], self._largest_reply)
+        shared_bytes = end + max(offsets_of(sizes)[-1], self._largest_reply)
         request = Run(self._number, name, tuple(tensors), tuple(numbers), fetch)
         if not self._target.shares_memory or shared_bytes < _MIN_SHARED_BYTES:
             return _Call(request, f"run graph {name!r}", 0, max_bytes)
@@ -240,13 +237,12 @@ class WorkerSession(Session):
     def _check_outputs(self, request: Run, reply: RunResult) -> None:
         """Raise ValueError unless a reply, which is not trusted, has the outputs asked for."""
         outputs = self._graphs[request.graph].outputs
-        for tensor, number, sent in zip(
-            outputs, request.output_buffers, reply.outputs, strict=True
-        ):
+        wanted = zip(outputs, request.output_buffers, strict=True)
+        for (tensor, number), sent in zip(wanted, reply.outputs, strict=True):
             if sent is None:
                 fits = number is not None and not request.fetch
             elif self._is_onnx:
-                fits = np.dtype(sent.dtype).kind in "biufc"
+                fits = np.dtype(np.sctypeDict[sent.dtype]).kind in "biufc"
             else:
                 fits = (sent.dtype, sent.shape) == (tensor.dtype.name, tensor.shape)
             if not fits:

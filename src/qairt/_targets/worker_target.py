@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from qairt._core.errors import ExecutionError
+from qairt._core.errors import QairtError
 from qairt._protocol.messages import Libraries
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Channel, Program, Target
@@ -35,14 +35,14 @@ class WorkerTarget(Target):
     def start_worker(self, libraries: Libraries | None) -> Channel:
         """Start a worker that can load these libraries."""
 
-    def explain(self, error: ExecutionError) -> ExecutionError:
+    def explain(self, error: QairtError) -> QairtError:
         """Add what this target knows about a failure."""
         return error
 
     def worker_for(
         self, libraries: Libraries | None, soc_model: int | None, options: EngineOptions
     ) -> Worker:
-        """Chips, libraries and op packages leak within a process, so each gets its own."""
+        """Get the worker for these settings. Chips, libraries and op packages leak within one."""
         lane = (options.stream, options.host_cores)
         key = (libraries, soc_model, options.provider, options.backend_settings, lane)
         if key not in self._workers:

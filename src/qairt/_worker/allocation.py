@@ -7,7 +7,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """Else a young glibc process gives the emulator's buffers back after every inference.
+    """Stop a young glibc process from giving the emulator's buffers back after each inference.
 
     These are the thresholds that glibc reaches by itself once it has freed a large block.
     """

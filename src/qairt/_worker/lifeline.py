@@ -10,7 +10,7 @@ _SYNCHRONIZE, _INFINITE = 0x100000, -1
 
 
 def follow_host(requests: int, lifeline: int | None) -> None:
-    """`lifeline` is the host's process id on Windows, else a pipe that only the host holds open."""
+    """Exit with the host. `lifeline` is its id on Windows, else a pipe that only it holds."""
     if sys.platform == "win32":
         if lifeline is not None:
             host = ctypes.windll.kernel32.OpenProcess(_SYNCHRONIZE, False, lifeline)

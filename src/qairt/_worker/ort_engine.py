@@ -141,7 +141,7 @@ class OrtProgram:
         return session
 
     def run(self, feed: dict[str, Any], timeout: float | None = None) -> tuple[list[Any], float]:
-        """The outputs and the seconds taken."""
+        """Run once, and return the outputs and the seconds taken."""
         parts = self._options.batch_multiplier
         if parts == 1:
             return self._run_once(feed, timeout)
@@ -156,7 +156,7 @@ class OrtProgram:
         return outputs, sum(run[1] for run in runs)
 
     def take_events(self) -> list[list[ProfileEvent]]:
-        """With `traces`: the nodes' times in each `run` since the last call."""
+        """Return the nodes' times in each traced `run` since the last call."""
         trace, self._trace = self._trace, None
         runs, parts = trace.finish() if trace else [], self._options.batch_multiplier
         return [
@@ -212,7 +212,7 @@ class OrtProgram:
 
 
 class _Trace:
-    """A session gives its trace only once, so each one takes a new session."""
+    """A session that records a trace. It gives that only once, so each trace takes a new one."""
 
     def __init__(self, new_session: Callable[[str], Any], warm_up: dict[str, Any] | None) -> None:
         self._folder = scratch_folder()

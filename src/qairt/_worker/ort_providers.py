@@ -25,6 +25,8 @@ WEBGPU = "WebGpuExecutionProvider"
 
 
 class Provider(NamedTuple):
+    """An execution provider, and how to get it."""
+
     short_name: str
     plugin: str | None
     """The Python package that brings it to any build of ONNX Runtime."""
@@ -196,7 +198,7 @@ def _register(provider: str, plugin: str) -> None:
 
 
 def _register_for_any_adapter(plugin: str) -> None:
-    """The plugin hides an adapter that is not a PCI GPU, unless told otherwise as it registers."""
+    """Register WebGPU again, told not to hide an adapter that is not a PCI GPU."""
     if sys.platform == "linux" and _ALLOW_SOFTWARE not in os.environ and _vulkan_adapters():
         os.environ[_ALLOW_SOFTWARE] = "1"
         try:
@@ -273,7 +275,7 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
 
 
 def _qnn_library(name: str) -> str:
-    """A path is taken as it is. A bare name is sought in the wheel, the SDK and the system."""
+    """Find a library: a path as it is, and a bare name in the wheel, the SDK and the system."""
     if Path(name).name != name:
         if not Path(name).is_file():
             raise _unavailable(
@@ -313,7 +315,7 @@ def _loads(library: str) -> bool:
 
 @functools.cache
 def _try_qnn(hardware: str | None, setup: tuple[tuple[str, str], ...]) -> None:
-    """A backend that fails to start raises nothing: it only takes no nodes. So offer it one."""
+    """Offer a backend one node, since one that fails to start raises nothing and takes none."""
     devices = _listed_devices(QNN)
     devices = [device for device in devices if device.device.type.name == hardware] or devices
     failure = None

@@ -20,7 +20,6 @@ from .lifeline import follow_host
 from .qnn import log
 from .qnn.backend import build_id_of
 from .qnn.program import QnnProgram
-from .qnn.system import load_system
 from .tensors import BoundRun, Outputs, TensorStore
 
 if TYPE_CHECKING:
@@ -82,12 +81,10 @@ class Server:
                 from .qnn.prepare import compile_binary
 
                 return compile_binary(request), ()
-            case messages.Describe(FileFormat.DLC, path, system):
-                from .qnn.prepare import describe_dlc
+            case messages.Describe():
+                from .qnn.prepare import describe_file
 
-                return describe_dlc(load_system(system), path), ()
-            case messages.Describe(_, path, system):
-                return load_system(system).describe_file(path), ()
+                return describe_file(request), ()
             case _:
                 raise frames.ProtocolError(f"it sent the reply {type(request).__name__}")
         return Done(), ()

@@ -9,6 +9,8 @@ _INTEGRATED, _DISCRETE, _SOFTWARE = 1, 2, 4
 
 
 class VulkanAdapter(NamedTuple):
+    """A GPU or a software renderer, with Vulkan's number for its type."""
+
     name: str
     kind: int
 
@@ -18,10 +20,14 @@ class VulkanAdapter(NamedTuple):
 
 
 class _InstanceCreateInfo(ctypes.Structure):
+    """VkInstanceCreateInfo."""
+
     _fields_ = (("type", ctypes.c_uint32), ("optional_fields", ctypes.c_uint64 * 7))
 
 
 class _DeviceProperties(ctypes.Structure):
+    """VkPhysicalDeviceProperties."""
+
     _fields_ = (
         ("versions_and_ids", ctypes.c_uint32 * 4),
         ("kind", ctypes.c_uint32),
@@ -32,7 +38,7 @@ class _DeviceProperties(ctypes.Structure):
 
 @functools.cache
 def adapters() -> tuple[VulkanAdapter, ...]:
-    """Empty without a driver. Raises OSError without the loader, libvulkan.so.1."""
+    """List the adapters: none without a driver. Raises OSError without libvulkan.so.1."""
     vulkan = ctypes.CDLL("libvulkan.so.1")
     instance = ctypes.c_void_p()
     request = _InstanceCreateInfo(_INSTANCE_CREATE_INFO)

@@ -127,7 +127,7 @@ def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
 
 
 def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -> Lowered | None:
-    """None unless all of it, watches included, goes to the NPU. Each call is then verified."""
+    """Lower with watches, or return None unless all of it goes to the NPU."""
     draft = _repaired(source, options)
     if draft.context.rejected or not len(draft.model.graph):
         return None
@@ -229,7 +229,7 @@ def _pin(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
 
 
 def _require_floating_point(source: Source, options: CompileOptions) -> None:
-    """Where the table does not say whether a chip has floating point, the compiler does."""
+    """Ask the compiler whether a chip has floating point, where the table does not say."""
     if not options.backend.per_chip or options.chip.fp16 is not None or source.quantized:
         return
     probe = onnx.parser.parse_model(_FLOAT_PROBE).SerializeToString()

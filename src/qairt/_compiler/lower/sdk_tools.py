@@ -28,7 +28,7 @@ _log = logging.getLogger("qairt.compile")
 
 
 def with_graphs_renamed(extension: str, names: Mapping[str, str]) -> str:
-    """The JSON with the SDK's names for a model's graphs: options for any other go unread."""
+    """Give graphs the SDK's names in backend JSON: options for any other name go unread."""
 
     def renamed(section: dict[str, Any]) -> dict[str, Any]:
         if "graph_names" in section:
@@ -132,7 +132,7 @@ def _write_config(folder: Path, reader: Path, extension: Mapping[str, object]) -
 def _run(
     generator: Path, arguments: Mapping[str, object], folders: Sequence[Path], backend: BackendSpec
 ) -> str:
-    """Return the end of the tool's log, ready to follow a message."""
+    """Run the generator, and return the end of its log, ready to follow a message."""
     command = [str(generator), *(f"--{flag}={value}" for flag, value in arguments.items())]
     variable = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
     search = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))

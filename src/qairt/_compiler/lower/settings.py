@@ -39,7 +39,7 @@ def fitted(options: CompileOptions, names: Sequence[str]) -> CompileOptions:
 
 
 def _vtcm_of(chip: Chip) -> int | None:
-    """Part numbers with the same soc_model are the same silicon."""
+    """Find a chip's VTCM in MB. Part numbers with the same soc_model are the same silicon."""
     alike = (other for other in all_chips() if other.soc_model == chip.soc_model)
     published = next((other.vtcm_mb for other in (chip, *alike) if other.vtcm_mb), None)
     return published or (2 if chip.soc_model in SOC_MODELS_WITH_2_MB else None)
@@ -57,7 +57,7 @@ def _require_vtcm(graph: GraphOptions, chip: Chip) -> None:
 
 
 def chip_as_built(options: CompileOptions, arch: int | None) -> Chip:
-    """The compiler writes a binary even for a chip that has no HTP; only `arch` shows it."""
+    """Complete the chip from a binary's `arch`, which alone shows that a chip has no HTP."""
     chip = replace(options.chip, arch=arch or options.chip.arch)
     if options.backend.per_chip:
         if chip.arch is None:

@@ -35,7 +35,7 @@ _Reply = TypeVar("_Reply", LowerResult, Description)
 
 
 def require_compilable(source: Source, options: CompileOptions) -> None:
-    """What can be refused from a model's inputs alone."""
+    """Refuse what a model's inputs alone show cannot be compiled."""
     inputs = source.spec.inputs
     if unfixed := [tensor for tensor in inputs if not tensor.is_fixed]:
         symbols = dict.fromkeys(s for t in unfixed for s in t.shape or () if isinstance(s, str))
@@ -95,6 +95,8 @@ def _measure_dlcs(dlcs: Sequence[Dlc]) -> ModelSize:
 
 
 class Toolchain:
+    """Qualcomm's compiler for one chip and backend, in two workers."""
+
     def __init__(self, options: CompileOptions) -> None:
         self._options = options
         self._on_htp = options.backend.per_chip
@@ -117,9 +119,6 @@ class Toolchain:
         options = self._options
         return local_libraries(options.backend, options.engine.library, options.sdk_root)
 
-    def _wheel_library(self, stem: str) -> Path:
-        return installed.require_wheel().folder / library_name(stem)
-
     @property
     def _lowerer(self) -> Worker:
         return LOCAL.helper("lower", self._soc_model)
@@ -137,7 +136,8 @@ class Toolchain:
     def lower(self, source: Source, graph: bytes, folder: Path, mixed: bool) -> LowerResult:
         """Write DLCs, or with `mixed` an EPContext model, into `folder`."""
         # Other backends judge the nodes when they compose the DLC.
-        judge = self._wheel_library("Htp" if self._on_htp else "Ir")
+        wheel = installed.require_wheel().folder
+        judge = wheel / library_name("Htp" if self._on_htp else "Ir")
         provider = {"backend_path": str(judge), "offload_graph_io_quantization": "0"}
         session = {}
         if self._soc_model is not None:
@@ -153,7 +153,7 @@ class Toolchain:
             provider |= {
                 "dump_qnn_ir_dlc": "1",
                 "dump_qnn_ir_dlc_dir": str(folder),
-                "qnn_ir_backend_path": str(self._wheel_library("Ir")),
+                "qnn_ir_backend_path": str(wheel / library_name("Ir")),
             }
         if self._on_htp and not mixed:
             # The next worker starts on the core that the host is about to leave idle.

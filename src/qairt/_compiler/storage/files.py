@@ -55,7 +55,7 @@ def save_ep_context(artifact: Artifact, path: Path) -> None:
 
 
 def save_onnx(source: Source, path: Path) -> None:
-    """One file, or past ONNX's 2 GB, the graph with its weights in `<name>.data` beside it."""
+    """Write one file, or past ONNX's 2 GB, the graph with its weights in `<name>.data`."""
     import onnx_ir as ir
 
     from qairt._frontends.onnx_reader import external_tensors
@@ -101,12 +101,8 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
     key = key_of("load", format, digest, text and digest_of(text.encode()))
     artifact = _loaded(path, cached(key, build))
     graphs = artifact.manifest.graphs
-    if (
-        format is FileFormat.DLC
-        and text is None
-        and len(graphs) == 1
-        and graphs[0].name.startswith("QNNEx")
-    ):
+    is_bare_dlc = format is FileFormat.DLC and text is None
+    if is_bare_dlc and len(graphs) == 1 and graphs[0].name.startswith("QNNEx"):
         # ONNX Runtime names a graph by a hash, which would then be the binary's name for it too.
         renamed = replace(artifact.manifest, graphs=(graphs[0].renamed(path.stem),))
         return replace(artifact, manifest=renamed)
@@ -132,7 +128,7 @@ def _loaded(path: Path, entry: Entry) -> Artifact:
 
 
 def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Manifest:
-    """From the file's own metadata."""
+    """Make a manifest from the file's own metadata."""
     try:
         described = describe(copy, format)
         if not described.graphs:

@@ -26,7 +26,7 @@ def remember_sources(artifact: Artifact, digest: str) -> None:
 
 
 def find_source(artifact: Artifact, graph: GraphManifest) -> Source | None:
-    """For a graph that `convert` quantized, it may be only the float model that is found."""
+    """Find a graph's source. If `convert` quantized it, that may be only the float model."""
     if source := artifact.sources.get(graph.name) or _find_remembered(artifact, graph.name):
         return source
     if graph.origin is None:

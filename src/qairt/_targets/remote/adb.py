@@ -23,6 +23,8 @@ _REMEDIES = {
 
 
 class AdbServer(NamedTuple):
+    """Where an adb server listens."""
+
     host: str
     port: int
 
@@ -60,7 +62,7 @@ def server_of(address: AdbAddress) -> AdbServer:
 
 
 def _locate(address: AdbAddress, patience: float) -> tuple[AdbServer, str | None]:
-    """`name:5555` is a device's whole serial if one is listed so, and otherwise has a port."""
+    """Find the server and the serial. `name:5555` is a whole serial if one is listed so."""
     if address.serial and address.port and not address.host:
         usual = AdbServer(_THIS_MACHINE, address.default_port)
         if is_ip_address(address.serial):
@@ -97,6 +99,8 @@ def _ready_device(server: AdbServer, serial: str | None, patience: float) -> str
 
 
 class _ShellStream(Stream):
+    """A command in adb's shell v2."""
+
     def __init__(self, connected: socket.socket) -> None:
         super().__init__()
         self._socket = connected
@@ -140,6 +144,8 @@ class _ShellStream(Stream):
 
 
 class AdbTransport(Transport):
+    """Reaches a device through an adb server, with a socket for each service."""
+
     def __init__(self, address: AdbAddress, shell: Shell, patience: float) -> None:
         super().__init__(str(address), shell, patience)
         self._address = address

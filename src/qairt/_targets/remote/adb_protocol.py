@@ -31,6 +31,8 @@ class RefusedError(Exception):
 
 
 class ListedDevice(NamedTuple):
+    """One line of `adb devices -l`."""
+
     serial: str
     state: str
     model: str | None

@@ -17,6 +17,8 @@ _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|(\w[\w.-]*))(?::(
 
 
 class System(enum.StrEnum):
+    """A device's operating system."""
+
     ANDROID = "Android"
     LINUX = "Linux"
     QNX = "QNX"
@@ -25,7 +27,7 @@ class System(enum.StrEnum):
 
 @dataclass(frozen=True)
 class AdbAddress:
-    """`host` and `port` are the adb server's. No serial stands for the only device."""
+    """A device behind the adb server at `host` and `port`. Without a serial, its only one."""
 
     serial: str | None = None
     host: str | None = None
@@ -39,7 +41,7 @@ class AdbAddress:
 
 @dataclass(frozen=True)
 class SshAddress:
-    """What is None here may come from ~/.ssh/config."""
+    """A login over ssh. What is None here may come from ~/.ssh/config."""
 
     host: str
     port: int | None = None

@@ -74,7 +74,7 @@ def _transport_to(
 
 
 class RemoteDevice:
-    """No address stands for this machine."""
+    """A device with its transport and its survey. Without an address, it is this machine."""
 
     def __init__(
         self, system: System, address: AdbAddress | SshAddress | None, settings: Settings
@@ -98,7 +98,7 @@ class RemoteDevice:
         return self._survey
 
     def store(self) -> Store:
-        """Claims the folder anew: a reboot or `qairt devices clean` may have removed it."""
+        """Claim the folder anew: a reboot or `qairt devices clean` may have removed it."""
         if self.is_local:
             return InPlaceStore(self.transport, scratch_parent())
         return Store(self.transport, self._settings.folder)

@@ -54,12 +54,14 @@ _BY_CODE = {
 
 
 class Diagnosis(NamedTuple):
+    """QNN's error code, and what the failure means if it is a known one."""
+
     code: int | None
     explanation: str | None
 
 
 def diagnose(text: str, code: int | None, arch: int | None) -> Diagnosis:
-    """`text` is all that the failing program said."""
+    """Recognize a failure by its code, or by all that the failing program said."""
     if code is None and (mentioned := _CODE.search(text)):
         code = int(mentioned[1])
     known = (meaning for pattern, meaning in _BY_TEXT.items() if re.search(pattern, text))

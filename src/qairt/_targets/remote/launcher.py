@@ -1,13 +1,12 @@
 """A device with Python runs our worker, which stays resident between calls."""
 
-import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from qairt._core.backends import BackendSpec
-from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._core.errors import ExecutionError, QairtError, UnsupportedError, WorkerLostError
 from qairt._protocol.messages import Done, Identify, Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import library_name
@@ -28,6 +27,8 @@ _WORKER = "worker.pyz"
 
 
 class WorkerRoute(WorkerTarget):
+    """A device on which our worker runs."""
+
     def __init__(self, device: RemoteDevice, python: Python) -> None:
         super().__init__()
         self.label = device.label
@@ -50,36 +51,25 @@ class WorkerRoute(WorkerTarget):
         """Ask one of the device's own libraries which SDK it is from."""
         library = f"{folder}/{name}"
         worker = Worker(lambda: self.start_worker(Libraries(library, "")), self.label)
+        request, action = Identify(library), f"load {name}"
         try:
-            with self._explaining_loader():
-                _, blobs = worker.request(
-                    Identify(library), Done, f"load {name}", (), COMMAND_SECONDS, MAX_VERSION_BYTES
-                )
+            _, blobs = worker.request(request, Done, action, (), COMMAND_SECONDS, MAX_VERSION_BYTES)
+        except UnsupportedError as error:
+            raise self.explain(error) from None
         finally:
             worker.stop()
         version = re.search(rb"\d+\.\d+\.\d+", b"".join(blobs))
         return version[0].decode() if version else None
 
-    @contextlib.contextmanager
-    def _explaining_loader(self) -> Iterator[None]:
-        """A library that does not load is not an ExecutionError, so `explain` never sees it."""
-        try:
-            yield
-        except UnsupportedError as error:
-            if explanation := diagnose(str(error), code=None, arch=None).explanation:
-                raise UnsupportedError(f"{error}\n{explanation}") from None
-            raise
-
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
         starts = self._starts
-        with self._explaining_loader():
-            try:
-                return WorkerSession(self, program, options, timeout)
-            except WorkerLostError as error:
-                if self._starts != starts or isinstance(error.__cause__, TimeoutError):
-                    raise
-            # That worker was an earlier model's, and may have been dead since long ago.
+        try:
             return WorkerSession(self, program, options, timeout)
+        except WorkerLostError as error:
+            if self._starts != starts or isinstance(error.__cause__, TimeoutError):
+                raise
+        # That worker was an earlier model's, and may have been dead since long ago.
+        return WorkerSession(self, program, options, timeout)
 
     def facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
@@ -132,8 +122,12 @@ class WorkerRoute(WorkerTarget):
         command = [self._python.program, *flags, worker]
         return transport.start(transport.shell.launch(command, store.root, search))
 
-    def explain(self, error: ExecutionError) -> ExecutionError:
+    def explain(self, error: QairtError) -> QairtError:
         if isinstance(error, WorkerLostError) and UNREACHABLE in str(error):
             happened = str(error).partition(". The next call")[0]
             return WorkerLostError(f"{happened}. {self._device.transport.remedy_for_loss}")
-        return self._device.explain(error)
+        if isinstance(error, ExecutionError):
+            return self._device.explain(error)
+        # A library that does not load leaves nothing in the device's log.
+        explanation = diagnose(str(error), code=None, arch=None).explanation
+        return type(error)(f"{error}\n{explanation}") if explanation else error

@@ -14,7 +14,7 @@ from qairt._targets.remote.transport import CHUNK_BYTES, Stream, Transport
 
 
 def _pump(pipe: IO[bytes] | None, deliver: Callable[[bytes], None]) -> threading.Thread:
-    """Windows cannot wait on a pipe with a timeout, so a thread reads each."""
+    """Read a pipe in a thread, since Windows cannot wait on one with a timeout."""
 
     def read_all() -> None:
         assert pipe is not None
@@ -29,6 +29,8 @@ def _pump(pipe: IO[bytes] | None, deliver: Callable[[bytes], None]) -> threading
 
 
 class _ChildStream(Stream):
+    """A command in a subprocess."""
+
     def __init__(self, command_line: str) -> None:
         super().__init__()
         self._child = subprocess.Popen(
@@ -69,6 +71,8 @@ class _ChildStream(Stream):
 
 
 class LocalTransport(Transport):
+    """Runs commands and copies files on this machine."""
+
     def _open(self, command_line: str) -> Stream:
         return _ChildStream(command_line)
 

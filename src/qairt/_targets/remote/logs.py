@@ -53,7 +53,7 @@ def _moment(key: str, value: object) -> datetime | None:
 
 @dataclass(frozen=True)
 class LogQuery:
-    """Times without a zone are on the device's clock, as its log shows them."""
+    """Which lines of a log to keep. Times without a zone are on the device's clock."""
 
     pattern: re.Pattern[str]
     start: datetime | None = None

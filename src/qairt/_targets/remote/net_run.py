@@ -41,6 +41,8 @@ _LEVEL_OF_TAG = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "VERBOSE": log
 
 
 class NetRunRoute(Target):
+    """A device, or this machine, that runs programs with qnn-net-run."""
+
     def __init__(self, device: RemoteDevice) -> None:
         self.label = None if device.is_local else device.label
         self._device = device
@@ -82,6 +84,8 @@ def _find_viewer(sdk_root: Path | None) -> Viewer | None:
 
 
 class NetRunSession(Session):
+    """A program whose files are on the device. Each call starts the tool and loads it."""
+
     batched = True
 
     def __init__(
@@ -203,14 +207,13 @@ class NetRunSession(Session):
                         f"{failure} did not finish within {timeout:g} s, which is the timeout for "
                         "loading and for each inference, and was stopped. Raise `timeout`."
                     ) from None
-            if process.status is None:
-                raise ConnectionError("the connection closed")
+            status = process.require_status()
         said = f"{printable(output)}\n{process.take_log()}"
         self._forward_log(said)
-        if process.status != 0:
+        if status != 0:
             complaints = re.findall(r"(?im)^.*(?:error|fail|unable|cannot|not found).*$", said)
             reason = last_lines("\n".join(complaints) or said).replace("\n", "\n  ")
-            error = ExecutionError(f"{failure} {describe_status(process.status)}.\n  {reason}")
+            error = ExecutionError(f"{failure} {describe_status(status)}.\n  {reason}")
             raise self._device.explain(error, said)
         return time.monotonic() - started
 

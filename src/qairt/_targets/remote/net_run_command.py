@@ -31,7 +31,7 @@ def backend_settings(program: Program, options: EngineOptions) -> str | None:
 
 
 def config_files(program: Program, options: EngineOptions, extensions: str) -> dict[str, bytes]:
-    """`extensions` is the library that reads the backend's JSON."""
+    """Make the config files, by name. `extensions` is the library that reads the backend's."""
     settings = backend_settings(program, options)
     config = backend_json.config_file_json(
         _BACKEND_FILE if settings else None, backend_json.context_json(options), library=extensions
@@ -45,7 +45,7 @@ def input_file(inference: int, position: int) -> str:
 
 
 def input_list(graph: GraphSpec, inferences: int) -> bytes:
-    """The format cannot quote, so where a name would need that, the order alone tells."""
+    """Make the input list. It cannot quote, so where a name would need that, order alone tells."""
     names = [tensor.name for tensor in graph.inputs]
     plain = all(re.fullmatch(r"[\w./:-]+", name, re.ASCII) for name in names)
     prefixes = [f"{name}:=" if plain else "" for name in names]
@@ -64,7 +64,7 @@ def _log_level(level: int | None) -> str:
 def flags(
     program: Program, options: EngineOptions, graph: str, schedule: Schedule, *, timed: bool
 ) -> list[str]:
-    """All but those that name the backend, the model and the config file."""
+    """List all flags but those that name the backend, the model and the config file."""
     packages = (
         ":".join(filter(None, [Path(package.path).name, *package[1:]]))
         for package in options.op_packages

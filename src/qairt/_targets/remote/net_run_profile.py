@@ -19,7 +19,7 @@ _LOADING = ("APP_CONTEXT_CREATE", "APP_COMPOSE_GRAPHS", "BACKEND_FINALIZE")
 
 
 class UnreadableProfileError(Exception):
-    pass
+    """A profile log gives no times."""
 
 
 class Viewer(NamedTuple):
@@ -30,11 +30,15 @@ class Viewer(NamedTuple):
 
 
 class Timed(NamedTuple):
+    """The time and the events of one step."""
+
     seconds: float
     events: Sequence[ProfileEvent] = ()
 
 
 class Profile(NamedTuple):
+    """The steps of one invocation."""
+
     loading: Timed
     inferences: list[Timed]
 

@@ -12,8 +12,9 @@ _PYTHONS = "python3 python3.14 python3.13 python3.12 python3.11 python3.10"
 
 
 class PosixShell(Shell):
+    """A POSIX shell. `parents` is shell text: the places to try for our folder, in order."""
+
     def __init__(self, parents: str) -> None:
-        """`parents` is shell text: the places to try for our folder, in order."""
         self._parents = parents
 
     def command_line(self, script: str) -> str:

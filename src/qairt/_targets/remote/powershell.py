@@ -18,11 +18,13 @@ _PROLOGUE = (
 
 
 def quote(text: str) -> str:
-    """PowerShell also ends a literal at the four typographic single quotes."""
+    """Quote a literal. PowerShell also ends one at the four typographic single quotes."""
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"
 
 
 class PowerShell(Shell):
+    """The shell of a Windows device."""
+
     def command_line(self, script: str) -> str:
         # An error that PowerShell printed itself would come as XML.
         failure = "[Console]::Error.WriteLine($_.Exception.Message);exit 1"

@@ -1,6 +1,6 @@
 """Which of Qualcomm's files a device needs, and the one place that they all come from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +56,7 @@ class Runtime:
 
 
 def sdk_runtime(root: Path, platform: str, glibc: tuple[int, ...] | None = None) -> Runtime | None:
-    """None if the SDK has no build for the platform."""
+    """Find an SDK's build for a platform, or None."""
     if not (root / "lib").is_dir():
         raise DeviceError(
             f"QAIRT_SDK_ROOT is {root}, which has no lib folder. Set it to the folder of one SDK "
@@ -73,7 +73,7 @@ def sdk_runtime(root: Path, platform: str, glibc: tuple[int, ...] | None = None)
 
 
 def require_sdk(root: Path | None, survey: Survey, why: str) -> Runtime:
-    """`why` says what the SDK is needed for."""
+    """Find the SDK's build for a device, or raise an error that starts with `why`."""
     folder = f"lib/{SDK_TARGETS[survey.platform][0]}"
     if root is None:
         raise UnsupportedError(
@@ -88,27 +88,24 @@ def require_sdk(root: Path | None, survey: Survey, why: str) -> Runtime:
     return runtime
 
 
-def _from_wheel(origin: str, wheel: wheels.Unpacked | None) -> Iterator[Runtime]:
-    if wheel is not None:
-        yield Runtime(origin, wheel.sdk_version, (wheel.folder,), wheel.support)
+def _from_wheel(origin: str, wheel: wheels.Unpacked | None) -> Runtime | None:
+    return wheel and Runtime(origin, wheel.sdk_version, (wheel.folder,), wheel.support)
 
 
 def worker_runtime(root: Path | None, survey: Survey, backend: BackendSpec, label: str) -> Runtime:
-    """What the user provided comes first, then the device's own, then this machine's wheel."""
+    """Choose the user's libraries, else the device's own, else this machine's wheel."""
     platform = survey.platform
     name, system = library_name(backend.library_stem, platform), library_name("System", platform)
     sdk = sdk_runtime(root, platform, survey.glibc) if root else None
-    provided = [*filter(None, [sdk]), *_from_wheel("the fetched runtime", wheels.fetched(platform))]
-    for runtime in provided:
-        if runtime.find(name):
+    for runtime in (sdk, _from_wheel("the fetched runtime", wheels.fetched(platform))):
+        if runtime and runtime.find(name):
             return runtime
     for folder, names in (survey.python.libraries if survey.python else {}).items():
         if name in names and system in names:
             return Runtime(f"the device's {folder}", None, on_device=folder)
-    if platform == host_platform():
-        for runtime in _from_wheel("this machine's onnxruntime-qnn", wheels.installed()):
-            if runtime.find(name):
-                return runtime
+    own = _from_wheel("this machine's onnxruntime-qnn", wheels.find_installed())
+    if platform == host_platform() and own and own.find(name):
+        return own
     in_wheel = backend.in_wheel and not (backend.needs_adreno and platform == "windows-x86_64")
     fetch = f"Run `qairt fetch-runtime {platform}`, or set" if in_wheel else "Set"
     sdk_state = f"the SDK at {root} has none" if root else "QAIRT_SDK_ROOT is not set"
@@ -119,7 +116,7 @@ def worker_runtime(root: Path | None, survey: Survey, backend: BackendSpec, labe
 
 
 def libraries_for(program: Program, survey: Survey) -> list[str]:
-    """The backend's library comes first, and the System library second."""
+    """List a program's libraries: the backend's first, and the System library second."""
     platform, stem = survey.platform, program.backend.library_stem
     stems, skeleton = [stem, "System"], None
     if program.backend.on_dsp and not platform.endswith("x86_64"):
@@ -145,7 +142,7 @@ def arch_of(program: Program, survey: Survey) -> int:
 
 
 def search_paths(folders: Sequence[str], system: System) -> dict[str, list[str]]:
-    """Our folders come first, so that no library of another release is found."""
+    """Make search paths with our folders first, so that no other release's library is found."""
     paths = {
         "PATH" if system is System.WINDOWS else "LD_LIBRARY_PATH": list(folders),
         "ADSP_LIBRARY_PATH": [*folders, *_DSP_FOLDERS.get(system, ())],

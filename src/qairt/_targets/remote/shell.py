@@ -8,7 +8,7 @@ START_MARK = "qairt-started:"
 
 
 class Shell(ABC):
-    """Paths are written with forward slashes, and every argument is quoted here."""
+    """Writes scripts for one kind of shell. Paths have forward slashes, and are quoted here."""
 
     @abstractmethod
     def command_line(self, script: str) -> str:

@@ -30,6 +30,8 @@ _inherited: list[Login] = []
 
 
 class _ChannelStream(Stream):
+    """A command on an ssh channel."""
+
     def __init__(self, channel: paramiko.Channel) -> None:
         super().__init__()
         self._channel = channel
@@ -86,7 +88,7 @@ class _ChannelStream(Stream):
 
 
 class SshTransport(Transport):
-    """Files travel through `cat`, as small boards have no SFTP server, and by SFTP on Windows."""
+    """Reaches a device by ssh. Files go by `cat`, as small boards lack SFTP; on Windows by SFTP."""
 
     def __init__(self, address: SshAddress, shell: Shell, patience: float) -> None:
         super().__init__(str(address), shell, patience)
@@ -187,20 +189,18 @@ class SshTransport(Transport):
             return
         with contextlib.closing(self.start(self.shell.read_file(path))) as process:
             yield from iter(lambda: process.read(time.monotonic() + COMMAND_SECONDS), b"")
-            if process.status is None:
-                raise ConnectionError("the connection closed")
-            if process.status != 0:
+            if process.require_status() != 0:
                 reason = process.take_log() or describe_status(process.status)
                 raise self.refusal(f"read {path}", reason)
 
 
 def _sftp_path(path: str) -> str:
-    """Windows' SFTP server writes C:/folder as /C:/folder."""
+    """Spell a path for Windows' SFTP server, which writes C:/folder as /C:/folder."""
     return path if path.startswith("/") else f"/{path}"
 
 
 def _disown_all() -> None:
-    """A forked child has the parent's sockets but not its threads, and logs in for itself."""
+    """Make a forked child log in for itself: it has the parent's sockets, but not its threads."""
     for transport in _transports:
         _inherited.extend(transport._logins)
         transport._logins, transport._lock = [], threading.Lock()

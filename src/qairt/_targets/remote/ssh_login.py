@@ -24,7 +24,7 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
 class _ImpatientSocket(socket.socket):
-    """paramiko retries a blocked write for ever; this gives up on a peer that stopped reading."""
+    """A socket that gives up on a peer that stopped reading, where paramiko retries for ever."""
 
     patience: float
 
@@ -173,7 +173,7 @@ class Login:
             ) from None
 
     def _log_in_without_secret(self, transport: paramiko.Transport) -> bool:
-        """Development boards often let root in with no password."""
+        """Try a login with no password, which development boards often allow for root."""
         with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
             transport.auth_none(self._user)
         return transport.is_authenticated()

@@ -44,6 +44,8 @@ def _key(*parts: str) -> str:
 
 
 class Store:
+    """Our folder on a device, which is made or found on construction."""
+
     def __init__(self, transport: Transport, parent: str | None) -> None:
         self._transport, self._shell = transport, transport.shell
         claim = transport.check(self._shell.claim_folder(parent), "make a private folder")
@@ -113,7 +115,7 @@ class Store:
 
 
 class InPlaceStore(Store):
-    """On this machine, files are used where they are."""
+    """The store of this machine, whose files are used where they are."""
 
     def deploy(self, files: Mapping[str, Content]) -> dict[str, str]:
         paths = {name: file for name, file in files.items() if isinstance(file, Path)}

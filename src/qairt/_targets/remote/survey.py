@@ -34,6 +34,8 @@ for folder in filter(os.path.isabs, folders):
 
 @dataclass(frozen=True)
 class Python:
+    """A device's Python that can run the worker."""
+
     program: str
     version: str
     build: str
@@ -45,6 +47,8 @@ class Python:
 
 @dataclass(frozen=True)
 class Survey:
+    """What was found out about a device."""
+
     system: System
     machine: str
     glibc: tuple[int, ...] | None = None
@@ -86,7 +90,7 @@ def _find_python(transport: Transport, programs: Sequence[str]) -> Python | None
 
 
 def survey(transport: Transport, system: System, python: str | None) -> Survey:
-    """`python` is the program that the user named, if any."""
+    """Ask a device what it is. `python` is the program that the user named, if any."""
     reply = transport.run(transport.shell.survey())
     machine = "".join(reply.values("machine")[:1])
     if system is System.LINUX and machine not in ("aarch64", "arm64", "x86_64"):

@@ -13,6 +13,8 @@ _targets: dict[tuple[object, ...], "RemoteTarget"] = {}
 
 
 class RemoteTarget(Target):
+    """A device, which is driven by a worker or by qnn-net-run once it has been surveyed."""
+
     is_device = True
 
     def __init__(self, device: RemoteDevice) -> None:
@@ -66,7 +68,7 @@ class RemoteTarget(Target):
 
 
 def remote_target(system: System, address: AdbAddress | SshAddress) -> RemoteTarget:
-    """One for each device, so that its connection and workers are shared."""
+    """Get the one target for a device, so that its connection and workers are shared."""
     settings = Settings.from_environment()
     key = (system, address, settings)
     if key not in _targets:

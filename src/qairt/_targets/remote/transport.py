@@ -36,6 +36,8 @@ def last_lines(text: str, count: int = 6) -> str:
 
 
 class Completed(NamedTuple):
+    """A command that has ended, with what it printed."""
+
     status: int
     output: bytes
     errors: str
@@ -91,8 +93,8 @@ class Process(Channel):
                 if started := _STARTED.search(greeting):
                     self._id, self._unread = int(started[1]), memoryview(greeting)[started.end() :]
                     return
-            if self.status is None and self._ended:
-                raise ConnectionError("the connection closed")
+            if self._ended:
+                self.require_status()
             raise DeviceError(
                 f"{transport.label} did not run a shell command: "
                 f"{last_lines(printable(greeting + stream.errors)) or 'it said nothing'}\n"
@@ -105,6 +107,12 @@ class Process(Channel):
     @property
     def status(self) -> int | None:
         return self._stream.status
+
+    def require_status(self) -> int:
+        """Return the exit status of a script that has ended, unless the connection ended first."""
+        if self.status is None:
+            raise ConnectionError("the connection closed")
+        return self.status
 
     def _patiently(self, step: Callable[[float], _T], deadline: float | None) -> _T:
         patience = self._transport.patience
@@ -256,9 +264,7 @@ class Transport(ABC):
             deadline = time.monotonic() + seconds
             chunks = iter(lambda: process.read(deadline), b"")
             output = b"".join(self._bounded(chunks, limit, "a command's output"))
-            if process.status is None:
-                raise ConnectionError("the connection closed")
-            return Completed(process.status, output, process.take_log())
+            return Completed(process.require_status(), output, process.take_log())
 
     def check(self, script: str, purpose: str, seconds: float = COMMAND_SECONDS) -> Completed:
         """Run a script that must succeed. `purpose` completes "Could not ..."."""

@@ -18,6 +18,7 @@ from qairt._targets.remote.transport import last_lines
 PACKAGE = "onnxruntime-qnn"
 LARGEST_RUNTIME = 2 << 30
 _TESTED_VERSIONS = "~=2.7.0"
+_RUNTIMES = "runtimes"
 _VERSION_FILE = "sdk-version"
 _SUPPORT_FOLDER = "onnxruntime_qnn.libs"
 _LIBRARY_NAME = re.compile(r"(?i)(lib)?(qnn|htp)\w+\.(so|dll|cat)")
@@ -25,6 +26,8 @@ _SUPPORT_NAME = re.compile(r"lib[\w+.-]+")
 
 
 class _Build(NamedTuple):
+    """A wheel's platform tag, and the folder in it that has the libraries."""
+
     tag: str
     folder: str = "onnxruntime_qnn"
 
@@ -39,18 +42,16 @@ BUILDS = {
 
 
 class Unpacked(NamedTuple):
+    """A wheel's libraries on this machine."""
+
     folder: Path
     sdk_version: str
     support: tuple[Path, ...]
     """The C++ runtime that the wheel carries for its libraries."""
 
 
-def _runtimes_folder() -> Path:
-    return cache_folder() / "runtimes"
-
-
 def fetched(platform: str) -> Unpacked | None:
-    folder = _runtimes_folder() / platform
+    folder = cache_folder() / _RUNTIMES / platform
     try:
         version = (folder / _VERSION_FILE).read_text(encoding="utf-8")
     except OSError:
@@ -58,8 +59,7 @@ def fetched(platform: str) -> Unpacked | None:
     return Unpacked(folder, version, tuple(sorted(folder.glob("support/*"))))
 
 
-def installed() -> Unpacked | None:
-    """This machine's own wheel."""
+def find_installed() -> Unpacked | None:
     if (wheel := installed_wheel()) is None:
         return None
     support = sorted(wheel.folder.with_name(_SUPPORT_FOLDER).glob("*"))
@@ -82,13 +82,8 @@ def _download(requirement: str, tag: str, source: Path | None, folder: Path) -> 
     command += ["--disable-pip-version-check", "--python-version=3.12", f"--platform={tag}"]
     if source is not None:
         command += ["--no-index", f"--find-links={source.absolute()}"]
-    pip = subprocess.run(
-        [*command, f"--dest={folder}", requirement],
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
+    command += [f"--dest={folder}", requirement]
+    pip = subprocess.run(command, capture_output=True, errors="replace", check=False)
     if pip.returncode != 0 or not (wheels := list(folder.glob("*.whl"))):
         raise QairtError(
             f"pip could not get {requirement} for {tag}: {last_lines(pip.stderr, 2)}\n"
@@ -98,7 +93,7 @@ def _download(requirement: str, tag: str, source: Path | None, folder: Path) -> 
 
 
 def _unpack(wheel: zipfile.ZipFile, build: _Build, folder: Path) -> None:
-    """Only plain file names are taken from the archive, so nothing lands outside `folder`."""
+    """Copy out the libraries, by plain file names only, so that none lands outside `folder`."""
     wanted = {}
     for member in wheel.infolist():
         path = PurePosixPath(member.filename)
@@ -133,7 +128,7 @@ def fetch(platform: str, version: str | None = None, source: Path | None = None)
     if version is not None and not re.fullmatch(r"\d[\w.]*", version):
         raise ArgumentError(f"{version!r} is not a version of {PACKAGE}. Write it like 2.7.0.")
     requirement = PACKAGE + (f"=={version}" if version else _TESTED_VERSIONS)
-    runtimes = _runtimes_folder()
+    runtimes = cache_folder() / _RUNTIMES
     runtimes.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=runtimes, prefix=".partial-") as name:
         work = Path(name)

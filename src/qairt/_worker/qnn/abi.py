@@ -26,6 +26,8 @@ _BOOL = 0x508
 
 
 class Tensor(ctypes.Structure):
+    """Qnn_Tensor_t."""
+
     _fields_ = (
         ("version", c_uint64),
         ("id", c_uint32),
@@ -48,6 +50,8 @@ class Tensor(ctypes.Structure):
 
 
 class OpConfig(ctypes.Structure):
+    """Qnn_OpConfig_t."""
+
     _fields_ = (
         ("version", c_uint32),
         ("name", c_char_p),
@@ -63,6 +67,8 @@ class OpConfig(ctypes.Structure):
 
 
 class GraphInfo(ctypes.Structure):
+    """QnnSystemContext_GraphInfo_t."""
+
     _fields_ = (
         ("version", c_uint32),
         ("name", c_char_p),
@@ -155,7 +161,7 @@ class Configs:
 
 
 def function_at(address: int, arguments: int) -> Callable[..., int]:
-    """Handles, pointers and integers all travel in 64-bit registers."""
+    """Wrap a C function. Handles, pointers and integers all travel in 64-bit registers."""
     return ctypes.CFUNCTYPE(c_uint64, *[c_void_p] * arguments)(address)
 
 
@@ -182,7 +188,7 @@ class Provider:
 
 
 def _load_quietly(path: str) -> ctypes.CDLL:
-    """The emulator prints a line as it loads."""
+    """Load a library without the line that the emulator prints."""
     if sys.platform == "win32":
         return ctypes.CDLL(path)
     stdout, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)

@@ -11,11 +11,10 @@ from ..._protocol.errors import EngineError
 from ..._protocol.options import EngineOptions
 from . import abi, configs, log
 
-_SLOTS = {
+SLOTS = {
     "backendCreate": 1,
     "backendGetBuildId": 4,
     "backendRegisterOpPackage": 5,
-    "backendValidateOpConfig": 7,
     "backendFree": 8,
     "contextCreate": 9,
     "contextGetBinarySize": 11,
@@ -52,12 +51,8 @@ _backends: dict[tuple[object, ...], "Backend"] = {}
 _soc_models: dict[str, int | None] = {}
 
 
-def slot_of(function: str) -> int:
-    return _SLOTS[function]
-
-
 def _announce_folder(library: str) -> None:
-    """On a Snapdragon, the NPU's loader seeks its skeleton library on a path of its own."""
+    """Put a library's folder on the path where the NPU's loader seeks its skeleton."""
     folder = os.path.dirname(library)  # noqa: PTH120 - pathlib is slow to import.
     for_stubs = ["PATH"] if sys.platform == "win32" else []
     for variable in ("ADSP_LIBRARY_PATH", *for_stubs):
@@ -73,12 +68,14 @@ def _provider_of(library: str) -> abi.Provider:
 
 def build_id_of(library: str) -> bytes:
     build_id = c_char_p()
-    if read_build_id := _provider_of(library).function(_SLOTS["backendGetBuildId"], 1):
+    if read_build_id := _provider_of(library).function(SLOTS["backendGetBuildId"], 1):
         read_build_id(byref(build_id))
     return build_id.value or b""
 
 
 class Backend:
+    """A backend library with its log, backend and device handles."""
+
     @classmethod
     def shared(cls, library: str, soc_model: int | None, options: EngineOptions) -> "Backend":
         """The one instance for these settings; it lasts as long as the process."""
@@ -138,7 +135,7 @@ class Backend:
 
     def function(self, name: str, arguments: int) -> Callable[..., int]:
         if name not in self._functions:
-            found = self.provider.function(_SLOTS[name], arguments)
+            found = self.provider.function(SLOTS[name], arguments)
             self._functions[name] = found or (lambda *_: _NOT_SUPPORTED)
         return self._functions[name]
 

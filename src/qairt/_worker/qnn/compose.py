@@ -18,7 +18,7 @@ from ..._protocol.errors import EngineError
 from ..._protocol.messages import GraphDescription, NodeInfo
 from ..._protocol.options import GraphOptions
 from . import abi, configs
-from .backend import Backend, slot_of
+from .backend import SLOTS, Backend
 from .system import System, describe_graph
 
 _HEADER_WORDS = 5
@@ -30,6 +30,8 @@ _GRAPH_INFO_VERSION = 1
 
 
 class _ProviderCopy(ctypes.Structure):
+    """A backend's table of functions, with room for any SDK's size of it."""
+
     _fields_ = (("words", c_uint64 * (_HEADER_WORDS + _USED_SLOTS + _SPARE_SLOTS)),)
 
 
@@ -95,9 +97,9 @@ class Composer:
         else:
             size = 8 * (_HEADER_WORDS + _USED_SLOTS)
             ctypes.memmove(byref(table), self._backend.provider.address, size)
-        ours[slot_of("graphCreate")] = _CreateGraph(self._create_graph)
-        ours[slot_of("tensorCreateGraphTensor")] = _CreateTensor(self._create_tensor)
-        ours[slot_of("graphAddNode")] = _AddNode(self._add_node)
+        ours[SLOTS["graphCreate"]] = _CreateGraph(self._create_graph)
+        ours[SLOTS["tensorCreateGraphTensor"]] = _CreateTensor(self._create_tensor)
+        ours[SLOTS["graphAddNode"]] = _AddNode(self._add_node)
         for slot, function in ours.items():
             table.words[_HEADER_WORDS + slot] = ctypes.cast(function, c_void_p).value
         self._kept.append(ours)
@@ -143,6 +145,6 @@ class Composer:
         )
         if self._backend is None:
             return 0
-        address = abi.read("Q", self._backend.provider.table + 8 * slot_of("graphAddNode"))
+        address = abi.read("Q", self._backend.provider.table + 8 * SLOTS["graphAddNode"])
         add_node: Callable[..., int] = _AddNode(address)
         return add_node(graph, node)

@@ -15,6 +15,8 @@ _NOMINAL, _NOMINAL_PLUS, _TURBO, _MAX = 96, 112, 128, 160
 
 
 class _Vote(NamedTuple):
+    """The clock and sleep settings of one performance profile."""
+
     voltage_corner: int
     sleep_latency_us: int = 1000
     scales_with_load: bool = True
@@ -57,6 +59,8 @@ def wants_vote(options: EngineOptions) -> bool:
 
 
 class PowerVote:
+    """A vote for the HTP's power settings, which holds until it is closed."""
+
     def __init__(self, backend: Backend, options: EngineOptions) -> None:
         table = (backend.create("deviceGetInfrastructure").value or 0) + 8
         create, self._destroy, configure = (

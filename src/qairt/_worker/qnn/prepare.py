@@ -7,17 +7,21 @@ from collections.abc import Iterator, Sequence
 from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
 
-from ..._protocol.messages import Compile, Description, Dlc
-from ..._protocol.options import EngineOptions
+from ..._protocol.messages import Compile, Describe, Description, Dlc
+from ..._protocol.options import EngineOptions, FileFormat
 from ..._protocol.shared_memory import address_of
 from . import configs
 from .backend import Backend
 from .compose import Composer
 from .profiling import Profile
-from .system import Context, System, load_system
+from .system import Context, System, binary_in_memory, load_system
 
 
-def describe_dlc(system: System, path: str) -> Description:
+def describe_file(request: Describe) -> Description:
+    system, path = load_system(request.system), request.path
+    if request.format is FileFormat.BINARY:
+        with binary_in_memory(path, mapped=True) as binary:
+            return system.describe(*binary)
     composer = Composer(None)
     with system.opened_dlc(path) as dlc:
         graphs = composer.compose(system, dlc, c_void_p(1))
@@ -72,7 +76,7 @@ def compile_binary(request: Compile) -> Description:
 
 @contextlib.contextmanager
 def _away_from_cwd(needed: bool) -> Iterator[None]:
-    """With optrace, finalizing drops a file into the working directory."""
+    """Work in a scratch folder: with optrace, finalizing drops a file where it runs."""
     if not needed:
         yield
         return

@@ -17,11 +17,13 @@ _OPTRACE = 2
 
 
 class _EventData(ctypes.Structure):
+    """QnnProfile_EventData_t."""
+
     _fields_ = (("type", c_uint32), ("unit", c_uint32), ("value", c_uint64), ("name", c_char_p))
 
 
 class Profile:
-    """Its `handle` goes to one call. It is null, and gives no events, when nothing is profiled."""
+    """The profile of one call. Without a profiling level, its `handle` is null."""
 
     def __init__(self, backend: Backend, options: EngineOptions) -> None:
         self._backend = backend

@@ -13,7 +13,6 @@ from ..._protocol.profile import ProfileEvent
 from . import abi, configs, log, power
 from .backend import Backend
 from .profiling import Profile
-from .rpc_memory import RpcMemory
 from .system import Context, System, binary_in_memory, load_system
 
 
@@ -71,7 +70,7 @@ class QnnProgram:
     def run(
         self, name: str, addresses: Sequence[int], sizes: list[int]
     ) -> tuple[float, Sequence[ProfileEvent]]:
-        """The addresses and sizes are those of the inputs, then of the outputs."""
+        """Run a graph on the addresses of its inputs and then its outputs."""
         graph, backend = self.graphs[name], self._backend
         # The backend trusts the buffers, and would overrun a short one.
         if sizes != graph.sizes:
@@ -167,6 +166,8 @@ class QnnProgram:
             self._unapplied["perf_profile"] = str(error)
 
     def _share_buffers(self, context: c_void_p, stack: contextlib.ExitStack) -> None:
+        from .rpc_memory import RpcMemory
+
         try:
             memory = RpcMemory(self._backend, context, stack)
             for graph in self.graphs.values():

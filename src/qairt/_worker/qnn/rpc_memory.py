@@ -16,7 +16,7 @@ _ION, _MEMORY_HANDLE = 1, 1
 
 
 class RpcMemory:
-    """Everything that it allocates is freed when `stack` closes."""
+    """Allocates memory that the NPU shares. All of it is freed when `stack` closes."""
 
     def __init__(self, backend: Backend, context: c_void_p, stack: contextlib.ExitStack) -> None:
         try:

@@ -103,10 +103,6 @@ class System:
         finally:
             self.call("dlcFree", dlc)
 
-    def describe_file(self, path: str) -> Description:
-        with binary_in_memory(path, mapped=True) as binary:
-            return self.describe(*binary)
-
     def describe(self, address: int, size: int) -> Description:
         """A context binary's backend, SDK, chip and graphs."""
         context, info = c_void_p(), c_void_p()
