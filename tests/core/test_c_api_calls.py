@@ -14,7 +14,7 @@ from tests.support.rigs import require_rig
 RECORDER = """
     import ctypes, json, struct, sys
     from qairt._worker.qnn import abi, backend
-    calls, function_at, try_call = [], abi.function_at, backend.Backend.try_call
+    calls, wrap_function, try_call = [], abi.wrap_function, backend.Backend.try_call
 
     def configs(array, size):
         found = []
@@ -23,7 +23,7 @@ RECORDER = """
         return found
 
     def noting_power(address, arguments):
-        function = function_at(address, arguments)
+        function = wrap_function(address, arguments)
         if sys._getframe(1).f_globals["__name__"].endswith("power") and arguments == 2:
             def set_power_config(voter, array):
                 calls.append(("power", configs(array, 68)))
@@ -36,7 +36,7 @@ RECORDER = """
             calls.append(("context", [(c[0], c[2]) for c in configs(arguments[2], 16)]))
         return try_call(self, name, *arguments)
 
-    abi.function_at, backend.Backend.try_call = noting_power, noting
+    abi.wrap_function, backend.Backend.try_call = noting_power, noting
     seen = []
     for fields in json.loads(sys.argv[2]):
         with qairt.load(sys.argv[1]) as model:

@@ -143,7 +143,7 @@ def test_a_binary_for_a_newer_chip_is_refused(model, x):
 
 
 def test_a_binary_from_a_newer_sdk_is_refused(compiled, x, monkeypatch):
-    monkeypatch.setattr("qairt._targets.libraries.sdk_version_of", lambda _: "2.40.0")
+    monkeypatch.setattr("qairt._targets.libraries.read_sdk_version", lambda _: "2.40.0")
     with pytest.raises(
         qairt.QairtError, match=rf"SDK {qairt.__sdk_version__}, but .* 2\.40\.0.*sdk_root"
     ):

@@ -22,8 +22,8 @@ def text_reply(status, text):
 
 
 def output(text):
-    lines = wire.shell_packet(wire.STDOUT, b"qairt-started:1\n" + text)
-    return b"OKAY" + lines + wire.shell_packet(wire.EXIT, b"\0")
+    lines = wire.make_shell_packet(wire.STDOUT, b"qairt-started:1\n" + text)
+    return b"OKAY" + lines + wire.make_shell_packet(wire.EXIT, b"\0")
 
 
 class Handler(socketserver.StreamRequestHandler):
@@ -140,8 +140,11 @@ def test_no_server_is_an_error_and_none_is_started():
         (text_reply(b"FAIL", "closed"), "no shell v2"),
         (b"HTTP/1.1 400", "answered b'HTTP'"),
         (b"OKAY" + struct.pack("<BI", wire.STDOUT, 2**32 - 1), "malformed packet"),
-        (output(b"")[:-6] + wire.shell_packet(wire.STDOUT, b"x" * 600_000) * 2, "sent more than"),
-        (b"OKAY" + wire.shell_packet(wire.EXIT, b"\1"), "did not run a shell command"),
+        (
+            output(b"")[:-6] + wire.make_shell_packet(wire.STDOUT, b"x" * 600_000) * 2,
+            "sent more than",
+        ),
+        (b"OKAY" + wire.make_shell_packet(wire.EXIT, b"\1"), "did not run a shell command"),
     ],
     ids=["old adbd", "not adb", "huge packet", "endless output", "no shell"],
 )
@@ -193,7 +196,7 @@ def test_any_reply_is_understood_or_refused(reply):
 
 @given(packets, st.integers(1, 9))
 def test_shell_packets_are_whole_however_they_arrive(sent, step):
-    stream = b"".join(wire.shell_packet(*packet) for packet in sent)
+    stream = b"".join(wire.make_shell_packet(*packet) for packet in sent)
     received, taken = bytearray(), []
     for start in range(0, len(stream), step):
         received += stream[start : start + step]

@@ -12,7 +12,7 @@ from qairt._core.errors import DeviceError
 from qairt._targets.remote.address import System
 from qairt._targets.remote.posix import PosixShell
 from qairt._targets.remote.powershell import PowerShell
-from qairt._targets.remote.runtime import search_paths
+from qairt._targets.remote.runtime import make_search_paths
 
 AWKWARD = [
     "a b",
@@ -61,7 +61,7 @@ def windows_arguments(line):
 def test_sh_passes_arguments_and_variables_unchanged(arguments):
     shell = PosixShell("")
     show = ["sh", "-c", 'printf "%s\\0" "$CDSP_LIBRARY_PATH" "$@"', "sh", *arguments]
-    line = shell.command_line(shell.launch(show, "/", search_paths(arguments[:1], System.QNX)))
+    line = shell.wrap(shell.launch(show, "/", make_search_paths(arguments[:1], System.QNX)))
     output = subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout
     assert output.decode().partition("\n")[2].split("\0")[:-1] == [arguments[0], *arguments]
 
@@ -71,7 +71,7 @@ def test_sh_passes_arguments_and_variables_unchanged(arguments):
 def test_powershell_passes_arguments_unchanged(program, folder, arguments):
     shell = PowerShell()
     script = powershell_script(
-        shell.command_line(shell.launch([program, *arguments], folder, {"PATH": [folder]}))
+        shell.wrap(shell.launch([program, *arguments], folder, {"PATH": [folder]}))
     )
     _stop, _progress, path, started, line, working = map(literal_value, re.findall(LITERAL, script))
     assert (path, started, working) == (f"{folder};", program, folder)
@@ -97,13 +97,13 @@ def test_powershell_keeps_every_path_inside_a_literal(text):
 
 def test_a_command_too_long_for_windows_is_refused():
     with pytest.raises(DeviceError, match="Windows takes 8191"):
-        PowerShell().command_line("x" * 4000)
+        PowerShell().wrap("x" * 4000)
 
 
 def test_our_libraries_come_before_the_devices_own():
     shell = PosixShell("")
     show = ["sh", "-c", 'echo "$LD_LIBRARY_PATH $ADSP_LIBRARY_PATH"']
-    script = shell.launch(show, "/", search_paths(["/ours"], System.ANDROID))
+    script = shell.launch(show, "/", make_search_paths(["/ours"], System.ANDROID))
     theirs = {"LD_LIBRARY_PATH": "/theirs", "ADSP_LIBRARY_PATH": "/theirs", "PATH": "/usr/bin:/bin"}
     libraries, skeletons = subprocess.check_output(["sh", "-c", script], env=theirs).split()
     assert libraries == b"/ours:/theirs"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qairt._core.errors import ArgumentError, DeviceError
-from qairt._targets.chip_names import chip_among
+from qairt._targets.chip_names import recognize_chip
 from qairt._targets.remote.failures import diagnose
 from qairt._targets.remote.logs import Clock, LogQuery, select
 from qairt.api.configs.device import Device
@@ -55,12 +55,12 @@ def test_keywords_select_lines(keywords, expected):
     ],
 )
 def test_each_systems_times_are_read(line):
-    assert CLOCK.time_of(line) == datetime(2026, 1, 1, 10, 0, 1, 250_000)
+    assert CLOCK.read_time(line) == datetime(2026, 1, 1, 10, 0, 1, 250_000)
 
 
 @given(st.from_regex(r"(\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d|\[\d+\.\d+\]") | st.text())
 def test_any_line_has_a_time_or_none(line):
-    assert isinstance(CLOCK.time_of(line), datetime | None)
+    assert isinstance(CLOCK.read_time(line), datetime | None)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_linux_reads_the_journal_or_else_dmesg(tmp_path, monkeypatch):
     ],
 )
 def test_chips_are_recognised(names, chipset):
-    assert getattr(chip_among(names), "name", None) == chipset
+    assert getattr(recognize_chip(names), "name", None) == chipset
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,8 @@ def graph(name="g", inputs=("x",), outputs=("y",), dtype="float32"):
 
 def everything_sent(options, graphs=("g",)):
     program = Program(FileFormat.BINARY, Path("m.bin"), HTP, tuple(map(graph, graphs)))
-    files = command.config_files(program, options, "libExtensions.so")
-    flags = command.flags(program, options, "g", Schedule(), timed=False)
+    files = command.make_config_files(program, options, "libExtensions.so")
+    flags = command.make_flags(program, options, "g", Schedule(), timed=False)
     return " ".join([*flags, *map(bytes.decode, files.values())])
 
 
@@ -74,17 +74,17 @@ def test_other_graphs_are_skipped(enabled):
 
 
 def test_inputs_go_by_name_unless_a_name_would_break_the_list():
-    assert command.input_list(graph(inputs=["a.1", "b"]), 1) == (
+    assert command.make_input_list(graph(inputs=["a.1", "b"]), 1) == (
         b"a.1:=input_0_0.raw b:=input_0_1.raw\n"
     )
-    assert command.input_list(graph(inputs=["a b"]), 2) == b"input_0_0.raw\ninput_1_0.raw\n"
+    assert command.make_input_list(graph(inputs=["a b"]), 2) == b"input_0_0.raw\ninput_1_0.raw\n"
 
 
 @pytest.mark.parametrize(
     "written", ["Result_0/_fc_y_native.raw", "Result_0/fc/y.raw", "g_1/Result_0/_fc_y.raw"]
 )
 def test_outputs_are_found_under_each_spelling(written):
-    [path] = command.output_paths(graph("g.1", outputs=["/fc/y"], dtype="uint8"), {written})
+    [path] = command.find_output_paths(graph("g.1", outputs=["/fc/y"], dtype="uint8"), {written})
     assert "Result_0".join(path) == written
 
 
@@ -93,7 +93,7 @@ def test_outputs_are_found_under_each_spelling(written):
 )
 def test_an_output_without_a_file_of_its_own_is_an_error(outputs, written):
     with pytest.raises(ExecutionError, match="no file of its own"):
-        command.output_paths(graph(outputs=outputs), {written})
+        command.find_output_paths(graph(outputs=outputs), {written})
 
 
 def test_the_viewers_json_gives_times_and_nodes():

@@ -29,4 +29,4 @@ def test_which_windows_this_is(monkeypatch, processor, machine, build, expected)
 def test_a_board_takes_the_build_that_its_c_library_runs(monkeypatch, tmp_path, glibc, best):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", glibc))
-    assert platforms.sdk_folders(tmp_path)[0].name.endswith(best)
+    assert platforms.list_sdk_folders(tmp_path)[0].name.endswith(best)

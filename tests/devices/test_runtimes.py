@@ -13,7 +13,7 @@ from qairt._protocol.options import FileFormat
 from qairt._targets.interface import Program
 from qairt._targets.remote import wheels
 from qairt._targets.remote.address import System
-from qairt._targets.remote.runtime import libraries_for, sdk_runtime, worker_runtime
+from qairt._targets.remote.runtime import choose_worker_runtime, find_sdk_runtime, list_libraries
 from qairt._targets.remote.survey import Python, Survey
 
 BOARD_FILES = ["libQnnHtp.so", "libQnnSystem.so", "libQnnHtpV73Stub.so", "libQnnHtpV73Skel.so"]
@@ -56,44 +56,47 @@ def _no_index(cache_dir, monkeypatch):
 
 
 def test_the_devices_chip_decides_the_libraries():
-    assert libraries_for(program(chip=chip_named("SM8450")), device()) == BOARD_FILES
-    assert libraries_for(program(), device(System.WINDOWS)) == LAPTOP_FILES
-    assert set(libraries_for(program("dlc"), device())) == {*BOARD_FILES, "libQnnHtpPrepare.so"}
-    assert libraries_for(program("dlc", "GPU"), device()) == ["libQnnGpu.so", "libQnnSystem.so"]
+    assert list_libraries(program(chip=chip_named("SM8450")), device()) == BOARD_FILES
+    assert list_libraries(program(), device(System.WINDOWS)) == LAPTOP_FILES
+    assert set(list_libraries(program("dlc"), device())) == {*BOARD_FILES, "libQnnHtpPrepare.so"}
+    assert list_libraries(program("dlc", "GPU"), device()) == ["libQnnGpu.so", "libQnnSystem.so"]
     with pytest.raises(UnsupportedError, match="Pass soc_details"):
-        libraries_for(program(), device(chipset=None))
+        list_libraries(program(), device(chipset=None))
 
 
 def test_the_sdk_wins_then_a_fetched_runtime_then_the_devices_own(tmp_path, capsys):
     sdk = make_sdk(tmp_path / "sdk", "aarch64-oe-linux-gcc11.2/libQnnHtp.so")
     board = device(libraries={"/usr/lib": BOARD_FILES})
     with pytest.raises(UnsupportedError, match="Run `qairt fetch-runtime linux-aarch64`"):
-        worker_runtime(None, device(), HTP, "the board")
-    assert worker_runtime(None, board, HTP, "the board").on_device == "/usr/lib"
+        choose_worker_runtime(None, device(), HTP, "the board")
+    assert choose_worker_runtime(None, board, HTP, "the board").on_device == "/usr/lib"
 
     source = make_wheel(tmp_path / "wheels", "manylinux_2_34_aarch64", BOARD_FILES)
     with pytest.raises(SystemExit, match="0"):
         main(["fetch-runtime", "linux-aarch64", "--version", "2.7.0", "--from", str(source)])
     assert capsys.readouterr().out.startswith("QNN 2.51.0 for linux-aarch64 is in ")
-    fetched = worker_runtime(None, board, HTP, "the board")
-    assert (fetched.sdk_version, list(fetched.files(BOARD_FILES, ""))) == ("2.51.0", BOARD_FILES)
+    fetched = choose_worker_runtime(None, board, HTP, "the board")
+    assert (fetched.sdk_version, list(fetched.find_files(BOARD_FILES, ""))) == (
+        "2.51.0",
+        BOARD_FILES,
+    )
 
-    from_sdk = worker_runtime(sdk, board, HTP, "the board")
+    from_sdk = choose_worker_runtime(sdk, board, HTP, "the board")
     assert from_sdk.sdk_version == "2.40.0"
     # What it lacks is not made up from another release.
     with pytest.raises(UnsupportedError, match=r"needs libQnnSystem\.so and libQnnHtpV73Stub"):
-        from_sdk.files(BOARD_FILES, "Backend HTP")
+        from_sdk.find_files(BOARD_FILES, "Backend HTP")
 
 
 def test_the_sdks_build_suits_the_system(tmp_path):
     new, old = "aarch64-oe-linux-gcc11.2", "aarch64-ubuntu-gcc9.4"
     sdk = make_sdk(tmp_path, f"{new}/x", f"{old}/x", "../lib-safe/aarch64-qnx800/x")
-    assert sdk_runtime(sdk, "linux-aarch64", (2, 35)).find("x").parent.name == new
-    assert sdk_runtime(sdk, "linux-aarch64", (2, 31)).find("x").parent.name == old
-    assert sdk_runtime(sdk, "qnx").find("x").parents[1].name == "lib-safe"
-    assert sdk_runtime(sdk, "android") is None
+    assert find_sdk_runtime(sdk, "linux-aarch64", (2, 35)).find("x").parent.name == new
+    assert find_sdk_runtime(sdk, "linux-aarch64", (2, 31)).find("x").parent.name == old
+    assert find_sdk_runtime(sdk, "qnx").find("x").parents[1].name == "lib-safe"
+    assert find_sdk_runtime(sdk, "android") is None
     with pytest.raises(DeviceError, match="has no lib folder"):
-        sdk_runtime(sdk / "lib", "android")
+        find_sdk_runtime(sdk / "lib", "android")
 
 
 def test_x64_python_on_a_snapdragon_gets_its_own_build_and_nothing_else(tmp_path, cache_dir):
@@ -102,7 +105,7 @@ def test_x64_python_on_a_snapdragon_gets_its_own_build_and_nothing_else(tmp_path
     source = make_wheel(tmp_path, "win_amd64", [*(f"libs/arm64ec/{n}" for n in wanted), *others])
     laptop = device(System.WINDOWS, build="win-amd64")
     wheels.fetch(laptop.platform, "2.7.0", source)
-    assert list(worker_runtime(None, laptop, HTP, "").files(LAPTOP_FILES, "")) == wanted
+    assert list(choose_worker_runtime(None, laptop, HTP, "").find_files(LAPTOP_FILES, "")) == wanted
     assert {path.name for path in tmp_path.rglob("*Qnn*")} == set(LAPTOP_FILES)
     assert not list(cache_dir.rglob("*.py"))
 
@@ -116,4 +119,4 @@ def test_fetching_explains_what_cannot_be_had(tmp_path):
         wheels.fetch("linux-aarch64", "2 --pre")
     with pytest.raises(QairtError, match=r"pip could not get onnxruntime-qnn==2\.7\.0"):
         wheels.fetch("linux-aarch64", "2.7.0", tmp_path)
-    assert wheels.fetched("linux-aarch64") is None
+    assert wheels.find_fetched("linux-aarch64") is None

@@ -1,7 +1,7 @@
 import pytest
 
 from qairt._core.errors import DeviceError
-from qairt._targets.remote.ssh_config import settings_for
+from qairt._targets.remote.ssh_config import read_settings
 
 
 @pytest.fixture
@@ -16,12 +16,12 @@ def test_included_files_apply_in_their_place(folder):
     )
     (folder / "my boards" / "a").write_text("Host board\n HostName 192.0.2.1\nHost car\n User qnx")
     (folder / "others").write_text("Host *\n Port 2222\n")
-    assert settings_for("board") == {"hostname": "192.0.2.1", "user": "everyone"}
-    assert settings_for("car")["user"] == "qnx"
-    assert settings_for("other")["port"] == "2222"
+    assert read_settings("board") == {"hostname": "192.0.2.1", "user": "everyone"}
+    assert read_settings("car")["user"] == "qnx"
+    assert read_settings("other")["port"] == "2222"
 
 
 def test_a_file_that_includes_itself_is_an_error(folder):
     (folder / "config").write_text("Include config\n")
     with pytest.raises(DeviceError, match="Include leads in a circle"):
-        settings_for("board")
+        read_settings("board")

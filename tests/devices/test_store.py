@@ -16,7 +16,7 @@ class Wire(LocalTransport):
     """Notes what is sent, and can spoil it."""
 
     def __init__(self):
-        super().__init__("the board", PosixShell(""), patience=30)
+        super().__init__("the board", PosixShell(""), timeout=30)
         self.sent, self.spoil = [], lambda data: data
 
     def upload(self, chunks, path):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.tensors import Quantization, TensorSpec
-from qairt._formats.input_list import read_input_list, sanitized
+from qairt._formats.input_list import read_input_list, sanitize
 from tests.support.graphs import normal
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -101,12 +101,12 @@ def test_any_text_is_read_or_refused_by_name(parts):
 
 @given(st.text())
 def test_a_sanitized_name_is_one_plain_word(name):
-    assert sanitized(name).isidentifier()
-    assert sanitized(name).isascii()
+    assert sanitize(name).isidentifier()
+    assert sanitize(name).isascii()
 
 
 def test_sanitizing_follows_qualcomms_rule():
-    assert [sanitized(n) for n in ("a//b:0", "495", "../x")] == ["a_b_0", "_495", "_x"]
+    assert [sanitize(n) for n in ("a//b:0", "495", "../x")] == ["a_b_0", "_495", "_x"]
 
 
 def test_the_first_lines_names_order_later_lines():

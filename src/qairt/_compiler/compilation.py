@@ -9,7 +9,7 @@ from typing import Any
 from qairt._compiler.artifact import Artifact, facts_of
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.lower import settings
-from qairt._compiler.lower.binding import as_built
+from qairt._compiler.lower.binding import bind_to_built
 from qairt._compiler.lower.toolchain import BACKEND_BINARY, Toolchain, describe, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
@@ -28,8 +28,8 @@ def compile_sources(
     models: Sequence[Source | Artifact], options: CompileOptions, chosen_by_shape: bool = False
 ) -> Artifact:
     """Compile one binary with a graph for each source and for each graph of a DLC."""
-    names = [name for model in models for name in _graph_names(model)]
-    options = settings.fitted(options, names)
+    names = [name for model in models for name in _list_graph_names(model)]
+    options = settings.fit_to_chip(options, names)
     toolchain = Toolchain(options)
     sources = {model.name: model for model in models if isinstance(model, Source)}
     for model in models:
@@ -45,15 +45,15 @@ def compile_sources(
         for index, model in enumerate(models):
             if isinstance(model, Artifact):
                 graphs += model.manifest.graphs
-                dlcs.append(_dlc_of(model, options))
+                dlcs.append(_make_dlc(model, options))
                 continue
             toolchain.start()
             from qairt._compiler.lower.lowering import lower
 
             (scratch / str(index)).mkdir(parents=True)
-            lowered = lower(model, _for_graph(options, model, sources), scratch / str(index))
+            lowered = lower(model, _select_outputs(options, model, sources), scratch / str(index))
             if lowered.graph.cpu_nodes:
-                return _mixed(lowered.path, lowered.graph, folder, manifest, len(models))
+                return _store_mixed(lowered.path, lowered.graph, folder, manifest, len(models))
             graphs.append(lowered.graph)
             proofs[model.name] = lowered.range_proof
             dlcs.append(Dlc(str(lowered.path), model.name))
@@ -64,8 +64,10 @@ def compile_sources(
         described = [by_name.get(g.name, b) for g, b in zip(graphs, binary.graphs, strict=True)]
         finished = replace(
             manifest,
-            graphs=tuple(as_built(g, d, options) for g, d in zip(graphs, described, strict=True)),
-            chip=settings.chip_as_built(options, binary.arch),
+            graphs=tuple(
+                bind_to_built(g, d, options) for g, d in zip(graphs, described, strict=True)
+            ),
+            chip=settings.complete_chip(options, binary.arch),
             sdk_version=binary.sdk_version,
         )
         return facts_of(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
@@ -82,8 +84,8 @@ def compile_sources(
         chosen_by_shape=chosen_by_shape,
         profiling_level=options.engine.profiling_level,
     )
-    identities = [_identity(model) for model in models]
-    key = key_of("compile", identities, _without_logging(options), chosen_by_shape, toolchain.key)
+    identities = [_identify(model) for model in models]
+    key = key_of("compile", identities, _drop_log_level(options), chosen_by_shape, toolchain.key)
     artifact = Artifact.from_entry(names[0], cached(key, build))
     if options.backend_binary is not None:
         with replacing(options.backend_binary) as file:
@@ -105,12 +107,12 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
         lowered = lower(source, replace(options, allow_cpu_fallback=False), folder / "scratch")
         path = lowered.path.rename(folder / FileFormat.DLC.value)
         shutil.rmtree(folder / "scratch")
-        graph = as_built(lowered.graph, describe(path, FileFormat.DLC).graphs[0], options)
+        graph = bind_to_built(lowered.graph, describe(path, FileFormat.DLC).graphs[0], options)
         version = require_wheel().sdk_version
         manifest = Manifest(HTP, (graph,), sdk_version=version, quantized=source.quantized)
         return facts_of(FileFormat.DLC, manifest)
 
-    entry = cached(key_of("lower", _identity(source), _without_logging(options)), build)
+    entry = cached(key_of("lower", _identify(source), _drop_log_level(options)), build)
     artifact = Artifact.from_entry(source.name, entry)
     return replace(artifact, sources={source.name: source}, options=options)
 
@@ -149,18 +151,18 @@ def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[s
     return replace(artifact, sources={source.name: source})
 
 
-def _without_logging(options: CompileOptions) -> CompileOptions:
+def _drop_log_level(options: CompileOptions) -> CompileOptions:
     """Keep `log_level` out of a cache key: it changes no result."""
     return replace(options, engine=options.engine._replace(log_level=None))
 
 
-def _identity(model: Source | Artifact) -> object:
+def _identify(model: Source | Artifact) -> object:
     if isinstance(model, Source):
         return (model.name, model.key, model.samples_key)
-    return (model.entry.key, _graph_names(model))
+    return (model.entry.key, _list_graph_names(model))
 
 
-def _graph_names(model: Source | Artifact) -> list[str]:
+def _list_graph_names(model: Source | Artifact) -> list[str]:
     return [model.name] if isinstance(model, Source) else [g.name for g in model.manifest.graphs]
 
 
@@ -174,7 +176,7 @@ def _require_floats_fit(dlc: Artifact, options: CompileOptions) -> None:
         )
 
 
-def _for_graph(
+def _select_outputs(
     options: CompileOptions, source: Source, sources: Mapping[str, Source]
 ) -> CompileOptions:
     """Keep the `set_output_tensors` that this graph has, and those that no graph has."""
@@ -190,7 +192,7 @@ def _for_graph(
     return replace(options, set_output_tensors=tuple(names))
 
 
-def _dlc_of(dlc: Artifact, options: CompileOptions) -> Dlc:
+def _make_dlc(dlc: Artifact, options: CompileOptions) -> Dlc:
     graphs = dlc.manifest.graphs
     exposed: Sequence[str] = options.set_output_tensors
     if options.debug or exposed:
@@ -210,7 +212,7 @@ def _dlc_of(dlc: Artifact, options: CompileOptions) -> Dlc:
     return Dlc(str(dlc.path), graphs[0].name if len(graphs) == 1 else None, tuple(exposed))
 
 
-def _mixed(
+def _store_mixed(
     path: Path, graph: GraphManifest, folder: Path, manifest: Manifest, models: int
 ) -> dict[str, Any]:
     if models > 1:

@@ -18,7 +18,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        unnamed = _unnamed_file(target.parent)
+        unnamed = _open_unnamed(target.parent)
         with unnamed or partial.open("xb") as file:
             yield file
             file.flush()
@@ -46,7 +46,7 @@ def copy_into(file: BinaryIO, source: Path) -> None:
         shutil.copyfileobj(original, file, 4 << 20)
 
 
-def _unnamed_file(folder: Path) -> BinaryIO | None:
+def _open_unnamed(folder: Path) -> BinaryIO | None:
     """On Linux, open a file that gets its name last, so that no kill leaves half of it."""
     if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
         with contextlib.suppress(OSError):

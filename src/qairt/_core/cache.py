@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from qairt._core.atomic import replacing, write_atomically
-from qairt._core.digests import cache_folder, digest_of, stamp_of
+from qairt._core.digests import cache_folder, digest_of, make_stamp
 from qairt._core.errors import ArgumentError, CompileError, ExecutionError, QairtError, warn
 from qairt._protocol.scratch import scratch_parent
 from qairt._version import __version__
@@ -69,16 +69,16 @@ class Entry:
     def note(self, subject: str) -> Any:
         """What was last stored about a subject, or None."""
         try:
-            return _unsealed(self._note_path(subject).read_bytes())
+            return _unseal(self._name_note(subject).read_bytes())
         except (OSError, ValueError):
             return None
 
     def set_note(self, subject: str, value: object) -> None:
         # A note only saves work, so a cache that cannot take it is no failure.
         with contextlib.suppress(QairtError):
-            write_atomically(self._note_path(subject), _sealed(value))
+            write_atomically(self._name_note(subject), _seal(value))
 
-    def _note_path(self, subject: str) -> Path:
+    def _name_note(self, subject: str) -> Path:
         return self._folder / f"{digest_of(subject.encode())[:16]}.note"
 
 
@@ -89,11 +89,11 @@ def _close_all(files: Mapping[str, BinaryIO]) -> None:
 
 def key_of(*parts: object) -> str:
     """Make a key from the `repr` of these parts, and from the software's versions."""
-    return digest_of(repr((_software(), parts)).encode())[:32]
+    return digest_of(repr((_digest_software(), parts)).encode())[:32]
 
 
 def existing(key: str) -> Entry | None:
-    return _opened(cache_folder() / "entries" / key)
+    return _open(cache_folder() / "entries" / key)
 
 
 def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
@@ -102,14 +102,14 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
         return entry
     entries = cache_folder() / "entries"
     if not _is_writable(entries):
-        entries = _stand_in_for(entries)
+        entries = _make_stand_in(entries)
     from filelock import FileLock
 
     lock = entries / f"{key}.lock"
     try:
         with FileLock(lock):
             try:
-                return _opened(entries / key) or _built(entries / key, build)
+                return _open(entries / key) or _build(entries / key, build)
             finally:
                 with contextlib.suppress(OSError):
                     lock.unlink()
@@ -122,29 +122,29 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
         ) from error
 
 
-def _built(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
-    limit = _limit_in_bytes()
+def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
+    limit = _read_limit()
     partial = Path(tempfile.mkdtemp(".partial", folder.name, folder.parent))
     try:
         with (partial / _INDEX).open("w+b") as index:
             _lock(index, exclusive=False)
             facts = build(partial)
             files: dict[str, list[Any]] = {
-                path.name: [_checksum(path), *stamp_of(path.stat())]
+                path.name: [_compute_checksum(path), *make_stamp(path.stat())]
                 for path in partial.iterdir()
                 if path.name != _INDEX
             }
-            index.write(_sealed({"files": files, "facts": facts}))
+            index.write(_seal({"files": files, "facts": facts}))
             index.flush()
             if sys.platform == "win32":
                 index.close()
-            if not (entry := _opened(folder)):
+            if not (entry := _open(folder)):
                 _remove(folder)
                 partial.chmod(folder.parent.stat().st_mode)
                 # It fails if another process was quicker, whose entry is as good.
                 with contextlib.suppress(OSError):
                     partial.rename(folder)
-                entry = _opened(folder)
+                entry = _open(folder)
     except (CompileError, ExecutionError) as error:
         # Qualcomm's libraries report a file that they could not write as some other failure.
         if shutil.disk_usage(folder.parent).free < _FULL_DISK_BYTES:
@@ -163,16 +163,19 @@ def _built(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
     return entry
 
 
-def _opened(folder: Path) -> Entry | None:
+def _open(folder: Path) -> Entry | None:
     """Open an entry, or return None if it is missing or damaged."""
     with contextlib.ExitStack() as stack, contextlib.suppress(OSError, ValueError):
         pin = stack.enter_context((folder / _INDEX).open("rb"))
         _lock(pin, exclusive=False)
-        index = _unsealed(pin.read())
+        index = _unseal(pin.read())
         if not os.path.samestat(os.fstat(pin.fileno()), (folder / _INDEX).stat()):
             return None
         for name, (checksum, *stamp) in index["files"].items():
-            if stamp_of((folder / name).stat()) != stamp and _checksum(folder / name) != checksum:
+            if (
+                make_stamp((folder / name).stat()) != stamp
+                and _compute_checksum(folder / name) != checksum
+            ):
                 return None
         with contextlib.suppress(OSError):
             os.utime(folder)
@@ -224,7 +227,7 @@ def _lock(file: BinaryIO, exclusive: bool) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
 
 
-def _checksum(path: Path) -> int:
+def _compute_checksum(path: Path) -> int:
     """Compute a CRC, which notices damage in under half the time of a digest."""
     checksum, buffer = 0, memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as file:
@@ -233,19 +236,19 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def _sealed(value: object) -> bytes:
+def _seal(value: object) -> bytes:
     body = json.dumps(value, separators=(",", ":")).encode()
     return digest_of(body).encode() + b"\n" + body
 
 
-def _unsealed(data: bytes) -> Any:
+def _unseal(data: bytes) -> Any:
     digest, _, body = data.partition(b"\n")
     if digest != digest_of(body).encode():
         raise ValueError("damaged")
     return json.loads(body)
 
 
-def _limit_in_bytes() -> int:
+def _read_limit() -> int:
     text = os.environ.get("QAIRT_CACHE_MAX_GB") or DEFAULT_LIMIT_GB
     try:
         return max(int(float(text) * 1e9), 0)
@@ -264,7 +267,7 @@ def _is_writable(entries: Path) -> bool:
 
 
 @functools.cache
-def _stand_in_for(entries: Path) -> Path:
+def _make_stand_in(entries: Path) -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="qairt-cache-", dir=scratch_parent())), os.getpid()
 
     @atexit.register
@@ -280,7 +283,7 @@ def _stand_in_for(entries: Path) -> Path:
 
 
 @functools.cache
-def _software() -> str:
+def _digest_software() -> str:
     """Our version and code, and the versions of the ONNX packages, unimported."""
     parts = [__version__.encode()]
     for folder, _, names in sorted(os.walk(_PACKAGE)):

@@ -13,7 +13,7 @@ from pathlib import Path
 from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
 
 DEFAULT_CHIPSET = "SM8650"
-OLDEST_HTP_ARCH = 68
+MIN_HTP_ARCH = 68
 
 # Published sources disagree on these ids, so both are accepted.
 _OTHER_SOC_MODELS = {"QCS6490": 35, "QCM6490": 35, "QCS8550": 43}
@@ -45,9 +45,9 @@ class Chip:
         return f"{self.name} (v{self.arch})" if self.arch else self.name
 
     def require_htp(self) -> None:
-        if self.arch is not None and self.arch < OLDEST_HTP_ARCH:
+        if self.arch is not None and self.arch < MIN_HTP_ARCH:
             raise UnsupportedError(
-                f"{self} has a Hexagon DSP but no HTP, which starts at v{OLDEST_HTP_ARCH}. "
+                f"{self} has a Hexagon DSP but no HTP, which starts at v{MIN_HTP_ARCH}. "
                 "Choose a newer chip (`qairt chips` lists them), or run on backend='CPU'."
             )
 
@@ -69,25 +69,25 @@ def all_chips() -> tuple[Chip, ...]:
         )
 
 
-def _simplified(name: str) -> str:
+def _simplify(name: str) -> str:
     words = name.casefold().replace("+", "plus")
     return re.sub(r"qualcomm|qcom|snapdragon|dragonwing|[^a-z0-9]", "", words)
 
 
 @functools.cache
-def _chips_by_name() -> dict[str, Chip]:
+def _index_chips() -> dict[str, Chip]:
     chips = all_chips()
-    marketed = {_simplified(chip.marketing_name): chip for chip in chips if chip.marketing_name}
-    return marketed | {_simplified(chip.name): chip for chip in chips}
+    marketed = {_simplify(chip.marketing_name): chip for chip in chips if chip.marketing_name}
+    return marketed | {_simplify(chip.name): chip for chip in chips}
 
 
 def find_chip(name: str) -> Chip | None:
     """Look up a part number, with or without a suffix (SM8750-AC), or a marketing name."""
-    key = _simplified(name)
-    if key in _chips_by_name():
-        return _chips_by_name()[key]
+    key = _simplify(name)
+    if key in _index_chips():
+        return _index_chips()[key]
     part = re.fullmatch(r"([a-z]{2,3}\d{3,4})[a-z]{1,3}\d?", key)
-    return _chips_by_name().get(part[1]) if part else None
+    return _index_chips().get(part[1]) if part else None
 
 
 def chip_named(name: str) -> Chip:
@@ -100,7 +100,7 @@ def chip_named(name: str) -> Chip:
     return chip
 
 
-def chip_with_soc_model(soc_model: int) -> Chip | None:
+def find_chip_by_soc_model(soc_model: int) -> Chip | None:
     """The best described chip with this id; several part numbers can share one."""
     return max(
         (chip for chip in all_chips() if chip.soc_model == soc_model),
@@ -121,7 +121,7 @@ def resolve_chip(
                 "Give only one of chipset and soc_model."
             )
     elif soc_model is not None:
-        found = chip_with_soc_model(soc_model)
+        found = find_chip_by_soc_model(soc_model)
         if found is None:
             raise ArgumentError(
                 f"No known chip has soc_model {soc_model}. `qairt chips` lists the valid values."

@@ -22,7 +22,7 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("open-qairt", appauthor=False)
 
 
-def stamp_of(status: os.stat_result) -> list[int]:
+def make_stamp(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
@@ -38,7 +38,7 @@ def compute_digest(path: Path) -> str:
 def file_digest(path: Path) -> str:
     status = path.stat()
     identity = digest_of(os.fsencode(path.absolute()))
-    stamp = f"{identity} {stamp_of(status)}"
+    stamp = f"{identity} {make_stamp(status)}"
     # A table of 4,096 slots, so that it needs no eviction.
     memo = cache_folder() / "digests" / identity[:3]
     with contextlib.suppress(OSError, ValueError):

@@ -9,7 +9,7 @@ import numpy as np
 from qairt._core.tensors import Array, Quantization
 
 # From here ONNX Runtime's single pass beats numpy's several by more than its call costs.
-_LEAST_FOR_KERNEL = 1 << 16
+_MIN_KERNEL_SIZE = 1 << 16
 
 
 def quantize(real: Array, encoding: Quantization) -> Array:
@@ -20,14 +20,14 @@ def quantize(real: Array, encoding: Quantization) -> Array:
     # A mask of the lowest float overflows to infinity, which is clipped like any other value.
     with np.errstate(over="ignore"):
         steps = np.rint(real / np.float32(encoding.scale))
-    steps = steps.astype(_exact_float(encoding), copy=False)
+    steps = steps.astype(_choose_exact_float(encoding), copy=False)
     return np.asarray(np.clip(steps - encoding.offset, limits.min, limits.max), encoding.dtype)
 
 
 def dequantize(stored: Array, encoding: Quantization) -> Array:
     if _suits_kernel(stored, encoding):
         return _run("DequantizeLinear", stored, encoding)
-    real = stored.astype(_exact_float(encoding))
+    real = stored.astype(_choose_exact_float(encoding))
     real += encoding.offset
     real *= np.float32(encoding.scale)
     return real.astype(np.float32, copy=False)
@@ -39,12 +39,12 @@ def find_real_range(encoding: Quantization) -> tuple[float, float]:
     return (stored.min + offset) * scale, (stored.max + offset) * scale
 
 
-def _exact_float(encoding: Quantization) -> type[np.floating[Any]]:
+def _choose_exact_float(encoding: Quantization) -> type[np.floating[Any]]:
     return np.float32 if encoding.dtype.itemsize <= 2 else np.float64
 
 
 def _suits_kernel(array: Array, encoding: Quantization) -> bool:
-    if array.size < _LEAST_FOR_KERNEL or encoding.dtype.itemsize > 2:
+    if array.size < _MIN_KERNEL_SIZE or encoding.dtype.itemsize > 2:
         return False
     limits = np.iinfo(encoding.dtype)
     return bool(limits.min <= -encoding.offset <= limits.max)
@@ -56,12 +56,12 @@ def _run(op_type: str, array: Array, encoding: Quantization) -> Array:
         "scale": np.array(encoding.scale, np.float32),
         "zero": np.array(-encoding.offset, encoding.dtype),
     }
-    result: Array = _kernel(op_type, encoding.dtype.name).run(None, feed)[0]
+    result: Array = _load_kernel(op_type, encoding.dtype.name).run(None, feed)[0]
     return result
 
 
 @functools.cache
-def _kernel(op_type: str, stored: str) -> Any:
+def _load_kernel(op_type: str, stored: str) -> Any:
     import onnxruntime
 
     model = Path(__file__).with_name("kernels") / f"{op_type}_{stored}.onnx"

@@ -74,11 +74,11 @@ def parse_encodings(document: object, where: str) -> GivenEncodings:
         raise ArgumentError(f"{where} has version {version!r}, which is not read. {_EXPORT_AGAIN}")
     encodings: GivenEncodings = {}
     for section in _SECTIONS:
-        for name, entry in _entries(document.get(section), f"{where}: {section}"):
+        for name, entry in _list_entries(document.get(section), f"{where}: {section}"):
             if name in encodings:
                 raise ArgumentError(f"{where} lists {name!r} twice. Remove one of the entries.")
             try:
-                encodings[name] = _encoding(entry)
+                encodings[name] = _parse_encoding(entry)
             except ValueError as error:
                 raise ArgumentError(f"{where}: the entry for {name!r} {error}") from None
     if not encodings:
@@ -86,7 +86,7 @@ def parse_encodings(document: object, where: str) -> GivenEncodings:
     return encodings
 
 
-def _entries(section: object, where: str) -> Iterator[tuple[str, object]]:
+def _list_entries(section: object, where: str) -> Iterator[tuple[str, object]]:
     if isinstance(section, dict):
         yield from ((str(name), entry) for name, entry in section.items())
     elif isinstance(section, list):
@@ -98,7 +98,7 @@ def _entries(section: object, where: str) -> Iterator[tuple[str, object]]:
         raise ArgumentError(f"{where} is neither an object nor a list. {_EXPORT_AGAIN}")
 
 
-def _encoding(entry: object) -> Encoding | None:
+def _parse_encoding(entry: object) -> Encoding | None:
     parts: list[Any] = entry if isinstance(entry, list) else [entry]
     if not parts or not all(isinstance(part, dict) for part in parts):
         raise ValueError(f"is not an object or a list of objects. {_EXPORT_AGAIN}")
@@ -113,12 +113,12 @@ def _encoding(entry: object) -> Encoding | None:
         raise ValueError(
             f"has enc_type {kind!r}, which is not supported. Export it PER_TENSOR or PER_CHANNEL."
         )
-    widths = {bits for part in parts for bits in _numbers(part, "bw", "bitwidth")}
+    widths = {bits for part in parts for bits in _parse_numbers(part, "bw", "bitwidth")}
     if len(widths) != 1 or not widths <= set(_BIT_WIDTHS):
         found = " and ".join(f"{bits:g}" for bits in sorted(widths))
         raise ValueError(f"has bit width {found}; expected one of 4, 8, 16, or 32 for a bias.")
     bits = int(widths.pop())
-    channels = [channel for part in parts for channel in _channels(part, bits)]
+    channels = [channel for part in parts for channel in _parse_channels(part, bits)]
     for scale, offset in channels:
         if not 1e-37 < scale < 1e37:
             raise ValueError(f"has scale {scale:g}; expected a positive float32.")
@@ -130,14 +130,14 @@ def _encoding(entry: object) -> Encoding | None:
     return Encoding.of(bits, *zip(*channels, strict=True))
 
 
-def _channels(part: dict[str, Any], bits: int) -> list[tuple[float, float]]:
+def _parse_channels(part: dict[str, Any], bits: int) -> list[tuple[float, float]]:
     """Scale and offset of each channel. Files written by hand often give only min and max."""
     if "scale" in part or "min" not in part:
-        scales, offsets = _numbers(part, "scale"), _numbers(part, "offset")
+        scales, offsets = _parse_numbers(part, "scale"), _parse_numbers(part, "offset")
         if len(scales) != len(offsets):
             raise ValueError(f"has {len(scales)} scales but {len(offsets)} offsets.")
         return list(zip(scales, offsets, strict=True))
-    low, high = min(0.0, *_numbers(part, "min")), max(0.0, *_numbers(part, "max"))
+    low, high = min(0.0, *_parse_numbers(part, "min")), max(0.0, *_parse_numbers(part, "max"))
     if str(part.get("is_symmetric", part.get("is_sym"))).strip().lower() == "true":
         half = 2 ** (bits - 1)
         return [(max(-low / half, high / (half - 1)), -half)]
@@ -145,7 +145,7 @@ def _channels(part: dict[str, Any], bits: int) -> list[tuple[float, float]]:
     return [(scale, round(low / scale) if scale else 0)]
 
 
-def _numbers(part: dict[str, Any], *spellings: str) -> list[float]:
+def _parse_numbers(part: dict[str, Any], *spellings: str) -> list[float]:
     key = next((key for key in spellings if key in part), None)
     if key is None:
         raise ValueError(f"has no {' or '.join(map(repr, spellings))}. {_EXPORT_AGAIN}")

@@ -48,10 +48,10 @@ def _read_raw(path: Path, spec: TensorSpec, native: np.dtype[Any] | None) -> Arr
     size = path.stat().st_size
     with path.open("rb") as file:
         if file.read(len(_NPY_MAGIC)) == _NPY_MAGIC:
-            raise _wrong_size(path, spec, dtype, _HEADER_CAUSE)
-        shape = _shape_holding(size / dtype.itemsize, spec)
+            raise _make_size_error(path, spec, dtype, _HEADER_CAUSE)
+        shape = _fit_shape(size / dtype.itemsize, spec)
         if shape is None:
-            raise _wrong_size(path, spec, dtype)
+            raise _make_size_error(path, spec, dtype)
         file.seek(0)
         array = np.fromfile(file, dtype).reshape(shape)
     if dtype == _FLOAT32 and (spec.dtype.kind == "f" or spec.quantization):
@@ -59,7 +59,7 @@ def _read_raw(path: Path, spec: TensorSpec, native: np.dtype[Any] | None) -> Arr
     return array if native is not None else _from_float32(array, path, spec)
 
 
-def _raw_shape(spec: TensorSpec) -> list[int | None]:
+def _choose_raw_shape(spec: TensorSpec) -> list[int | None]:
     """Choose a raw file's shape: an open batch is 1, and the size gives one more dimension."""
     shape = [size if isinstance(size, int) else None for size in spec.shape or ()]
     if len(shape) > 1 and shape[0] is None:
@@ -72,8 +72,8 @@ def _raw_shape(spec: TensorSpec) -> list[int | None]:
     return shape
 
 
-def _shape_holding(count: float, spec: TensorSpec) -> tuple[int, ...] | None:
-    shape = _raw_shape(spec)
+def _fit_shape(count: float, spec: TensorSpec) -> tuple[int, ...] | None:
+    shape = _choose_raw_shape(spec)
     known = math.prod(size for size in shape if size is not None)
     if None in shape:
         fits = count > 0 and known > 0 and count % known == 0
@@ -92,13 +92,13 @@ def _require_float32(array: Array, path: Path, spec: TensorSpec) -> None:
     One sample in float64 is as long as two in float32, four in uint8 are as long as one, and any
     length suits an open dimension.
     """
-    shape = _raw_shape(spec)
+    shape = _choose_raw_shape(spec)
     is_open = None in shape
     values = array.ravel()[:_SAMPLED_VALUES]
     if (is_open or (shape and len(array) % 2 == 0)) and _looks_like_float64(values):
-        raise _wrong_size(path, spec, _FLOAT32, _FLOAT64_CAUSE)
+        raise _make_size_error(path, spec, _FLOAT32, _FLOAT64_CAUSE)
     if (is_open or (shape and shape[0] != len(array))) and _is_scattered(values):
-        raise _wrong_size(path, spec, _FLOAT32, _BYTES_CAUSE)
+        raise _make_size_error(path, spec, _FLOAT32, _BYTES_CAUSE)
 
 
 def _is_scattered(values: Array) -> bool:
@@ -118,22 +118,22 @@ def _looks_like_float64(values: Array) -> bool:
     return _is_scattered(low) or (not low.any() and np.unique(high).size > 8)
 
 
-def _wrong_size(
+def _make_size_error(
     path: Path, spec: TensorSpec, dtype: np.dtype[Any], cause: str | None = None
 ) -> ArgumentError:
-    size, shape = path.stat().st_size, _raw_shape(spec)
+    size, shape = path.stat().st_size, _choose_raw_shape(spec)
     count = math.prod(1 if n is None else n for n in shape)
     return ArgumentError(
         f"{path} has {size:,} bytes, and input {spec.name!r} {format_shape(spec.shape)} needs "
         f"{'a multiple of ' if None in shape else ''}{count * dtype.itemsize:,} as {dtype}. "
-        f"{cause or _likely_cause(size, count, spec, dtype)}"
+        f"{cause or _guess_cause(size, count, spec, dtype)}"
     )
 
 
-def _likely_cause(size: int, count: int, spec: TensorSpec, dtype: np.dtype[Any]) -> str:
+def _guess_cause(size: int, count: int, spec: TensorSpec, dtype: np.dtype[Any]) -> str:
     if size == 0:
         return "It is empty: write it again."
-    shape = _raw_shape(spec)
+    shape = _choose_raw_shape(spec)
     one_sample = count // shape[0] if shape and shape[0] else count
     widths = [size / n for n in (count, one_sample) if n and None not in shape]
     width = next((int(w) for w in widths if w in _TYPES_OF_WIDTH and w != dtype.itemsize), None)

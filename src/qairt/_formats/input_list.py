@@ -43,7 +43,7 @@ class _Line(NamedTuple):
     slots: int
 
 
-def sanitized(name: str) -> str:
+def sanitize(name: str) -> str:
     """A tensor's or graph's name as Qualcomm's tools write it, which is also safe in a path."""
     word = re.sub(r"\W+", "_", name, flags=re.ASCII)
     return word if re.match(r"[A-Za-z_]", word) else f"_{word}"
@@ -66,7 +66,7 @@ def read_input_list(
         if line.slots == 1:
             yield Batch(line.arrays, 1)
         else:
-            yield _joined([line, *itertools.islice(lines, line.slots - 1)])
+            yield _join([line, *itertools.islice(lines, line.slots - 1)])
 
 
 def _read_lines(
@@ -79,8 +79,8 @@ def _read_lines(
             continue
         place = f"{path}, line {number}"
         try:
-            entries = _entries(text, inputs)
-            order = _inputs_of([name for name, _ in entries], usual_order or inputs)
+            entries = _split_entries(text, inputs)
+            order = _match_inputs([name for name, _ in entries], usual_order or inputs)
             usual_order = usual_order or order
             arrays = {
                 spec.name: read_input_file(
@@ -88,13 +88,13 @@ def _read_lines(
                 )
                 for spec, (_, file) in zip(order, entries, strict=True)
             }
-            slots = _slots(arrays, inputs)
+            slots = _count_slots(arrays, inputs)
         except QairtError as error:
             raise type(error)(f"{place}: {error}") from None
         yield _Line(place, {spec.name: arrays[spec.name] for spec in inputs}, slots)
 
 
-def _entries(text: str, inputs: Sequence[TensorSpec]) -> list[tuple[str | None, str]]:
+def _split_entries(text: str, inputs: Sequence[TensorSpec]) -> list[tuple[str | None, str]]:
     """A line's names and paths. Spaces part them, unless only another reading fits the graph."""
     text = _COMMENT.sub(lambda found: found[1] or "", text)
     text = ":=".join(part.strip() for part in text.split(":="))
@@ -102,7 +102,7 @@ def _entries(text: str, inputs: Sequence[TensorSpec]) -> list[tuple[str | None, 
     for reading in readings:
         entries = [entry for part in reading if (entry := part.strip().strip(",;").strip())]
         if len(entries) == len(inputs) and all(entry.count(":=") < 2 for entry in entries):
-            return [_name_and_path(entry) for entry in entries]
+            return [_split_name(entry) for entry in entries]
     count = len(readings[0])
     raise ArgumentError(
         f"found {count} file{'' if count == 1 else 's'}, and expected {len(inputs)}, for "
@@ -111,20 +111,20 @@ def _entries(text: str, inputs: Sequence[TensorSpec]) -> list[tuple[str | None, 
     )
 
 
-def _name_and_path(entry: str) -> tuple[str | None, str]:
-    name, _, path = _unquoted(entry).rpartition(":=")
-    return _unquoted(name) or None, _unquoted(path)
+def _split_name(entry: str) -> tuple[str | None, str]:
+    name, _, path = _unquote(entry).rpartition(":=")
+    return _unquote(name) or None, _unquote(path)
 
 
-def _unquoted(text: str) -> str:
+def _unquote(text: str) -> str:
     return text[1:-1] if re.fullmatch(_QUOTED, text) else text
 
 
-def _inputs_of(names: Sequence[str | None], order: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+def _match_inputs(names: Sequence[str | None], order: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
     """The input that each entry is for: by name if all have one, and else by position."""
     if not any(names):
         return order
-    named = [_input_named(name, order) if name else None for name in names]
+    named = [_find_input(name, order) if name else None for name in names]
     if all(named):
         found = [spec for spec in named if spec]
         if missing := [spec.name for spec in order if spec not in found]:
@@ -141,9 +141,9 @@ def _inputs_of(names: Sequence[str | None], order: Sequence[TensorSpec]) -> Sequ
     return order
 
 
-def _input_named(name: str, inputs: Sequence[TensorSpec]) -> TensorSpec:
+def _find_input(name: str, inputs: Sequence[TensorSpec]) -> TensorSpec:
     matches = [spec for spec in inputs if spec.name == name] or [
-        spec for spec in inputs if sanitized(spec.name) == sanitized(name)
+        spec for spec in inputs if sanitize(spec.name) == sanitize(name)
     ]
     if len(matches) != 1:
         names = [spec.name for spec in matches or inputs]
@@ -151,7 +151,7 @@ def _input_named(name: str, inputs: Sequence[TensorSpec]) -> TensorSpec:
     return matches[0]
 
 
-def _slots(arrays: Mapping[str, Array], inputs: Sequence[TensorSpec]) -> int:
+def _count_slots(arrays: Mapping[str, Array], inputs: Sequence[TensorSpec]) -> int:
     """How many lines like this one fill the inputs."""
     shares = {
         spec.name: spec.shape[0] // len(arrays[spec.name])
@@ -168,7 +168,7 @@ def _slots(arrays: Mapping[str, Array], inputs: Sequence[TensorSpec]) -> int:
     return next(iter(shares.values()), 1)
 
 
-def _joined(lines: Sequence[_Line]) -> Batch:
+def _join(lines: Sequence[_Line]) -> Batch:
     first, arrays = lines[0], {}
     for name, model in first.arrays.items():
         parts = [line.arrays[name] for line in lines]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qairt._core.backends import BACKENDS, BackendSpec
-from qairt._core.chips import Chip, chip_with_soc_model, find_chip
+from qairt._core.chips import Chip, find_chip, find_chip_by_soc_model
 from qairt._core.digests import digest_of
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.findings import AppliedRepair, InputLimit, Verification
@@ -107,7 +107,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Manifest":
-        chip = fields["chip"] and chip_from(
+        chip = fields["chip"] and identify_chip(
             fields["chip"]["soc_model"],
             fields["chip"]["dsp_arch"] and int(fields["chip"]["dsp_arch"][1:]),
             fields["chip"]["chipset"],
@@ -159,11 +159,11 @@ def _upgrade_from_1(fields: Mapping[str, Any]) -> None:
             binding["safe_range"] = None
 
 
-def chip_from(soc_model: int | None, arch: int | None, name: str | None = None) -> Chip | None:
+def identify_chip(soc_model: int | None, arch: int | None, name: str | None = None) -> Chip | None:
     """The chip that a file names, even one that the table lacks."""
     if not soc_model:
         return None
-    known = (name and find_chip(name)) or chip_with_soc_model(soc_model)
+    known = (name and find_chip(name)) or find_chip_by_soc_model(soc_model)
     if known:
         return replace(known, arch=arch or known.arch)
     return Chip(name or f"soc_model {soc_model}", soc_model, arch)
@@ -185,7 +185,7 @@ def _check_bindings(graph: GraphManifest) -> None:
     _ = graph.source_map
 
 
-def _dtype(name: str) -> np.dtype[Any]:
+def _parse_dtype(name: str) -> np.dtype[Any]:
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401 - teaches numpy the names of bfloat16 and its like.
     return np.dtype(str(name))
@@ -205,8 +205,9 @@ def _tensor_from_json(fields: Mapping[str, Any]) -> TensorSpec:
     return TensorSpec(
         fields["name"],
         None if fields["shape"] is None else tuple(fields["shape"]),
-        _dtype(fields["dtype"]),
-        encoding and Quantization(encoding["scale"], encoding["offset"], _dtype(encoding["dtype"])),
+        _parse_dtype(fields["dtype"]),
+        encoding
+        and Quantization(encoding["scale"], encoding["offset"], _parse_dtype(encoding["dtype"])),
         fields["layout"],
         fields["optional"],
     )
@@ -227,7 +228,7 @@ def spec_from_json(fields: Mapping[str, Any]) -> GraphSpec:
     return GraphSpec(fields["name"], inputs, outputs)
 
 
-def _number(value: float) -> float | str:
+def _to_number(value: float) -> float | str:
     """Write infinity and NaN as text, since JSON has neither."""
     return value if math.isfinite(value) else str(value)
 
@@ -240,9 +241,9 @@ def _binding_to_json(binding: Binding) -> dict[str, Any]:
     limit, constant = binding.limit, binding.constant
     return binding._asdict() | {
         "source": tensor_to_json(binding.source),
-        "limit": limit and [_number(limit.low), _number(limit.high), limit.reason],
-        "constant": None if constant is None else list(map(_number, constant)),
-        "safe_range": binding.safe_range and list(map(_number, binding.safe_range)),
+        "limit": limit and [_to_number(limit.low), _to_number(limit.high), limit.reason],
+        "constant": None if constant is None else list(map(_to_number, constant)),
+        "safe_range": binding.safe_range and list(map(_to_number, binding.safe_range)),
     }
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from qairt._core.errors import QairtError
 from qairt._core.tensors import Array
-from qairt._formats.input_list import sanitized
+from qairt._formats.input_list import sanitize
 
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
 
 
@@ -22,8 +22,8 @@ def file_names(names: Iterable[str], unnamed: str) -> dict[str, str]:
     words: dict[str, str] = {}
     taken = set()
     # A name that is a plain word already keeps it.
-    for index, name in sorted(enumerate(names), key=lambda pair: sanitized(pair[1]) != pair[1]):
-        word = stem = sanitized(name)[:_LONGEST_NAME] if name else f"{unnamed}_{index}"
+    for index, name in sorted(enumerate(names), key=lambda pair: sanitize(pair[1]) != pair[1]):
+        word = stem = sanitize(name)[:_MAX_NAME_LENGTH] if name else f"{unnamed}_{index}"
         if sys.platform == "win32" and _WINDOWS_DEVICE.fullmatch(stem):
             word = stem = f"_{stem}"
         copy = 1

@@ -52,7 +52,7 @@ def library_name(stem: str, platform: str | None = None) -> str:
     return f"Qnn{stem}.dll" if _is_windows(platform) else f"libQnn{stem}.so"
 
 
-def tool_name(tool: str, platform: str | None = None) -> str:
+def name_tool(tool: str, platform: str | None = None) -> str:
     return f"{tool}.exe" if _is_windows(platform) else tool
 
 
@@ -61,14 +61,14 @@ def extension_library(stem: str, platform: str | None = None) -> str:
     return library_name(f"{stem}NetRunExtensions", platform)
 
 
-def sdk_targets(platform: str, glibc: tuple[int, ...] | None) -> list[str]:
+def list_sdk_targets(platform: str, glibc: tuple[int, ...] | None) -> list[str]:
     """The SDK's names for the builds that a system can run, best first."""
     is_old = glibc is not None and glibc < _GLIBC_OF_GCC_11
     return [t for t in SDK_TARGETS.get(platform, ()) if not (is_old and t.endswith("gcc11.2"))]
 
 
-def sdk_folders(root: Path) -> list[Path]:
+def list_sdk_folders(root: Path) -> list[Path]:
     """Where an SDK may have libraries for this machine."""
     name, version = host.libc_ver() if sys.platform == "linux" else ("", "")
     glibc = tuple(map(int, version.split(".")[:2])) if name == "glibc" else None
-    return [root / "lib" / target for target in sdk_targets(host_platform(), glibc)]
+    return [root / "lib" / target for target in list_sdk_targets(host_platform(), glibc)]

@@ -13,16 +13,16 @@ _CLOSE_ON_EXEC = 1
 _serials = itertools.count()
 
 
-def offsets_of(sizes: Iterable[int]) -> list[int]:
+def compute_offsets(sizes: Iterable[int]) -> list[int]:
     """Return where each of these tensors starts, and lastly where they end."""
     return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
 
-def address_of(buffer: bytearray | memoryview | mmap.mmap) -> int:
+def get_address(buffer: bytearray | memoryview | mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if len(buffer) else 0
 
 
-def _file_in_memory() -> int:
+def _create_memory_file() -> int:
     """Call `memfd_create`, which Conda's Pythons, built for an old C library, lack in `os`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"qairt", _CLOSE_ON_EXEC)
     if descriptor < 0:
@@ -40,7 +40,7 @@ class SharedMemory:
             self._map = mmap.mmap(-1, size, tagname=self.name)
         elif sys.platform == "linux":
             if name is None:
-                self._file = os.fdopen(_file_in_memory(), "r+b", buffering=0)
+                self._file = os.fdopen(_create_memory_file(), "r+b", buffering=0)
                 self._file.truncate(size)
                 # Descriptor numbers come again; the serial keeps names apart.
                 name = f"/proc/{os.getpid()}/fd/{self._file.fileno()}#{next(_serials)}"
@@ -49,7 +49,7 @@ class SharedMemory:
             self.name = name
             self._map = mmap.mmap(self._file.fileno(), size)
         self.view = memoryview(self._map)
-        self.address = address_of(self._map)
+        self.address = get_address(self._map)
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):

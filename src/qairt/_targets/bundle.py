@@ -18,7 +18,7 @@ main(int(sys.argv[2]))
 
 
 @functools.cache
-def zipapp() -> bytes:
+def build_zipapp() -> bytes:
     """The worker as one file for `python FILE`. The same sources always give the same bytes."""
     import io
     import zipfile

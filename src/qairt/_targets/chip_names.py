@@ -15,7 +15,7 @@ _LINUX_SOURCES = (Path("/sys/devices/soc0/machine"), Path("/proc/device-tree/com
 _PROCESSOR_CHIPSETS = {r"\bX2[EP]": "SC8480XP", r"\bX1[EP2]": "SC8380XP", r"8cx Gen 3": "SC8280XP"}
 
 
-def chip_among(names: Sequence[str]) -> Chip | None:
+def recognize_chip(names: Sequence[str]) -> Chip | None:
     """The first known chip in texts such as "SM8650" or "qcom,qcs9075-iq qcom,sa8775p"."""
     for name in (name[:1024] for name in names):
         sold_as = (
@@ -27,7 +27,7 @@ def chip_among(names: Sequence[str]) -> Chip | None:
     return None
 
 
-def _own_names() -> list[str]:
+def _read_own_names() -> list[str]:
     names = []
     if sys.platform == "win32":
         import winreg
@@ -44,9 +44,9 @@ def _own_names() -> list[str]:
 @functools.cache
 def own_chip() -> Chip | None:
     """The Snapdragon that this runs on, if it is one and says which."""
-    return chip_among(_own_names()) if is_arm() else None
+    return recognize_chip(_read_own_names()) if is_arm() else None
 
 
 def is_snapdragon() -> bool:
     """Tell whether this machine is a Snapdragon, even one that the chip table lacks."""
-    return any(re.search(r"(?i)qcom,|snapdragon|qualcomm", name) for name in _own_names())
+    return any(re.search(r"(?i)qcom,|snapdragon|qualcomm", name) for name in _read_own_names())

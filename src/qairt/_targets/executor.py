@@ -29,8 +29,8 @@ from qairt._targets.interface import (
 )
 from qairt._targets.local import LOCAL
 
-_MOST_ATTEMPTS = 4
-_MOST_LOADED = 2
+_MAX_ATTEMPTS = 4
+_MAX_LOADED = 2
 
 _here = threading.local()
 _streams = itertools.count(1000)
@@ -47,7 +47,7 @@ class _Task(NamedTuple):
     timeout: float | None
 
 
-def _facts(backend: BackendSpec) -> TargetFacts:
+def _find_facts(backend: BackendSpec) -> TargetFacts:
     return LOCAL.facts(backend)
 
 
@@ -64,7 +64,7 @@ def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport
         local = replace(program, path=paths[0], companions=tuple(paths[1:]))
         # Each of the executor's threads has a worker, and a core, of its own.
         options = task.options._replace(stream=_here.stream, threads=1)
-        if len(_here.loaded) >= _MOST_LOADED:
+        if len(_here.loaded) >= _MAX_LOADED:
             _here.loaded.pop(next(iter(_here.loaded)))[0].close()
         session = LOCAL.open(local, options, task.timeout)
         _here.loaded[key, program.chip, task.options] = (session, entry)
@@ -100,7 +100,7 @@ class ExecutorTarget(Target):
         return id(self.executor)
 
     def facts(self, backend: BackendSpec) -> TargetFacts:
-        facts: TargetFacts = self.call(_facts, backend)
+        facts: TargetFacts = self.call(_find_facts, backend)
         return facts
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
@@ -132,19 +132,19 @@ class _ExecutorSession(Session):
         self._target, self._load = target, load
         self._sending = threading.Lock()
         self._scattered: Any = None
-        self.report = self._result(load)
+        self.report = self._run_task(load)
 
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
         task = self._load._replace(graph=graph, inputs=inputs, timeout=timeout)
-        inference: Inference = self._result(task)
+        inference: Inference = self._run_task(task)
         return inference
 
     def close(self) -> None:
         self._scattered = None
 
-    def _result(self, task: _Task) -> Any:
+    def _run_task(self, task: _Task) -> Any:
         """Run a task, again if its worker was lost: an inference has no side effects."""
-        for _ in range(_MOST_ATTEMPTS - 1):
+        for _ in range(_MAX_ATTEMPTS - 1):
             try:
                 return self._attempt(task)
             except (WorkerLostError, CancelledError):
@@ -152,9 +152,11 @@ class _ExecutorSession(Session):
         return self._attempt(task)
 
     def _attempt(self, task: _Task) -> Any:
-        return self._target.call(_work, task, None) or self._target.call(_work, task, self._files())
+        return self._target.call(_work, task, None) or self._target.call(
+            _work, task, self._gather_files()
+        )
 
-    def _files(self) -> Any:
+    def _gather_files(self) -> Any:
         with self._sending:
             if self._scattered is not None:
                 return self._scattered

@@ -16,7 +16,7 @@ from qairt._protocol.messages import Libraries, Load
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Inference, Program, Schedule, Session
 from qairt._targets.reports import make_load_report
-from qairt._targets.worker import emit_native, engine_failure
+from qairt._targets.worker import emit_native, translate_failure
 from qairt._worker.ort_engine import OrtProgram
 from qairt._worker.qnn import log
 from qairt._worker.qnn.program import QnnProgram
@@ -35,7 +35,7 @@ class OrtSession(Session):
         try:
             self.engine = OrtProgram(str(program.path), options)
         except EngineError as error:
-            raise engine_failure(f"load {program}", error) from error
+            raise translate_failure(f"load {program}", error) from error
         self._names = [tensor.name for tensor in program.graphs[0].inputs]
         self._tracing = threading.Lock()
         self.report = make_load_report(self.engine.report, self.engine.optimized_graph)
@@ -44,7 +44,7 @@ class OrtSession(Session):
         try:
             return Inference(*self.engine.run(dict(zip(self._names, inputs)), timeout))  # noqa: B905
         except EngineError as error:
-            raise engine_failure(f"run graph {graph!r}", error) from error
+            raise translate_failure(f"run graph {graph!r}", error) from error
 
     def run_all(
         self,
@@ -54,9 +54,9 @@ class OrtSession(Session):
         timeout: float | None = None,
     ) -> Iterator[Inference]:
         inferences = super().run_all(graph, inputs, schedule, timeout)
-        return self._with_events(inferences) if self.engine.traces else inferences
+        return self._attach_events(inferences) if self.engine.traces else inferences
 
-    def _with_events(self, inferences: Iterator[Inference]) -> Iterator[Inference]:
+    def _attach_events(self, inferences: Iterator[Inference]) -> Iterator[Inference]:
         while True:
             with self._tracing:
                 try:
@@ -84,7 +84,7 @@ class QnnSession(Session):
             try:
                 engine = QnnProgram(request)
             except EngineError as error:
-                raise engine_failure(f"load {program}", error) from error
+                raise translate_failure(f"load {program}", error) from error
             finally:
                 _forward_log()
         self._engine = engine
@@ -105,7 +105,7 @@ class QnnSession(Session):
         _refuse_after_fork()
         outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs[graph]]
         arrays = (*inputs, *outputs)
-        addresses = list(map(_address_of, arrays))
+        addresses = list(map(_get_address, arrays))
         with _qnn_lock:
             if not self._free.alive:
                 raise ExecutionError(f"Graph {graph!r} was destroyed during the call. Call again.")
@@ -114,7 +114,7 @@ class QnnSession(Session):
                     outputs, *self._engine.run(graph, addresses, [a.nbytes for a in arrays])
                 )
             except EngineError as error:
-                raise engine_failure(f"run graph {graph!r}", error) from error
+                raise translate_failure(f"run graph {graph!r}", error) from error
             finally:
                 if log.forwarded:
                     _forward_log()
@@ -123,7 +123,7 @@ class QnnSession(Session):
         self._free()
 
 
-def _address_of(array: Array) -> int:
+def _get_address(array: Array) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):

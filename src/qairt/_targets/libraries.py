@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import ArgumentError, UnsupportedError
-from qairt._protocol.platforms import library_name, sdk_folders
+from qairt._protocol.platforms import library_name, list_sdk_folders
 
 
 class Wheel(NamedTuple):
@@ -45,12 +45,12 @@ def backend_library(backend: BackendSpec, sdk_root: Path | None = None) -> Path:
     """Find a library in `sdk_root`; else by `QAIRT_<BACKEND>_LIBRARY`, the wheel or the SDK."""
     name, variable = library_name(backend.library_stem), f"QAIRT_{backend}_LIBRARY"
     if sdk_root is not None:
-        folders = sdk_folders(sdk_root)
+        folders = list_sdk_folders(sdk_root)
     elif named := os.environ.get(variable):
-        return existing_library(named, variable)
+        return require_library(named, variable)
     else:
         wheel, root = installed_wheel(), os.environ.get("QAIRT_SDK_ROOT")
-        folders = ([wheel.folder] if wheel else []) + (sdk_folders(Path(root)) if root else [])
+        folders = ([wheel.folder] if wheel else []) + (list_sdk_folders(Path(root)) if root else [])
     for folder in folders:
         if (folder / name).is_file():
             return folder / name
@@ -64,20 +64,20 @@ def backend_library(backend: BackendSpec, sdk_root: Path | None = None) -> Path:
     )
 
 
-def existing_library(path: str, given_as: str) -> Path:
+def require_library(path: str, given_as: str) -> Path:
     if not Path(path).is_file():
         raise ArgumentError(f"{given_as} is {path!r}, which is not a file. Correct or unset it.")
     return Path(path).absolute()
 
 
-def system_library(backend: Path | None = None) -> Path:
+def find_system_library(backend: Path | None = None) -> Path:
     """Find the System library: beside the backend's, to be of one SDK, or else the wheel's."""
     if backend is not None and (beside := backend.with_name(library_name("System"))).is_file():
         return beside
     return require_wheel().folder / library_name("System")
 
 
-def sdk_version_of(library: Path) -> str | None:
+def read_sdk_version(library: Path) -> str | None:
     """Read which SDK a library is from, if the wheel or an SDK's `sdk.yaml` tells."""
     wheel = installed_wheel()
     if wheel is not None and library.parent == wheel.folder:

@@ -27,11 +27,11 @@ class LocalTarget(WorkerTarget):
     def facts(self, backend: BackendSpec) -> TargetFacts:
         if not backend.compiles_ahead:
             return TargetFacts(own_chip(), emulated=False, sdk_version=None)
-        version = installed.sdk_version_of(installed.backend_library(backend))
+        version = installed.read_sdk_version(installed.backend_library(backend))
         emulated = backend.on_dsp and not is_arm()
         return TargetFacts(own_chip(), emulated, version)
 
-    def libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
+    def find_libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
         if program.format is FileFormat.ONNX:
             return None
         if program.backend.needs_adreno and not is_arm():
@@ -39,7 +39,7 @@ class LocalTarget(WorkerTarget):
                 "QNN's GPU library runs only on an Adreno GPU. Name a Snapdragon with `device=`, "
                 "or run the ONNX model, which uses WebGPU here."
             )
-        return local_libraries(program.backend, options.library)
+        return find_local_libraries(program.backend, options.library)
 
     def stage(self, path: Path, companions: Sequence[Path] = ()) -> str:
         return str(path)
@@ -62,27 +62,27 @@ class LocalTarget(WorkerTarget):
         if on_cpu or os.environ.get("QAIRT_IN_PROCESS") == "1":
             from qairt._targets.in_process import OrtSession, QnnSession
 
-            libraries = self.libraries(program, options)
+            libraries = self.find_libraries(program, options)
             if libraries is None:
                 return OrtSession(program, options)
             return QnnSession(program, libraries, options)
         return WorkerSession(self, program, options, timeout)
 
-    def helper(self, job: str, *settings: Hashable) -> Worker:
+    def get_helper(self, job: str, *settings: Hashable) -> Worker:
         """A worker for one of the compiler's jobs, apart from those that run: it grows larger."""
         if (job, settings) not in self._workers:
             self._workers.setdefault((job, settings), Worker(ProcessChannel))
         return self._workers[job, settings]
 
 
-def local_libraries(
+def find_local_libraries(
     backend: BackendSpec, library: str | None = None, sdk_root: Path | None = None
 ) -> Libraries:
     if library is None:
         path = installed.backend_library(backend, sdk_root)
     else:
-        path = installed.existing_library(library, "The backend library")
-    return Libraries(str(path), str(installed.system_library(path)))
+        path = installed.require_library(library, "The backend library")
+    return Libraries(str(path), str(installed.find_system_library(path)))
 
 
 LOCAL = LocalTarget()

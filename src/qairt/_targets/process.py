@@ -19,7 +19,7 @@ from qairt._targets import bundle
 from qairt._targets.interface import Channel
 from qairt._targets.watchdog import Check, watch
 
-_MOST_LOG_BYTES = 1 << 20
+_MAX_LOG_BYTES = 1 << 20
 
 
 class ProcessChannel(Pipes, Channel):
@@ -90,7 +90,7 @@ class ProcessChannel(Pipes, Channel):
         if self._log.closed:
             return self._last_words
         size = self._log.seek(0, os.SEEK_END)
-        self._log.seek(max(size - _MOST_LOG_BYTES, 0))
+        self._log.seek(max(size - _MAX_LOG_BYTES, 0))
         text = self._log.read().decode(errors="replace")
         self._log.truncate(self._log.seek(0))
         return text

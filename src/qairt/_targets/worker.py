@@ -128,7 +128,7 @@ class Worker:
             elif reply.unreadable:
                 problem = f"it could not read the request, and said of the host: {reply.message}"
             else:
-                raise engine_failure(action, reply)
+                raise translate_failure(action, reply)
             raise self.give_up(action, frames.ProtocolError(problem))
 
     def _exchange(
@@ -243,7 +243,9 @@ class Worker:
         self._reset()
 
 
-def engine_failure(action: str, cause: EngineError | Failure) -> ExecutionError | UnsupportedError:
+def translate_failure(
+    action: str, cause: EngineError | Failure
+) -> ExecutionError | UnsupportedError:
     if cause.unavailable:
         return UnsupportedError(f"Cannot {action}: {cause.message}")
     error = ExecutionError(f"Cannot {action}: {cause.message}")

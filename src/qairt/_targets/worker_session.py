@@ -15,7 +15,7 @@ from qairt._core.tensors import Array, TensorSpec, format_shape
 from qairt._protocol import frames, messages
 from qairt._protocol.messages import Done, Libraries, Run, RunResult, Tensor
 from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._protocol.shared_memory import offsets_of
+from qairt._protocol.shared_memory import compute_offsets
 from qairt._targets.interface import Buffer, Inference, Program, Session
 from qairt._targets.reports import make_load_report
 from qairt._targets.worker_target import WorkerTarget
@@ -61,8 +61,8 @@ class WorkerSession(Session):
         self._buffers: weakref.WeakSet[WorkerBuffer] = weakref.WeakSet()
         self._largest_reply = 0
         """The room to leave in shared memory for outputs whose shapes are open."""
-        libraries = target.libraries(program, options)
-        self._worker = target.worker_for(libraries, program.soc_model, options)
+        libraries = target.find_libraries(program, options)
+        self._worker = target.get_worker(libraries, program.soc_model, options)
         weakref.finalize(self, self._worker.drop, self._number).atexit = False
         with self._worker.lock:
             self._load(libraries, timeout)
@@ -134,7 +134,7 @@ class WorkerSession(Session):
             if buffers:
                 key += map(self._find_number, buffers)
             if self._number not in worker.loaded:
-                self._load(self._target.libraries(self._program, self._options), timeout)
+                self._load(self._target.find_libraries(self._program, self._options), timeout)
             if (call := self._calls.get(tuple(key))) is None:
                 if len(self._calls) == _MAX_CALLS:
                     self._calls.clear()
@@ -176,8 +176,8 @@ class WorkerSession(Session):
         sent = (tensor for index, tensor in enumerate(graph.outputs) if fetch or index not in bound)
         sizes = [tensor.nbytes for tensor in sent if tensor.is_fixed]
         max_bytes = frames.MAX_BLOB_BYTES if self._is_onnx else frames.SECONDS.size + sum(sizes)
-        *offsets, end = offsets_of(t.size if t.buffer is None else 0 for t in tensors)
-        shared_bytes = end + max(offsets_of(sizes)[-1], self._largest_reply)
+        *offsets, end = compute_offsets(t.size if t.buffer is None else 0 for t in tensors)
+        shared_bytes = end + max(compute_offsets(sizes)[-1], self._largest_reply)
         request = Run(self._number, name, tuple(tensors), tuple(numbers), fetch)
         if not self._target.shares_memory or shared_bytes < _MIN_SHARED_BYTES:
             return _Call(request, f"run graph {name!r}", 0, max_bytes)
@@ -247,7 +247,7 @@ class WorkerSession(Session):
                 fits = (sent.dtype, sent.shape) == (tensor.dtype.name, tensor.shape)
             if not fits:
                 raise ValueError(f"{sent!r:.200} for {tensor}")
-        needed = offsets_of(sent.size for sent in reply.outputs if sent)[-1]
+        needed = compute_offsets(sent.size for sent in reply.outputs if sent)[-1]
         if needed > self._largest_reply and not all(tensor.is_fixed for tensor in outputs):
             self._largest_reply = needed
             self._calls.clear()

@@ -24,7 +24,7 @@ class WorkerTarget(Target):
         self._workers: dict[Hashable, Worker] = {}
 
     @abstractmethod
-    def libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
+    def find_libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
         """The QNN libraries, by the worker's paths; None for a program that needs none."""
 
     @abstractmethod
@@ -39,7 +39,7 @@ class WorkerTarget(Target):
         """Add what this target knows about a failure."""
         return error
 
-    def worker_for(
+    def get_worker(
         self, libraries: Libraries | None, soc_model: int | None, options: EngineOptions
     ) -> Worker:
         """Get the worker for these settings. Chips, libraries and op packages leak within one."""

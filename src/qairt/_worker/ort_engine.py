@@ -38,7 +38,7 @@ _CONTROL_FLOW = ("If", "Loop", "Scan")
 _KERNEL_SUFFIX = "_kernel_time"
 
 
-def _session_options(options: EngineOptions) -> Any:
+def _make_session_options(options: EngineOptions) -> Any:
     entries = {
         # The faster integer kernels overflow on x86 processors without VNNI.
         "session.x64quantprecision": "1",
@@ -79,8 +79,8 @@ class OrtProgram:
         self._trace: _Trace | None = None
         self._warm = False
         self.traces = options.profiling_level == "detailed"
-        self.report = LoadResult(0.0, _unapplied(options))
-        self.session = self._new_session()
+        self.report = LoadResult(0.0, _list_unapplied(options))
+        self.session = self._open_session()
         self.output_names = [tensor.name for tensor in self.session.get_outputs()]
         self.report = self.report._replace(seconds=perf_counter() - start)
         self.optimized_graph = b""
@@ -93,19 +93,19 @@ class OrtProgram:
                 self.optimized_graph = self._optimize()
 
     def _optimize(self) -> bytes:
-        settings = _session_options(self._options)
+        settings = _make_session_options(self._options)
         with scratch_folder() as folder:
             path = Path(folder, "optimized.onnx")
             settings.optimized_model_filepath = str(path)
             entry = "session.optimized_model_external_initializers_file_name"
             settings.add_session_config_entry(entry, "weights")
             try:
-                self._on_cpu(settings)
+                self._open_on_cpu(settings)
             except Exception as error:
                 raise EngineError(simplify_error(error)) from error
             return path.read_bytes()
 
-    def _on_cpu(self, settings: Any) -> Any:
+    def _open_on_cpu(self, settings: Any) -> Any:
         options = {"enable_fallback": False, "disabled_optimizers": _SLOW_ON_CPU}
         try:
             return self._ort.InferenceSession(self._path, settings, [CPU_PROVIDER], **options)
@@ -116,14 +116,14 @@ class OrtProgram:
         settings.add_session_config_entry("session.disable_quant_qdq", "1")
         return self._ort.InferenceSession(self._path, settings, [CPU_PROVIDER], **options)
 
-    def _new_session(self, trace_prefix: str | None = None) -> Any:
+    def _open_session(self, trace_prefix: str | None = None) -> Any:
         ort, options = self._ort, self._options
         try:
-            settings = _session_options(options)
+            settings = _make_session_options(options)
             if trace_prefix is not None:
                 settings.enable_profiling, settings.profile_file_prefix = True, trace_prefix
             if options.provider in (None, CPU_PROVIDER):
-                return self._on_cpu(settings)
+                return self._open_on_cpu(settings)
             from .ort_providers import attach
 
             ort.set_default_logger_severity(settings.log_severity_level)
@@ -192,7 +192,7 @@ class OrtProgram:
             alarm = threading.Timer(timeout, setattr, (settings, "terminate", True))
             alarm.start()
         try:
-            session = self._traced_session(feed) if self.traces else self._untraced
+            session = self._get_traced_session(feed) if self.traces else self._untraced
             start = perf_counter()
             outputs = session.run(self.output_names, feed, settings)
             return outputs, perf_counter() - start
@@ -204,9 +204,9 @@ class OrtProgram:
             if alarm is not None:
                 alarm.cancel()
 
-    def _traced_session(self, feed: dict[str, Any]) -> Any:
+    def _get_traced_session(self, feed: dict[str, Any]) -> Any:
         if self._trace is None:
-            self._trace = _Trace(self._new_session, feed if self._warm else None)
+            self._trace = _Trace(self._open_session, feed if self._warm else None)
             self._warm = True
         return self._trace.session
 
@@ -244,7 +244,7 @@ class _Trace:
         return runs[self._warm_ups : -1]
 
 
-def _unapplied(options: EngineOptions) -> dict[str, str]:
+def _list_unapplied(options: EngineOptions) -> dict[str, str]:
     hints = {
         "context_priority": options.context_priority != "normal",
         "memory_limit_hint": options.memory_limit_hint,

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._protocol.errors import EngineError
-from .._protocol.platforms import is_arm, library_name, sdk_folders
+from .._protocol.platforms import is_arm, library_name, list_sdk_folders
 from . import vulkan
 from .ort_library import ERROR, RECORD_ASSIGNMENT, import_onnxruntime, make_settings
 
@@ -91,13 +91,13 @@ class Adapter(NamedTuple):
 
 def attach(session_options: Any, provider: str, provider_options: Mapping[str, str]) -> Adapter:
     """Append `provider`, given by its long name. After an error, nothing has been appended."""
-    devices = _plugin_devices(provider)
+    devices = _find_plugin_devices(provider)
     options = dict(provider_options)
     adapter = Adapter(None, software=False)
     if provider == QNN:
         devices, adapter = _prepare_qnn(devices, options)
     elif provider == WEBGPU:
-        adapter = _webgpu_adapter(devices, options)
+        adapter = _find_webgpu_adapter(devices, options)
     elif provider == OPENVINO:
         devices, adapter = _prepare_openvino(devices, options)
     _append(session_options, provider, devices, options)
@@ -110,16 +110,20 @@ def check_starts(provider: str, provider_options: Mapping[str, str]) -> Adapter:
     adapter = attach(session_options, provider, provider_options)
     if provider != QNN:  # `attach` has tried that one.
         try:
-            session = _trial_session(session_options, "float32")
+            session = _make_trial_session(session_options, "float32")
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             remedy = _VULKAN_REMEDY if provider == WEBGPU else PROVIDERS[provider].remedy
-            raise _unavailable(provider, f"does not start: {_reason(error)}. {remedy}") from error
+            raise _make_unavailable_error(
+                provider, f"does not start: {_extract_reason(error)}. {remedy}"
+            ) from error
         if provider not in session.get_providers():
-            raise _unavailable(provider, "does not start. ONNX Runtime's log has the reason.")
+            raise _make_unavailable_error(
+                provider, "does not start. ONNX Runtime's log has the reason."
+            )
     return adapter
 
 
-def _trial_session(session_options: Any, dtype: str) -> Any:
+def _make_trial_session(session_options: Any, dtype: str) -> Any:
     """The smallest session that shows whether a provider works."""
     model = pkgutil.get_data(__name__, f"trials/{dtype}.onnx")
     return import_onnxruntime().InferenceSession(model, session_options, enable_fallback=False)
@@ -136,23 +140,23 @@ def _append(
     except Exception as error:
         raise EngineError(
             f"ONNX Runtime refused the {PROVIDERS[provider].short_name} provider: "
-            f"{_reason(error)}. Check its options against its documentation."
+            f"{_extract_reason(error)}. Check its options against its documentation."
         ) from error
 
 
-def _unavailable(provider: str, rest: str) -> EngineError:
+def _make_unavailable_error(provider: str, rest: str) -> EngineError:
     return EngineError(f"The {PROVIDERS[provider].short_name} provider {rest}", unavailable=True)
 
 
-def _reason(error: Exception) -> str:
+def _extract_reason(error: Exception) -> str:
     """ONNX Runtime's message, without the codes and C++ names that precede it."""
     return " ".join(str(error).rpartition(" : ")[2].split())[-300:].rstrip(".")
 
 
-def _plugin_devices(provider: str) -> list[Any]:
+def _find_plugin_devices(provider: str) -> list[Any]:
     """The devices of a plugin, which is registered if need be; none for a built-in provider."""
     with _registering:
-        if devices := _listed_devices(provider):
+        if devices := _list_devices(provider):
             return devices
         if (
             provider not in _registered
@@ -161,20 +165,22 @@ def _plugin_devices(provider: str) -> list[Any]:
             return []
         _, plugin, remedy = PROVIDERS[provider]
         if plugin is None or importlib.util.find_spec(plugin) is None:
-            raise _unavailable(provider, f"is not in the installed ONNX Runtime. {remedy}")
+            raise _make_unavailable_error(
+                provider, f"is not in the installed ONNX Runtime. {remedy}"
+            )
         _register(provider, plugin)
-        if provider == WEBGPU and not _listed_devices(WEBGPU):
+        if provider == WEBGPU and not _list_devices(WEBGPU):
             _register_for_any_adapter(plugin)
-        if devices := _listed_devices(provider):
+        if devices := _list_devices(provider):
             return devices
         if provider == QNN:
             remedy = "It needs a Snapdragon with its NPU driver, or x86-64 for the emulator."
         elif provider == WEBGPU:
             remedy = f"Install or update the GPU's driver, and leave {_ALLOW_SOFTWARE} unset."
-        raise _unavailable(provider, f"is installed, but finds no device here. {remedy}")
+        raise _make_unavailable_error(provider, f"is installed, but finds no device here. {remedy}")
 
 
-def _listed_devices(provider: str) -> list[Any]:
+def _list_devices(provider: str) -> list[Any]:
     return [
         device
         for device in import_onnxruntime().get_ep_devices()
@@ -191,15 +197,16 @@ def _register(provider: str, plugin: str) -> None:
         library = importlib.import_module(plugin).get_library_path()
         onnxruntime.register_execution_provider_library(provider, library)
     except Exception as error:
-        raise _unavailable(
-            provider, f"cannot be loaded from {plugin}: {_reason(error)}. Reinstall that package."
+        raise _make_unavailable_error(
+            provider,
+            f"cannot be loaded from {plugin}: {_extract_reason(error)}. Reinstall that package.",
         ) from error
     _registered.add(provider)
 
 
 def _register_for_any_adapter(plugin: str) -> None:
     """Register WebGPU again, told not to hide an adapter that is not a PCI GPU."""
-    if sys.platform == "linux" and _ALLOW_SOFTWARE not in os.environ and _vulkan_adapters():
+    if sys.platform == "linux" and _ALLOW_SOFTWARE not in os.environ and _require_vulkan_adapters():
         os.environ[_ALLOW_SOFTWARE] = "1"
         try:
             _register(WEBGPU, plugin)
@@ -207,20 +214,22 @@ def _register_for_any_adapter(plugin: str) -> None:
             del os.environ[_ALLOW_SOFTWARE]
 
 
-def _vulkan_adapters() -> tuple[vulkan.VulkanAdapter, ...]:
+def _require_vulkan_adapters() -> tuple[vulkan.VulkanAdapter, ...]:
     try:
-        adapters = vulkan.adapters()
+        adapters = vulkan.list_adapters()
     except OSError:
-        raise _unavailable(WEBGPU, f"cannot load libvulkan.so.1. {_VULKAN_REMEDY}") from None
+        raise _make_unavailable_error(
+            WEBGPU, f"cannot load libvulkan.so.1. {_VULKAN_REMEDY}"
+        ) from None
     if not adapters:
-        raise _unavailable(WEBGPU, f"finds no Vulkan adapter. {_VULKAN_REMEDY}")
+        raise _make_unavailable_error(WEBGPU, f"finds no Vulkan adapter. {_VULKAN_REMEDY}")
     return adapters
 
 
-def _webgpu_adapter(devices: list[Any], options: Mapping[str, str]) -> Adapter:
+def _find_webgpu_adapter(devices: list[Any], options: Mapping[str, str]) -> Adapter:
     if sys.platform == "linux":
         low_power = options.get("powerPreference") == "low-power"
-        chosen = vulkan.preferred(_vulkan_adapters(), low_power)
+        chosen = vulkan.preferred(_require_vulkan_adapters(), low_power)
         return Adapter(chosen.name, chosen.software)
     # The provider picks its GPU itself, so with several, all that is known is the candidates.
     names = [d.device.metadata.get("Description") or d.device.vendor for d in devices]
@@ -234,7 +243,9 @@ def _prepare_openvino(devices: list[Any], options: dict[str, str]) -> tuple[list
         # The plugin is given a device in place of this option.
         offered = [device.ep_metadata.get("ov_device") for device in devices]
         if wanted not in offered:
-            raise _unavailable(OPENVINO, f"has no device {wanted!r}. Choose one of {offered}.")
+            raise _make_unavailable_error(
+                OPENVINO, f"has no device {wanted!r}. Choose one of {offered}."
+            )
         devices = [devices[offered.index(options.pop("device_type"))]]
     name = devices[0].ep_metadata.get("ov_device") if devices else wanted
     return devices, Adapter(name, software=False)
@@ -244,16 +255,18 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     """Complete `options` with the paths of the libraries, and see that the backend starts."""
     backend = options.pop("backend_type", "htp")
     named = options.get("backend_path") or os.environ.get(f"QAIRT_{backend.upper()}_LIBRARY")
-    library = _qnn_library(named or library_name(backend.title()))
+    library = _find_qnn_library(named or library_name(backend.title()))
     options["backend_path"] = library
     stem = Path(library).name.lower().removeprefix("lib").partition(".")[0]
     hardware = {"qnnhtp": "NPU", "qnngpu": "GPU"}.get(stem)
     matching = [device for device in devices if device.device.type.name == hardware]
     if stem == "qnngpu" and not (is_arm() or matching):
-        raise _unavailable(QNN, "runs its gpu backend only on Adreno. Use the WebGPU provider.")
+        raise _make_unavailable_error(
+            QNN, "runs its gpu backend only on Adreno. Use the WebGPU provider."
+        )
     shares_memory = options.get("enable_htp_shared_memory_allocator") == "1"
-    if shares_memory and sys.platform != "win32" and not _loads("libcdsprpc.so"):
-        raise _unavailable(
+    if shares_memory and sys.platform != "win32" and not _can_load("libcdsprpc.so"):
+        raise _make_unavailable_error(
             QNN,
             "needs libcdsprpc.so for enable_htp_shared_memory_allocator, and only a Snapdragon's "
             "NPU driver has it. Leave that option out here.",
@@ -261,10 +274,10 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
 
     records = stem in ("qnnsaver", "qnnir")
     if "qnn_saver_path" in options:
-        options["qnn_saver_path"], records = _qnn_library(options["qnn_saver_path"]), True
+        options["qnn_saver_path"], records = _find_qnn_library(options["qnn_saver_path"]), True
     if options.get("dump_qnn_ir_dlc") == "1":
         ir_library = options.get("qnn_ir_backend_path") or library_name("Ir")
-        options["qnn_ir_backend_path"], records = _qnn_library(ir_library), True
+        options["qnn_ir_backend_path"], records = _find_qnn_library(ir_library), True
     devices = matching or devices
     # A recording backend would write files, and a list of chips is only ever compiled for.
     if not records and "," not in options.get("soc_model", "") + options.get("htp_arch", ""):
@@ -274,11 +287,11 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     return devices, Adapter(Path(library).name, software=emulated or records)
 
 
-def _qnn_library(name: str) -> str:
+def _find_qnn_library(name: str) -> str:
     """Find a library: a path as it is, and a bare name in the wheel, the SDK and the system."""
     if Path(name).name != name:
         if not Path(name).is_file():
-            raise _unavailable(
+            raise _make_unavailable_error(
                 QNN, f"cannot find the library {Path(name).absolute()}. Correct the path."
             )
         return str(Path(name).absolute())
@@ -290,13 +303,13 @@ def _qnn_library(name: str) -> str:
         sought.append(str(folder))
     candidates = [name]
     if root := os.environ.get("QAIRT_SDK_ROOT"):
-        folders = sdk_folders(Path(root).absolute())
+        folders = list_sdk_folders(Path(root).absolute())
         candidates[:0] = (str(folder / name) for folder in folders)
         sought += map(str, folders)
     for candidate in candidates:
-        if _loads(candidate):
+        if _can_load(candidate):
             return candidate
-    raise _unavailable(
+    raise _make_unavailable_error(
         QNN,
         f"cannot find the library {name}, which was sought in "
         + " and ".join([*sought, "the system's library path"])
@@ -305,7 +318,7 @@ def _qnn_library(name: str) -> str:
     )
 
 
-def _loads(library: str) -> bool:
+def _can_load(library: str) -> bool:
     try:
         ctypes.CDLL(library)
     except OSError:
@@ -316,7 +329,7 @@ def _loads(library: str) -> bool:
 @functools.cache
 def _try_qnn(hardware: str | None, setup: tuple[tuple[str, str], ...]) -> None:
     """Offer a backend one node, since one that fails to start raises nothing and takes none."""
-    devices = _listed_devices(QNN)
+    devices = _list_devices(QNN)
     devices = [device for device in devices if device.device.type.name == hardware] or devices
     failure = None
     # Some chips have no floating point, and some backends little else.
@@ -324,14 +337,14 @@ def _try_qnn(hardware: str | None, setup: tuple[tuple[str, str], ...]) -> None:
         session_options = make_settings(ERROR, RECORD_ASSIGNMENT)
         _append(session_options, QNN, devices, dict(setup))
         try:
-            parts = _trial_session(session_options, dtype).get_provider_graph_assignment_info()
+            parts = _make_trial_session(session_options, dtype).get_provider_graph_assignment_info()
         except Exception as error:  # noqa: BLE001
             failure = error
             continue
         if any(part.ep_name == QNN for part in parts):
             return
     given = ", ".join(f"{key}={value}" for key, value in setup)
-    raise _unavailable(
+    raise _make_unavailable_error(
         QNN,
         f"does not start with {given}, so everything would run on the CPU. Check those values "
         "and, on a device, the NPU's driver. ONNX Runtime's log has the reason; a model call shows "

@@ -18,7 +18,7 @@ from .._protocol.options import FileFormat
 from .allocation import keep_freed_memory
 from .lifeline import follow_host
 from .qnn import log
-from .qnn.backend import build_id_of
+from .qnn.backend import read_build_id
 from .qnn.program import QnnProgram
 from .tensors import BoundRun, Outputs, TensorStore
 
@@ -68,7 +68,7 @@ class Server:
                     if isinstance(program := self._programs.pop(number, None), QnnProgram):
                         program.close()
             case messages.Identify(str(library)):
-                return Done(), [build_id_of(library)]
+                return Done(), [read_build_id(library)]
             case messages.Identify():
                 from .ort_library import import_onnxruntime
 

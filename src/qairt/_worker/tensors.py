@@ -2,7 +2,7 @@
 
 from .._protocol.errors import EngineError
 from .._protocol.messages import Run, RunResult, Tensor
-from .._protocol.shared_memory import SharedMemory, address_of, offsets_of
+from .._protocol.shared_memory import SharedMemory, compute_offsets, get_address
 
 
 class TensorStore:
@@ -34,7 +34,7 @@ class Outputs:
     def __init__(self, store: TensorStore, request: Run, forms: tuple[Tensor, ...]) -> None:
         pairs = list(zip(forms, request.output_buffers, strict=True))
         sent = [form if request.fetch or number is None else None for form, number in pairs]
-        *offsets, end = offsets_of([form.size if form else 0 for form in sent])
+        *offsets, end = compute_offsets([form.size if form else 0 for form in sent])
         if (start := request.output_offset) is not None and start + end <= len(store.shared):
             placed = zip(sent, offsets, strict=True)
             sent = [form and form._replace(offset=start + at) for form, at in placed]
@@ -64,9 +64,9 @@ class BoundRun:
         self.outputs = Outputs(store, request, forms)
         self._tensors = [*map(store.find, request.inputs), *self.outputs.targets]
         self._in_blobs = [index for index, data in enumerate(self._tensors) if data is None]
-        self.addresses = [address_of(data) if data else 0 for data in self._tensors]
+        self.addresses = [get_address(data) if data else 0 for data in self._tensors]
         self.sizes = [len(data) if data else 0 for data in self._tensors]
 
     def point_at(self, blobs: list[bytearray]) -> None:
         for index, blob in zip(self._in_blobs, blobs, strict=True):
-            self.addresses[index], self.sizes[index] = address_of(blob), len(blob)
+            self.addresses[index], self.sizes[index] = get_address(blob), len(blob)

@@ -37,7 +37,7 @@ class _DeviceProperties(ctypes.Structure):
 
 
 @functools.cache
-def adapters() -> tuple[VulkanAdapter, ...]:
+def list_adapters() -> tuple[VulkanAdapter, ...]:
     """List the adapters: none without a driver. Raises OSError without libvulkan.so.1."""
     vulkan = ctypes.CDLL("libvulkan.so.1")
     instance = ctypes.c_void_p()

@@ -76,7 +76,7 @@ def test_a_hung_device_needs_no_timeout(rig, call):
     call()
     transport = target_of(rig.with_python).device.transport
     with pytest.MonkeyPatch.context() as patch, frozen(rig.daemons()):
-        patch.setattr(transport, "patience", 0.5)
+        patch.setattr(transport, "timeout", 0.5)
         with pytest.raises(WorkerLostError, match=r"unreachable.*QAIRT_DEVICE_TIMEOUT"):
             call()
         with pytest.raises(DeviceError, match=r"did not (answer|list)"):
@@ -90,7 +90,7 @@ def test_a_slow_command_on_a_live_device_is_waited_for(rig, monkeypatch):
     probes = []
     monkeypatch.setattr(transport, "answers", lambda: probes.append(1) or True)
     process = transport.start("sleep 1; echo done")
-    monkeypatch.setattr(transport, "patience", 0.3)
+    monkeypatch.setattr(transport, "timeout", 0.3)
     assert (process.read(None), bool(probes)) == (b"done\n", True)
     process.close()
 
@@ -108,7 +108,7 @@ def test_an_interrupted_transfer_never_passes_for_a_whole_one(rig, fault, monkey
             )
             yield content[1_000_000:]
 
-        patch.setattr(device.transport, "patience", 2)
+        patch.setattr(device.transport, "timeout", 2)
         upload(halves(), path)
 
     with contextlib.ExitStack() as faults, monkeypatch.context() as patch:

@@ -29,7 +29,7 @@ def _make_graph_spec(graph: GraphDescription) -> GraphSpec:
     return GraphSpec(graph.name, *sides)
 
 
-def bare_graph(described: GraphDescription, on_htp: bool) -> GraphManifest:
+def make_bare_manifest(described: GraphDescription, on_htp: bool) -> GraphManifest:
     """Make the manifest of a graph that came with none."""
     spec = _make_graph_spec(described)
     graph = GraphManifest.as_is(spec, settings=described.settings)
@@ -37,10 +37,10 @@ def bare_graph(described: GraphDescription, on_htp: bool) -> GraphManifest:
         nodes = map(Node._make, described.nodes)
         own = SourceMap.of_source(nodes, (tensor.name for tensor in spec.inputs))
         graph = replace(graph, stored_map=source_map_to_json(own))
-    return replace(graph, inputs=within_32_bits(graph.inputs, spec)) if on_htp else graph
+    return replace(graph, inputs=limit_to_32_bits(graph.inputs, spec)) if on_htp else graph
 
 
-def within_32_bits(inputs: Sequence[Binding], native: GraphSpec) -> tuple[Binding, ...]:
+def limit_to_32_bits(inputs: Sequence[Binding], native: GraphSpec) -> tuple[Binding, ...]:
     wide = {tensor.name for tensor in native.inputs if tensor.dtype == np.int64}
     return tuple(
         b._replace(limit=_INT64_ON_HTP) if b.native in wide and b.limit is None else b
@@ -48,7 +48,7 @@ def within_32_bits(inputs: Sequence[Binding], native: GraphSpec) -> tuple[Bindin
     )
 
 
-def as_built(
+def bind_to_built(
     graph: GraphManifest, described: GraphDescription, options: CompileOptions
 ) -> GraphManifest:
     """Tie the bindings to the tensors that QNN really has."""
@@ -62,14 +62,14 @@ def as_built(
         if binding.native is not None and tensor is None:
             if binding.debug_only:
                 continue
-            raise _lost_tensor(graph, binding.source.name, "is missing from")
+            raise _make_binding_error(graph, binding.source.name, "is missing from")
         if tensor is not None and not binding.source.is_fixed:
             binding = binding._replace(source=replace(binding.source, shape=tensor.shape))
         if tensor and math.prod(tensor.fixed_shape) != math.prod(binding.source.fixed_shape):
-            raise _lost_tensor(graph, binding.source.name, f"has become {tensor} in")
+            raise _make_binding_error(graph, binding.source.name, f"has become {tensor} in")
         outputs.append(binding)
     if strays := taken - {binding.native for binding in inputs}:
-        raise _lost_tensor(graph, min(strays), "has appeared as an input of")
+        raise _make_binding_error(graph, min(strays), "has appeared as an input of")
     bound = {binding.native for binding in outputs}
     extra = [b for b in GraphManifest.as_is(native).outputs if b.native not in bound]
     outputs += [binding._replace(debug_only=options.debug) for binding in extra]
@@ -83,7 +83,7 @@ def as_built(
             source_map = source_map.followed_to(nodes, taken)
     return replace(
         graph,
-        inputs=within_32_bits(inputs, native) if options.backend.narrow else tuple(inputs),
+        inputs=limit_to_32_bits(inputs, native) if options.backend.narrow else tuple(inputs),
         outputs=tuple(outputs),
         native=native,
         settings=asked | described.settings,
@@ -91,7 +91,7 @@ def as_built(
     )
 
 
-def _lost_tensor(graph: GraphManifest, tensor: str, fate: str) -> CompileError:
+def _make_binding_error(graph: GraphManifest, tensor: str, fate: str) -> CompileError:
     return CompileError(
         f"Cannot compile {graph.name!r}: its tensor {tensor!r} {fate} the lowered graph. Run the "
         "model with backend='CPU', and report this to open-qairt."

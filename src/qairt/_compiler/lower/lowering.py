@@ -72,7 +72,7 @@ class _Draft:
     source_map: SourceMap
     exposed: list[Binding]
 
-    def in_source_terms(self, node: str) -> str:
+    def trace_node(self, node: str) -> str:
         sources = self.source_map.sources_of(node) or self.source.source_map.sources_of(node)
         # Of fused nodes, the one that gave its name, else the one that gives the result.
         namesakes = [name for name in sources if node.startswith(name) or node.endswith(name)]
@@ -80,17 +80,17 @@ class _Draft:
 
     @property
     def applied(self) -> list[AppliedRepair]:
-        return [r._replace(node=self.in_source_terms(r.node)) for r in self.context.applied]
+        return [r._replace(node=self.trace_node(r.node)) for r in self.context.applied]
 
 
 def assess(source: Source, options: CompileOptions) -> Assessment:
     """Find what compiling would repair and reject, without finalizing."""
     require_compilable(source, options)
-    draft = _repaired(source, options)
+    draft = _make_draft(source, options)
     model, context = draft.model, draft.context
     draft.model = model.clone()
     with scratch_folder() as folder:
-        _, rejected = _lowered(draft, options, Path(folder), mixed=False)
+        _, rejected = _lower_draft(draft, options, Path(folder), mixed=False)
     return Assessment(
         draft.applied, rejected, context.input_limits, model, context.renamed, draft.source_map
     )
@@ -99,10 +99,10 @@ def assess(source: Source, options: CompileOptions) -> Assessment:
 def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
     if options.watch and (watched := _lower_with_watches(source, options, folder / "watched")):
         return watched
-    draft = _repaired(source, options)
+    draft = _make_draft(source, options)
     # Lowering changes the graph, and a mixed model needs it again.
     spare = replace(draft, model=draft.model.clone()) if options.allow_cpu_fallback else None
-    graph, rejected = _lowered(draft, options, folder, mixed=False)
+    graph, rejected = _lower_draft(draft, options, folder, mixed=False)
     if not rejected:
         parts = list(folder.glob("*.dlc"))
         if len(parts) != 1:
@@ -118,7 +118,7 @@ def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
         place = f"{options.backend} of {options.chip}"
         raise placement_error(source.name, place, rejected, source.parameter_inputs)
 
-    graph, rejected = _lowered(spare, options, folder, mixed=True)
+    graph, rejected = _lower_draft(spare, options, folder, mixed=True)
     path = folder / FileFormat.ONNX.value
     if not path.exists():
         # The provider writes nothing when it takes no node at all.
@@ -128,27 +128,27 @@ def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
 
 def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -> Lowered | None:
     """Lower with watches, or return None unless all of it goes to the NPU."""
-    draft = _repaired(source, options)
+    draft = _make_draft(source, options)
     if draft.context.rejected or not len(draft.model.graph):
         return None
     proof, bindings = add_watches(draft.model)
     draft.exposed += bindings
     folder.mkdir()
-    graph, rejected = _lowered(draft, options, folder, mixed=False)
+    graph, rejected = _lower_draft(draft, options, folder, mixed=False)
     parts = list(folder.glob("*.dlc"))
     return Lowered(parts[0], graph, proof) if len(parts) == 1 and not rejected else None
 
 
 def load_repaired_graph(source: Source, options: CompileOptions) -> ir.Model:
     """The graph as the NPU gets it, with the source's inputs and outputs."""
-    return _repaired(source, replace(options, debug=False, set_output_tensors=())).model
+    return _make_draft(source, replace(options, debug=False, set_output_tensors=())).model
 
 
 def list_repairs(source: Source, options: CompileOptions) -> tuple[AppliedRepair, ...]:
-    return tuple(_repaired(source, options).applied)
+    return tuple(_make_draft(source, options).applied)
 
 
-def _repaired(source: Source, options: CompileOptions) -> _Draft:
+def _make_draft(source: Source, options: CompileOptions) -> _Draft:
     model = load_graph(source)
     on_htp = options.backend.per_chip
     if source.quantized and on_htp:
@@ -171,7 +171,7 @@ def _repaired(source: Source, options: CompileOptions) -> _Draft:
     return _Draft(source, model, context, source_map, exposed)
 
 
-def _lowered(
+def _lower_draft(
     draft: _Draft, options: CompileOptions, folder: Path, mixed: bool
 ) -> tuple[GraphManifest, list[Rejection]]:
     """Have the provider write its files into `folder`."""
@@ -210,13 +210,13 @@ def _lowered(
             break
         refused[late[1]] = explain(nodes[late[1]], "", options.chip)
         _pin(model, [nodes[late[1]]])
-    rejected = [*refused.values(), *_rejections(reply, nodes, refused, options)]
+    rejected = [*refused.values(), *_explain_rejections(reply, nodes, refused, options)]
     if reply.failure and not rejected:
         raise CompileError(
             f"Cannot compile {source.name!r} for {options.chip}: {reply.failure} Try it with "
             "backend='CPU': if that fails too, the model itself is at fault."
         )
-    return graph, _in_source_terms(rejected, draft)
+    return graph, _trace_rejections(rejected, draft)
 
 
 def _pin(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
@@ -239,7 +239,7 @@ def _require_floating_point(source: Source, options: CompileOptions) -> None:
         require_compilable(source, replace(options, chip=replace(options.chip, fp16=False)))
 
 
-def _rejections(
+def _explain_rejections(
     reply: LowerResult,
     nodes: Mapping[str, ir.Node],
     refused: Mapping[str, Rejection],
@@ -256,13 +256,13 @@ def _rejections(
     return rejections
 
 
-def _in_source_terms(rejected: list[Rejection], draft: _Draft) -> list[Rejection]:
+def _trace_rejections(rejected: list[Rejection], draft: _Draft) -> list[Rejection]:
     """One entry for each source node, in the source's order."""
     order = {node.name: (index, node.op_type) for index, node in enumerate(draft.source_map.source)}
     found: dict[str, Rejection] = {}
     # A rejected quantizer only follows the node that it belongs to, whose reason says more.
     for rejection in sorted(rejected, key=lambda r: r.op_type.endswith("uantizeLinear")):
-        name = draft.in_source_terms(rejection.node)
+        name = draft.trace_node(rejection.node)
         op_type = order[name][1] if name in order else rejection.op_type
         if name in order or not rejection.op_type.endswith("uantizeLinear") or not found:
             found.setdefault(name, rejection._replace(node=name, op_type=op_type))

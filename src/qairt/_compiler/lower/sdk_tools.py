@@ -17,7 +17,7 @@ from qairt._core.atomic import copy_into, replacing
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, listed
 from qairt._formats.backend_json import config_file_json
-from qairt._protocol.platforms import extension_library, library_name, sdk_folders, tool_name
+from qairt._protocol.platforms import extension_library, library_name, list_sdk_folders, name_tool
 from qairt._protocol.scratch import scratch_folder
 
 _GENERATOR = "qnn-context-binary-generator"
@@ -55,7 +55,7 @@ def generate_binary(
         arguments = {
             "backend": library.absolute(),
             "model": _find_library(library_name("ModelDlc"), folders, backend),
-            "dlc_path": _comma_list(dlcs),
+            "dlc_path": _join_paths(dlcs),
             "output_dir": scratch,
             "binary_file": "context",
             "log_level": "error",
@@ -86,11 +86,11 @@ def _find_generator(
     root = sdk_root or os.environ.get("QAIRT_SDK_ROOT")
     own = library.absolute().parent
     folders = [own] if own.parent.name == "lib" else []
-    folders += sdk_folders(Path(root).absolute()) if root else []
+    folders += list_sdk_folders(Path(root).absolute()) if root else []
     # An SDK keeps its libraries in lib/<platform> and the matching tools in bin/<platform>.
     tools = {folder.parent.parent / "bin" / folder.name: folder for folder in folders}
     for folder, libraries in tools.items():
-        generator = folder / tool_name(_GENERATOR)
+        generator = folder / name_tool(_GENERATOR)
         if generator.is_file():
             return generator, libraries
     sought = f"it is not in {listed(tools)}" if tools else "QAIRT_SDK_ROOT is not set"
@@ -110,7 +110,7 @@ def _find_library(name: str, folders: Sequence[Path], backend: BackendSpec) -> P
     )
 
 
-def _comma_list(paths: Sequence[Path]) -> str:
+def _join_paths(paths: Sequence[Path]) -> str:
     texts = [str(path.absolute()) for path in paths]
     for text in texts:
         if "," in text:

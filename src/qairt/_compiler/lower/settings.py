@@ -15,7 +15,7 @@ _DEFAULT_VTCM_MB = 4
 SOC_MODELS_WITH_2_MB = frozenset({32, 35, 38, 41, 50, 61, 64, 73, 74, 76, 78})
 
 
-def fitted(options: CompileOptions, names: Sequence[str]) -> CompileOptions:
+def fit_to_chip(options: CompileOptions, names: Sequence[str]) -> CompileOptions:
     """The options for graphs of these names, with defaults that the chip can meet."""
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ArgumentError(
@@ -30,7 +30,7 @@ def fitted(options: CompileOptions, names: Sequence[str]) -> CompileOptions:
                 f"{suggest(graph.name, names)}"
             )
         _require_vtcm(graph, chip)
-    has = _vtcm_of(chip)
+    has = _find_vtcm(chip)
     if not options.backend.per_chip or has is None or has >= _DEFAULT_VTCM_MB:
         return options
     given = (graphs.get(name, GraphOptions(name)) for name in names)
@@ -38,7 +38,7 @@ def fitted(options: CompileOptions, names: Sequence[str]) -> CompileOptions:
     return replace(options, engine=options.engine._replace(graphs=smaller))
 
 
-def _vtcm_of(chip: Chip) -> int | None:
+def _find_vtcm(chip: Chip) -> int | None:
     """Find a chip's VTCM in MB. Part numbers with the same soc_model are the same silicon."""
     alike = (other for other in all_chips() if other.soc_model == chip.soc_model)
     published = next((other.vtcm_mb for other in (chip, *alike) if other.vtcm_mb), None)
@@ -46,7 +46,7 @@ def _vtcm_of(chip: Chip) -> int | None:
 
 
 def _require_vtcm(graph: GraphOptions, chip: Chip) -> None:
-    own = _vtcm_of(chip)
+    own = _find_vtcm(chip)
     most = own or max(other.vtcm_mb or 0 for other in all_chips())
     if (graph.vtcm_mb or 0) > most:
         has = f"{chip} has {most} MB" if own else f"no known chip has more than {most} MB"
@@ -56,7 +56,7 @@ def _require_vtcm(graph: GraphOptions, chip: Chip) -> None:
         )
 
 
-def chip_as_built(options: CompileOptions, arch: int | None) -> Chip:
+def complete_chip(options: CompileOptions, arch: int | None) -> Chip:
     """Complete the chip from a binary's `arch`, which alone shows that a chip has no HTP."""
     chip = replace(options.chip, arch=arch or options.chip.arch)
     if options.backend.per_chip:

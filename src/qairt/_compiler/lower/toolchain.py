@@ -10,7 +10,7 @@ from typing import TypeVar
 from qairt._compiler.lower.budget import Budget, ModelSize
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
-from qairt._core.digests import stamp_of
+from qairt._core.digests import make_stamp
 from qairt._core.errors import (
     ArgumentError,
     CompileError,
@@ -24,11 +24,11 @@ from qairt._protocol.messages import Description, Dlc, Libraries, LowerResult
 from qairt._protocol.options import FileFormat, GraphOptions
 from qairt._protocol.platforms import library_name
 from qairt._targets import libraries as installed
-from qairt._targets.local import LOCAL, local_libraries
+from qairt._targets.local import LOCAL, find_local_libraries
 from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
 
-_MOST_TENSOR_BYTES = (1 << 32) - 1
+_MAX_TENSOR_BYTES = (1 << 32) - 1
 _READING_SECONDS = 120.0
 BACKEND_BINARY = "backend.bin"
 _Reply = TypeVar("_Reply", LowerResult, Description)
@@ -48,7 +48,7 @@ def require_compilable(source: Source, options: CompileOptions) -> None:
             "for the shapes that it is given."
         )
     for tensor in inputs:
-        if tensor.nbytes > _MOST_TENSOR_BYTES:
+        if tensor.nbytes > _MAX_TENSOR_BYTES:
             raise ArgumentError(
                 f"Input {tensor} has {tensor.nbytes} bytes, and a QNN tensor holds less than 4 GB. "
                 "Use a smaller batch."
@@ -63,8 +63,8 @@ def require_compilable(source: Source, options: CompileOptions) -> None:
 
 def describe(path: Path, format: FileFormat) -> Description:
     """A binary's or a DLC's own account of itself."""
-    system = installed.system_library()
-    worker = LOCAL.helper("describe", system)
+    system = installed.find_system_library()
+    worker = LOCAL.get_helper("describe", system)
     request = messages.Describe(format, str(path), str(system))
     try:
         return worker.request(request, Description, "read it", timeout=_READING_SECONDS)[0]
@@ -112,22 +112,22 @@ class Toolchain:
         in_wheel = wheel is not None and library.parent == wheel.folder
         others = [Path(package.path) for package in self._options.engine.op_packages]
         others += [] if in_wheel else [library]
-        return library.name, [(str(path), stamp_of(path.stat())) for path in others]
+        return library.name, [(str(path), make_stamp(path.stat())) for path in others]
 
     @property
     def _libraries(self) -> Libraries:
         options = self._options
-        return local_libraries(options.backend, options.engine.library, options.sdk_root)
+        return find_local_libraries(options.backend, options.engine.library, options.sdk_root)
 
     @property
     def _lowerer(self) -> Worker:
-        return LOCAL.helper("lower", self._soc_model)
+        return LOCAL.get_helper("lower", self._soc_model)
 
     @property
     def _finalizer(self) -> Worker:
         # Not the lowerer: each of ONNX Runtime's sessions frees state that the library has once.
         settings = self._options.engine.backend_settings
-        return LOCAL.helper("finalize", self._libraries, self._soc_model, settings)
+        return LOCAL.get_helper("finalize", self._libraries, self._soc_model, settings)
 
     def start(self) -> None:
         """Let the worker load ONNX Runtime while the host rewrites the graph."""
@@ -143,7 +143,7 @@ class Toolchain:
         if self._soc_model is not None:
             provider["soc_model"] = str(self._soc_model)
         if mixed:
-            provider |= self._mixed_settings(source.name)
+            provider |= self._make_mixed_settings(source.name)
             session = {
                 "ep.context_enable": "1",
                 "ep.context_embed_mode": "1",
@@ -168,7 +168,7 @@ class Toolchain:
             graph,
         )
 
-    def _mixed_settings(self, name: str) -> dict[str, str]:
+    def _make_mixed_settings(self, name: str) -> dict[str, str]:
         options = self._options
         graph = next((g for g in options.engine.graphs if g.name == name), GraphOptions(name))
         unsupported = {

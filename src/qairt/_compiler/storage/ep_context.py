@@ -14,7 +14,7 @@ from onnx import helper
 from qairt._compiler.artifact import Artifact, facts_of
 from qairt._compiler.boundary import graph_spec_of
 from qairt._compiler.conversion import OnnxFile
-from qairt._compiler.lower.binding import within_32_bits
+from qairt._compiler.lower.binding import limit_to_32_bits
 from qairt._core.digests import digest_of
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.tensors import GraphSpec, TensorSpec
@@ -25,10 +25,10 @@ from qairt._protocol.options import FileFormat
 
 _OPSET = 21
 _GRAPH_KEY = "open-qairt.graph_sha256"
-_MOST_BYTES = (1 << 31) - (64 << 20)
+_MAX_BYTES = (1 << 31) - (64 << 20)
 
 
-def serialized(artifact: Artifact) -> tuple[bytes, str]:
+def serialize(artifact: Artifact) -> tuple[bytes, str]:
     """The model, and the digest that its manifest holds."""
     manifest = artifact.manifest
     if len(manifest.graphs) > 1 or not manifest.backend.per_chip:
@@ -36,24 +36,24 @@ def serialized(artifact: Artifact) -> tuple[bytes, str]:
             f"An EPContext model holds one graph for HTP, but {artifact.name!r} has "
             f"{len(manifest.graphs)} for {manifest.backend}. Save it as .bin."
         )
-    if sum(path.stat().st_size for path in (artifact.path, *artifact.companions)) > _MOST_BYTES:
+    if sum(path.stat().st_size for path in (artifact.path, *artifact.companions)) > _MAX_BYTES:
         raise UnsupportedError(
             f"{artifact.name!r} is larger than the 2 GB that an ONNX file holds. Save it as .bin."
         )
     if artifact.format is FileFormat.BINARY:
         binary = artifact.path.read_bytes()
-        proto, digest = _around(binary, manifest), digest_of(binary)
+        proto, digest = _wrap_binary(binary, manifest), digest_of(binary)
     else:
         proto = onnx.load(artifact.path)
         _embed_binaries(proto, artifact.path)
-        digest = _graph_digest(proto)
+        digest = _digest_graph(proto)
     kept = {entry.key: entry.value for entry in proto.metadata_props}
-    kept[_GRAPH_KEY] = _graph_digest(proto)
+    kept[_GRAPH_KEY] = _digest_graph(proto)
     helper.set_model_props(proto, kept | {MANIFEST_KEY: replace(manifest, sha256=digest).to_text()})
     return bytes(proto.SerializeToString()), digest
 
 
-def _graph_digest(proto: onnx.ModelProto) -> str:
+def _digest_graph(proto: onnx.ModelProto) -> str:
     return digest_of(proto.graph.SerializeToString())
 
 
@@ -81,7 +81,7 @@ class _Adapters:
         self.nodes.append(helper.make_node(op_type, [value, *names], [name], name, **attributes))
         return name
 
-    def between(self, value: str, have: TensorSpec, want: TensorSpec, scale: float = 1.0) -> str:
+    def adapt(self, value: str, have: TensorSpec, want: TensorSpec, scale: float = 1.0) -> str:
         encoding = have.quantization or want.quantization
         if encoding and (have.dtype.kind == "f") != (want.dtype.kind == "f"):
             op_type = "QuantizeLinear" if have.dtype.kind == "f" else "DequantizeLinear"
@@ -94,17 +94,17 @@ class _Adapters:
         return value if scale == 1 else self.add("Mul", value, np.array(scale, want.dtype))
 
 
-def _value_info(name: str, tensor: TensorSpec) -> onnx.ValueInfoProto:
+def _make_value_info(name: str, tensor: TensorSpec) -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(tensor.dtype)
     return helper.make_tensor_value_info(name, element, tensor.fixed_shape)
 
 
-def _around(binary: bytes, manifest: Manifest) -> onnx.ModelProto:
+def _wrap_binary(binary: bytes, manifest: Manifest) -> onnx.ModelProto:
     """A graph with the source's inputs and outputs, in the source's order."""
     (graph,) = manifest.graphs
     native, adapters = graph.native, _Adapters()
     sources = {binding.native: binding.source for binding in graph.inputs}
-    inputs = {adapters.between(sources[t.name].name, sources[t.name], t): t for t in native.inputs}
+    inputs = {adapters.adapt(sources[t.name].name, sources[t.name], t): t for t in native.inputs}
     before = len(adapters.nodes)
 
     given = {tensor.name: tensor for tensor in native.outputs}
@@ -119,7 +119,7 @@ def _around(binary: bytes, manifest: Manifest) -> onnx.ModelProto:
             values = np.array(binding.constant, source.dtype).reshape(source.fixed_shape)
             adapters.constants.append(onnx.numpy_helper.from_array(values, source.name))
         elif names[binding.native] != source.name:
-            last = adapters.between(
+            last = adapters.adapt(
                 names[binding.native], given[binding.native], source, binding.scale
             )
             adapters.nodes.append(helper.make_node("Identity", [last], [source.name]))
@@ -143,10 +143,10 @@ def _around(binary: bytes, manifest: Manifest) -> onnx.ModelProto:
     body = helper.make_graph(
         [*adapters.nodes[:before], context, *adapters.nodes[before:]],
         graph.name,
-        [_value_info(binding.source.name, binding.source) for binding in graph.inputs],
-        [_value_info(binding.source.name, binding.source) for binding in shown],
+        [_make_value_info(binding.source.name, binding.source) for binding in graph.inputs],
+        [_make_value_info(binding.source.name, binding.source) for binding in shown],
         adapters.constants,
-        value_info=[_value_info(name, inner[name]) for name in renamed],
+        value_info=[_make_value_info(name, inner[name]) for name in renamed],
     )
     opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(body, opset_imports=opsets, ir_version=10, producer_name="open-qairt")
@@ -179,7 +179,7 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
     if MANIFEST_KEY in metadata:
         manifest = Manifest.from_text(metadata[MANIFEST_KEY], f"the manifest in {file.origin}")
         # Only the binary of a pure model runs, so an edit of the nodes around it must not pass.
-        if metadata.get(_GRAPH_KEY) != _graph_digest(proto):
+        if metadata.get(_GRAPH_KEY) != _digest_graph(proto):
             raise ArgumentError(
                 f"Damaged file: {file.origin} does not match the checksum that it was saved with. "
                 "Copy it again, or compile the model again. If it was edited on purpose, remove "
@@ -198,12 +198,14 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
         lone = len(proto.graph.node) == len(manifest.graphs) == 1
         if lone and not main.get("io_name_overrides"):
             return facts_of(
-                FileFormat.BINARY, replace(manifest, graphs=(_in_order(manifest.graphs[0], spec),))
+                FileFormat.BINARY, replace(manifest, graphs=(_reorder(manifest.graphs[0], spec),))
             )
-        floats = GraphSpec(spec.name, *(_unquantized(side) for side in (spec.inputs, spec.outputs)))
+        floats = GraphSpec(
+            spec.name, *(_drop_quantization(side) for side in (spec.inputs, spec.outputs))
+        )
         graph = GraphManifest.as_is(floats, cpu_nodes=tuple(others))
         manifest = replace(
-            manifest, graphs=(replace(graph, inputs=within_32_bits(graph.inputs, floats)),)
+            manifest, graphs=(replace(graph, inputs=limit_to_32_bits(graph.inputs, floats)),)
         )
 
     binary.unlink(missing_ok=True)
@@ -213,11 +215,11 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
     return facts_of(FileFormat.ONNX, manifest)
 
 
-def _unquantized(tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+def _drop_quantization(tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
     return tuple(replace(tensor, quantization=None) for tensor in tensors)
 
 
-def _in_order(graph: GraphManifest, spec: GraphSpec) -> GraphManifest:
+def _reorder(graph: GraphManifest, spec: GraphSpec) -> GraphManifest:
     """The binary's graph under the ONNX model's name, with its order of tensors."""
     order = {tensor.name: index for index, tensor in enumerate((*spec.inputs, *spec.outputs))}
     inputs, outputs = (

@@ -12,7 +12,7 @@ from typing import Any
 
 from qairt._compiler.artifact import Artifact, facts_of
 from qairt._compiler.conversion import OnnxFile, load_graph
-from qairt._compiler.lower.binding import bare_graph
+from qairt._compiler.lower.binding import make_bare_manifest
 from qairt._compiler.lower.toolchain import describe
 from qairt._compiler.source import Source
 from qairt._compiler.storage.sources import remember_sources
@@ -21,16 +21,16 @@ from qairt._core.backends import BACKENDS, HTP
 from qairt._core.cache import Entry, cached, key_of
 from qairt._core.digests import compute_digest, digest_of, file_digest
 from qairt._core.errors import ArgumentError, ExecutionError
-from qairt._formats.manifest import Manifest, chip_from
+from qairt._formats.manifest import Manifest, identify_chip
 from qairt._formats.text import read_text
 from qairt._protocol.options import FileFormat
 
 _BACKENDS_BY_ID = {backend.qnn_id: backend for backend in BACKENDS.values()}
-_MOST_INLINE_BYTES = (1 << 31) - (128 << 20)
+_MAX_INLINE_BYTES = (1 << 31) - (128 << 20)
 _WORDS = {FileFormat.BINARY: "QNN context binary", FileFormat.DLC: "DLC"}
 
 
-def manifest_path(path: Path) -> Path:
+def name_manifest(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
@@ -38,7 +38,7 @@ def save_with_manifest(artifact: Artifact, path: Path) -> None:
     digest = file_digest(artifact.path)
     text = replace(artifact.manifest, sha256=digest).to_text()
     # Both are written in full before either takes its place.
-    with replacing(manifest_path(path)) as description:
+    with replacing(name_manifest(path)) as description:
         description.write(text.encode())
         description.flush()
         with replacing(path) as file:
@@ -47,9 +47,9 @@ def save_with_manifest(artifact: Artifact, path: Path) -> None:
 
 
 def save_ep_context(artifact: Artifact, path: Path) -> None:
-    from qairt._compiler.storage.ep_context import serialized
+    from qairt._compiler.storage.ep_context import serialize
 
-    data, digest = serialized(artifact)
+    data, digest = serialize(artifact)
     write_atomically(path, data)
     remember_sources(artifact, digest)
 
@@ -64,7 +64,7 @@ def save_onnx(source: Source, path: Path) -> None:
     model.graph.name = source.name
     with contextlib.ExitStack() as stack:
         graph = stack.enter_context(replacing(path))
-        if sum(file.stat().st_size for file in source.companions) > _MOST_INLINE_BYTES:
+        if sum(file.stat().st_size for file in source.companions) > _MAX_INLINE_BYTES:
             weights = path.with_name(f"{path.name}.data")
             copy_into(stack.enter_context(replacing(weights)), source.companions[0])
             for tensor in external_tensors(model):
@@ -77,7 +77,7 @@ def save_onnx(source: Source, path: Path) -> None:
 
 def load_native(path: Path, format: FileFormat) -> Artifact:
     """A binary or a DLC, with the manifest beside it if there is one."""
-    digest, text, beside = file_digest(path), None, manifest_path(path)
+    digest, text, beside = file_digest(path), None, name_manifest(path)
     if beside.is_file():
         try:
             text = read_text(beside)
@@ -99,7 +99,7 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
         return facts_of(format, manifest)
 
     key = key_of("load", format, digest, text and digest_of(text.encode()))
-    artifact = _loaded(path, cached(key, build))
+    artifact = _make_artifact(path, cached(key, build))
     graphs = artifact.manifest.graphs
     is_bare_dlc = format is FileFormat.DLC and text is None
     if is_bare_dlc and len(graphs) == 1 and graphs[0].name.startswith("QNNEx"):
@@ -118,11 +118,11 @@ def load_ep_context(file: OnnxFile) -> Artifact:
         )
 
     entry = cached(key_of("load", file.content_key, file.path.stem), build)
-    artifact = _loaded(file.path, entry)
+    artifact = _make_artifact(file.path, entry)
     return replace(artifact, name=artifact.manifest.graphs[0].name)
 
 
-def _loaded(path: Path, entry: Entry) -> Artifact:
+def _make_artifact(path: Path, entry: Entry) -> Artifact:
     artifact = replace(Artifact.from_entry(path.stem, entry), folder=path.absolute().parent)
     return artifact if artifact.manifest.sha256 else replace(artifact, unchecked=repr(str(path)))
 
@@ -147,12 +147,12 @@ def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Ma
             f"{str(path)!r} is for QNN backend number {described.backend_id}, which is none of "
             f"{', '.join(BACKENDS)}. Compile the model for one of these."
         )
-    graphs = tuple(bare_graph(graph, backend.narrow) for graph in described.graphs)
+    graphs = tuple(make_bare_manifest(graph, backend.narrow) for graph in described.graphs)
     tensors = [t for graph in graphs for t in (*graph.native.inputs, *graph.native.outputs)]
     return Manifest(
         backend,
         graphs,
-        chip_from(described.soc_model, described.arch),
+        identify_chip(described.soc_model, described.arch),
         described.sdk_version,
         quantized=any(tensor.quantization for tensor in tensors),
     )

@@ -31,9 +31,9 @@ class AdbServer(NamedTuple):
     def __str__(self) -> str:
         return f"{bracketed(self.host)}:{self.port}"
 
-    def connect(self, patience: float) -> wire.Connection:
+    def connect(self, timeout: float) -> wire.Connection:
         try:
-            connected = socket.create_connection((self.host, self.port), patience)
+            connected = socket.create_connection((self.host, self.port), timeout)
         except (OSError, UnicodeError) as error:
             remedy = (
                 "Start one with `adb start-server`."
@@ -45,8 +45,8 @@ class AdbServer(NamedTuple):
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return wire.Connection(connected)
 
-    def devices(self, patience: float) -> list[wire.ListedDevice]:
-        with contextlib.closing(self.connect(patience)) as connection:
+    def devices(self, timeout: float) -> list[wire.ListedDevice]:
+        with contextlib.closing(self.connect(timeout)) as connection:
             try:
                 connection.request("host:devices-l")
                 return wire.parse_devices(connection.read_text())
@@ -61,20 +61,20 @@ def server_of(address: AdbAddress) -> AdbServer:
     return AdbServer(address.host or _THIS_MACHINE, address.port or address.default_port)
 
 
-def _locate(address: AdbAddress, patience: float) -> tuple[AdbServer, str | None]:
+def _locate(address: AdbAddress, timeout: float) -> tuple[AdbServer, str | None]:
     """Find the server and the serial. `name:5555` is a whole serial if one is listed so."""
     if address.serial and address.port and not address.host:
         usual = AdbServer(_THIS_MACHINE, address.default_port)
         if is_ip_address(address.serial):
             return usual, str(address)
         with contextlib.suppress(DeviceError):
-            if any(device.serial == str(address) for device in usual.devices(patience)):
+            if any(device.serial == str(address) for device in usual.devices(timeout)):
                 return usual, str(address)
     return server_of(address), address.serial
 
 
-def _ready_device(server: AdbServer, serial: str | None, patience: float) -> str:
-    states = {device.serial: device.state for device in server.devices(patience)}
+def _require_ready(server: AdbServer, serial: str | None, timeout: float) -> str:
+    states = {device.serial: device.state for device in server.devices(timeout)}
     if serial is None:
         if len(states) > 1:
             raise DeviceError(
@@ -110,14 +110,14 @@ class _ShellStream(Stream):
     def send(self, data: bytes, seconds: float) -> int:
         self._socket.settimeout(seconds)
         # After a timeout the same data comes again, and its packet is part sent.
-        self._unsent = self._unsent or wire.shell_packet(wire.STDIN, data)
+        self._unsent = self._unsent or wire.make_shell_packet(wire.STDIN, data)
         while self._unsent:
             self._unsent = self._unsent[self._socket.send(self._unsent) :]
         return len(data)
 
     def end_input(self) -> None:
         self._socket.settimeout(1)
-        self._socket.sendall(self._unsent + wire.shell_packet(wire.CLOSE_STDIN))
+        self._socket.sendall(self._unsent + wire.make_shell_packet(wire.CLOSE_STDIN))
         self._unsent = b""
 
     def receive(self, seconds: float) -> bytes:
@@ -146,27 +146,27 @@ class _ShellStream(Stream):
 class AdbTransport(Transport):
     """Reaches a device through an adb server, with a socket for each service."""
 
-    def __init__(self, address: AdbAddress, shell: Shell, patience: float) -> None:
-        super().__init__(str(address), shell, patience)
+    def __init__(self, address: AdbAddress, shell: Shell, timeout: float) -> None:
+        super().__init__(str(address), shell, timeout)
         self._address = address
         self._device: tuple[AdbServer, str] | None = None
 
-    def _service(self, service: str) -> wire.Connection:
+    def _open_service(self, service: str) -> wire.Connection:
         # The choice is kept, so that work never moves to another device that was plugged in.
         if self._device is None:
-            server, wanted = _locate(self._address, self.patience)
-            self._device = server, _ready_device(server, wanted, self.patience)
+            server, wanted = _locate(self._address, self.timeout)
+            self._device = server, _require_ready(server, wanted, self.timeout)
             if wanted is None:
                 self.label = self._device[1]
         server, serial = self._device
         with contextlib.ExitStack() as on_failure:
-            connection = server.connect(self.patience)
+            connection = server.connect(self.timeout)
             on_failure.callback(connection.close)
             try:
                 connection.request(f"host:transport:{serial}")
                 connection.request(service)
             except wire.RefusedError as error:
-                _ready_device(server, serial, self.patience)
+                _require_ready(server, serial, self.timeout)
                 raise DeviceError(
                     f"adb refused to open {service.partition(':')[0]!r} on {self.label}: {error}. "
                     "An adbd older than Android 7's has no shell v2: reach such a board over ssh."
@@ -175,18 +175,18 @@ class AdbTransport(Transport):
         return connection
 
     def _open(self, command_line: str) -> Stream:
-        return _ShellStream(self._service(f"shell,v2,raw:{command_line}").socket)
+        return _ShellStream(self._open_service(f"shell,v2,raw:{command_line}").socket)
 
     def upload(self, chunks: Iterable[bytes], path: str) -> None:
-        with self.reporting_loss(), contextlib.closing(self._service("sync:")) as connection:
+        with self.report_loss(), contextlib.closing(self._open_service("sync:")) as connection:
             try:
                 connection.push(chunks, path, modified=int(time.time()))
             except wire.RefusedError as error:
-                raise self.refusal(f"write {path}", str(error)) from None
+                raise self.make_refusal(f"write {path}", str(error)) from None
 
     def _download(self, path: str) -> Iterator[bytes]:
-        with contextlib.closing(self._service("sync:")) as connection:
+        with contextlib.closing(self._open_service("sync:")) as connection:
             try:
                 yield from connection.pull(path)
             except wire.RefusedError as error:
-                raise self.refusal(f"read {path}", str(error)) from None
+                raise self.make_refusal(f"read {path}", str(error)) from None

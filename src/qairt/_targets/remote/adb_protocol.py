@@ -9,12 +9,12 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from qairt._targets.remote.transport import printable
+from qairt._targets.remote.transport import to_printable
 
 STDIN, STDOUT, STDERR, EXIT, CLOSE_STDIN = range(5)
-LARGEST_SHELL_PACKET = 1 << 20
-LARGEST_SYNC_PACKET = 64 << 10
-_LONGEST_REQUEST = 0xFFFF
+MAX_SHELL_PACKET = 1 << 20
+MAX_SYNC_PACKET = 64 << 10
+_MAX_REQUEST_BYTES = 0xFFFF
 _REGULAR_FILE = 0o100600
 
 _SHELL_HEADER = struct.Struct("<BI")
@@ -48,7 +48,7 @@ def parse_devices(listing: str) -> list[ListedDevice]:
     return devices
 
 
-def shell_packet(kind: int, data: bytes = b"") -> bytes:
+def make_shell_packet(kind: int, data: bytes = b"") -> bytes:
     return _SHELL_HEADER.pack(kind, len(data)) + data
 
 
@@ -57,7 +57,7 @@ def take_shell_packet(received: bytearray) -> tuple[int, bytes] | None:
     if len(received) < _SHELL_HEADER.size:
         return None
     kind, size = _SHELL_HEADER.unpack_from(received)
-    is_output = kind in (STDOUT, STDERR) and size <= LARGEST_SHELL_PACKET
+    is_output = kind in (STDOUT, STDERR) and size <= MAX_SHELL_PACKET
     if not is_output and (kind, size) != (EXIT, 1):
         raise ConnectionError(f"it sent a malformed packet (kind {kind}, {size} bytes)")
     end = _SHELL_HEADER.size + size
@@ -89,11 +89,11 @@ class Connection:
         length = self._read(4)
         if not re.fullmatch(rb"[0-9a-fA-F]{4}", length):
             raise ConnectionError(f"it sent {length!r} for a length, which adb does not")
-        return printable(self._read(int(length, 16)))
+        return to_printable(self._read(int(length, 16)))
 
     def request(self, service: str) -> None:
         encoded = service.encode()
-        if len(encoded) > _LONGEST_REQUEST:
+        if len(encoded) > _MAX_REQUEST_BYTES:
             raise RefusedError(f"a request of {len(encoded):,} bytes is too long for adb")
         self.socket.sendall(b"%04x%s" % (len(encoded), encoded))
         answer = self._read(4)
@@ -107,18 +107,18 @@ class Connection:
 
     def _read_sync(self, *expected: bytes) -> tuple[bytes, int]:
         kind, size = _SYNC_HEADER.unpack(self._read(_SYNC_HEADER.size))
-        if kind not in (*expected, b"FAIL") or (kind != b"DONE" and size > LARGEST_SYNC_PACKET):
+        if kind not in (*expected, b"FAIL") or (kind != b"DONE" and size > MAX_SYNC_PACKET):
             raise ConnectionError(f"it sent a malformed packet ({kind!r}, {size} bytes)")
         if kind == b"FAIL":
-            raise RefusedError(printable(self._read(size)))
+            raise RefusedError(to_printable(self._read(size)))
         return kind, size
 
     def push(self, chunks: Iterable[bytes], path: str, modified: int) -> None:
         try:
             self._send_sync(b"SEND", f"{path},{_REGULAR_FILE}".encode())
             for chunk in chunks:
-                for start in range(0, len(chunk), LARGEST_SYNC_PACKET):
-                    self._send_sync(b"DATA", chunk[start : start + LARGEST_SYNC_PACKET])
+                for start in range(0, len(chunk), MAX_SYNC_PACKET):
+                    self._send_sync(b"DATA", chunk[start : start + MAX_SYNC_PACKET])
             self.socket.sendall(_SYNC_HEADER.pack(b"DONE", modified))
         except ConnectionError:
             # A device that gives up early has sent its reason first.

@@ -9,7 +9,7 @@ from qairt._core.errors import ArgumentError
 
 ADB_SERVER_PORT = 5037
 SSH_PORT = 22
-LONGEST_IDENTIFIER = 1024
+MAX_IDENTIFIER_LENGTH = 1024
 
 _ADB_FORM = "Write it as serial[@host][:port], such as 'a1234bc' or 'a1234bc@lab-pc:5037'."
 _LOGIN_FORM = "Write it as username[:password]@hostname[:port], such as 'root@192.168.1.20'."
@@ -80,8 +80,8 @@ def split_host(text: str) -> tuple[str, int | None] | None:
 def _require_text(identifier: object, kind: str, form: str) -> None:
     if not isinstance(identifier, str):
         raise ArgumentError(f"{kind} is text, not {type(identifier).__name__}. {form}")
-    if not identifier.strip() or len(identifier) > LONGEST_IDENTIFIER:
-        raise ArgumentError(f"{kind} is empty, or over {LONGEST_IDENTIFIER} characters. {form}")
+    if not identifier.strip() or len(identifier) > MAX_IDENTIFIER_LENGTH:
+        raise ArgumentError(f"{kind} is empty, or over {MAX_IDENTIFIER_LENGTH} characters. {form}")
 
 
 def split_adb_target(adb_identifier: str) -> tuple[str, str | None, int | None]:

@@ -16,9 +16,9 @@ from qairt._targets.remote.powershell import PowerShell
 from qairt._targets.remote.shell import Shell
 from qairt._targets.remote.store import InPlaceStore, Store
 from qairt._targets.remote.survey import Survey, survey
-from qairt._targets.remote.transport import Transport, printable
+from qairt._targets.remote.transport import Transport, to_printable
 
-DEFAULT_PATIENCE = 15.0
+DEFAULT_TIMEOUT = 15.0
 _PARENT_FOLDERS = {
     System.ANDROID: "/data/local/tmp",
     System.LINUX: '${HOME:+"$HOME/.cache"} /data/local/tmp /var/tmp /tmp',
@@ -32,22 +32,22 @@ class Settings(NamedTuple):
 
     folder: str | None = None
     python: str | None = None
-    patience: float = DEFAULT_PATIENCE
+    patience: float = DEFAULT_TIMEOUT
     sdk_root: str | None = None
 
     @classmethod
     def from_environment(cls) -> Self:
         text = os.environ.get("QAIRT_DEVICE_TIMEOUT")
         try:
-            patience = float(text or DEFAULT_PATIENCE)
+            timeout = float(text or DEFAULT_TIMEOUT)
         except ValueError:
-            patience = math.nan
-        if not 0 < patience <= 86400:
+            timeout = math.nan
+        if not 0 < timeout <= 86400:
             raise ArgumentError(f"QAIRT_DEVICE_TIMEOUT is {text!r}. Give seconds, such as 30.")
         return cls(
             os.environ.get("QAIRT_DEVICE_DIR") or None,
             os.environ.get("QAIRT_DEVICE_PYTHON") or None,
-            patience,
+            timeout,
             os.environ.get("QAIRT_SDK_ROOT") or None,
         )
 
@@ -56,21 +56,21 @@ def host_system() -> System:
     return System.WINDOWS if sys.platform == "win32" else System.LINUX
 
 
-def _transport_to(
-    address: AdbAddress | SshAddress | None, shell: Shell, patience: float
+def _make_transport(
+    address: AdbAddress | SshAddress | None, shell: Shell, timeout: float
 ) -> Transport:
     # paramiko is slow to import.
     if isinstance(address, SshAddress):
         from qairt._targets.remote.ssh import SshTransport
 
-        return SshTransport(address, shell, patience)
+        return SshTransport(address, shell, timeout)
     if isinstance(address, AdbAddress):
         from qairt._targets.remote.adb import AdbTransport
 
-        return AdbTransport(address, shell, patience)
+        return AdbTransport(address, shell, timeout)
     from qairt._targets.remote.local import LocalTransport
 
-    return LocalTransport("this machine", shell, patience)
+    return LocalTransport("this machine", shell, timeout)
 
 
 class RemoteDevice:
@@ -82,7 +82,7 @@ class RemoteDevice:
         self.system, self.is_local, self._settings = system, address is None, settings
         self.sdk_root = Path(settings.sdk_root).expanduser() if settings.sdk_root else None
         shell = PowerShell() if system is System.WINDOWS else PosixShell(_PARENT_FOLDERS[system])
-        self.transport = _transport_to(address, shell, settings.patience)
+        self.transport = _make_transport(address, shell, settings.patience)
         self._survey: Survey | None = None
 
     @property
@@ -119,7 +119,7 @@ class RemoteDevice:
         if self.transport.lost or self.is_local:
             return error
         try:
-            log = printable(self.log(failures.RELEVANT_LINES)).splitlines()
+            log = to_printable(self.log(failures.RELEVANT_LINES)).splitlines()
         except DeviceError:
             log = []
         chip, name = self.survey.chip, self.survey.chip_name

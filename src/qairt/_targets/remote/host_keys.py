@@ -24,7 +24,7 @@ def _matches(patterns: str, name: str) -> bool:
     return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
 
 
-def _entries(files: Sequence[Path], name: str) -> Iterator[tuple[str | None, str, str]]:
+def _read_entries(files: Sequence[Path], name: str) -> Iterator[tuple[str | None, str, str]]:
     """The marker, key type and key of each line about `name`. paramiko cannot read markers."""
     for file in filter(Path.is_file, files):
         for line in file.read_text(encoding="utf-8", errors="replace").splitlines():
@@ -39,7 +39,7 @@ class HostKeyCheck(paramiko.MissingHostKeyPolicy):
 
     def __init__(self, name: str, files: Sequence[Path], checking: str, login: str) -> None:
         self._name, self._files, self._checking, self._login = name.lower(), files, checking, login
-        entries = list(_entries(files, self._name))
+        entries = list(_read_entries(files, self._name))
         self._trusted = {key: kind for marker, kind, key in entries if marker is None}
         self._revoked = {key for marker, _, key in entries if marker == "@revoked"}
 

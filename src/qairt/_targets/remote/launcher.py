@@ -12,7 +12,7 @@ from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import library_name
 from qairt._targets import bundle
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
-from qairt._targets.libraries import existing_library
+from qairt._targets.libraries import require_library
 from qairt._targets.remote import runtime as runtimes
 from qairt._targets.remote.device import RemoteDevice
 from qairt._targets.remote.failures import diagnose
@@ -26,7 +26,7 @@ from qairt._targets.worker_target import WorkerTarget
 _WORKER = "worker.pyz"
 
 
-class WorkerRoute(WorkerTarget):
+class RemoteWorkerTarget(WorkerTarget):
     """A device on which our worker runs."""
 
     def __init__(self, device: RemoteDevice, python: Python) -> None:
@@ -36,18 +36,20 @@ class WorkerRoute(WorkerTarget):
         self._runtimes: dict[BackendSpec, Runtime] = {}
         self._starts = 0
 
-    def runtime(self, backend: BackendSpec) -> Runtime:
+    def find_runtime(self, backend: BackendSpec) -> Runtime:
         if backend not in self._runtimes:
             device = self._device
-            runtime = runtimes.worker_runtime(device.sdk_root, device.survey, backend, device.label)
+            runtime = runtimes.choose_worker_runtime(
+                device.sdk_root, device.survey, backend, device.label
+            )
             if runtime.on_device is not None:
                 name = library_name(backend.library_stem, device.survey.platform)
-                version = self._version_of(runtime.on_device, name)
+                version = self._read_version(runtime.on_device, name)
                 runtime = dataclasses.replace(runtime, sdk_version=version)
             self._runtimes[backend] = runtime
         return self._runtimes[backend]
 
-    def _version_of(self, folder: str, name: str) -> str | None:
+    def _read_version(self, folder: str, name: str) -> str | None:
         """Ask one of the device's own libraries which SDK it is from."""
         library = f"{folder}/{name}"
         worker = Worker(lambda: self.start_worker(Libraries(library, "")), self.label)
@@ -76,10 +78,10 @@ class WorkerRoute(WorkerTarget):
         if not backend.compiles_ahead:
             return TargetFacts(survey.chip, False, None, self._python.has_onnxruntime)
         emulated = survey.emulated and backend.on_dsp
-        version = self.runtime(backend).sdk_version
+        version = self.find_runtime(backend).sdk_version
         return TargetFacts(survey.chip, emulated, version, self._python.has_onnxruntime)
 
-    def libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
+    def find_libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
         if program.format is FileFormat.ONNX:
             if not self._python.has_onnxruntime:
                 raise UnsupportedError(
@@ -88,15 +90,15 @@ class WorkerRoute(WorkerTarget):
                     "or run a model that is wholly on the HTP."
                 )
             return None
-        names = runtimes.libraries_for(program, self._device.survey)
+        names = runtimes.list_libraries(program, self._device.survey)
         if options.library is None:
-            runtime = self.runtime(program.backend)
+            runtime = self.find_runtime(program.backend)
         else:
-            library = existing_library(options.library, "The backend library")
+            library = require_library(options.library, "The backend library")
             runtime, names[0] = Runtime("its folder", None, (library.parent,)), library.name
         if runtime.on_device is not None:
             return Libraries(*(f"{runtime.on_device}/{name}" for name in names[:2]))
-        files = runtime.files(names, f"Backend {program.backend} on {self.label}")
+        files = runtime.find_files(names, f"Backend {program.backend} on {self.label}")
         paths = self._device.store().deploy(files)
         return Libraries(paths[names[0]], paths[names[1]])
 
@@ -112,11 +114,11 @@ class WorkerRoute(WorkerTarget):
     def start_worker(self, libraries: Libraries | None) -> Channel:
         self._starts += 1
         transport, store = self._device.transport, self._device.store()
-        worker = store.deploy({_WORKER: bundle.zipapp()})[_WORKER]
+        worker = store.deploy({_WORKER: bundle.build_zipapp()})[_WORKER]
         search = {}
         if libraries is not None:
             folder = libraries.backend.rpartition("/")[0]
-            search = runtimes.search_paths([folder], self._device.system)
+            search = runtimes.make_search_paths([folder], self._device.system)
         # QNN needs no package, and Python starts sooner without looking for any.
         flags = ["-B"] if libraries is None else ["-B", "-S"]
         command = [self._python.program, *flags, worker]

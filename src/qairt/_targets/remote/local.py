@@ -77,17 +77,17 @@ class LocalTransport(Transport):
         return _ChildStream(command_line)
 
     @contextlib.contextmanager
-    def _opened(self, path: str, mode: str, purpose: str) -> Iterator[IO[bytes]]:
+    def _open_file(self, path: str, mode: str, purpose: str) -> Iterator[IO[bytes]]:
         try:
             with Path(path).open(mode) as file:
                 yield file
         except OSError as error:
-            raise self.refusal(f"{purpose} {path}", str(error)) from None
+            raise self.make_refusal(f"{purpose} {path}", str(error)) from None
 
     def upload(self, chunks: Iterable[bytes], path: str) -> None:
-        with self._opened(path, "wb", "write") as file:
+        with self._open_file(path, "wb", "write") as file:
             file.writelines(chunks)
 
     def _download(self, path: str) -> Iterator[bytes]:
-        with self._opened(path, "rb", "read") as file:
+        with self._open_file(path, "rb", "read") as file:
             yield from iter(lambda: file.read(CHUNK_BYTES), b"")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from qairt._core.errors import ArgumentError, DeviceError, suggest
 from qairt._targets.remote.address import System
-from qairt._targets.remote.transport import Transport, describe_status, last_lines
+from qairt._targets.remote.transport import Transport, describe_status, take_last_lines
 
-LARGEST_LOG = 128 << 20
+MAX_LOG_BYTES = 128 << 20
 _KEYWORDS = ("date_range", "log_filter", "max_lines", "use_device_time_hint")
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
@@ -39,7 +39,7 @@ _COMMANDS = {
 }
 
 
-def _moment(key: str, value: object) -> datetime | None:
+def _parse_time(key: str, value: object) -> datetime | None:
     if value is None or isinstance(value, datetime):
         return value
     try:
@@ -68,7 +68,7 @@ class LogQuery:
         span = keywords.get("date_range") or {}
         if not isinstance(span, Mapping) or span.keys() - {"start", "end"}:
             raise ArgumentError(f"date_range is {span!r}. Give a dict with 'start', 'end' or both.")
-        start, end = _moment("start", span.get("start")), _moment("end", span.get("end"))
+        start, end = _parse_time("start", span.get("start")), _parse_time("end", span.get("end"))
         if start and end and bool(start.tzinfo) == bool(end.tzinfo) and start > end:
             raise ArgumentError(f"date_range starts at {start}, after its end at {end}. Swap them.")
         max_lines = keywords.get("max_lines")
@@ -92,11 +92,11 @@ class Clock(NamedTuple):
     now: datetime
     seconds_up: float = 0.0
 
-    def as_logged(self, moment: datetime) -> datetime:
+    def to_log_time(self, moment: datetime) -> datetime:
         in_zone = moment.astimezone(self.now.tzinfo or UTC) if moment.tzinfo else moment
         return in_zone.replace(tzinfo=None)
 
-    def time_of(self, line: str) -> datetime | None:
+    def read_time(self, line: str) -> datetime | None:
         now = self.now.replace(tzinfo=None)
         try:
             if since_boot := _SINCE_BOOT.match(line):
@@ -124,20 +124,20 @@ def _read_clock(transport: Transport, system: System) -> Clock:
         ) from None
 
 
-def _within(lines: list[str], query: LogQuery, clock: Clock) -> Iterator[str]:
-    start = clock.as_logged(query.start) if query.start else datetime.min
-    end = clock.as_logged(query.end) if query.end else datetime.max
+def _filter_by_time(lines: list[str], query: LogQuery, clock: Clock) -> Iterator[str]:
+    start = clock.to_log_time(query.start) if query.start else datetime.min
+    end = clock.to_log_time(query.end) if query.end else datetime.max
     moment = None
     for line in lines:
         # A line without a time continues the one before it.
-        moment = clock.time_of(line) or moment
+        moment = clock.read_time(line) or moment
         if moment is not None and start <= moment <= end:
             yield line
 
 
 def select(log: bytes, query: LogQuery, clock: Clock | None) -> bytes:
     lines = [line.decode(errors="surrogateescape") for line in log.splitlines()]
-    timely = lines if clock is None else _within(lines, query, clock)
+    timely = lines if clock is None else _filter_by_time(lines, query, clock)
     matching = [line for line in timely if query.pattern.search(line)]
     if query.max_lines is not None:
         matching = matching[max(len(matching) - query.max_lines, 0) :]
@@ -148,12 +148,12 @@ def read_log(transport: Transport, system: System, query: LogQuery) -> bytes:
     clock = _read_clock(transport, system) if query.start or query.end else None
     command = _COMMANDS[system]
     if system is System.ANDROID and query.time_hint and query.start and clock:
-        command += f" -t '{clock.as_logged(query.start):%m-%d %H:%M:%S}.000'"
-    reply = transport.run(command, limit=LARGEST_LOG)
+        command += f" -t '{clock.to_log_time(query.start):%m-%d %H:%M:%S}.000'"
+    reply = transport.run(command, limit=MAX_LOG_BYTES)
     if reply.status != 0:
         raise DeviceError(
             f"Cannot read the log of {transport.label}: "
-            f"{last_lines(reply.errors) or 'the command ' + describe_status(reply.status)}\n"
+            f"{take_last_lines(reply.errors) or 'the command ' + describe_status(reply.status)}\n"
             "Check the device's type, and log in as a user who may read its log."
         )
     return select(reply.output, query, clock)

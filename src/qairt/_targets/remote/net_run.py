@@ -15,7 +15,7 @@ from qairt._core.backends import BackendSpec
 from qairt._core.errors import DeviceError, ExecutionError, UnsupportedError, WorkerLostError, warn
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._protocol.platforms import extension_library, host_platform, library_name, tool_name
+from qairt._protocol.platforms import extension_library, host_platform, library_name, name_tool
 from qairt._protocol.scratch import scratch_folder
 from qairt._targets.interface import (
     Inference,
@@ -26,28 +26,33 @@ from qairt._targets.interface import (
     Target,
     TargetFacts,
 )
-from qairt._targets.libraries import existing_library
+from qairt._targets.libraries import require_library
 from qairt._targets.remote import net_run_command as command
 from qairt._targets.remote import net_run_profile as profiles
 from qairt._targets.remote import runtime as runtimes
 from qairt._targets.remote.device import RemoteDevice, Settings, host_system
 from qairt._targets.remote.net_run_profile import Timed, Viewer
 from qairt._targets.remote.store import Store
-from qairt._targets.remote.transport import LARGEST_REPLY, describe_status, last_lines, printable
+from qairt._targets.remote.transport import (
+    MAX_REPLY_BYTES,
+    describe_status,
+    take_last_lines,
+    to_printable,
+)
 from qairt._targets.worker import emit_native
 
 _KEPT_OUTPUT_BYTES = 256 << 10
 _LEVEL_OF_TAG = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "VERBOSE": logging.DEBUG}
 
 
-class NetRunRoute(Target):
+class NetRunTarget(Target):
     """A device, or this machine, that runs programs with qnn-net-run."""
 
     def __init__(self, device: RemoteDevice) -> None:
         self.label = None if device.is_local else device.label
         self._device = device
 
-    def runtime(self, backend: BackendSpec) -> runtimes.Runtime:
+    def find_runtime(self, backend: BackendSpec) -> runtimes.Runtime:
         device, survey = self._device, self._device.survey
         why = f"These options for {backend} are applied"
         if survey.python is None:
@@ -57,7 +62,7 @@ class NetRunRoute(Target):
     def facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
         emulated = survey.emulated and backend.on_dsp
-        return TargetFacts(survey.chip, emulated, self.runtime(backend).sdk_version, False)
+        return TargetFacts(survey.chip, emulated, self.find_runtime(backend).sdk_version, False)
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
         if program.format is FileFormat.ONNX:
@@ -65,20 +70,20 @@ class NetRunRoute(Target):
                 f"This model needs ONNX Runtime, and {self._device.label} has only qnn-net-run. "
                 "Run it without `provider` and allow_cpu_fallback, wholly on one backend."
             )
-        return NetRunSession(self._device, self.runtime(program.backend), program, options)
+        return NetRunSession(self._device, self.find_runtime(program.backend), program, options)
 
 
 @functools.cache
 def make_local_target(settings: Settings) -> Target:
     """Make a target of this machine's qnn-net-run, for options that the C API cannot take."""
-    return NetRunRoute(RemoteDevice(host_system(), None, settings))
+    return NetRunTarget(RemoteDevice(host_system(), None, settings))
 
 
 def _find_viewer(sdk_root: Path | None) -> Viewer | None:
-    tools = runtimes.sdk_runtime(sdk_root, host_platform()) if sdk_root else None
+    tools = runtimes.find_sdk_runtime(sdk_root, host_platform()) if sdk_root else None
     if tools is None:
         return None
-    program = tools.find(tool_name("qnn-profile-viewer"))
+    program = tools.find(name_tool("qnn-profile-viewer"))
     reader = tools.find(library_name("JsonProfilingReader"))
     return Viewer(program, reader) if program and reader else None
 
@@ -105,18 +110,18 @@ class NetRunSession(Session):
                 "Use a complete SDK, on a Linux or Windows host."
             )
         platform = device.survey.platform
-        self._tool = tool_name("qnn-net-run", platform)
+        self._tool = name_tool("qnn-net-run", platform)
         self._dlc_loader = library_name("ModelDlc", platform)
         self._extensions = extension_library(program.backend.library_stem, platform)
-        self._backend, *others = runtimes.libraries_for(program, device.survey)
+        self._backend, *others = runtimes.list_libraries(program, device.survey)
         names = [self._tool, *([] if options.library else [self._backend]), *others]
         if program.format is FileFormat.DLC:
             names.append(self._dlc_loader)
-        if command.backend_settings(program, options):
+        if command.make_backend_json(program, options):
             names.append(self._extensions)
-        self._files = runtime.files(names, f"Backend {program.backend} on {device.label}")
+        self._files = runtime.find_files(names, f"Backend {program.backend} on {device.label}")
         if options.library:
-            self._files[self._backend] = existing_library(options.library, "The backend library")
+            self._files[self._backend] = require_library(options.library, "The backend library")
         packages = [Path(package.path) for package in options.op_packages]
         self._files |= {path.name: path for path in packages if path.is_file()}
         # Any other op package is taken to be installed on the device.
@@ -125,7 +130,7 @@ class NetRunSession(Session):
 
         started = time.perf_counter()
         self._deploy(device.store())
-        unapplied = command.unapplied(program, options)
+        unapplied = command.list_unapplied(program, options)
         self.report = LoadReport(time.perf_counter() - started, unapplied=unapplied)
 
     def _deploy(self, store: Store) -> tuple[dict[str, str], str]:
@@ -146,7 +151,7 @@ class NetRunSession(Session):
     ) -> Iterator[Inference]:
         spec = self._program.batch_graphs(self._options.batch_multiplier)[graph]
         store = self._device.store()
-        with store.scratch() as folder:
+        with store.make_scratch() as folder:
             sent = self._send_inputs(folder, spec, itertools.islice(inputs(), schedule.count))
             if not sent:
                 return
@@ -157,7 +162,7 @@ class NetRunSession(Session):
                 timeout = timeout * (1 + (planned or 1)) + (schedule.seconds or 0)
             seconds = self._invoke(script, graph, timeout)
             results = f"{folder}/{command.OUTPUT_FOLDER}"
-            count, times = self._times(results, planned, seconds)
+            count, times = self._read_times(results, planned, seconds)
             kept = count if schedule.keep is None else min(count, schedule.keep)
             outputs = self._collect(results, spec, kept)
             for _, timed in zip(range(count), times, strict=False):
@@ -167,10 +172,12 @@ class NetRunSession(Session):
         count = 0
         for tensors in inputs:
             for position, array in enumerate(tensors):
-                path = f"{folder}/{command.input_file(count, position)}"
+                path = f"{folder}/{command.name_input_file(count, position)}"
                 self._transport.upload([array.tobytes()], path)
             count += 1
-        self._transport.upload([command.input_list(graph, count)], f"{folder}/{command.INPUT_LIST}")
+        self._transport.upload(
+            [command.make_input_list(graph, count)], f"{folder}/{command.INPUT_LIST}"
+        )
         return count
 
     def _prepare(self, store: Store, folder: str, graph: str, schedule: Schedule) -> str:
@@ -182,21 +189,21 @@ class NetRunSession(Session):
             arguments += [f"--model={paths[self._dlc_loader]}", f"--dlc_path={model}"]
         else:
             arguments.append(f"--retrieve_context={model}")
-        configs = command.config_files(program, options, paths.get(self._extensions, ""))
+        configs = command.make_config_files(program, options, paths.get(self._extensions, ""))
         for name, content in configs.items():
             self._transport.upload([content], f"{folder}/{name}")
         if configs:
             arguments.append(f"--config_file={command.CONFIG_FILE}")
-        arguments += command.flags(program, options, graph, schedule, timed=bool(self._viewer))
+        arguments += command.make_flags(program, options, graph, schedule, timed=bool(self._viewer))
         folders = dict.fromkeys(path.rpartition("/")[0] for path in paths.values())
-        search = runtimes.search_paths([*folders, *self._package_folders], self._device.system)
+        search = runtimes.make_search_paths([*folders, *self._package_folders], self._device.system)
         return self._transport.shell.launch(arguments, folder, search)
 
     def _invoke(self, script: str, graph: str, timeout: float | None) -> float:
         """Run the tool to its end, and give the seconds that took."""
         failure = f"Cannot run graph {graph!r}: qnn-net-run on {self._device.label}"
         started, output = time.monotonic(), bytearray()
-        with self._transport.reporting_loss():
+        with self._transport.report_loss():
             with contextlib.closing(self._transport.start(script)) as process:
                 try:
                     while data := process.read(None if timeout is None else started + timeout):
@@ -208,11 +215,11 @@ class NetRunSession(Session):
                         "loading and for each inference, and was stopped. Raise `timeout`."
                     ) from None
             status = process.require_status()
-        said = f"{printable(output)}\n{process.take_log()}"
+        said = f"{to_printable(output)}\n{process.take_log()}"
         self._forward_log(said)
         if status != 0:
             complaints = re.findall(r"(?im)^.*(?:error|fail|unable|cannot|not found).*$", said)
-            reason = last_lines("\n".join(complaints) or said).replace("\n", "\n  ")
+            reason = take_last_lines("\n".join(complaints) or said).replace("\n", "\n  ")
             error = ExecutionError(f"{failure} {describe_status(status)}.\n  {reason}")
             raise self._device.explain(error, said)
         return time.monotonic() - started
@@ -224,7 +231,9 @@ class NetRunSession(Session):
                 if (level := next(levels, logging.INFO)) >= least:
                     emit_native(level, line)
 
-    def _times(self, results: str, count: int | None, whole: float) -> tuple[int, Iterable[Timed]]:
+    def _read_times(
+        self, results: str, count: int | None, whole: float
+    ) -> tuple[int, Iterable[Timed]]:
         """How many inferences ran, and what each took."""
         reason = "the SDK has no qnn-profile-viewer for this machine"
         if self._viewer is not None:
@@ -246,13 +255,13 @@ class NetRunSession(Session):
         if not self._warned_of_times:
             self._warned_of_times = True
             warn(f"Latencies include the start of qnn-net-run and loading, because {reason}.")
-        count = count or self._completed(results)
+        count = count or self._count_completed(results)
         return count, itertools.repeat(Timed(whole / count))
 
     def _read_profile(self, viewer: Viewer, results: str) -> profiles.Profile:
         with scratch_folder() as folder:
             log = Path(folder, profiles.LOG_NAME)
-            chunks = self._transport.download(f"{results}/{log.name}", profiles.LARGEST_PROFILE)
+            chunks = self._transport.download(f"{results}/{log.name}", profiles.MAX_PROFILE_BYTES)
             try:
                 with log.open("wb") as file:
                     file.writelines(chunks)
@@ -262,9 +271,9 @@ class NetRunSession(Session):
                 raise profiles.UnreadableProfileError(str(error).partition("\n")[0]) from None
             return profiles.view(viewer, log)
 
-    def _completed(self, results: str) -> int:
+    def _count_completed(self, results: str) -> int:
         path = f"{results}/execution_metadata.yaml"
-        metadata = b"".join(self._transport.download(path, LARGEST_REPLY))
+        metadata = b"".join(self._transport.download(path, MAX_REPLY_BYTES))
         if stated := re.search(rb"inferences_completed: *([1-9][0-9]{0,8})\b", metadata):
             return int(stated[1])
         raise ExecutionError(
@@ -275,8 +284,10 @@ class NetRunSession(Session):
     def _collect(self, results: str, graph: GraphSpec, count: int) -> Iterator[list[Array]]:
         if not count:
             return
-        listing = self._transport.run(self._transport.shell.first_results(results), limit=16 << 20)
-        paths = command.output_paths(graph, set(listing.values("file")))
+        listing = self._transport.run(
+            self._transport.shell.list_first_results(results), limit=16 << 20
+        )
+        paths = command.find_output_paths(graph, set(listing.values("file")))
         for number in range(count):
             yield [
                 self._pull(f"{results}/{before}Result_{number}{after}", tensor)

@@ -9,7 +9,7 @@ from pathlib import Path
 from qairt._core.errors import ExecutionError, listed
 from qairt._core.tensors import GraphSpec
 from qairt._formats import backend_json
-from qairt._formats.input_list import sanitized
+from qairt._formats.input_list import sanitize
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._targets.interface import Program, Schedule
 
@@ -22,7 +22,7 @@ _LOG_LEVELS = {logging.ERROR: "error", logging.WARNING: "warn", logging.INFO: "i
 _PROFILING_LEVELS = {"basic": "basic", "detailed": "detailed", "linting": "backend"}
 
 
-def backend_settings(program: Program, options: EngineOptions) -> str | None:
+def make_backend_json(program: Program, options: EngineOptions) -> str | None:
     """The backend's own JSON, if it has any for these options."""
     if options.extension is not None or not program.backend.per_chip:
         return options.extension
@@ -30,9 +30,11 @@ def backend_settings(program: Program, options: EngineOptions) -> str | None:
     return json.dumps(settings) if settings else None
 
 
-def config_files(program: Program, options: EngineOptions, extensions: str) -> dict[str, bytes]:
+def make_config_files(
+    program: Program, options: EngineOptions, extensions: str
+) -> dict[str, bytes]:
     """Make the config files, by name. `extensions` is the library that reads the backend's."""
-    settings = backend_settings(program, options)
+    settings = make_backend_json(program, options)
     config = backend_json.config_file_json(
         _BACKEND_FILE if settings else None, backend_json.context_json(options), library=extensions
     )
@@ -40,28 +42,30 @@ def config_files(program: Program, options: EngineOptions, extensions: str) -> d
     return {name: text.encode() for name, text in files.items() if text}
 
 
-def input_file(inference: int, position: int) -> str:
+def name_input_file(inference: int, position: int) -> str:
     return f"input_{inference}_{position}.raw"
 
 
-def input_list(graph: GraphSpec, inferences: int) -> bytes:
+def make_input_list(graph: GraphSpec, inferences: int) -> bytes:
     """Make the input list. It cannot quote, so where a name would need that, order alone tells."""
     names = [tensor.name for tensor in graph.inputs]
     plain = all(re.fullmatch(r"[\w./:-]+", name, re.ASCII) for name in names)
     prefixes = [f"{name}:=" if plain else "" for name in names]
     lines = (
-        " ".join(prefix + input_file(line, position) for position, prefix in enumerate(prefixes))
+        " ".join(
+            prefix + name_input_file(line, position) for position, prefix in enumerate(prefixes)
+        )
         for line in range(inferences)
     )
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def _log_level(level: int | None) -> str:
+def _name_log_level(level: int | None) -> str:
     named = (name for least, name in _LOG_LEVELS.items() if level is None or level >= least)
     return next(named, "verbose")
 
 
-def flags(
+def make_flags(
     program: Program, options: EngineOptions, graph: str, schedule: Schedule, *, timed: bool
 ) -> list[str]:
     """List all flags but those that name the backend, the model and the config file."""
@@ -73,7 +77,7 @@ def flags(
     values = {
         "input_list": ",".join(INPUT_LIST if g.name == graph else "__" for g in program.graphs),
         "output_dir": OUTPUT_FOLDER,
-        "log_level": _log_level(options.log_level),
+        "log_level": _name_log_level(options.log_level),
         "num_inferences": schedule.count,
         "duration": schedule.seconds,
         "keep_num_outputs": schedule.keep,
@@ -98,24 +102,24 @@ def flags(
     ]
 
 
-def unapplied(program: Program, options: EngineOptions) -> dict[str, str]:
+def list_unapplied(program: Program, options: EngineOptions) -> dict[str, str]:
     if options.use_mmap and program.format is not FileFormat.BINARY:
         return {"use_mmap": "qnn-net-run maps only context binaries"}
     return {}
 
 
-def output_paths(graph: GraphSpec, first_results: Collection[str]) -> list[tuple[str, str]]:
+def find_output_paths(graph: GraphSpec, first_results: Collection[str]) -> list[tuple[str, str]]:
     """What comes before and after `Result_<N>` in each output's path.
 
     The device's listing only chooses among spellings that are made here from the graph's names.
     """
-    folders = ["", f"{graph.name}/", f"{sanitized(graph.name)}/"]
+    folders = ["", f"{graph.name}/", f"{sanitize(graph.name)}/"]
     chosen: dict[tuple[str, str], str] = {}
     for tensor in graph.outputs:
         spellings = (
             (folder, f"/{name.lstrip('/')}{suffix}.raw")
             for folder in folders
-            for name in (tensor.name, sanitized(tensor.name))
+            for name in (tensor.name, sanitize(tensor.name))
             for suffix in (("", "_native") if tensor.dtype == "float32" else ("_native", ""))
             if ".." not in re.split(r"[/\\]", f"{folder}{name}")
         )

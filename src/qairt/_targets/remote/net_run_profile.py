@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qairt._protocol.profile import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
-from qairt._targets.remote.transport import COMMAND_SECONDS, last_lines, printable
+from qairt._targets.remote.transport import COMMAND_SECONDS, take_last_lines, to_printable
 
 LOG_NAME = "qnn-profiling-data_0.log"
-LARGEST_PROFILE = 256 << 20
-_DEEPEST_EVENT = 8
+MAX_PROFILE_BYTES = 256 << 20
+_MAX_EVENT_DEPTH = 8
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _LOADING = ("APP_CONTEXT_CREATE", "APP_COMPOSE_GRAPHS", "BACKEND_FINALIZE")
 
@@ -43,11 +43,11 @@ class Profile(NamedTuple):
     inferences: list[Timed]
 
 
-def _events(entries: Any, depth: int = 0) -> Iterator[ProfileEvent]:
-    if entries and depth > _DEEPEST_EVENT:
-        raise ValueError(f"events are nested more than {_DEEPEST_EVENT} deep")
+def _parse_events(entries: Any, depth: int = 0) -> Iterator[ProfileEvent]:
+    if entries and depth > _MAX_EVENT_DEPTH:
+        raise ValueError(f"events are nested more than {_MAX_EVENT_DEPTH} deep")
     for entry in entries or ():
-        name, value = printable(str(entry["identifier"])), float(entry["value"])
+        name, value = to_printable(str(entry["identifier"])), float(entry["value"])
         unit = str(entry.get("unit", "")).lower()
         if unit not in (MICROSECONDS, CYCLES, "bytes", "count"):
             unit = CYCLES if "cycles" in f"{unit} {name}" else MICROSECONDS
@@ -55,22 +55,24 @@ def _events(entries: Any, depth: int = 0) -> Iterator[ProfileEvent]:
         yield (
             ProfileEvent("node", value, unit, node) if is_node else ProfileEvent(name, value, unit)
         )
-        yield from _events(entry.get("sub-events"), depth + 1)
+        yield from _parse_events(entry.get("sub-events"), depth + 1)
 
 
-def _timed(message: Any) -> Timed:
+def _parse_step(message: Any) -> Timed:
     metrics = message["appMetrics"]
     seconds = (float(metrics["stopTime"]) - float(metrics["startTime"])) / 1e6
     if not 0 <= seconds < math.inf:
         raise ValueError(f"a step took {seconds} s")
-    return Timed(seconds, list(_events(message.get("profilingEvents"))))
+    return Timed(seconds, list(_parse_events(message.get("profilingEvents"))))
 
 
 def parse_profile(text: bytes) -> Profile:
     try:
         messages = json.loads(text)["messages"]
-        loading = [_timed(message) for message in messages if message["method"] in _LOADING]
-        runs = [_timed(message) for message in messages if message["method"] == "BACKEND_EXECUTE"]
+        loading = [_parse_step(message) for message in messages if message["method"] in _LOADING]
+        runs = [
+            _parse_step(message) for message in messages if message["method"] == "BACKEND_EXECUTE"
+        ]
     except _MALFORMED as error:
         raise UnreadableProfileError(f"its JSON has an unknown form: {error!r}") from None
     events = [event for step in loading for event in step.events]
@@ -86,10 +88,10 @@ def view(viewer: Viewer, log: Path) -> Profile:
             command, capture_output=True, cwd=log.parent, timeout=COMMAND_SECONDS, check=False
         )
         if viewed.returncode != 0:
-            said = last_lines(printable(viewed.stdout + viewed.stderr))
+            said = take_last_lines(to_printable(viewed.stdout + viewed.stderr))
             raise UnreadableProfileError(f"{viewer.program} failed: {said}")
-        if output.stat().st_size > LARGEST_PROFILE:
-            raise UnreadableProfileError(f"it is larger than {LARGEST_PROFILE:,} bytes")
+        if output.stat().st_size > MAX_PROFILE_BYTES:
+            raise UnreadableProfileError(f"it is larger than {MAX_PROFILE_BYTES:,} bytes")
         return parse_profile(output.read_bytes())
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnreadableProfileError(f"{viewer.program} failed: {error}") from None

@@ -17,7 +17,7 @@ class PosixShell(Shell):
     def __init__(self, parents: str) -> None:
         self._parents = parents
 
-    def command_line(self, script: str) -> str:
+    def wrap(self, script: str) -> str:
         # With `exit` last, sh outlives the program and reports a fatal signal as 128 + its number.
         body = f"echo {START_MARK}$$; umask 077; {script or ':'}; exit $?"
         return f"exec sh -c {quote(body)}"
@@ -65,13 +65,13 @@ class PosixShell(Shell):
     def remove(self, folder: str) -> str:
         return f"rm -rf {quote(folder)}"
 
-    def sizes(self, folder: str) -> str:
+    def list_sizes(self, folder: str) -> str:
         return (
             f"cd {quote(folder)} 2>/dev/null || exit 0; echo size=0; for f in ./* ./.[!.]*; do "
             '[ -f "$f" ] && [ -s "$f" ] && echo size=$(wc -c <"$f"); done; :'
         )
 
-    def first_results(self, folder: str) -> str:
+    def list_first_results(self, folder: str) -> str:
         return (
             f"cd {quote(folder)} && find Result_0 ./*/Result_0 -type f 2>/dev/null | "
             'while IFS= read -r f; do printf "file=%s\\n" "${f#./}"; done'

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from qairt._core.errors import DeviceError
 from qairt._targets.remote.shell import START_MARK, Shell
 
-_LONGEST_COMMAND_LINE = 8191
+_MAX_COMMAND_LENGTH = 8191
 _PROLOGUE = (
     "$ErrorActionPreference='Stop';$ProgressPreference='SilentlyContinue';"
     "[Console]::OutputEncoding=[Text.UTF8Encoding]::new($false);"
@@ -25,16 +25,16 @@ def quote(text: str) -> str:
 class PowerShell(Shell):
     """The shell of a Windows device."""
 
-    def command_line(self, script: str) -> str:
+    def wrap(self, script: str) -> str:
         # An error that PowerShell printed itself would come as XML.
         failure = "[Console]::Error.WriteLine($_.Exception.Message);exit 1"
         body = f"{_PROLOGUE}try{{{script}}}catch{{{failure}}};exit 0"
         # Base64 means the same to cmd.exe and to PowerShell, either of which sshd may start.
         encoded = base64.b64encode(body.encode("utf-16-le")).decode()
         line = f"powershell -NoProfile -NonInteractive -InputFormat None -EncodedCommand {encoded}"
-        if len(line) > _LONGEST_COMMAND_LINE:
+        if len(line) > _MAX_COMMAND_LENGTH:
             raise DeviceError(
-                f"A command has {len(line)} characters, and Windows takes {_LONGEST_COMMAND_LINE}. "
+                f"A command has {len(line)} characters, and Windows takes {_MAX_COMMAND_LENGTH}. "
                 "Set QAIRT_DEVICE_DIR to a shorter path, or shorten platform_options."
             )
         return line
@@ -83,14 +83,14 @@ class PowerShell(Shell):
     def remove(self, folder: str) -> str:
         return f"$d={quote(folder)};if([IO.Directory]::Exists($d)){{[IO.Directory]::Delete($d,1)}}"
 
-    def sizes(self, folder: str) -> str:
+    def list_sizes(self, folder: str) -> str:
         return (
             f"$d={quote(folder)};if([IO.Directory]::Exists($d)){{say 'size=0';"
             "Get-ChildItem -LiteralPath $d -File -Force|"
             'Where-Object Length|ForEach-Object{say "size=$($_.Length)"}}'
         )
 
-    def first_results(self, folder: str) -> str:
+    def list_first_results(self, folder: str) -> str:
         return (
             f"$d={quote(folder)};[IO.Directory]::EnumerateFiles($d,'*','AllDirectories')|"
             "ForEach-Object{$f=$_.Substring($d.Length+1).Replace('\\','/');"

@@ -7,9 +7,9 @@ from pathlib import Path
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import DeviceError, UnsupportedError
 from qairt._protocol.options import FileFormat
-from qairt._protocol.platforms import SDK_TARGETS, host_platform, library_name, sdk_targets
+from qairt._protocol.platforms import SDK_TARGETS, host_platform, library_name, list_sdk_targets
 from qairt._targets.interface import Program
-from qairt._targets.libraries import sdk_version_of
+from qairt._targets.libraries import read_sdk_version
 from qairt._targets.remote import wheels
 from qairt._targets.remote.address import System
 from qairt._targets.remote.survey import Survey
@@ -36,7 +36,7 @@ class Runtime:
     def find(self, name: str) -> Path | None:
         return next((f / name for f in self.folders if (f / name).is_file()), None)
 
-    def files(self, names: Sequence[str], purpose: str) -> dict[str, Path]:
+    def find_files(self, names: Sequence[str], purpose: str) -> dict[str, Path]:
         """Local paths of these files, and of those that go with them."""
         found = {name: path for name in names if (path := self.find(name))}
         if missing := [name for name in names if name not in found]:
@@ -55,19 +55,21 @@ class Runtime:
         return found | {path.name: path for path in extras}
 
 
-def sdk_runtime(root: Path, platform: str, glibc: tuple[int, ...] | None = None) -> Runtime | None:
+def find_sdk_runtime(
+    root: Path, platform: str, glibc: tuple[int, ...] | None = None
+) -> Runtime | None:
     """Find an SDK's build for a platform, or None."""
     if not (root / "lib").is_dir():
         raise DeviceError(
             f"QAIRT_SDK_ROOT is {root}, which has no lib folder. Set it to the folder of one SDK "
             "version, the one that holds bin, lib and sdk.yaml."
         )
-    for target in sdk_targets(platform, glibc):
+    for target in list_sdk_targets(platform, glibc):
         for kind in ("", "-safe"):
             if (libraries := root / f"lib{kind}" / target).is_dir():
                 tools = dict.fromkeys([root / f"bin{kind}" / target, root / "bin" / target])
                 skeletons = sorted(libraries.parent.glob("*/unsigned"), reverse=True)
-                version = sdk_version_of(libraries / "library")
+                version = read_sdk_version(libraries / "library")
                 return Runtime(f"the SDK at {root}", version, (libraries, *tools, *skeletons))
     return None
 
@@ -80,7 +82,7 @@ def require_sdk(root: Path | None, survey: Survey, why: str) -> Runtime:
             f"{why} through qnn-net-run from Qualcomm's QAIRT SDK, but QAIRT_SDK_ROOT is not set. "
             f"Download the SDK, and set the variable to the folder that holds {folder}."
         )
-    if (runtime := sdk_runtime(root, survey.platform, survey.glibc)) is None:
+    if (runtime := find_sdk_runtime(root, survey.platform, survey.glibc)) is None:
         raise UnsupportedError(
             f"{why} through qnn-net-run, but the SDK at {root} has no {folder}. Set QAIRT_SDK_ROOT "
             f"to an SDK with a build for {survey.platform}."
@@ -92,12 +94,14 @@ def _from_wheel(origin: str, wheel: wheels.Unpacked | None) -> Runtime | None:
     return wheel and Runtime(origin, wheel.sdk_version, (wheel.folder,), wheel.support)
 
 
-def worker_runtime(root: Path | None, survey: Survey, backend: BackendSpec, label: str) -> Runtime:
+def choose_worker_runtime(
+    root: Path | None, survey: Survey, backend: BackendSpec, label: str
+) -> Runtime:
     """Choose the user's libraries, else the device's own, else this machine's wheel."""
     platform = survey.platform
     name, system = library_name(backend.library_stem, platform), library_name("System", platform)
-    sdk = sdk_runtime(root, platform, survey.glibc) if root else None
-    for runtime in (sdk, _from_wheel("the fetched runtime", wheels.fetched(platform))):
+    sdk = find_sdk_runtime(root, platform, survey.glibc) if root else None
+    for runtime in (sdk, _from_wheel("the fetched runtime", wheels.find_fetched(platform))):
         if runtime and runtime.find(name):
             return runtime
     for folder, names in (survey.python.libraries if survey.python else {}).items():
@@ -115,7 +119,7 @@ def worker_runtime(root: Path | None, survey: Survey, backend: BackendSpec, labe
     )
 
 
-def libraries_for(program: Program, survey: Survey) -> list[str]:
+def list_libraries(program: Program, survey: Survey) -> list[str]:
     """List a program's libraries: the backend's first, and the System library second."""
     platform, stem = survey.platform, program.backend.library_stem
     stems, skeleton = [stem, "System"], None
@@ -123,14 +127,14 @@ def libraries_for(program: Program, survey: Survey) -> list[str]:
         if program.backend.per_chip:
             if program.format is FileFormat.DLC:
                 stems.append("HtpPrepare")
-            stem = f"HtpV{arch_of(program, survey)}"
+            stem = f"HtpV{find_arch(program, survey)}"
         stems.append(f"{stem}Stub")
         # The DSP runs ELF files, whatever the system beside it.
         skeleton = f"libQnn{stem}Skel.so"
     return [*(library_name(stem, platform) for stem in stems), *filter(None, [skeleton])]
 
 
-def arch_of(program: Program, survey: Survey) -> int:
+def find_arch(program: Program, survey: Survey) -> int:
     for chip in (survey.chip, program.chip):
         if chip is not None and chip.arch is not None:
             return chip.arch
@@ -141,7 +145,7 @@ def arch_of(program: Program, survey: Survey) -> int:
     )
 
 
-def search_paths(folders: Sequence[str], system: System) -> dict[str, list[str]]:
+def make_search_paths(folders: Sequence[str], system: System) -> dict[str, list[str]]:
     """Make search paths with our folders first, so that no other release's library is found."""
     paths = {
         "PATH" if system is System.WINDOWS else "LD_LIBRARY_PATH": list(folders),

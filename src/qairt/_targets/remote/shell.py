@@ -11,7 +11,7 @@ class Shell(ABC):
     """Writes scripts for one kind of shell. Paths have forward slashes, and are quoted here."""
 
     @abstractmethod
-    def command_line(self, script: str) -> str:
+    def wrap(self, script: str) -> str:
         """What the device's login shell is given, whichever that is."""
 
     @abstractmethod
@@ -39,11 +39,11 @@ class Shell(ABC):
     def remove(self, folder: str) -> str: ...
 
     @abstractmethod
-    def sizes(self, folder: str) -> str:
+    def list_sizes(self, folder: str) -> str:
         """If the folder exists, print `size=0`, and a `size=` for each file that is not empty."""
 
     @abstractmethod
-    def first_results(self, folder: str) -> str:
+    def list_first_results(self, folder: str) -> str:
         """Print `file=` and the relative path of each file under any `Result_0` in the folder."""
 
     @abstractmethod

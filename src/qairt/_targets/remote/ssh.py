@@ -90,35 +90,35 @@ class _ChannelStream(Stream):
 class SshTransport(Transport):
     """Reaches a device by ssh. Files go by `cat`, as small boards lack SFTP; on Windows by SFTP."""
 
-    def __init__(self, address: SshAddress, shell: Shell, patience: float) -> None:
-        super().__init__(str(address), shell, patience)
+    def __init__(self, address: SshAddress, shell: Shell, timeout: float) -> None:
+        super().__init__(str(address), shell, timeout)
         self._address = address
         self._logins: list[Login] = []
         self._lock = threading.Lock()
         _transports.add(self)
 
-    def _session(self) -> paramiko.Channel:
+    def _open_channel(self) -> paramiko.Channel:
         with self._lock:
             for login in list(self._logins):
                 try:
-                    return login.transport.open_session(timeout=self.patience)
+                    return login.transport.open_session(timeout=self.timeout)
                 except paramiko.ChannelException:
                     # sshd allows ten sessions on a connection.
                     continue
                 except _LINK_ERRORS:
                     login.close()
                     self._logins.remove(login)
-            self._logins.append(Login(self._address, self.patience))
+            self._logins.append(Login(self._address, self.timeout))
             try:
-                return self._logins[-1].transport.open_session(timeout=self.patience)
+                return self._logins[-1].transport.open_session(timeout=self.timeout)
             except _LINK_ERRORS as error:
                 self._logins.pop().close()
                 raise ConnectionError(f"it opened no session ({error})") from error
 
-    def _started(self, request: Callable[[paramiko.Channel], None]) -> paramiko.Channel:
-        channel = self._session()
+    def _start_channel(self, request: Callable[[paramiko.Channel], None]) -> paramiko.Channel:
+        channel = self._open_channel()
         # paramiko waits without limit for the answer to a request.
-        watchdog = threading.Timer(self.patience, _ChannelStream(channel).close)
+        watchdog = threading.Timer(self.timeout, _ChannelStream(channel).close)
         watchdog.daemon = True
         # Python refuses new threads while it exits, which is when workers are stopped.
         with contextlib.suppress(RuntimeError):
@@ -132,12 +132,14 @@ class SshTransport(Transport):
         return channel
 
     def _open(self, command_line: str) -> Stream:
-        return _ChannelStream(self._started(lambda channel: channel.exec_command(command_line)))
+        return _ChannelStream(
+            self._start_channel(lambda channel: channel.exec_command(command_line))
+        )
 
     @contextlib.contextmanager
-    def _sftp(self, purpose: str) -> Iterator[paramiko.SFTPClient]:
-        channel = self._started(lambda channel: channel.invoke_subsystem("sftp"))
-        channel.settimeout(self.patience)
+    def _open_sftp(self, purpose: str) -> Iterator[paramiko.SFTPClient]:
+        channel = self._start_channel(lambda channel: channel.invoke_subsystem("sftp"))
+        channel.settimeout(self.timeout)
         try:
             yield paramiko.SFTPClient(channel)
         except (EOFError, paramiko.SSHException) as error:
@@ -147,24 +149,24 @@ class SshTransport(Transport):
                 raise
             if channel.closed:
                 raise ConnectionError("the connection closed") from error
-            raise self.refusal(purpose, str(error)) from None
+            raise self.make_refusal(purpose, str(error)) from None
         finally:
             _ChannelStream(channel).close()
 
     def upload(self, chunks: Iterable[bytes], path: str) -> None:
-        with self.reporting_loss():
+        with self.report_loss():
             if isinstance(self.shell, PosixShell):
                 self._pipe(chunks, self.shell.write_file(path), f"write {path}")
                 return
-            with self._sftp(f"write {path}") as sftp:
+            with self._open_sftp(f"write {path}") as sftp:
                 size = 0
-                with sftp.open(_sftp_path(path), "wb") as file:
+                with sftp.open(_to_sftp_path(path), "wb") as file:
                     file.set_pipelined()
                     for chunk in chunks:
                         file.write(chunk)
                         size += len(chunk)
                 # Pipelined writes can fail unreported.
-                if sftp.stat(_sftp_path(path)).st_size != size:
+                if sftp.stat(_to_sftp_path(path)).st_size != size:
                     raise OSError("only part of it was stored; is the disk full?")
 
     def _pipe(self, chunks: Iterable[bytes], script: str, purpose: str) -> None:
@@ -180,21 +182,24 @@ class SshTransport(Transport):
             if process.status is None:
                 raise ConnectionError(ending.removeprefix(f"{UNREACHABLE}: "))
             if process.status != 0:
-                raise self.refusal(purpose, process.take_log() or ending)
+                raise self.make_refusal(purpose, process.take_log() or ending)
 
     def _download(self, path: str) -> Iterator[bytes]:
         if not isinstance(self.shell, PosixShell):
-            with self._sftp(f"read {path}") as sftp, sftp.open(_sftp_path(path), "rb") as file:
+            with (
+                self._open_sftp(f"read {path}") as sftp,
+                sftp.open(_to_sftp_path(path), "rb") as file,
+            ):
                 yield from iter(lambda: file.read(CHUNK_BYTES), b"")
             return
         with contextlib.closing(self.start(self.shell.read_file(path))) as process:
             yield from iter(lambda: process.read(time.monotonic() + COMMAND_SECONDS), b"")
             if process.require_status() != 0:
                 reason = process.take_log() or describe_status(process.status)
-                raise self.refusal(f"read {path}", reason)
+                raise self.make_refusal(f"read {path}", reason)
 
 
-def _sftp_path(path: str) -> str:
+def _to_sftp_path(path: str) -> str:
     """Spell a path for Windows' SFTP server, which writes C:/folder as /C:/folder."""
     return path if path.startswith("/") else f"/{path}"
 

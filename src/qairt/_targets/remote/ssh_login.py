@@ -14,22 +14,22 @@ import paramiko
 from qairt._core.errors import DeviceError, listed
 from qairt._targets.remote.address import SSH_PORT, SshAddress, split_host
 from qairt._targets.remote.host_keys import HostKeyCheck
-from qairt._targets.remote.ssh_config import settings_for
+from qairt._targets.remote.ssh_config import read_settings
 
 _SYSTEM_KNOWN_HOSTS = Path("/etc/ssh/ssh_known_hosts")
-_MOST_JUMPS = 8
+_MAX_JUMPS = 8
 
 # Without a handler, paramiko's thread prints a traceback for each failure that we report.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-class _ImpatientSocket(socket.socket):
+class _TimeoutSocket(socket.socket):
     """A socket that gives up on a peer that stopped reading, where paramiko retries for ever."""
 
-    patience: float
+    send_seconds: float
 
     def send(self, data: Any, flags: int = 0, /) -> int:
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.send_seconds
         while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 return super().send(data, flags)
@@ -41,16 +41,16 @@ class Login:
     """An open connection, and those of the jump hosts that carry it."""
 
     def __init__(
-        self, address: SshAddress, patience: float, via: "Login | None" = None, jumps: int = 0
+        self, address: SshAddress, timeout: float, via: "Login | None" = None, jumps: int = 0
     ) -> None:
-        self._address, self._patience, self._via = address, patience, via
-        self._settings = settings_for(address.host)
+        self._address, self._timeout, self._via = address, timeout, via
+        self._settings = read_settings(address.host)
         self._host = self._settings["hostname"]
         self._port = address.port or int(self._settings.get("port", SSH_PORT))
         self._user = address.username or self._settings.get("user") or getpass.getuser()
         self._client = paramiko.SSHClient()
         try:
-            self._log_in(self._route(jumps))
+            self._log_in(self._connect(jumps))
         except BaseException:
             self.close()
             raise
@@ -63,41 +63,41 @@ class Login:
         if self._via is not None:
             self._via.close()
 
-    def _unreachable(self, error: BaseException) -> DeviceError:
+    def _make_unreachable_error(self, error: BaseException) -> DeviceError:
         return DeviceError(
             f"Cannot reach {self._address} over ssh ({self._host}, port {self._port}): "
             f"{str(error) or 'it did not answer'}. Check that it is on, and that sshd runs there."
         )
 
-    def _route(self, jumps: int) -> Any:
+    def _connect(self, jumps: int) -> Any:
         """Something like a socket that leads to the server."""
         hops = self._settings.get("proxyjump", "none")
         if self._via is None and hops.lower() != "none":
             for hop in hops.split(","):
                 user, _, server = hop.strip().removeprefix("ssh://").rpartition("@")
-                if (place := split_host(server)) is None or jumps >= _MOST_JUMPS:
+                if (place := split_host(server)) is None or jumps >= _MAX_JUMPS:
                     raise DeviceError(
                         f"ProxyJump {hops!r} in ~/.ssh/config is malformed, or leads in a circle. "
                         "Write it as [user@]host[:port], for the device's Host only."
                     )
                 hop_address = SshAddress(*place, username=user or None)
-                self._via = Login(hop_address, self._patience, self._via, jumps + 1)
+                self._via = Login(hop_address, self._timeout, self._via, jumps + 1)
         try:
             if self._via is not None:
                 return self._via.transport.open_channel(
-                    "direct-tcpip", (self._host, self._port), ("", 0), timeout=self._patience
+                    "direct-tcpip", (self._host, self._port), ("", 0), timeout=self._timeout
                 )
             if command := self._settings.get("proxycommand"):
                 return paramiko.ProxyCommand(command)
-            plain = socket.create_connection((self._host, self._port), self._patience)
+            plain = socket.create_connection((self._host, self._port), self._timeout)
         except (OSError, UnicodeError, EOFError, paramiko.SSHException) as error:
-            raise self._unreachable(error) from error
+            raise self._make_unreachable_error(error) from error
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connected = _ImpatientSocket(fileno=plain.detach())
-        connected.patience = self._patience
+        connected = _TimeoutSocket(fileno=plain.detach())
+        connected.send_seconds = self._timeout
         return connected
 
-    def _host_key_check(self) -> HostKeyCheck:
+    def _make_host_key_check(self) -> HostKeyCheck:
         usual_port = self._port == SSH_PORT
         name = self._host if usual_port else f"[{self._host}]:{self._port}"
         files = self._settings.get("userknownhostsfile", "~/.ssh/known_hosts").split()
@@ -110,7 +110,7 @@ class Login:
             login=shlex.join(["ssh", *port, f"{self._user}@{self._address.host}"]),
         )
 
-    def _key_files(self) -> list[str]:
+    def _list_key_files(self) -> list[str]:
         if self._address.key_file is not None:
             file = Path(self._address.key_file).expanduser()
             if not file.is_file():
@@ -121,7 +121,7 @@ class Login:
         return [file for file in self._settings.get("identityfile", []) if Path(file).is_file()]
 
     def _log_in(self, route: Any) -> None:
-        check, password = self._host_key_check(), self._address.password
+        check, password = self._make_host_key_check(), self._address.password
 
         def offer_known_key_types_first(*arguments: Any, **keywords: Any) -> paramiko.Transport:
             transport = paramiko.Transport(*arguments, **keywords)
@@ -131,7 +131,7 @@ class Login:
 
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(route.close)
-            key_files = self._key_files()
+            key_files = self._list_key_files()
             on_failure.pop_all()
         # A server allows few attempts, so what was given explicitly is all that is tried.
         search = password is None and self._address.key_file is None
@@ -147,17 +147,17 @@ class Login:
                 sock=route,
                 allow_agent=search,
                 look_for_keys=search and not key_files,
-                timeout=self._patience,
-                banner_timeout=self._patience,
+                timeout=self._timeout,
+                banner_timeout=self._timeout,
                 # Servers delay their answer to a wrong password.
-                auth_timeout=self._patience + 5,
+                auth_timeout=self._timeout + 5,
                 transport_factory=offer_known_key_types_first,
             )
         except (OSError, EOFError, ValueError, paramiko.SSHException) as error:
             transport = self._client.get_transport()
             if transport is None or not transport.initial_kex_done:
-                timed_out = time.monotonic() - started >= self._patience
-                raise self._unreachable(TimeoutError() if timed_out else error) from None
+                timed_out = time.monotonic() - started >= self._timeout
+                raise self._make_unreachable_error(TimeoutError() if timed_out else error) from None
             if password is None and self._log_in_without_secret(transport):
                 return
             means = {

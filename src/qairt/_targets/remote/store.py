@@ -19,11 +19,11 @@ from qairt._targets.remote.transport import COMMAND_SECONDS, Transport
 Content: TypeAlias = Path | bytes
 
 _READ_BYTES = 1 << 20
-_SLOWEST_BYTES_PER_SECOND = 2 << 20
+_MIN_BYTES_PER_SECOND = 2 << 20
 _log = logging.getLogger("qairt.device")
 
 
-def chunks_of(content: Content) -> Iterator[bytes]:
+def read_chunks(content: Content) -> Iterator[bytes]:
     if isinstance(content, bytes):
         yield content
         return
@@ -31,7 +31,7 @@ def chunks_of(content: Content) -> Iterator[bytes]:
         yield from iter(lambda: file.read(_READ_BYTES), b"")
 
 
-def _size(content: Content) -> int:
+def _measure(content: Content) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
@@ -39,7 +39,7 @@ def _digest(content: Content) -> str:
     return digest_of(content) if isinstance(content, bytes) else file_digest(content)
 
 
-def _key(*parts: str) -> str:
+def _make_key(*parts: str) -> str:
     return digest_of("/".join(parts).encode())[:24]
 
 
@@ -57,7 +57,7 @@ class Store:
             )
 
     @contextlib.contextmanager
-    def scratch(self) -> Iterator[str]:
+    def make_scratch(self) -> Iterator[str]:
         """A new, empty folder that is removed afterwards."""
         folder = f"{self.root}/tmp/{secrets.token_hex(8)}"
         self._transport.check(self._shell.make_folder(folder), f"make {folder}")
@@ -72,21 +72,21 @@ class Store:
             if not name.isprintable() or name in ("", ".", "..") or set(name) & set("/\\"):
                 raise ArgumentError(f"The file {name!r} cannot be sent to a device. Rename it.")
         digests = {name: _digest(files[name]) for name in sorted(files)}
-        folder = f"{self.root}/{_key(*(part for entry in digests.items() for part in entry))}"
-        expected = Counter(["0", *(str(size) for size in map(_size, files.values()) if size)])
-        found = Counter(self._transport.run(self._shell.sizes(folder)).values("size"))
+        folder = f"{self.root}/{_make_key(*(part for entry in digests.items() for part in entry))}"
+        expected = Counter(["0", *(str(size) for size in map(_measure, files.values()) if size)])
+        found = Counter(self._transport.run(self._shell.list_sizes(folder)).values("size"))
         if not expected <= found:
             if found:
                 self._transport.check(self._shell.remove(folder), f"remove the damaged {folder}")
-            with self.scratch() as partial:
+            with self.make_scratch() as partial:
                 for name, digest in digests.items():
                     self._place(files[name], digest, partial, name)
                 self._transport.check(self._shell.publish(partial, folder), f"make {folder}")
         return {name: f"{folder}/{name}" for name in files}
 
     def _place(self, content: Content, digest: str, folder: str, name: str) -> None:
-        path, size, tag = f"{folder}/{name}", _size(content), f".{_key(name, digest)}"
-        seconds = COMMAND_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+        path, size, tag = f"{folder}/{name}", _measure(content), f".{_make_key(name, digest)}"
+        seconds = COMMAND_SECONDS + size / _MIN_BYTES_PER_SECOND
 
         def is_whole() -> bool:
             stated = self._transport.run(self._shell.digest(folder, name, tag), seconds)
@@ -102,7 +102,7 @@ class Store:
         if is_whole():
             return
         _log.info("Sending %s (%d bytes) to %s", name, size, self._transport.label)
-        self._transport.upload(chunks_of(content), path)
+        self._transport.upload(read_chunks(content), path)
         if not is_whole():
             raise DeviceError(
                 f"{name} arrived damaged on {self._transport.label}: its SHA-256 is not the "

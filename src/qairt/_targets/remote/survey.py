@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from qairt._core.chips import Chip
 from qairt._core.errors import DeviceError
-from qairt._targets.chip_names import chip_among
+from qairt._targets.chip_names import recognize_chip
 from qairt._targets.remote.address import System
 from qairt._targets.remote.transport import Transport
 
-OLDEST_PYTHON = (3, 10)
-_MOST_PYTHONS = 8
+MIN_PYTHON = (3, 10)
+_MAX_PYTHONS = 8
 
 _PYTHON_PROBE = f"""\
 import sys
-assert sys.version_info >= {OLDEST_PYTHON} and sys.maxsize > 2**32
+assert sys.version_info >= {MIN_PYTHON} and sys.maxsize > 2**32
 import ctypes, glob, importlib.util, json, mmap, os, sysconfig
 print("version=%d.%d" % sys.version_info[:2])
 print("build=" + sysconfig.get_platform())
@@ -76,7 +76,7 @@ class Survey:
 
 
 def _find_python(transport: Transport, programs: Sequence[str]) -> Python | None:
-    for program in programs[:_MOST_PYTHONS]:
+    for program in programs[:_MAX_PYTHONS]:
         probe = transport.run(transport.shell.launch([program, "-c", _PYTHON_PROBE], "/", {}))
         if versions := probe.values("version"):
             libraries: dict[str, list[str]] = {}
@@ -107,7 +107,7 @@ def survey(transport: Transport, system: System, python: str | None) -> Survey:
                 "64-bit Python 3.10 or newer with ctypes. Correct the path, or unset the variable."
             )
     names = [name for name in reply.values("chip") if name]
-    chip = chip_among(names)
+    chip = recognize_chip(names)
     glibc = re.search(r"(\d{1,3})\.(\d{1,3})", "".join(reply.values("glibc")), re.ASCII)
     return Survey(
         system,

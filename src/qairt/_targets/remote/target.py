@@ -6,8 +6,8 @@ from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Program, Session, Target, TargetFacts
 from qairt._targets.remote.address import AdbAddress, SshAddress, System
 from qairt._targets.remote.device import RemoteDevice, Settings
-from qairt._targets.remote.launcher import WorkerRoute
-from qairt._targets.remote.net_run import NetRunRoute
+from qairt._targets.remote.launcher import RemoteWorkerTarget
+from qairt._targets.remote.net_run import NetRunTarget
 
 _targets: dict[tuple[object, ...], "RemoteTarget"] = {}
 
@@ -20,30 +20,30 @@ class RemoteTarget(Target):
     def __init__(self, device: RemoteDevice) -> None:
         self.device = device
         self.label = device.label
-        self._chosen: WorkerRoute | NetRunRoute | None = None
+        self._chosen: RemoteWorkerTarget | NetRunTarget | None = None
 
     @property
-    def _route(self) -> WorkerRoute | NetRunRoute:
+    def _driver(self) -> RemoteWorkerTarget | NetRunTarget:
         if self._chosen is None:
             device, python = self.device, self.device.survey.python
             # adb's only device has a name by now.
             self.label = device.label
-            route = NetRunRoute(device) if python is None else WorkerRoute(device, python)
-            self._chosen = self._chosen or route
+            driver = NetRunTarget(device) if python is None else RemoteWorkerTarget(device, python)
+            self._chosen = self._chosen or driver
         return self._chosen
 
     def facts(self, backend: BackendSpec) -> TargetFacts:
-        return self._route.facts(backend)
+        return self._driver.facts(backend)
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
-        route = self._route if options.extension is None else NetRunRoute(self.device)
-        return route.open(program, options, timeout)
+        driver = self._driver if options.extension is None else NetRunTarget(self.device)
+        return driver.open(program, options, timeout)
 
     def describe(self) -> dict[str, str]:
         """Facts for `qairt doctor`."""
-        route, survey = self._route, self.device.survey
+        driver, survey = self._driver, self.device.survey
         try:
-            runtime = route.runtime(HTP)
+            runtime = driver.find_runtime(HTP)
             libraries = f"QNN {runtime.sdk_version or 'of unknown version'} from {runtime.origin}"
         except UnsupportedError as error:
             libraries = f"none. {error}"
@@ -60,7 +60,7 @@ class RemoteTarget(Target):
 
     def clean(self) -> str:
         """Remove all that was ever sent, and give the folder that held it."""
-        if isinstance(self._chosen, WorkerRoute):
+        if isinstance(self._chosen, RemoteWorkerTarget):
             self._chosen.stop_workers()
         store = self.device.store()
         store.remove_all()

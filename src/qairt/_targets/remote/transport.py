@@ -13,7 +13,7 @@ from qairt._targets.remote.shell import START_MARK, Shell
 
 COMMAND_SECONDS = 120.0
 """The longest that a housekeeping command may take on a device that still answers."""
-LARGEST_REPLY = 1 << 20
+MAX_REPLY_BYTES = 1 << 20
 CHUNK_BYTES = 32 << 10
 UNREACHABLE = "became unreachable"
 _KEPT_LOG_BYTES = 64 << 10
@@ -25,13 +25,13 @@ _SIGNALS = {1: "HUP", 4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "S
 _T = TypeVar("_T")
 
 
-def printable(data: bytes | bytearray | str) -> str:
+def to_printable(data: bytes | bytearray | str) -> str:
     """A device's text without the control characters that would drive a terminal."""
     text = data if isinstance(data, str) else data.decode(errors="replace")
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
-def last_lines(text: str, count: int = 6) -> str:
+def take_last_lines(text: str, count: int = 6) -> str:
     return "\n".join(line[:300] for line in text.strip().splitlines()[-count:])
 
 
@@ -44,7 +44,7 @@ class Completed(NamedTuple):
 
     def values(self, key: str) -> list[str]:
         """What the `key=value` lines of the output say."""
-        lines = (line.partition("=") for line in printable(self.output).splitlines())
+        lines = (line.partition("=") for line in to_printable(self.output).splitlines())
         return [value.strip() for name, _, value in lines if name == key]
 
 
@@ -88,7 +88,7 @@ class Process(Channel):
         self._deadline: float | None = None
         greeting = b""
         try:
-            while len(greeting) < LARGEST_REPLY and (data := self.read(deadline)):
+            while len(greeting) < MAX_REPLY_BYTES and (data := self.read(deadline)):
                 greeting += data
                 if started := _STARTED.search(greeting):
                     self._id, self._unread = int(started[1]), memoryview(greeting)[started.end() :]
@@ -97,7 +97,7 @@ class Process(Channel):
                 self.require_status()
             raise DeviceError(
                 f"{transport.label} did not run a shell command: "
-                f"{last_lines(printable(greeting + stream.errors)) or 'it said nothing'}\n"
+                f"{take_last_lines(to_printable(greeting + stream.errors)) or 'it said nothing'}\n"
                 "Check that the device's type is right, and that this user has a shell."
             )
         except BaseException:
@@ -114,21 +114,21 @@ class Process(Channel):
             raise ConnectionError("the connection closed")
         return self.status
 
-    def _patiently(self, step: Callable[[float], _T], deadline: float | None) -> _T:
-        patience = self._transport.patience
+    def _wait_for(self, step: Callable[[float], _T], deadline: float | None) -> _T:
+        timeout = self._transport.timeout
         while True:
             left = float("inf") if deadline is None else deadline - time.monotonic()
             if left <= 0:
                 raise TimeoutError("it did not answer in time")
             try:
-                return step(min(left, patience))
+                return step(min(left, timeout))
             except TimeoutError:
                 pass
             except ConnectionResetError as error:
                 raise BrokenPipeError("the connection closed") from error
-            if left > patience and not self._transport.answers():
+            if left > timeout and not self._transport.is_alive():
                 self._unreachable = True
-                raise BrokenPipeError(f"it has been silent for over {patience:g} s")
+                raise BrokenPipeError(f"it has been silent for over {timeout:g} s")
 
     @contextlib.contextmanager
     def limit_time(self, seconds: float) -> Iterator[None]:
@@ -147,7 +147,7 @@ class Process(Channel):
             return self._stream.send(whole[sent : sent + CHUNK_BYTES], seconds)
 
         while sent < len(whole):
-            sent += self._patiently(send_some, self._deadline)
+            sent += self._wait_for(send_some, self._deadline)
 
     def end_input(self) -> None:
         self._stream.end_input()
@@ -157,7 +157,7 @@ class Process(Channel):
         if self._unread:
             data, self._unread = bytes(self._unread), memoryview(b"")
             return data
-        data = b"" if self._ended else self._patiently(self._stream.receive, deadline)
+        data = b"" if self._ended else self._wait_for(self._stream.receive, deadline)
         self._ended = not data
         return data
 
@@ -170,7 +170,7 @@ class Process(Channel):
     def take_log(self) -> str:
         if not self._stream.errors:
             return ""
-        log = printable(self._stream.errors)
+        log = to_printable(self._stream.errors)
         self._stream.errors.clear()
         return log
 
@@ -186,7 +186,7 @@ class Process(Channel):
         try:
             if not self._ended:
                 self.end_input()
-            deadline = time.monotonic() + min(_GRACE_SECONDS, self._transport.patience)
+            deadline = time.monotonic() + min(_GRACE_SECONDS, self._transport.timeout)
             while self.read(deadline):
                 pass
         except TimeoutError:
@@ -209,10 +209,10 @@ def describe_status(status: int | None) -> str:
 class Transport(ABC):
     """A way to a device. It connects when first used, and again after a loss. Thread-safe."""
 
-    def __init__(self, label: str, shell: Shell, patience: float) -> None:
+    def __init__(self, label: str, shell: Shell, timeout: float) -> None:
         self.label = label
         self.shell = shell
-        self.patience = patience
+        self.timeout = timeout
         """Seconds of silence after which a connection counts as dead."""
         self.lost = False
         """Whether the last attempt at contact failed, so that tidying up would only wait."""
@@ -229,7 +229,7 @@ class Transport(ABC):
     def _download(self, path: str) -> Iterator[bytes]: ...
 
     @contextlib.contextmanager
-    def reporting_loss(self) -> Iterator[None]:
+    def report_loss(self) -> Iterator[None]:
         try:
             yield
         except (OSError, EOFError) as error:
@@ -246,34 +246,34 @@ class Transport(ABC):
     def remedy_for_loss(self) -> str:
         return (
             "Check its cable, network and power; the next call connects again. For a slow device, "
-            f"raise QAIRT_DEVICE_TIMEOUT (now {self.patience:g} s)."
+            f"raise QAIRT_DEVICE_TIMEOUT (now {self.timeout:g} s)."
         )
 
     def start(self, script: str, seconds: float = COMMAND_SECONDS) -> Process:
-        with self.reporting_loss():
-            stream = self._open(self.shell.command_line(script))
+        with self.report_loss():
+            stream = self._open(self.shell.wrap(script))
             process = Process(self, stream, time.monotonic() + seconds)
         self.lost = False
         return process
 
     def run(
-        self, script: str, seconds: float = COMMAND_SECONDS, limit: int = LARGEST_REPLY
+        self, script: str, seconds: float = COMMAND_SECONDS, limit: int = MAX_REPLY_BYTES
     ) -> Completed:
         process = self.start(script, seconds)
-        with self.reporting_loss(), contextlib.closing(process):
+        with self.report_loss(), contextlib.closing(process):
             deadline = time.monotonic() + seconds
             chunks = iter(lambda: process.read(deadline), b"")
-            output = b"".join(self._bounded(chunks, limit, "a command's output"))
+            output = b"".join(self._limit(chunks, limit, "a command's output"))
             return Completed(process.require_status(), output, process.take_log())
 
     def check(self, script: str, purpose: str, seconds: float = COMMAND_SECONDS) -> Completed:
         """Run a script that must succeed. `purpose` completes "Could not ..."."""
         completed = self.run(script, seconds)
         if completed.status != 0:
-            raise self.refusal(purpose, completed.errors or describe_status(completed.status))
+            raise self.make_refusal(purpose, completed.errors or describe_status(completed.status))
         return completed
 
-    def refusal(self, purpose: str, reason: str) -> DeviceError:
+    def make_refusal(self, purpose: str, reason: str) -> DeviceError:
         full = re.search(r"no space left|quota|not enough space|disk.* full", reason, re.IGNORECASE)
         first_step = (
             "Its disk is full. Free space with `qairt devices clean`"
@@ -281,14 +281,14 @@ class Transport(ABC):
             else "Check the folder's permissions and free space"
         )
         return DeviceError(
-            f"Could not {purpose} on {self.label}: {last_lines(reason)}\n"
+            f"Could not {purpose} on {self.label}: {take_last_lines(reason)}\n"
             f"{first_step}, or set QAIRT_DEVICE_DIR to another folder on the device."
         )
 
     def attempt(self, script: str) -> bool:
         """Run a short script whose failure is no news. False if the device did not answer."""
         try:
-            self.run(script, self.patience)
+            self.run(script, self.timeout)
         except DeviceError:
             self.lost = True
             return False
@@ -302,15 +302,15 @@ class Transport(ABC):
                 if not self.attempt(script := self._postponed.pop()):
                     self._postponed.append(script)
 
-    def answers(self) -> bool:
+    def is_alive(self) -> bool:
         return self.attempt("")
 
     def download(self, path: str, limit: int) -> Iterator[bytes]:
         """A file's bytes. They go where the caller puts them: no name comes from the device."""
-        with self.reporting_loss():
-            yield from self._bounded(self._download(path), limit, path)
+        with self.report_loss():
+            yield from self._limit(self._download(path), limit, path)
 
-    def _bounded(self, chunks: Iterable[bytes], limit: int, what: str) -> Iterator[bytes]:
+    def _limit(self, chunks: Iterable[bytes], limit: int, what: str) -> Iterator[bytes]:
         size = 0
         for chunk in chunks:
             size += len(chunk)

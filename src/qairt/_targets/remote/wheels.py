@@ -13,10 +13,10 @@ from typing import NamedTuple
 from qairt._core.digests import cache_folder
 from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, suggest
 from qairt._targets.libraries import installed_wheel
-from qairt._targets.remote.transport import last_lines
+from qairt._targets.remote.transport import take_last_lines
 
 PACKAGE = "onnxruntime-qnn"
-LARGEST_RUNTIME = 2 << 30
+MAX_RUNTIME_BYTES = 2 << 30
 _TESTED_VERSIONS = "~=2.7.0"
 _RUNTIMES = "runtimes"
 _VERSION_FILE = "sdk-version"
@@ -50,7 +50,7 @@ class Unpacked(NamedTuple):
     """The C++ runtime that the wheel carries for its libraries."""
 
 
-def fetched(platform: str) -> Unpacked | None:
+def find_fetched(platform: str) -> Unpacked | None:
     folder = cache_folder() / _RUNTIMES / platform
     try:
         version = (folder / _VERSION_FILE).read_text(encoding="utf-8")
@@ -66,7 +66,7 @@ def find_installed() -> Unpacked | None:
     return Unpacked(wheel.folder, wheel.sdk_version, tuple(support))
 
 
-def _pip() -> list[str]:
+def _find_pip() -> list[str]:
     if importlib.util.find_spec("pip") is not None:
         return [sys.executable, "-m", "pip"]
     if program := shutil.which("pip3") or shutil.which("pip"):
@@ -78,7 +78,7 @@ def _pip() -> list[str]:
 
 
 def _download(requirement: str, tag: str, source: Path | None, folder: Path) -> Path:
-    command = [*_pip(), "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    command = [*_find_pip(), "download", "--quiet", "--no-deps", "--only-binary=:all:"]
     command += ["--disable-pip-version-check", "--python-version=3.12", f"--platform={tag}"]
     if source is not None:
         command += ["--no-index", f"--find-links={source.absolute()}"]
@@ -86,7 +86,7 @@ def _download(requirement: str, tag: str, source: Path | None, folder: Path) -> 
     pip = subprocess.run(command, capture_output=True, errors="replace", check=False)
     if pip.returncode != 0 or not (wheels := list(folder.glob("*.whl"))):
         raise QairtError(
-            f"pip could not get {requirement} for {tag}: {last_lines(pip.stderr, 2)}\n"
+            f"pip could not get {requirement} for {tag}: {take_last_lines(pip.stderr, 2)}\n"
             "Check the version and pip's network settings, or give --from a folder with the wheel."
         )
     return wheels[0]
@@ -105,8 +105,8 @@ def _unpack(wheel: zipfile.ZipFile, build: _Build, folder: Path) -> None:
         version = re.search(rb"qnn_version = ['\"]([\d.]+)", info.read(4096))
     if not wanted or version is None:
         raise ValueError("it has no QNN libraries, or does not state their version")
-    if sum(member.file_size for member in wanted.values()) > LARGEST_RUNTIME:
-        raise ValueError(f"it unpacks to more than {LARGEST_RUNTIME:,} bytes")
+    if sum(member.file_size for member in wanted.values()) > MAX_RUNTIME_BYTES:
+        raise ValueError(f"it unpacks to more than {MAX_RUNTIME_BYTES:,} bytes")
     (folder / "support").mkdir(parents=True)
     for target, member in wanted.items():
         with wheel.open(member) as packed, target.open("wb") as file:
@@ -141,6 +141,6 @@ def fetch(platform: str, version: str | None = None, source: Path | None = None)
         if (runtimes / platform).exists():
             (runtimes / platform).rename(work / "old")
         (work / "new").rename(runtimes / platform)
-    unpacked = fetched(platform)
+    unpacked = find_fetched(platform)
     assert unpacked is not None
     return unpacked

@@ -85,7 +85,7 @@ class GraphInfo(ctypes.Structure):
 
 
 def read_tensor(tensor: Tensor) -> TensorInfo:
-    name, data_type = text(tensor.name), tensor.data_type & 0xFFFFFFFF
+    name, data_type = decode(tensor.name), tensor.data_type & 0xFFFFFFFF
     # The high byte is the kind, and the low one the bit count written as if it were decimal.
     kind, bits = data_type >> 8, f"{data_type & 0xFF:x}"
     quantized = kind in _FIXED_POINT_KINDS
@@ -117,7 +117,7 @@ def write_tensor(tensor: Tensor, info: TensorInfo, tensor_type: int) -> None:
         tensor.definition, tensor.scale, tensor.offset = 1, info.scale, info.offset
 
 
-def text(value: bytes | None) -> str:
+def decode(value: bytes | None) -> str:
     return (value or b"").decode(errors="replace")
 
 
@@ -152,15 +152,15 @@ class Configs:
         """A backend's own option, which the generic option 0 points at."""
         self.add(0, "Q", self.keep(struct.pack(f"<Q{layout}", option, *values)))
 
-    def pointers_to(self, addresses: Sequence[int]) -> int:
+    def keep_pointers(self, addresses: Sequence[int]) -> int:
         return self.keep(struct.pack(f"<{len(addresses)}Q", *addresses))
 
     @property
     def array(self) -> int | None:
-        return self.pointers_to(self._addresses) if self._addresses else None
+        return self.keep_pointers(self._addresses) if self._addresses else None
 
 
-def function_at(address: int, arguments: int) -> Callable[..., int]:
+def wrap_function(address: int, arguments: int) -> Callable[..., int]:
     """Wrap a C function. Handles, pointers and integers all travel in 64-bit registers."""
     return ctypes.CFUNCTYPE(c_uint64, *[c_void_p] * arguments)(address)
 
@@ -182,9 +182,9 @@ class Provider:
         self.address: int = providers[0]
         self.table = self.address + table_offset
 
-    def function(self, slot: int, arguments: int) -> Callable[..., int] | None:
+    def get_function(self, slot: int, arguments: int) -> Callable[..., int] | None:
         address = read("Q", self.table + 8 * slot)
-        return function_at(address, arguments) if address else None
+        return wrap_function(address, arguments) if address else None
 
 
 def _load_quietly(path: str) -> ctypes.CDLL:

@@ -61,15 +61,15 @@ def _announce_folder(library: str) -> None:
             os.environ[variable] = ";".join([folder, *known])
 
 
-def _provider_of(library: str) -> abi.Provider:
+def _load_provider(library: str) -> abi.Provider:
     _announce_folder(library)
     return abi.Provider(library, "QnnInterface_getProviders", table_offset=40)
 
 
-def build_id_of(library: str) -> bytes:
+def read_build_id(library: str) -> bytes:
     build_id = c_char_p()
-    if read_build_id := _provider_of(library).function(SLOTS["backendGetBuildId"], 1):
-        read_build_id(byref(build_id))
+    if get_build_id := _load_provider(library).get_function(SLOTS["backendGetBuildId"], 1):
+        get_build_id(byref(build_id))
     return build_id.value or b""
 
 
@@ -77,7 +77,7 @@ class Backend:
     """A backend library with its log, backend and device handles."""
 
     @classmethod
-    def shared(cls, library: str, soc_model: int | None, options: EngineOptions) -> "Backend":
+    def get_shared(cls, library: str, soc_model: int | None, options: EngineOptions) -> "Backend":
         """The one instance for these settings; it lasts as long as the process."""
         if _soc_models.setdefault(library, soc_model) != soc_model:
             raise EngineError(
@@ -92,18 +92,18 @@ class Backend:
         return _backends[key]
 
     def __init__(self, library: str, soc_model: int | None, options: EngineOptions) -> None:
-        self.provider = _provider_of(library)
+        self.provider = _load_provider(library)
         backend_id: int = abi.read("I", self.provider.address)
         self.is_htp = backend_id == abi.HTP_BACKEND_ID
         self.only_records = backend_id in _RECORDER_IDS
         self._functions: dict[str, Callable[..., int]] = {}
-        self._log_level = log.level_for(options.log_level)
+        self._log_level = log.to_qnn_level(options.log_level)
         log.forward_from = options.log_level
         self.log = self.create("logCreate", log.callback, self._log_level)
         # At exit the library would call back into an interpreter that is gone.
         atexit.register(self.try_call, "logFree", self.log)
         try:
-            settings = configs.for_backend(options)
+            settings = configs.configure_backend(options)
             self.handle = self.create("backendCreate", self.log, settings.array)
         except EngineError as error:
             if options.platform_options is None:
@@ -114,7 +114,7 @@ class Backend:
 
         self.device = c_void_p()
         if self.is_htp:
-            settings = configs.for_device(soc_model, options)
+            settings = configs.configure_device(soc_model, options)
             self.device = self.create("deviceCreate", self.log, settings.array)
             atexit.register(self.try_call, "deviceFree", self.device)
         for package in options.op_packages:
@@ -128,25 +128,25 @@ class Backend:
             )
 
     def set_log_level(self, python_level: int | None) -> None:
-        if log.forward_from == python_level and self._log_level == log.level_for(python_level):
+        if log.forward_from == python_level and self._log_level == log.to_qnn_level(python_level):
             return
-        log.forward_from, self._log_level = python_level, log.level_for(python_level)
+        log.forward_from, self._log_level = python_level, log.to_qnn_level(python_level)
         self.try_call("logSetLogLevel", self.log, self._log_level)
 
-    def function(self, name: str, arguments: int) -> Callable[..., int]:
+    def get_function(self, name: str, arguments: int) -> Callable[..., int]:
         if name not in self._functions:
-            found = self.provider.function(SLOTS[name], arguments)
+            found = self.provider.get_function(SLOTS[name], arguments)
             self._functions[name] = found or (lambda *_: _NOT_SUPPORTED)
         return self._functions[name]
 
     def try_call(self, name: str, *arguments: object) -> int:
-        return self.function(name, len(arguments))(*arguments)
+        return self.get_function(name, len(arguments))(*arguments)
 
     def call(self, name: str, *arguments: object, about: str = "") -> None:
         log.errors.clear()
         status = self.try_call(name, *arguments)
         if status:
-            raise self.error(f"{name} of {about}" if about else name, status)
+            raise self.make_error(f"{name} of {about}" if about else name, status)
 
     def create(self, name: str, *arguments: object, about: str = "") -> c_void_p:
         """Call a function whose last argument receives a handle."""
@@ -154,8 +154,8 @@ class Backend:
         self.call(name, *arguments, byref(handle), about=about)
         return handle
 
-    def error(self, action: str, status: int) -> EngineError:
+    def make_error(self, action: str, status: int) -> EngineError:
         code, details, meaning = status & 0xFFFF, log.take_errors(), c_char_p()
         self.try_call("errorGetMessage", ctypes.c_void_p(status), byref(meaning))
-        explained = f" ({abi.text(meaning.value).strip().rstrip('.')})" if meaning.value else ""
+        explained = f" ({abi.decode(meaning.value).strip().rstrip('.')})" if meaning.value else ""
         return EngineError(f"{action} failed with QNN error {code}{explained}{details}", code)

@@ -63,7 +63,7 @@ class Composer:
         """Of all the tensors that nodes compute."""
 
     def compose(self, system: System, dlc: c_void_p, context: c_void_p) -> list[GraphDescription]:
-        table = self._table()
+        table = self._build_table()
         cells = (c_uint64 * (_SPARE_SLOTS + 1))()
         addresses = [ctypes.addressof(cells) + 8 * index for index in range(len(cells))]
         # On x86-64 Unix the table goes on the stack, with the two result pointers right after it,
@@ -72,7 +72,7 @@ class Composer:
         if sys.platform != "win32" and platform.machine() == "x86_64":
             table.words[-_SPARE_SLOTS:] = addresses[:_SPARE_SLOTS]
         signature = (c_void_p,) * 5 + (_ProviderCopy, c_uint32, c_void_p, c_void_p)
-        compose = CFUNCTYPE(c_uint64, *signature)(system.address_of("dlcComposeGraphs"))
+        compose = CFUNCTYPE(c_uint64, *signature)(system.find_function("dlcComposeGraphs"))
         backend = self._backend.handle if self._backend else c_void_p(1)
         status = compose(
             dlc, None, 0, backend, context, table, _GRAPH_INFO_VERSION, *addresses[-2:]
@@ -88,7 +88,7 @@ class Composer:
             for index, (name, nodes) in enumerate(self._nodes.items())
         ]
 
-    def _table(self) -> _ProviderCopy:
+    def _build_table(self) -> _ProviderCopy:
         table = _ProviderCopy()
         ours: dict[int, Any] = {}
         if self._backend is None:
@@ -106,10 +106,10 @@ class Composer:
         return table
 
     def _create_graph(self, context: int, stored_name: bytes, _configs: int, handle: Any) -> int:
-        name = self._name or abi.text(stored_name)
+        name = self._name or abi.decode(stored_name)
         status, handle[0] = 0, len(self.handles) + 1
         if self._backend is not None:
-            settings = configs.for_graph(self._settings.get(name, GraphOptions(name)))
+            settings = configs.configure_graph(self._settings.get(name, GraphOptions(name)))
             self._kept.append(settings)
             status = self._backend.try_call(
                 "graphCreate", context, name.encode(), settings.array, handle
@@ -119,7 +119,7 @@ class Composer:
         return status
 
     def _expose(self, tensor: abi.Tensor) -> None:
-        if tensor.type == abi.INTERMEDIATE and abi.text(tensor.name) in self._exposed:
+        if tensor.type == abi.INTERMEDIATE and abi.decode(tensor.name) in self._exposed:
             tensor.type = abi.OUTPUT
 
     def _create_tensor(self, graph: int, tensor: Any) -> int:
@@ -137,10 +137,10 @@ class Composer:
         self.elements += sum(math.prod(tensor.dimensions[: tensor.rank]) for tensor in outputs)
         self._current.append(
             (
-                abi.text(node.name),
-                abi.text(node.type),
-                tuple(abi.text(tensor.name) for tensor in inputs if tensor.type != abi.STATIC),
-                tuple(abi.text(tensor.name) for tensor in outputs),
+                abi.decode(node.name),
+                abi.decode(node.type),
+                tuple(abi.decode(tensor.name) for tensor in inputs if tensor.type != abi.STATIC),
+                tuple(abi.decode(tensor.name) for tensor in outputs),
             )
         )
         if self._backend is None:

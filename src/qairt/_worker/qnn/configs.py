@@ -8,14 +8,14 @@ from .abi import Configs
 _PRIORITIES = {"low": 0, "normal": 100, "normal_high": 150, "high": 200}
 
 
-def for_backend(options: EngineOptions) -> Configs:
+def configure_backend(options: EngineOptions) -> Configs:
     configs = Configs()
     if options.platform_options is not None:
         configs.add(2, "Q", configs.keep(options.platform_options.encode()))
     return configs
 
 
-def for_device(soc_model: int | None, options: EngineOptions) -> Configs:
+def configure_device(soc_model: int | None, options: EngineOptions) -> Configs:
     configs = Configs()
     if soc_model is not None:
         configs.add_custom(0, "I", soc_model)
@@ -24,7 +24,7 @@ def for_device(soc_model: int | None, options: EngineOptions) -> Configs:
     return configs
 
 
-def context_hints(options: EngineOptions) -> dict[str, tuple[int, int]]:
+def list_context_hints(options: EngineOptions) -> dict[str, tuple[int, int]]:
     """The hints that are set, by the user's name for them: QNN's option and its value."""
     hints = {}
     if options.context_priority != "normal":
@@ -36,20 +36,20 @@ def context_hints(options: EngineOptions) -> dict[str, tuple[int, int]]:
     return hints
 
 
-def for_context(options: EngineOptions, hints: Collection[str] = ()) -> Configs:
+def configure_context(options: EngineOptions, hints: Collection[str] = ()) -> Configs:
     configs = Configs()
     for name in hints:
-        option, value = context_hints(options)[name]
+        option, value = list_context_hints(options)[name]
         configs.add(option, "Q", value)
     if options.enable_graphs:
         names = [configs.keep(name.encode()) for name in options.enable_graphs]
-        configs.add(5, "Q", configs.pointers_to(names))
+        configs.add(5, "Q", configs.keep_pointers(names))
     if options.weight_sharing:
         configs.add_custom(1, "?", True)
     return configs
 
 
-def for_graph(graph: GraphOptions) -> Configs:
+def configure_graph(graph: GraphOptions) -> Configs:
     configs = Configs()
     if graph.optimization_level is not None:
         configs.add_custom(1, "If", 3, graph.optimization_level)

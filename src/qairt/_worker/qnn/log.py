@@ -5,7 +5,7 @@ import re
 import sys
 from collections import deque
 
-from .abi import text
+from .abi import decode
 
 ERROR, WARN, INFO, VERBOSE = 1, 2, 3, 4
 _PYTHON_LEVELS = {ERROR: 40, WARN: 30, INFO: 20}
@@ -23,7 +23,7 @@ _vsnprintf = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(Non
 _vsnprintf.argtypes = (ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p)
 
 
-def level_for(python_level: int | None) -> int:
+def to_qnn_level(python_level: int | None) -> int:
     if python_level is None:
         return ERROR
     return next((qnn for qnn, level in _PYTHON_LEVELS.items() if python_level >= level), VERBOSE)
@@ -32,7 +32,7 @@ def level_for(python_level: int | None) -> int:
 def _receive(template: int, level: int, _timestamp: int, arguments: int) -> None:
     buffer = ctypes.create_string_buffer(1024)
     _vsnprintf(buffer, len(buffer), template, arguments)
-    line = re.sub(_PREFIX, "", text(buffer.value)).strip()
+    line = re.sub(_PREFIX, "", decode(buffer.value)).strip()
     harmless = re.search(_HARMLESS, line)
     if level == ERROR and not harmless:
         errors.append(line)

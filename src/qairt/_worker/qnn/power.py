@@ -38,7 +38,7 @@ _VOTES = {
 }
 
 
-def _settings(options: EngineOptions, voter: int) -> abi.Configs:
+def _configure(options: EngineOptions, voter: int) -> abi.Configs:
     configs = abi.Configs()
     vote = _VOTES.get(options.perf_profile or "")
     if vote is not None:
@@ -55,7 +55,7 @@ def _settings(options: EngineOptions, voter: int) -> abi.Configs:
 
 
 def wants_vote(options: EngineOptions) -> bool:
-    return bool(_settings(options, 0))
+    return bool(_configure(options, 0))
 
 
 class PowerVote:
@@ -64,16 +64,16 @@ class PowerVote:
     def __init__(self, backend: Backend, options: EngineOptions) -> None:
         table = (backend.create("deviceGetInfrastructure").value or 0) + 8
         create, self._destroy, configure = (
-            abi.function_at(abi.read("Q", table + 8 * slot), arguments)
+            abi.wrap_function(abi.read("Q", table + 8 * slot), arguments)
             for slot, arguments in enumerate((3, 1, 2))
         )
         self._voter = c_uint32()
         if status := create(options.device_id, options.core_id, byref(self._voter)):
-            raise backend.error("createPowerConfigId", status)
-        settings = _settings(options, self._voter.value)
+            raise backend.make_error("createPowerConfigId", status)
+        settings = _configure(options, self._voter.value)
         if status := configure(self._voter.value, settings.array):
             self.close()
-            raise backend.error("setPowerConfig", status)
+            raise backend.make_error("setPowerConfig", status)
 
     def close(self) -> None:
         self._destroy(self._voter.value)

@@ -9,34 +9,34 @@ from pathlib import Path
 
 from ..._protocol.messages import Compile, Describe, Description, Dlc
 from ..._protocol.options import EngineOptions, FileFormat
-from ..._protocol.shared_memory import address_of
+from ..._protocol.shared_memory import get_address
 from . import configs
 from .backend import Backend
 from .compose import Composer
 from .profiling import Profile
-from .system import Context, System, binary_in_memory, load_system
+from .system import Context, System, load_system, map_binary
 
 
 def describe_file(request: Describe) -> Description:
     system, path = load_system(request.system), request.path
     if request.format is FileFormat.BINARY:
-        with binary_in_memory(path, mapped=True) as binary:
+        with map_binary(path, mapped=True) as binary:
             return system.describe(*binary)
     composer = Composer(None)
-    with system.opened_dlc(path) as dlc:
+    with system.open_dlc(path) as dlc:
         graphs = composer.compose(system, dlc, c_void_p(1))
     return Description(tuple(graphs), elements=composer.elements)
 
 
 @contextlib.contextmanager
-def finalized(
+def finalize(
     dlcs: Sequence[Dlc], backend: Backend, system: System, options: EngineOptions
 ) -> Iterator[Context]:
     settings = {graph.name: graph for graph in options.graphs}
     with contextlib.ExitStack() as stack:
         # The context refers to the DLCs' weights, so they are opened first and freed last.
-        handles = [stack.enter_context(system.opened_dlc(dlc.path)) for dlc in dlcs]
-        context_settings = configs.for_context(options)
+        handles = [stack.enter_context(system.open_dlc(dlc.path)) for dlc in dlcs]
+        context_settings = configs.configure_context(options)
         context = backend.create(
             "contextCreate", backend.handle, backend.device, context_settings.array
         )
@@ -46,10 +46,10 @@ def finalized(
             composer = Composer(backend, dlc.graph_name, settings, dlc.exposed)
             for graph in composer.compose(system, handle, context):
                 name = graph.name
-                with Profile(backend, options) as profile, _away_from_cwd(options.optrace):
+                with Profile(backend, options) as profile, _leave_cwd(options.optrace):
                     arguments = (composer.handles[name], profile.handle, None)
                     backend.call("graphFinalize", *arguments, about=f"graph {name!r}")
-                    result.events.extend(profile.events())
+                    result.events.extend(profile.read_events())
                 result.graphs.append(graph)
             result.graph_handles.update(composer.handles)
         yield result
@@ -58,13 +58,13 @@ def finalized(
 def compile_binary(request: Compile) -> Description:
     """Write the binary, and describe it with its graphs' nodes and the profile's events."""
     dlcs, libraries, soc_model, options, path = request
-    backend = Backend.shared(libraries.backend, soc_model, options)
+    backend = Backend.get_shared(libraries.backend, soc_model, options)
     system = load_system(libraries.system)
-    with finalized(dlcs, backend, system, options) as result:
+    with finalize(dlcs, backend, system, options) as result:
         size, written = c_uint64(), c_uint64()
         backend.call("contextGetBinarySize", result.handle, byref(size))
         with mmap.mmap(-1, max(size.value, 1), access=mmap.ACCESS_COPY) as memory:
-            address = address_of(memory)
+            address = get_address(memory)
             backend.call("contextGetBinary", result.handle, address, size.value, byref(written))
             described = system.describe(address, written.value)
             with memoryview(memory)[: written.value] as binary, Path(path).open("wb") as file:
@@ -75,7 +75,7 @@ def compile_binary(request: Compile) -> Description:
 
 
 @contextlib.contextmanager
-def _away_from_cwd(needed: bool) -> Iterator[None]:
+def _leave_cwd(needed: bool) -> Iterator[None]:
     """Work in a scratch folder: with optrace, finalizing drops a file where it runs."""
     if not needed:
         yield

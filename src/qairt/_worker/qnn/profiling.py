@@ -45,7 +45,7 @@ class Profile:
         if self.handle:
             self._backend.try_call("profileFree", self.handle)
 
-    def events(self) -> list[ProfileEvent]:
+    def read_events(self) -> list[ProfileEvent]:
         return list(self._walk("profileGetEvents", self.handle.value, None)) if self.handle else []
 
     def _walk(self, getter: str, owner: int | None, node: str | None) -> Iterator[ProfileEvent]:
@@ -54,7 +54,7 @@ class Profile:
         for event_id in ids[: count.value]:
             data = _EventData()
             self._backend.call("profileGetEventData", event_id, byref(data))
-            name, about = abi.text(data.name), node
+            name, about = abi.decode(data.name), node
             if data.type == _NODE_EVENT:
                 name, about = "node", re.sub(NODE_SUFFIX, "", name).strip()
             if data.unit in _UNITS:

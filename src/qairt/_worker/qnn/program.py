@@ -13,7 +13,7 @@ from ..._protocol.profile import ProfileEvent
 from . import abi, configs, log, power
 from .backend import Backend
 from .profiling import Profile
-from .system import Context, System, binary_in_memory, load_system
+from .system import Context, System, load_system, map_binary
 
 
 class _Graph:
@@ -46,8 +46,8 @@ class QnnProgram:
         self._options = options = request.options
         if (libraries := request.libraries) is None:
             raise EngineError(f"a {request.format.name} file needs QNN's libraries")
-        self._backend = Backend.shared(libraries.backend, request.soc_model, options)
-        self._execute = self._backend.function("graphExecute", 7)
+        self._backend = Backend.get_shared(libraries.backend, request.soc_model, options)
+        self._execute = self._backend.get_function("graphExecute", 7)
         self._unapplied: dict[str, str] = {}
         if self._backend.only_records:
             reason = f"{libraries.backend} only records calls, so the outputs mean nothing"
@@ -83,10 +83,13 @@ class QnnProgram:
                 tensor.data = address
         backend.set_log_level(self._options.log_level)
         if self._options.profiling_level is None:
-            seconds, events = self._timed(name, graph, None), []
+            seconds, events = self._execute_timed(name, graph, None), []
         else:
             with Profile(backend, self._options) as profile:
-                seconds, events = self._timed(name, graph, profile.handle), profile.events()
+                seconds, events = (
+                    self._execute_timed(name, graph, profile.handle),
+                    profile.read_events(),
+                )
         for index in range(graph.input_count, len(graph.shared_buffers)):
             ctypes.memmove(addresses[index], graph.shared_buffers[index], sizes[index])
         return seconds, events
@@ -94,33 +97,33 @@ class QnnProgram:
     def close(self) -> None:
         self._resources.close()
 
-    def _timed(self, name: str, graph: _Graph, profile: c_void_p | None) -> float:
+    def _execute_timed(self, name: str, graph: _Graph, profile: c_void_p | None) -> float:
         log.errors.clear()
         start = perf_counter()
         status = self._execute(*graph.arguments, profile, None)
         seconds = perf_counter() - start
         if status:
-            raise self._backend.error(f"graphExecute of graph {name!r}", status)
+            raise self._backend.make_error(f"graphExecute of graph {name!r}", status)
         return seconds
 
     def _load_dlc(self, path: str, system: System, stack: contextlib.ExitStack) -> Context:
         from . import prepare
 
-        for hint in configs.context_hints(self._options):
+        for hint in configs.list_context_hints(self._options):
             self._unapplied[hint] = "it applies to a context binary, and this backend runs a DLC"
         dlcs = [Dlc(path)]
-        return stack.enter_context(prepare.finalized(dlcs, self._backend, system, self._options))
+        return stack.enter_context(prepare.finalize(dlcs, self._backend, system, self._options))
 
     def _load_binary(self, path: str, system: System, stack: contextlib.ExitStack) -> Context:
         backend, options = self._backend, self._options
         with contextlib.ExitStack() as file, Profile(backend, options) as profile:
-            binary = file.enter_context(binary_in_memory(path, options.use_mmap))
+            binary = file.enter_context(map_binary(path, options.use_mmap))
             stored = system.describe(*binary).graphs
-            context = self._context_from(binary, profile)
+            context = self._create_context(binary, profile)
             if options.persistent_binary or options.memory_limit_hint:
                 stack.enter_context(file.pop_all())
             stack.callback(backend.try_call, "contextFree", context, None)
-            events = profile.events()
+            events = profile.read_events()
         graphs = [g for g in stored if g.name in (options.enable_graphs or [g.name])]
         handles = {
             graph.name: backend.create("graphRetrieve", context, graph.name.encode())
@@ -128,11 +131,11 @@ class QnnProgram:
         }
         return Context(context, graphs, handles, events)
 
-    def _context_from(self, binary: tuple[int, int], profile: Profile) -> c_void_p:
+    def _create_context(self, binary: tuple[int, int], profile: Profile) -> c_void_p:
         backend = self._backend
 
         def load(hints: Sequence[str]) -> c_void_p:
-            context, settings = c_void_p(), configs.for_context(self._options, hints)
+            context, settings = c_void_p(), configs.configure_context(self._options, hints)
             backend.call(
                 "contextCreateFromBinary",
                 *(backend.handle, backend.device, settings.array, *binary),
@@ -140,7 +143,7 @@ class QnnProgram:
             )
             return context
 
-        hints = list(configs.context_hints(self._options))
+        hints = list(configs.list_context_hints(self._options))
         try:
             return load(hints)
         except EngineError:

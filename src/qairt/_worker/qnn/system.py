@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..._protocol.errors import EngineError
 from ..._protocol.messages import Description, GraphDescription
 from ..._protocol.profile import ProfileEvent
-from ..._protocol.shared_memory import address_of
+from ..._protocol.shared_memory import get_address
 from . import abi, log
 
 _SLOTS = {
@@ -28,7 +28,7 @@ _SLOTS = {
 
 
 @contextlib.contextmanager
-def binary_in_memory(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
+def map_binary(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
     """The address and size of a file's bytes."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib is slow to import.
         size = os.fstat(file.fileno()).st_size
@@ -41,7 +41,7 @@ def binary_in_memory(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
                 if not file.readinto(rest):
                     raise EngineError("the file shrank while it was read")
     with memory:
-        yield address_of(memory), size
+        yield get_address(memory), size
 
 
 def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
@@ -54,7 +54,7 @@ def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
         }
     inputs = tuple(map(abi.read_tensor, graph.inputs[: graph.input_count]))
     outputs = tuple(map(abi.read_tensor, graph.outputs[: graph.output_count]))
-    return GraphDescription(abi.text(graph.name), inputs, outputs, settings)
+    return GraphDescription(abi.decode(graph.name), inputs, outputs, settings)
 
 
 class Context(NamedTuple):
@@ -72,14 +72,14 @@ class System:
     def __init__(self, path: str) -> None:
         self._provider = abi.Provider(path, "QnnSystemInterface_getProviders", table_offset=32)
 
-    def address_of(self, name: str) -> int:
+    def find_function(self, name: str) -> int:
         address: int = abi.read("Q", self._provider.table + 8 * _SLOTS[name])
         if not address:
             raise EngineError(f"{self._provider.path} is too old to have {name}", unavailable=True)
         return address
 
     def call(self, name: str, *arguments: object) -> None:
-        self.check(name, abi.function_at(self.address_of(name), len(arguments))(*arguments))
+        self.check(name, abi.wrap_function(self.find_function(name), len(arguments))(*arguments))
 
     @staticmethod
     def check(name: str, status: int) -> None:
@@ -94,7 +94,7 @@ class System:
         return handle
 
     @contextlib.contextmanager
-    def opened_dlc(self, path: str) -> Iterator[c_void_p]:
+    def open_dlc(self, path: str) -> Iterator[c_void_p]:
         dlc = c_void_p()
         log.errors.clear()
         self.call("dlcCreateFromFile", self._log, os.fsencode(path), byref(dlc))
@@ -122,7 +122,7 @@ def _describe_binary(info: int) -> Description:
     version, body = abi.read("I", info), info + 8
     count_offset = 88 if version >= 3 else 112
     graphs = ctypes.cast(abi.read("Q", body + count_offset + 8), ctypes.POINTER(abi.GraphInfo))
-    build = abi.text(ctypes.c_char_p(abi.read("Q", body + 8)).value)
+    build = abi.decode(ctypes.c_char_p(abi.read("Q", body + 8)).value)
     sdk_version = found[0] if (found := re.search(r"\d+\.\d+\.\d+", build)) else None
     backend_id, soc_model, arch = abi.read("I", body), None, None
     if version >= 3:
