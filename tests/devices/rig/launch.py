@@ -62,9 +62,7 @@ def _gather_image(image):
         _mirror(shared, full / "lib" / shared.name)
     packages = Path(sysconfig.get_path("purelib"))
     files = (
-        f
-        for name in _dependencies("open-qairt", set())
-        for f in importlib.metadata.find_files(name)
+        f for name in _dependencies("open-qairt", set()) for f in importlib.metadata.files(name)
     )
     for name in {file.parts[0] for file in files} - {"..", "__pycache__"}:
         _mirror(packages / name, full / "packages" / name, "tests", "test")
