@@ -83,3 +83,11 @@ def test_a_failed_build_leaves_nothing(cache_dir):
     with pytest.raises(ZeroDivisionError):
         cache.cached("key", lambda folder: (folder / "half").touch() or 1 / 0)
     assert list((cache_dir / "entries").iterdir()) == []
+
+
+def test_the_log_level_is_no_part_of_a_key(cache_dir):
+    model = qairt.convert(conv())
+    qairt.compile(model, config=qairt.CompileConfig(backend="HTP"))
+    entries = set((cache_dir / "entries").iterdir())
+    qairt.compile(model, config=qairt.CompileConfig(backend="HTP", log_level="error"))
+    assert set((cache_dir / "entries").iterdir()) == entries

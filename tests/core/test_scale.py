@@ -112,9 +112,11 @@ def use_a_cache_of_its_own(folder):
 
 
 def test_a_dask_cluster_loses_nothing_with_a_worker(negate, tmp_path, monkeypatch, capsys):
-    sent, files = [], executor_target._ExecutorSession._files
+    sent, files = [], executor_target._ExecutorSession._gather_files
     monkeypatch.setattr(
-        executor_target._ExecutorSession, "_files", lambda s: sent.append(files(s)) or sent[-1]
+        executor_target._ExecutorSession,
+        "_gather_files",
+        lambda s: sent.append(files(s)) or sent[-1],
     )
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     cluster = LocalCluster(

@@ -9,6 +9,8 @@ import onnx
 import pytest
 
 import qairt
+from qairt._targets.bundle import build_zipapp
+from tests.support.processes import run_python
 
 PACKAGE = Path(qairt.__file__).parent
 MODELS = {
@@ -33,6 +35,17 @@ def build(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_file_holds_the_model_written_here(name):
     assert onnx.printer.to_text(onnx.load(PACKAGE / name)) == onnx.printer.to_text(build(name))
+
+
+def test_the_worker_that_is_sent_to_a_device_finds_its_trials(tmp_path):
+    (tmp_path / "worker.pyz").write_bytes(build_zipapp())
+    script = """
+        import sys
+        sys.path.append(sys.argv[1])
+        from qairt_worker._worker.ort_providers import QNN, check_starts
+        print(check_starts(QNN, {}).name)
+    """
+    assert "QnnHtp" in run_python(script, tmp_path / "worker.pyz").stdout
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def test_powershell_keeps_every_path_inside_a_literal(text):
     def code(text):
         scripts = [
             *(method(text) for method in (shell.claim_folder, shell.make_folder, shell.remove)),
-            *(method(text) for method in (shell.sizes, shell.first_results)),
+            *(method(text) for method in (shell.list_sizes, shell.list_first_results)),
             shell.copy_known(text, text, text, text),
             shell.digest(text, text, text),
             shell.publish(text, text),

@@ -65,7 +65,7 @@ def test_a_kill_during_a_cache_write_is_swept_up(saved, cache_dir, scratch):
         import os, sys
         from qairt._core import cache
         if sys.argv[2] == "die":
-            cache._checksum = lambda path: os.kill(os.getpid(), 9)
+            cache._compute_checksum = lambda path: os.kill(os.getpid(), 9)
         print(qairt.load(sys.argv[1])(np.ones((1, 3, 8, 8))).run.backend)
     """
     start_python(script, saved / "conv.bin", "die", TMPDIR=scratch).communicate()

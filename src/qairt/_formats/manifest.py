@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -191,13 +191,20 @@ def _parse_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(str(name))
 
 
-def tensor_to_json(tensor: TensorSpec) -> dict[str, Any]:
-    quantization = tensor.quantization and {
-        "scale": tensor.quantization.scale,
-        "offset": tensor.quantization.offset,
-        "dtype": tensor.quantization.dtype.name,
-    }
-    return vars(tensor) | {"dtype": tensor.dtype.name, "quantization": quantization}
+def _to_json(value: Any) -> Any:
+    """Turn tensors, graphs and bindings into objects, by the names of their fields."""
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, Binding | Quantization | TensorSpec | GraphSpec):
+        fields = value._asdict() if isinstance(value, Binding) else vars(value)
+        return {name: _to_json(item) for name, item in fields.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_to_json, value))
+    # JSON has no infinity or NaN, so they are written as text.
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+spec_to_json: Callable[[GraphSpec], dict[str, Any]] = _to_json
 
 
 def _tensor_from_json(fields: Mapping[str, Any]) -> TensorSpec:
@@ -213,14 +220,6 @@ def _tensor_from_json(fields: Mapping[str, Any]) -> TensorSpec:
     )
 
 
-def spec_to_json(graph: GraphSpec) -> dict[str, Any]:
-    return {
-        "name": graph.name,
-        "inputs": [tensor_to_json(tensor) for tensor in graph.inputs],
-        "outputs": [tensor_to_json(tensor) for tensor in graph.outputs],
-    }
-
-
 def spec_from_json(fields: Mapping[str, Any]) -> GraphSpec:
     inputs, outputs = (
         tuple(map(_tensor_from_json, fields[side])) for side in ("inputs", "outputs")
@@ -228,23 +227,8 @@ def spec_from_json(fields: Mapping[str, Any]) -> GraphSpec:
     return GraphSpec(fields["name"], inputs, outputs)
 
 
-def _to_number(value: float) -> float | str:
-    """Write infinity and NaN as text, since JSON has neither."""
-    return value if math.isfinite(value) else str(value)
-
-
 def _from_number(value: float | str) -> float:
     return float(value) if isinstance(value, str) else value
-
-
-def _binding_to_json(binding: Binding) -> dict[str, Any]:
-    limit, constant = binding.limit, binding.constant
-    return binding._asdict() | {
-        "source": tensor_to_json(binding.source),
-        "limit": limit and [_to_number(limit.low), _to_number(limit.high), limit.reason],
-        "constant": None if constant is None else list(map(_to_number, constant)),
-        "safe_range": binding.safe_range and list(map(_to_number, binding.safe_range)),
-    }
 
 
 def _binding_from_json(fields: Mapping[str, Any]) -> Binding:
@@ -264,8 +248,8 @@ def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
     return {
         "name": graph.name,
         "native": spec_to_json(graph.native),
-        "inputs": [_binding_to_json(binding) for binding in graph.inputs],
-        "outputs": [_binding_to_json(binding) for binding in graph.outputs],
+        "inputs": _to_json(graph.inputs),
+        "outputs": _to_json(graph.outputs),
         "settings": dict(graph.settings),
         "cpu_nodes": graph.cpu_nodes,
         "repairs": graph.repairs,

@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from qairt._core.tensors import Array
 from qairt._protocol.errors import EngineError
 from qairt._protocol.messages import Libraries, Load
 from qairt._protocol.options import EngineOptions
-from qairt._targets.interface import Inference, Program, Schedule, Session
+from qairt._targets.interface import Inference, Inputs, Program, Schedule, Session
 from qairt._targets.reports import make_load_report
 from qairt._targets.worker import emit_native, translate_failure
 from qairt._worker.ort_engine import OrtProgram
@@ -47,11 +47,7 @@ class OrtSession(Session):
             raise translate_failure(f"run graph {graph!r}", error) from error
 
     def run_all(
-        self,
-        graph: str,
-        inputs: Callable[[], Iterable[Sequence[Array]]],
-        schedule: Schedule,
-        timeout: float | None = None,
+        self, graph: str, inputs: Inputs, schedule: Schedule, timeout: float | None = None
     ) -> Iterator[Inference]:
         inferences = super().run_all(graph, inputs, schedule, timeout)
         return self._attach_events(inferences) if self.engine.traces else inferences

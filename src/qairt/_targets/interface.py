@@ -17,6 +17,8 @@ from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.profile import ProfileEvent
 
 _Item = TypeVar("_Item")
+Inputs = Callable[[], Iterable[Sequence[Array]]]
+"""Starts the inputs of a schedule afresh."""
 
 
 @dataclass(frozen=True)
@@ -181,13 +183,9 @@ class Session(ABC):
         raise NotImplementedError
 
     def run_all(
-        self,
-        graph: str,
-        inputs: Callable[[], Iterable[Sequence[Array]]],
-        schedule: Schedule,
-        timeout: float | None = None,
+        self, graph: str, inputs: Inputs, schedule: Schedule, timeout: float | None = None
     ) -> Iterator[Inference]:
-        """Run a whole schedule, lazily and in order. `inputs` starts the data afresh."""
+        """Run a whole schedule, lazily and in order."""
         for done, tensors in enumerate(schedule.cycled(inputs)):
             inference = self.run(graph, tensors, timeout)
             yield inference if schedule.keeps(done) else inference._replace(outputs=None)

@@ -88,7 +88,7 @@ def test_a_slow_command_on_a_live_device_is_waited_for(rig, monkeypatch):
     transport = target_of(rig.with_python).device.transport
     transport.run("")
     probes = []
-    monkeypatch.setattr(transport, "answers", lambda: probes.append(1) or True)
+    monkeypatch.setattr(transport, "is_alive", lambda: probes.append(1) or True)
     process = transport.start("sleep 1; echo done")
     monkeypatch.setattr(transport, "timeout", 0.3)
     assert (process.read(None), bool(probes)) == (b"done\n", True)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from qairt._protocol.platforms import extension_library, host_platform, library_
 from qairt._protocol.scratch import scratch_folder
 from qairt._targets.interface import (
     Inference,
+    Inputs,
     LoadReport,
     Program,
     Schedule,
@@ -143,11 +144,7 @@ class NetRunSession(Session):
         return inference
 
     def run_all(
-        self,
-        graph: str,
-        inputs: Callable[[], Iterable[Sequence[Array]]],
-        schedule: Schedule,
-        timeout: float | None = None,
+        self, graph: str, inputs: Inputs, schedule: Schedule, timeout: float | None = None
     ) -> Iterator[Inference]:
         spec = self._program.batch_graphs(self._options.batch_multiplier)[graph]
         store = self._device.store()
