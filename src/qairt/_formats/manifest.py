@@ -125,7 +125,7 @@ class Manifest:
         return json.dumps({**fields, "manifest_sha256": _digest(fields)}, indent=1) + "\n"
 
     @classmethod
-    def from_text(cls, text: str, origin: str) -> "Manifest":
+    def from_text(cls, text: str | bytes, origin: str) -> "Manifest":
         """Parse and check a manifest. `origin` names the file in errors."""
         try:
             fields = json.loads(text)

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from qairt._core.errors import ArgumentError
 
 MAX_BYTES = 256 * 2**20
@@ -25,6 +23,8 @@ _WRONG_FILE = "Check that it is the file you meant"
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """Read UTF-8, or UTF-16 with a byte order mark, as text with `\\n` line ends."""
+    import webencodings
+
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)

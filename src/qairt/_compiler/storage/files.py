@@ -22,11 +22,11 @@ from qairt._core.cache import Entry, cached, key_of
 from qairt._core.digests import compute_digest, digest_of, file_digest
 from qairt._core.errors import ArgumentError, ExecutionError
 from qairt._formats.manifest import Manifest, identify_chip
-from qairt._formats.text import read_text
 from qairt._protocol.options import FileFormat
 
 _BACKENDS_BY_ID = {backend.qnn_id: backend for backend in BACKENDS.values()}
 _MAX_INLINE_BYTES = (1 << 31) - (128 << 20)
+_MAX_MANIFEST_BYTES = 256 << 20
 _WORDS = {FileFormat.BINARY: "QNN context binary", FileFormat.DLC: "DLC"}
 
 
@@ -79,10 +79,9 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
     """A binary or a DLC, with the manifest beside it if there is one."""
     digest, text, beside = file_digest(path), None, name_manifest(path)
     if beside.is_file():
-        try:
-            text = read_text(beside)
-        except ArgumentError as error:
-            raise ArgumentError(f"Damaged file: {error}") from None
+        if beside.stat().st_size > _MAX_MANIFEST_BYTES:
+            raise ArgumentError(f"Damaged file: {beside} is too large to be a manifest.")
+        text = beside.read_bytes()
 
     def build(folder: Path) -> dict[str, Any]:
         copy = folder / format.value
@@ -98,7 +97,7 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
             )
         return facts_of(format, manifest)
 
-    key = key_of("load", format, digest, text and digest_of(text.encode()))
+    key = key_of("load", format, digest, text and digest_of(text))
     artifact = _make_artifact(path, cached(key, build))
     graphs = artifact.manifest.graphs
     is_bare_dlc = format is FileFormat.DLC and text is None
