@@ -18,7 +18,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        unnamed = _unnamed_file(target.parent)
+        unnamed = _open_unnamed(target.parent)
         with unnamed or partial.open("xb") as file:
             yield file
             file.flush()
@@ -46,8 +46,8 @@ def copy_into(file: BinaryIO, source: Path) -> None:
         shutil.copyfileobj(original, file, 4 << 20)
 
 
-def _unnamed_file(folder: Path) -> BinaryIO | None:
-    """On Linux a file can get its name last, so that not even a kill leaves half of it behind."""
+def _open_unnamed(folder: Path) -> BinaryIO | None:
+    """On Linux, open a file that gets its name last, so that no kill leaves half of it."""
     if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
         with contextlib.suppress(OSError):
             return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")

@@ -6,16 +6,13 @@ from typing import Any
 from qairt._core.chips import Chip
 from qairt._protocol.options import EngineOptions
 
-JSON_KEYS = {
-    "name": "graph_names",
-    "vtcm_size_in_mb": "vtcm_mb",
-    "optimization_type": "O",
-}
+JSON_KEYS = {"name": "graph_names", "vtcm_size_in_mb": "vtcm_mb", "optimization_type": "O"}
 """The fields of the HTP config classes whose JSON key is not their name."""
 
 OTHER_SPELLINGS = {"soc_id": "soc_model"}
 """Keys that are read as another one, and never written."""
 
+_FIELD_NAMES = {"vtcm_mb": "vtcm_size_in_mb", "optimization_level": "optimization_type"}
 # Qualcomm's parser wants 0 and 1 for these, and true and false for other switches.
 _NUMERIC_SWITCHES = frozenset({"fp16_relaxed_precision", "dlbc"})
 
@@ -35,14 +32,7 @@ def htp_entry(**fields: Any) -> dict[str, Any]:
 def htp_json(options: EngineOptions, chip: Chip | None) -> dict[str, Any]:
     """The HTP backend's JSON for these options; empty if they are all defaults."""
     graphs = [
-        htp_entry(
-            name=graph.name,
-            vtcm_size_in_mb=graph.vtcm_mb,
-            optimization_type=graph.optimization_level,
-            hvx_threads=graph.hvx_threads,
-            fp16_relaxed_precision=graph.fp16_relaxed_precision,
-            dlbc=graph.dlbc,
-        )
+        htp_entry(**{_FIELD_NAMES.get(name, name): item for name, item in graph._asdict().items()})
         for graph in options.graphs
     ]
     core = htp_entry(
@@ -80,10 +70,7 @@ def context_json(options: EngineOptions) -> dict[str, Any]:
 
 
 def config_file_json(
-    backend_json_path: str | None,
-    context: Mapping[str, Any] | None = None,
-    *,
-    library: str,
+    backend_json_path: str | None, context: Mapping[str, Any] | None = None, *, library: str
 ) -> dict[str, Any]:
     """What `--config_file` holds: where the backend's JSON is, and the context's options."""
     content: dict[str, Any] = {}

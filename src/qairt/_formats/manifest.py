@@ -3,14 +3,14 @@
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qairt._core.backends import BACKENDS, BackendSpec
-from qairt._core.chips import Chip, chip_with_soc_model, find_chip
+from qairt._core.chips import Chip, find_chip, find_chip_by_soc_model
 from qairt._core.digests import digest_of
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.findings import AppliedRepair, InputLimit, Verification
@@ -18,7 +18,6 @@ from qairt._core.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 
 FORMAT_VERSION = 2
-MOST_BYTES = 256 << 20
 _FORMAT = "open-qairt manifest"
 _NOT_RECORDED = Verification("skipped", "no verification is recorded")
 
@@ -40,6 +39,8 @@ class Binding(NamedTuple):
 
 @dataclass(frozen=True)
 class GraphManifest:
+    """One graph of a file: its source's tensors, tied to the engine's."""
+
     name: str
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
@@ -56,7 +57,7 @@ class GraphManifest:
 
     @classmethod
     def as_is(cls, graph: GraphSpec, **fields: Any) -> "GraphManifest":
-        """For a graph whose source is unknown, or is what runs."""
+        """Describe a graph whose source is unknown, or is what runs."""
         inputs, outputs = (
             tuple(Binding(_as_real(tensor), tensor.name) for tensor in tensors)
             for tensors in (graph.inputs, graph.outputs)
@@ -79,6 +80,8 @@ class GraphManifest:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a compiled file holds, and how it was compiled."""
+
     backend: BackendSpec
     graphs: tuple[GraphManifest, ...]
     chip: Chip | None = None
@@ -104,7 +107,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Manifest":
-        chip = fields["chip"] and chip_from(
+        chip = fields["chip"] and identify_chip(
             fields["chip"]["soc_model"],
             fields["chip"]["dsp_arch"] and int(fields["chip"]["dsp_arch"][1:]),
             fields["chip"]["chipset"],
@@ -122,8 +125,8 @@ class Manifest:
         return json.dumps({**fields, "manifest_sha256": _digest(fields)}, indent=1) + "\n"
 
     @classmethod
-    def from_text(cls, text: str, origin: str) -> "Manifest":
-        """`origin` names the file in errors."""
+    def from_text(cls, text: str | bytes, origin: str) -> "Manifest":
+        """Parse and check a manifest. `origin` names the file in errors."""
         try:
             fields = json.loads(text)
             if fields.get("format") != _FORMAT:
@@ -156,11 +159,11 @@ def _upgrade_from_1(fields: Mapping[str, Any]) -> None:
             binding["safe_range"] = None
 
 
-def chip_from(soc_model: int | None, arch: int | None, name: str | None = None) -> Chip | None:
+def identify_chip(soc_model: int | None, arch: int | None, name: str | None = None) -> Chip | None:
     """The chip that a file names, even one that the table lacks."""
     if not soc_model:
         return None
-    known = (name and find_chip(name)) or chip_with_soc_model(soc_model)
+    known = (name and find_chip(name)) or find_chip_by_soc_model(soc_model)
     if known:
         return replace(known, arch=arch or known.arch)
     return Chip(name or f"soc_model {soc_model}", soc_model, arch)
@@ -182,19 +185,26 @@ def _check_bindings(graph: GraphManifest) -> None:
     _ = graph.source_map
 
 
-def _dtype(name: str) -> np.dtype[Any]:
+def _parse_dtype(name: str) -> np.dtype[Any]:
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401 - teaches numpy the names of bfloat16 and its like.
     return np.dtype(str(name))
 
 
-def tensor_to_json(tensor: TensorSpec) -> dict[str, Any]:
-    quantization = tensor.quantization and {
-        "scale": tensor.quantization.scale,
-        "offset": tensor.quantization.offset,
-        "dtype": tensor.quantization.dtype.name,
-    }
-    return vars(tensor) | {"dtype": tensor.dtype.name, "quantization": quantization}
+def _to_json(value: Any) -> Any:
+    """Turn tensors, graphs and bindings into objects, by the names of their fields."""
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, Binding | Quantization | TensorSpec | GraphSpec):
+        fields = value._asdict() if isinstance(value, Binding) else vars(value)
+        return {name: _to_json(item) for name, item in fields.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_to_json, value))
+    # JSON has no infinity or NaN, so they are written as text.
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+spec_to_json: Callable[[GraphSpec], dict[str, Any]] = _to_json
 
 
 def _tensor_from_json(fields: Mapping[str, Any]) -> TensorSpec:
@@ -202,19 +212,12 @@ def _tensor_from_json(fields: Mapping[str, Any]) -> TensorSpec:
     return TensorSpec(
         fields["name"],
         None if fields["shape"] is None else tuple(fields["shape"]),
-        _dtype(fields["dtype"]),
-        encoding and Quantization(encoding["scale"], encoding["offset"], _dtype(encoding["dtype"])),
+        _parse_dtype(fields["dtype"]),
+        encoding
+        and Quantization(encoding["scale"], encoding["offset"], _parse_dtype(encoding["dtype"])),
         fields["layout"],
         fields["optional"],
     )
-
-
-def spec_to_json(graph: GraphSpec) -> dict[str, Any]:
-    return {
-        "name": graph.name,
-        "inputs": [tensor_to_json(tensor) for tensor in graph.inputs],
-        "outputs": [tensor_to_json(tensor) for tensor in graph.outputs],
-    }
 
 
 def spec_from_json(fields: Mapping[str, Any]) -> GraphSpec:
@@ -224,23 +227,8 @@ def spec_from_json(fields: Mapping[str, Any]) -> GraphSpec:
     return GraphSpec(fields["name"], inputs, outputs)
 
 
-def _number(value: float) -> float | str:
-    """JSON has no infinity or NaN, so they are written as text."""
-    return value if math.isfinite(value) else str(value)
-
-
 def _from_number(value: float | str) -> float:
     return float(value) if isinstance(value, str) else value
-
-
-def _binding_to_json(binding: Binding) -> dict[str, Any]:
-    limit, constant = binding.limit, binding.constant
-    return binding._asdict() | {
-        "source": tensor_to_json(binding.source),
-        "limit": limit and [_number(limit.low), _number(limit.high), limit.reason],
-        "constant": None if constant is None else list(map(_number, constant)),
-        "safe_range": binding.safe_range and list(map(_number, binding.safe_range)),
-    }
 
 
 def _binding_from_json(fields: Mapping[str, Any]) -> Binding:
@@ -260,8 +248,8 @@ def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
     return {
         "name": graph.name,
         "native": spec_to_json(graph.native),
-        "inputs": [_binding_to_json(binding) for binding in graph.inputs],
-        "outputs": [_binding_to_json(binding) for binding in graph.outputs],
+        "inputs": _to_json(graph.inputs),
+        "outputs": _to_json(graph.outputs),
         "settings": dict(graph.settings),
         "cpu_nodes": graph.cpu_nodes,
         "repairs": graph.repairs,

@@ -1,7 +1,5 @@
 """Starts the worker as the package `qairt_worker`, so that `qairt/__init__.py` never runs."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 
@@ -20,7 +18,7 @@ main(int(sys.argv[2]))
 
 
 @functools.cache
-def zipapp() -> bytes:
+def build_zipapp() -> bytes:
     """The worker as one file for `python FILE`. The same sources always give the same bytes."""
     import io
     import zipfile
@@ -28,7 +26,8 @@ def zipapp() -> bytes:
     sources = {
         f"qairt_worker/{path.relative_to(FOLDER).as_posix()}": path.read_bytes()
         for package in _PACKAGES
-        for path in (FOLDER / package).rglob("*.py")
+        for path in (FOLDER / package).rglob("*")
+        if path.suffix in (".py", ".onnx")
     }
     sources["qairt_worker/__init__.py"] = b""
     sources["__main__.py"] = b"from qairt_worker._worker.server import main\nmain()\n"

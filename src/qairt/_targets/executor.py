@@ -29,14 +29,16 @@ from qairt._targets.interface import (
 )
 from qairt._targets.local import LOCAL
 
-_MOST_ATTEMPTS = 4
-_MOST_LOADED = 2
+_MAX_ATTEMPTS = 4
+_MAX_LOADED = 2
 
 _here = threading.local()
 _streams = itertools.count(1000)
 
 
 class _Task(NamedTuple):
+    """An inference for an executor to run, or a load."""
+
     program: Program
     options: EngineOptions
     graph: str | None
@@ -45,24 +47,24 @@ class _Task(NamedTuple):
     timeout: float | None
 
 
-def _facts(backend: BackendSpec) -> TargetFacts:
+def _find_facts(backend: BackendSpec) -> TargetFacts:
     return LOCAL.facts(backend)
 
 
 def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport | None:
-    """Runs in the executor. None asks for the files."""
+    """Run a task in the executor, or return None to ask for the program's files."""
     if not hasattr(_here, "loaded"):
         _here.loaded, _here.stream = {}, next(_streams)
     program, key = task.program, task.program.path.parent.name
     if (key, program.chip, task.options) not in _here.loaded:
-        entry = existing(key) or existing(f"sent-{key}") or (files and _stored(key, files))
+        entry = existing(key) or existing(f"sent-{key}") or (files and _store(key, files))
         if not entry:
             return None
         paths = [entry.folder / path.name for path in (program.path, *program.companions)]
         local = replace(program, path=paths[0], companions=tuple(paths[1:]))
         # Each of the executor's threads has a worker, and a core, of its own.
         options = task.options._replace(stream=_here.stream, threads=1)
-        if len(_here.loaded) >= _MOST_LOADED:
+        if len(_here.loaded) >= _MAX_LOADED:
             _here.loaded.pop(next(iter(_here.loaded)))[0].close()
         session = LOCAL.open(local, options, task.timeout)
         _here.loaded[key, program.chip, task.options] = (session, entry)
@@ -73,7 +75,7 @@ def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport
     return inference
 
 
-def _stored(key: str, files: dict[str, bytes]) -> Entry:
+def _store(key: str, files: dict[str, bytes]) -> Entry:
     def build(folder: Path) -> dict[str, Any]:
         for name, data in files.items():
             (folder / name).write_bytes(data)
@@ -83,14 +85,13 @@ def _stored(key: str, files: dict[str, bytes]) -> Entry:
 
 
 class ExecutorTarget(Target):
+    """Runs each inference as a task of an executor or a Dask cluster."""
+
     def __init__(self, executor: Any) -> None:
         self.executor = executor
         self.capacity = parallel.capacity_of(executor)
-        self.label = (
-            f"a {type(executor).__name__}"
-            if not parallel.is_dask_client(executor)
-            else "a Dask cluster"
-        )
+        self.is_dask = parallel.is_dask_client(executor)
+        self.label = "a Dask cluster" if self.is_dask else f"a {type(executor).__name__}"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ExecutorTarget) and other.executor is self.executor
@@ -99,7 +100,7 @@ class ExecutorTarget(Target):
         return id(self.executor)
 
     def facts(self, backend: BackendSpec) -> TargetFacts:
-        facts: TargetFacts = self.call(_facts, backend)
+        facts: TargetFacts = self.call(_find_facts, backend)
         return facts
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
@@ -123,25 +124,27 @@ class ExecutorTarget(Target):
 
 
 class _ExecutorSession(Session):
+    """A program that each of the executor's workers loads when it first meets it."""
+
     concurrent = True
 
     def __init__(self, target: ExecutorTarget, load: _Task) -> None:
         self._target, self._load = target, load
         self._sending = threading.Lock()
         self._scattered: Any = None
-        self.report = self._result(load)
+        self.report = self._run_task(load)
 
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
         task = self._load._replace(graph=graph, inputs=inputs, timeout=timeout)
-        inference: Inference = self._result(task)
+        inference: Inference = self._run_task(task)
         return inference
 
     def close(self) -> None:
         self._scattered = None
 
-    def _result(self, task: _Task) -> Any:
-        """An inference has no side effects, so one whose worker was lost simply runs again."""
-        for _ in range(_MOST_ATTEMPTS - 1):
+    def _run_task(self, task: _Task) -> Any:
+        """Run a task, again if its worker was lost: an inference has no side effects."""
+        for _ in range(_MAX_ATTEMPTS - 1):
             try:
                 return self._attempt(task)
             except (WorkerLostError, CancelledError):
@@ -149,15 +152,17 @@ class _ExecutorSession(Session):
         return self._attempt(task)
 
     def _attempt(self, task: _Task) -> Any:
-        return self._target.call(_work, task, None) or self._target.call(_work, task, self._files())
+        return self._target.call(_work, task, None) or self._target.call(
+            _work, task, self._gather_files()
+        )
 
-    def _files(self) -> Any:
+    def _gather_files(self) -> Any:
         with self._sending:
             if self._scattered is not None:
                 return self._scattered
             program, executor = self._load.program, self._target.executor
             files = {path.name: path.read_bytes() for path in (program.path, *program.companions)}
-            if not parallel.is_dask_client(executor):
+            if not self._target.is_dask:
                 return files
             (self._scattered,) = executor.scatter([files], hash=False)
             return self._scattered

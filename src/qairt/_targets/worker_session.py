@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._core.errors import ExecutionError, QairtError, UnsupportedError, WorkerLostError
 from qairt._core.tensors import Array, TensorSpec, format_shape
 from qairt._protocol import frames, messages
 from qairt._protocol.messages import Done, Libraries, Run, RunResult, Tensor
 from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._protocol.shared_memory import offsets_of
+from qairt._protocol.shared_memory import compute_offsets
 from qairt._targets.interface import Buffer, Inference, Program, Session
 from qairt._targets.reports import make_load_report
 from qairt._targets.worker_target import WorkerTarget
@@ -61,8 +61,8 @@ class WorkerSession(Session):
         self._buffers: weakref.WeakSet[WorkerBuffer] = weakref.WeakSet()
         self._largest_reply = 0
         """The room to leave in shared memory for outputs whose shapes are open."""
-        libraries = target.libraries(program, options)
-        self._worker = target.worker_for(libraries, program.soc_model, options)
+        libraries = target.find_libraries(program, options)
+        self._worker = target.get_worker(libraries, program.soc_model, options)
         weakref.finalize(self, self._worker.drop, self._number).atexit = False
         with self._worker.lock:
             self._load(libraries, timeout)
@@ -89,7 +89,7 @@ class WorkerSession(Session):
             )
             worker.loaded.add(self._number)
             self.report = make_load_report(reply, b"".join(blobs))
-        except ExecutionError as error:
+        except (ExecutionError, UnsupportedError) as error:
             raise target.explain(error) from error.__cause__
         except frames.ProtocolError as error:
             raise worker.give_up(action, error) from error
@@ -131,9 +131,10 @@ class WorkerSession(Session):
                 buffers.append(given)
                 key.append(None)
         with worker.lock:
-            key += map(self._find_number, buffers)
+            if buffers:
+                key += map(self._find_number, buffers)
             if self._number not in worker.loaded:
-                self._load(self._target.libraries(self._program, self._options), timeout)
+                self._load(self._target.find_libraries(self._program, self._options), timeout)
             if (call := self._calls.get(tuple(key))) is None:
                 if len(self._calls) == _MAX_CALLS:
                     self._calls.clear()
@@ -146,11 +147,10 @@ class WorkerSession(Session):
                 if self._is_onnx and self._options.log_level is not None:
                     worker.forward_log(self._options.log_level)
 
-    def _explain(self, error: ExecutionError, had_state: bool) -> ExecutionError:
-        error = self._target.explain(error)
-        if had_state and isinstance(error, WorkerLostError):
-            return WorkerLostError(f"{error}\n{_STATE_IS_GONE}")
-        return error
+    def _explain(self, error: ExecutionError, had_state: bool) -> QairtError:
+        explained = self._target.explain(error)
+        is_lost = had_state and isinstance(error, WorkerLostError)
+        return WorkerLostError(f"{explained}\n{_STATE_IS_GONE}") if is_lost else explained
 
     def _find_number(self, buffer: Buffer) -> int:
         """Return the number of a buffer that this session's worker still holds."""
@@ -174,12 +174,10 @@ class WorkerSession(Session):
         for index, buffer in bound.items():
             numbers[index] = self._bind(graph.outputs[index], buffer).buffer
         sent = (tensor for index, tensor in enumerate(graph.outputs) if fetch or index not in bound)
-        reply_sizes = [tensor.nbytes for tensor in sent if tensor.is_fixed]
-        max_bytes = (
-            frames.MAX_BLOB_BYTES if self._is_onnx else frames.SECONDS.size + sum(reply_sizes)
-        )
-        *offsets, end = offsets_of(t.size if t.buffer is None else 0 for t in tensors)
-        shared_bytes = end + max(offsets_of(reply_sizes)[-1], self._largest_reply)
+        sizes = [tensor.nbytes for tensor in sent if tensor.is_fixed]
+        max_bytes = frames.MAX_BLOB_BYTES if self._is_onnx else frames.SECONDS.size + sum(sizes)
+        *offsets, end = compute_offsets(t.size if t.buffer is None else 0 for t in tensors)
+        shared_bytes = end + max(compute_offsets(sizes)[-1], self._largest_reply)
         request = Run(self._number, name, tuple(tensors), tuple(numbers), fetch)
         if not self._target.shares_memory or shared_bytes < _MIN_SHARED_BYTES:
             return _Call(request, f"run graph {name!r}", 0, max_bytes)
@@ -239,18 +237,17 @@ class WorkerSession(Session):
     def _check_outputs(self, request: Run, reply: RunResult) -> None:
         """Raise ValueError unless a reply, which is not trusted, has the outputs asked for."""
         outputs = self._graphs[request.graph].outputs
-        for tensor, number, sent in zip(
-            outputs, request.output_buffers, reply.outputs, strict=True
-        ):
+        wanted = zip(outputs, request.output_buffers, strict=True)
+        for (tensor, number), sent in zip(wanted, reply.outputs, strict=True):
             if sent is None:
                 fits = number is not None and not request.fetch
             elif self._is_onnx:
-                fits = np.dtype(sent.dtype).kind in "biufc"
+                fits = np.dtype(np.sctypeDict[sent.dtype]).kind in "biufc"
             else:
                 fits = (sent.dtype, sent.shape) == (tensor.dtype.name, tensor.shape)
             if not fits:
                 raise ValueError(f"{sent!r:.200} for {tensor}")
-        needed = offsets_of(sent.size for sent in reply.outputs if sent)[-1]
+        needed = compute_offsets(sent.size for sent in reply.outputs if sent)[-1]
         if needed > self._largest_reply and not all(tensor.is_fixed for tensor in outputs):
             self._largest_reply = needed
             self._calls.clear()

@@ -1,9 +1,6 @@
 """The ONNX Runtime engine: runs ONNX on the CPU or on another execution provider."""
 
-from __future__ import annotations
-
 import json
-import re
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,10 +13,9 @@ from .._protocol.options import EngineOptions
 from .._protocol.platforms import usable_cores as usable_cores
 from .._protocol.profile import MICROSECONDS, ProfileEvent
 from .._protocol.scratch import scratch_folder
-from .tensors import Data
+from . import ort_library as library
+from .ort_library import CPU_PROVIDER, simplify_error
 
-CPU_PROVIDER = "CPUExecutionProvider"
-FATAL_ONLY = 4
 # Python's logging level, and ONNX Runtime's severity from that level up.
 _SEVERITIES = {40: 3, 30: 2, 20: 1}
 # The share of the cores that a profile uses, and whether idle threads spin.
@@ -36,60 +32,38 @@ _PERF_PROFILES = {
 }
 # Fusions that fixed shapes make possible. Together they cost MiniLM 16% on the CPU.
 _SLOW_ON_CPU = ("SkipLayerNormFusion", "MatMulAddFusion")
-_STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
-_SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ (?:[^\n]*?\)(?: const)? (?:\[with [^\]]*\] )?)?")
 # How ONNX Runtime fails to prepare one 8-bit weight for two of its precise integer kernels.
 _SHARED_WEIGHT = "Attempt to replace the existing tensor"
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 _KERNEL_SUFFIX = "_kernel_time"
 
 
-def import_onnxruntime() -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        message = f"onnxruntime cannot be imported ({error}); install it with pip"
-        raise EngineError(message, unavailable=True) from None
-    return onnxruntime
-
-
-def plain(error: Exception) -> str:
-    """ONNX Runtime's message without its status codes and C++ locations."""
-    return _SOURCE_LOCATION.sub("", _STATUS_PREFIX.sub("", str(error))).strip()
-
-
-def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
-    """Names and operators; the session must have recorded its assignment."""
-    return [
-        (node.name, node.op_type)
-        for part in session.get_provider_graph_assignment_info()
-        if part.ep_name == CPU_PROVIDER
-        for node in part.get_nodes()
-    ]
-
-
-def _session_options(ort: Any, options: EngineOptions) -> Any:
-    settings = ort.SessionOptions()
-    settings.log_severity_level = FATAL_ONLY
+def _make_session_options(options: EngineOptions) -> Any:
+    entries = {
+        # The faster integer kernels overflow on x86 processors without VNNI.
+        "session.x64quantprecision": "1",
+        # Else a model with 4-bit weights would also get 8-bit activations, unasked.
+        "session.qdq_matmulnbits_accuracy_level": "1",
+        # External weights are mapped, and stay so unless kernels repack them.
+        "session.disable_prepacking": str(int(options.use_mmap)),
+    }
+    threads, severity = options.threads, library.FATAL
     if options.log_level is not None:
-        levels = (severity for level, severity in _SEVERITIES.items() if options.log_level >= level)
-        settings.log_severity_level = next(levels, 0)
-    settings.intra_op_num_threads = options.threads
+        severity = next((s for level, s in _SEVERITIES.items() if options.log_level >= level), 0)
     if options.perf_profile in _PERF_PROFILES:
         share, spins = _PERF_PROFILES[options.perf_profile]
-        settings.intra_op_num_threads = options.threads or max(int(usable_cores() * share), 1)
-        settings.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
-    if options.use_mmap:
-        # External weights are mapped, and stay so unless kernels repack them.
-        settings.add_session_config_entry("session.disable_prepacking", "1")
-        # The layout optimizer copies them too.
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    # The faster integer kernels overflow on x86 processors without VNNI.
-    settings.add_session_config_entry("session.x64quantprecision", "1")
-    # Else a model with 4-bit weights would also get 8-bit activations, unasked.
-    settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        threads = threads or max(int(usable_cores() * share), 1)
+        entries["session.intra_op.allow_spinning"] = str(int(spins))
     if options.exact_quantization:
-        settings.add_session_config_entry("session.disable_quant_qdq", "1")
+        entries["session.disable_quant_qdq"] = "1"
+    if options.provider not in (None, CPU_PROVIDER):
+        entries |= library.RECORD_ASSIGNMENT
+    settings = library.make_settings(severity, entries)
+    settings.intra_op_num_threads = threads
+    if options.use_mmap:
+        # The layout optimizer copies weights too.
+        levels = library.import_onnxruntime().GraphOptimizationLevel
+        settings.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
     for package in options.op_packages:
         settings.register_custom_ops_library(package.path)
     return settings
@@ -100,38 +74,38 @@ class OrtProgram:
 
     def __init__(self, path: str, options: EngineOptions) -> None:
         start = perf_counter()
-        self._ort = import_onnxruntime()
+        self._ort = library.import_onnxruntime()
         self._path, self._options = path, options
         self._trace: _Trace | None = None
         self._warm = False
         self.traces = options.profiling_level == "detailed"
-        self.report = LoadResult(0.0, _unapplied(options))
-        self.session = self._new_session()
+        self.report = LoadResult(0.0, _list_unapplied(options))
+        self.session = self._open_session()
         self.output_names = [tensor.name for tensor in self.session.get_outputs()]
         self.report = self.report._replace(seconds=perf_counter() - start)
         self.optimized_graph = b""
         """With `traces`, on the CPU: the graph that really runs, whose names a profile has."""
         self._untraced = self.session
         if options.provider in (None, CPU_PROVIDER):
-            # Here the Python wrapper only checks the inputs again, a quarter of a small call.
+            # Here the public wrapper only checks the inputs again, a tenth of a small call.
             self._untraced = getattr(self.session, "_sess", self.session)
             if self.traces:
                 self.optimized_graph = self._optimize()
 
     def _optimize(self) -> bytes:
-        settings = _session_options(self._ort, self._options)
+        settings = _make_session_options(self._options)
         with scratch_folder() as folder:
             path = Path(folder, "optimized.onnx")
             settings.optimized_model_filepath = str(path)
             entry = "session.optimized_model_external_initializers_file_name"
             settings.add_session_config_entry(entry, "weights")
             try:
-                self._on_cpu(settings)
+                self._open_on_cpu(settings)
             except Exception as error:
-                raise EngineError(plain(error)) from error
+                raise EngineError(simplify_error(error)) from error
             return path.read_bytes()
 
-    def _on_cpu(self, settings: Any) -> Any:
+    def _open_on_cpu(self, settings: Any) -> Any:
         options = {"enable_fallback": False, "disabled_optimizers": _SLOW_ON_CPU}
         try:
             return self._ort.InferenceSession(self._path, settings, [CPU_PROVIDER], **options)
@@ -142,33 +116,32 @@ class OrtProgram:
         settings.add_session_config_entry("session.disable_quant_qdq", "1")
         return self._ort.InferenceSession(self._path, settings, [CPU_PROVIDER], **options)
 
-    def _new_session(self, trace_prefix: str | None = None) -> Any:
+    def _open_session(self, trace_prefix: str | None = None) -> Any:
         ort, options = self._ort, self._options
         try:
-            settings = _session_options(ort, options)
+            settings = _make_session_options(options)
             if trace_prefix is not None:
                 settings.enable_profiling, settings.profile_file_prefix = True, trace_prefix
             if options.provider in (None, CPU_PROVIDER):
-                return self._on_cpu(settings)
+                return self._open_on_cpu(settings)
             from .ort_providers import attach
 
             ort.set_default_logger_severity(settings.log_severity_level)
-            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             adapter = attach(settings, str(options.provider), dict(options.provider_options))
             session = ort.InferenceSession(self._path, settings, enable_fallback=False)
         except EngineError:
             raise
         except Exception as error:
-            raise EngineError(plain(error)) from error
+            raise EngineError(simplify_error(error)) from error
         self.report = self.report._replace(
             adapter=adapter.name,
             software_adapter=adapter.software,
-            cpu_nodes=tuple(name for name, _ in nodes_on_cpu(session)),
+            cpu_nodes=tuple(name for name, _ in library.list_cpu_nodes(session)),
         )
         return session
 
     def run(self, feed: dict[str, Any], timeout: float | None = None) -> tuple[list[Any], float]:
-        """The outputs and the seconds taken."""
+        """Run once, and return the outputs and the seconds taken."""
         parts = self._options.batch_multiplier
         if parts == 1:
             return self._run_once(feed, timeout)
@@ -183,7 +156,7 @@ class OrtProgram:
         return outputs, sum(run[1] for run in runs)
 
     def take_events(self) -> list[list[ProfileEvent]]:
-        """With `traces`: the nodes' times in each `run` since the last call."""
+        """Return the nodes' times in each traced `run` since the last call."""
         trace, self._trace = self._trace, None
         runs, parts = trace.finish() if trace else [], self._options.batch_multiplier
         return [
@@ -192,8 +165,8 @@ class OrtProgram:
         ]
 
     def run_on_bytes(
-        self, tensors: Sequence[Tensor], data: Sequence[Data]
-    ) -> tuple[tuple[Tensor, ...], list[Data], float, Sequence[ProfileEvent]]:
+        self, tensors: Sequence[Tensor], data: Sequence[bytearray | memoryview]
+    ) -> tuple[tuple[Tensor, ...], list[memoryview], float, Sequence[ProfileEvent]]:
         """Run for a request. Returns the outputs' forms and bytes, the seconds and the events."""
         import numpy as np
 
@@ -219,27 +192,27 @@ class OrtProgram:
             alarm = threading.Timer(timeout, setattr, (settings, "terminate", True))
             alarm.start()
         try:
-            session = self._traced_session(feed) if self.traces else self._untraced
+            session = self._get_traced_session(feed) if self.traces else self._untraced
             start = perf_counter()
             outputs = session.run(self.output_names, feed, settings)
             return outputs, perf_counter() - start
         except Exception as error:
             if settings is not None and settings.terminate:
                 raise EngineError(f"it took longer than the timeout of {timeout:g} s") from None
-            raise EngineError(plain(error)) from error
+            raise EngineError(simplify_error(error)) from error
         finally:
             if alarm is not None:
                 alarm.cancel()
 
-    def _traced_session(self, feed: dict[str, Any]) -> Any:
+    def _get_traced_session(self, feed: dict[str, Any]) -> Any:
         if self._trace is None:
-            self._trace = _Trace(self._new_session, feed if self._warm else None)
+            self._trace = _Trace(self._open_session, feed if self._warm else None)
             self._warm = True
         return self._trace.session
 
 
 class _Trace:
-    """A session gives its trace only once, so each one takes a new session."""
+    """A session that records a trace. It gives that only once, so each trace takes a new one."""
 
     def __init__(self, new_session: Callable[[str], Any], warm_up: dict[str, Any] | None) -> None:
         self._folder = scratch_folder()
@@ -271,7 +244,7 @@ class _Trace:
         return runs[self._warm_ups : -1]
 
 
-def _unapplied(options: EngineOptions) -> dict[str, str]:
+def _list_unapplied(options: EngineOptions) -> dict[str, str]:
     hints = {
         "context_priority": options.context_priority != "normal",
         "memory_limit_hint": options.memory_limit_hint,

@@ -9,7 +9,7 @@ from qairt._core.errors import ArgumentError
 
 ADB_SERVER_PORT = 5037
 SSH_PORT = 22
-LONGEST_IDENTIFIER = 1024
+MAX_IDENTIFIER_LENGTH = 1024
 
 _ADB_FORM = "Write it as serial[@host][:port], such as 'a1234bc' or 'a1234bc@lab-pc:5037'."
 _LOGIN_FORM = "Write it as username[:password]@hostname[:port], such as 'root@192.168.1.20'."
@@ -17,6 +17,8 @@ _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|(\w[\w.-]*))(?::(
 
 
 class System(enum.StrEnum):
+    """A device's operating system."""
+
     ANDROID = "Android"
     LINUX = "Linux"
     QNX = "QNX"
@@ -25,7 +27,7 @@ class System(enum.StrEnum):
 
 @dataclass(frozen=True)
 class AdbAddress:
-    """`host` and `port` are the adb server's. No serial stands for the only device."""
+    """A device behind the adb server at `host` and `port`. Without a serial, its only one."""
 
     serial: str | None = None
     host: str | None = None
@@ -39,7 +41,7 @@ class AdbAddress:
 
 @dataclass(frozen=True)
 class SshAddress:
-    """What is None here may come from ~/.ssh/config."""
+    """A login over ssh. What is None here may come from ~/.ssh/config."""
 
     host: str
     port: int | None = None
@@ -78,8 +80,8 @@ def split_host(text: str) -> tuple[str, int | None] | None:
 def _require_text(identifier: object, kind: str, form: str) -> None:
     if not isinstance(identifier, str):
         raise ArgumentError(f"{kind} is text, not {type(identifier).__name__}. {form}")
-    if not identifier.strip() or len(identifier) > LONGEST_IDENTIFIER:
-        raise ArgumentError(f"{kind} is empty, or over {LONGEST_IDENTIFIER} characters. {form}")
+    if not identifier.strip() or len(identifier) > MAX_IDENTIFIER_LENGTH:
+        raise ArgumentError(f"{kind} is empty, or over {MAX_IDENTIFIER_LENGTH} characters. {form}")
 
 
 def split_adb_target(adb_identifier: str) -> tuple[str, str | None, int | None]:

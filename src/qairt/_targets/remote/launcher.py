@@ -1,19 +1,18 @@
 """A device with Python runs our worker, which stays resident between calls."""
 
-import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from qairt._core.backends import BackendSpec
-from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
+from qairt._core.errors import ExecutionError, QairtError, UnsupportedError, WorkerLostError
 from qairt._protocol.messages import Done, Identify, Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import library_name
 from qairt._targets import bundle
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
-from qairt._targets.libraries import existing_library
+from qairt._targets.libraries import require_library
 from qairt._targets.remote import runtime as runtimes
 from qairt._targets.remote.device import RemoteDevice
 from qairt._targets.remote.failures import diagnose
@@ -27,7 +26,9 @@ from qairt._targets.worker_target import WorkerTarget
 _WORKER = "worker.pyz"
 
 
-class WorkerRoute(WorkerTarget):
+class RemoteWorkerTarget(WorkerTarget):
+    """A device on which our worker runs."""
+
     def __init__(self, device: RemoteDevice, python: Python) -> None:
         super().__init__()
         self.label = device.label
@@ -35,61 +36,52 @@ class WorkerRoute(WorkerTarget):
         self._runtimes: dict[BackendSpec, Runtime] = {}
         self._starts = 0
 
-    def runtime(self, backend: BackendSpec) -> Runtime:
+    def find_runtime(self, backend: BackendSpec) -> Runtime:
         if backend not in self._runtimes:
             device = self._device
-            runtime = runtimes.worker_runtime(device.sdk_root, device.survey, backend, device.label)
+            runtime = runtimes.choose_worker_runtime(
+                device.sdk_root, device.survey, backend, device.label
+            )
             if runtime.on_device is not None:
                 name = library_name(backend.library_stem, device.survey.platform)
-                version = self._version_of(runtime.on_device, name)
+                version = self._read_version(runtime.on_device, name)
                 runtime = dataclasses.replace(runtime, sdk_version=version)
             self._runtimes[backend] = runtime
         return self._runtimes[backend]
 
-    def _version_of(self, folder: str, name: str) -> str | None:
+    def _read_version(self, folder: str, name: str) -> str | None:
         """Ask one of the device's own libraries which SDK it is from."""
         library = f"{folder}/{name}"
         worker = Worker(lambda: self.start_worker(Libraries(library, "")), self.label)
+        request, action = Identify(library), f"load {name}"
         try:
-            with self._explaining_loader():
-                _, blobs = worker.request(
-                    Identify(library), Done, f"load {name}", (), COMMAND_SECONDS, MAX_VERSION_BYTES
-                )
+            _, blobs = worker.request(request, Done, action, (), COMMAND_SECONDS, MAX_VERSION_BYTES)
+        except UnsupportedError as error:
+            raise self.explain(error) from None
         finally:
             worker.stop()
         version = re.search(rb"\d+\.\d+\.\d+", b"".join(blobs))
         return version[0].decode() if version else None
 
-    @contextlib.contextmanager
-    def _explaining_loader(self) -> Iterator[None]:
-        """A library that does not load is not an ExecutionError, so `explain` never sees it."""
-        try:
-            yield
-        except UnsupportedError as error:
-            if explanation := diagnose(str(error), code=None, arch=None).explanation:
-                raise UnsupportedError(f"{error}\n{explanation}") from None
-            raise
-
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
         starts = self._starts
-        with self._explaining_loader():
-            try:
-                return WorkerSession(self, program, options, timeout)
-            except WorkerLostError as error:
-                if self._starts != starts or isinstance(error.__cause__, TimeoutError):
-                    raise
-            # That worker was an earlier model's, and may have been dead since long ago.
+        try:
             return WorkerSession(self, program, options, timeout)
+        except WorkerLostError as error:
+            if self._starts != starts or isinstance(error.__cause__, TimeoutError):
+                raise
+        # That worker was an earlier model's, and may have been dead since long ago.
+        return WorkerSession(self, program, options, timeout)
 
     def facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
         if not backend.compiles_ahead:
             return TargetFacts(survey.chip, False, None, self._python.has_onnxruntime)
         emulated = survey.emulated and backend.on_dsp
-        version = self.runtime(backend).sdk_version
+        version = self.find_runtime(backend).sdk_version
         return TargetFacts(survey.chip, emulated, version, self._python.has_onnxruntime)
 
-    def libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
+    def find_libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
         if program.format is FileFormat.ONNX:
             if not self._python.has_onnxruntime:
                 raise UnsupportedError(
@@ -98,15 +90,15 @@ class WorkerRoute(WorkerTarget):
                     "or run a model that is wholly on the HTP."
                 )
             return None
-        names = runtimes.libraries_for(program, self._device.survey)
+        names = runtimes.list_libraries(program, self._device.survey)
         if options.library is None:
-            runtime = self.runtime(program.backend)
+            runtime = self.find_runtime(program.backend)
         else:
-            library = existing_library(options.library, "The backend library")
+            library = require_library(options.library, "The backend library")
             runtime, names[0] = Runtime("its folder", None, (library.parent,)), library.name
         if runtime.on_device is not None:
             return Libraries(*(f"{runtime.on_device}/{name}" for name in names[:2]))
-        files = runtime.files(names, f"Backend {program.backend} on {self.label}")
+        files = runtime.find_files(names, f"Backend {program.backend} on {self.label}")
         paths = self._device.store().deploy(files)
         return Libraries(paths[names[0]], paths[names[1]])
 
@@ -122,18 +114,22 @@ class WorkerRoute(WorkerTarget):
     def start_worker(self, libraries: Libraries | None) -> Channel:
         self._starts += 1
         transport, store = self._device.transport, self._device.store()
-        worker = store.deploy({_WORKER: bundle.zipapp()})[_WORKER]
+        worker = store.deploy({_WORKER: bundle.build_zipapp()})[_WORKER]
         search = {}
         if libraries is not None:
             folder = libraries.backend.rpartition("/")[0]
-            search = runtimes.search_paths([folder], self._device.system)
+            search = runtimes.make_search_paths([folder], self._device.system)
         # QNN needs no package, and Python starts sooner without looking for any.
         flags = ["-B"] if libraries is None else ["-B", "-S"]
         command = [self._python.program, *flags, worker]
         return transport.start(transport.shell.launch(command, store.root, search))
 
-    def explain(self, error: ExecutionError) -> ExecutionError:
+    def explain(self, error: QairtError) -> QairtError:
         if isinstance(error, WorkerLostError) and UNREACHABLE in str(error):
             happened = str(error).partition(". The next call")[0]
             return WorkerLostError(f"{happened}. {self._device.transport.remedy_for_loss}")
-        return self._device.explain(error)
+        if isinstance(error, ExecutionError):
+            return self._device.explain(error)
+        # A library that does not load leaves nothing in the device's log.
+        explanation = diagnose(str(error), code=None, arch=None).explanation
+        return type(error)(f"{error}\n{explanation}") if explanation else error

@@ -14,7 +14,7 @@ from qairt._targets.remote.transport import CHUNK_BYTES, Stream, Transport
 
 
 def _pump(pipe: IO[bytes] | None, deliver: Callable[[bytes], None]) -> threading.Thread:
-    """Windows cannot wait on a pipe with a timeout, so a thread reads each."""
+    """Read a pipe in a thread, since Windows cannot wait on one with a timeout."""
 
     def read_all() -> None:
         assert pipe is not None
@@ -29,6 +29,8 @@ def _pump(pipe: IO[bytes] | None, deliver: Callable[[bytes], None]) -> threading
 
 
 class _ChildStream(Stream):
+    """A command in a subprocess."""
+
     def __init__(self, command_line: str) -> None:
         super().__init__()
         self._child = subprocess.Popen(
@@ -69,24 +71,23 @@ class _ChildStream(Stream):
 
 
 class LocalTransport(Transport):
+    """Runs commands and copies files on this machine."""
+
     def _open(self, command_line: str) -> Stream:
         return _ChildStream(command_line)
 
     @contextlib.contextmanager
-    def _opened(self, path: str, mode: str, purpose: str) -> Iterator[IO[bytes]]:
+    def _open_file(self, path: str, mode: str, purpose: str) -> Iterator[IO[bytes]]:
         try:
             with Path(path).open(mode) as file:
                 yield file
         except OSError as error:
-            raise self.refusal(f"{purpose} {path}", str(error)) from None
+            raise self.make_refusal(f"{purpose} {path}", str(error)) from None
 
     def upload(self, chunks: Iterable[bytes], path: str) -> None:
-        with self._opened(path, "wb", "write") as file:
+        with self._open_file(path, "wb", "write") as file:
             file.writelines(chunks)
 
     def _download(self, path: str) -> Iterator[bytes]:
-        with self._opened(path, "rb", "read") as file:
+        with self._open_file(path, "rb", "read") as file:
             yield from iter(lambda: file.read(CHUNK_BYTES), b"")
-
-    def close(self) -> None:
-        """There is no connection."""

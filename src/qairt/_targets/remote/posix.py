@@ -12,11 +12,12 @@ _PYTHONS = "python3 python3.14 python3.13 python3.12 python3.11 python3.10"
 
 
 class PosixShell(Shell):
+    """A POSIX shell. `parents` is shell text: the places to try for our folder, in order."""
+
     def __init__(self, parents: str) -> None:
-        """`parents` is shell text: the places to try for our folder, in order."""
         self._parents = parents
 
-    def command_line(self, script: str) -> str:
+    def wrap(self, script: str) -> str:
         # With `exit` last, sh outlives the program and reports a fatal signal as 128 + its number.
         body = f"echo {START_MARK}$$; umask 077; {script or ':'}; exit $?"
         return f"exec sh -c {quote(body)}"
@@ -64,13 +65,13 @@ class PosixShell(Shell):
     def remove(self, folder: str) -> str:
         return f"rm -rf {quote(folder)}"
 
-    def sizes(self, folder: str) -> str:
+    def list_sizes(self, folder: str) -> str:
         return (
             f"cd {quote(folder)} 2>/dev/null || exit 0; echo size=0; for f in ./* ./.[!.]*; do "
             '[ -f "$f" ] && [ -s "$f" ] && echo size=$(wc -c <"$f"); done; :'
         )
 
-    def first_results(self, folder: str) -> str:
+    def list_first_results(self, folder: str) -> str:
         return (
             f"cd {quote(folder)} && find Result_0 ./*/Result_0 -type f 2>/dev/null | "
             'while IFS= read -r f; do printf "file=%s\\n" "${f#./}"; done'

@@ -1,56 +1,56 @@
 """A device as a target: our worker where it has Python, and qnn-net-run where it has none."""
 
-import functools
-
 from qairt._core.backends import HTP, BackendSpec
 from qairt._core.errors import UnsupportedError
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Program, Session, Target, TargetFacts
 from qairt._targets.remote.address import AdbAddress, SshAddress, System
-from qairt._targets.remote.device import RemoteDevice, Settings, host_system
-from qairt._targets.remote.launcher import WorkerRoute
-from qairt._targets.remote.net_run import NetRunRoute
+from qairt._targets.remote.device import RemoteDevice, Settings
+from qairt._targets.remote.launcher import RemoteWorkerTarget
+from qairt._targets.remote.net_run import NetRunTarget
 
 _targets: dict[tuple[object, ...], "RemoteTarget"] = {}
 
 
 class RemoteTarget(Target):
+    """A device, which is driven by a worker or by qnn-net-run once it has been surveyed."""
+
     is_device = True
 
     def __init__(self, device: RemoteDevice) -> None:
         self.device = device
         self.label = device.label
-        self._chosen: WorkerRoute | NetRunRoute | None = None
+        self._chosen: RemoteWorkerTarget | NetRunTarget | None = None
 
     @property
-    def _route(self) -> WorkerRoute | NetRunRoute:
+    def _driver(self) -> RemoteWorkerTarget | NetRunTarget:
         if self._chosen is None:
             device, python = self.device, self.device.survey.python
             # adb's only device has a name by now.
             self.label = device.label
-            route = NetRunRoute(device) if python is None else WorkerRoute(device, python)
-            self._chosen = self._chosen or route
+            driver = NetRunTarget(device) if python is None else RemoteWorkerTarget(device, python)
+            self._chosen = self._chosen or driver
         return self._chosen
 
     def facts(self, backend: BackendSpec) -> TargetFacts:
-        return self._route.facts(backend)
+        return self._driver.facts(backend)
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
-        route = self._route if options.extension is None else NetRunRoute(self.device)
-        return route.open(program, options, timeout)
+        driver = self._driver if options.extension is None else NetRunTarget(self.device)
+        return driver.open(program, options, timeout)
 
     def describe(self) -> dict[str, str]:
         """Facts for `qairt doctor`."""
-        route, survey = self._route, self.device.survey
+        driver, survey = self._driver, self.device.survey
         try:
-            runtime = route.runtime(HTP)
+            runtime = driver.find_runtime(HTP)
             libraries = f"QNN {runtime.sdk_version or 'of unknown version'} from {runtime.origin}"
         except UnsupportedError as error:
             libraries = f"none. {error}"
         python = survey.python
         return {
             "device": self.device.label,
-            "platform": survey.platform + " (HTP emulator)" * survey.emulated,
+            "platform": f"{survey.platform} (HTP emulator)" if survey.emulated else survey.platform,
             "chip": str(survey.chip or survey.chip_name or "not named"),
             "route": f"worker, on Python {python.version}" if python else "qnn-net-run",
             "onnxruntime": "yes" if python and python.has_onnxruntime else "no",
@@ -60,7 +60,7 @@ class RemoteTarget(Target):
 
     def clean(self) -> str:
         """Remove all that was ever sent, and give the folder that held it."""
-        if isinstance(self._chosen, WorkerRoute):
+        if isinstance(self._chosen, RemoteWorkerTarget):
             self._chosen.stop_workers()
         store = self.device.store()
         store.remove_all()
@@ -68,19 +68,9 @@ class RemoteTarget(Target):
 
 
 def remote_target(system: System, address: AdbAddress | SshAddress) -> RemoteTarget:
-    """One for each device, so that its connection and workers are shared."""
+    """Get the one target for a device, so that its connection and workers are shared."""
     settings = Settings.from_environment()
     key = (system, address, settings)
     if key not in _targets:
         _targets.setdefault(key, RemoteTarget(RemoteDevice(system, address, settings)))
     return _targets[key]
-
-
-@functools.cache
-def _net_run_with(settings: Settings) -> Target:
-    return NetRunRoute(RemoteDevice(host_system(), None, settings))
-
-
-def net_run_here() -> Target:
-    """The SDK's qnn-net-run on this machine, for options that the C API cannot take."""
-    return _net_run_with(Settings.from_environment())

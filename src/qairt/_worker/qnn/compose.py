@@ -5,8 +5,6 @@ backend's table in which a few are ours: to name and configure the graphs, to tu
 tensors into outputs, and to note the nodes. With no backend, the graphs are only read.
 """
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import math
@@ -20,7 +18,7 @@ from ..._protocol.errors import EngineError
 from ..._protocol.messages import GraphDescription, NodeInfo
 from ..._protocol.options import GraphOptions
 from . import abi, configs
-from .backend import Backend, slot_of
+from .backend import SLOTS, Backend
 from .system import System, describe_graph
 
 _HEADER_WORDS = 5
@@ -32,6 +30,8 @@ _GRAPH_INFO_VERSION = 1
 
 
 class _ProviderCopy(ctypes.Structure):
+    """A backend's table of functions, with room for any SDK's size of it."""
+
     _fields_ = (("words", c_uint64 * (_HEADER_WORDS + _USED_SLOTS + _SPARE_SLOTS)),)
 
 
@@ -63,7 +63,7 @@ class Composer:
         """Of all the tensors that nodes compute."""
 
     def compose(self, system: System, dlc: c_void_p, context: c_void_p) -> list[GraphDescription]:
-        table = self._table()
+        table = self._build_table()
         cells = (c_uint64 * (_SPARE_SLOTS + 1))()
         addresses = [ctypes.addressof(cells) + 8 * index for index in range(len(cells))]
         # On x86-64 Unix the table goes on the stack, with the two result pointers right after it,
@@ -72,7 +72,7 @@ class Composer:
         if sys.platform != "win32" and platform.machine() == "x86_64":
             table.words[-_SPARE_SLOTS:] = addresses[:_SPARE_SLOTS]
         signature = (c_void_p,) * 5 + (_ProviderCopy, c_uint32, c_void_p, c_void_p)
-        compose = CFUNCTYPE(c_uint64, *signature)(system.address_of("dlcComposeGraphs"))
+        compose = CFUNCTYPE(c_uint64, *signature)(system.find_function("dlcComposeGraphs"))
         backend = self._backend.handle if self._backend else c_void_p(1)
         status = compose(
             dlc, None, 0, backend, context, table, _GRAPH_INFO_VERSION, *addresses[-2:]
@@ -88,7 +88,7 @@ class Composer:
             for index, (name, nodes) in enumerate(self._nodes.items())
         ]
 
-    def _table(self) -> _ProviderCopy:
+    def _build_table(self) -> _ProviderCopy:
         table = _ProviderCopy()
         ours: dict[int, Any] = {}
         if self._backend is None:
@@ -97,19 +97,19 @@ class Composer:
         else:
             size = 8 * (_HEADER_WORDS + _USED_SLOTS)
             ctypes.memmove(byref(table), self._backend.provider.address, size)
-        ours[slot_of("graphCreate")] = _CreateGraph(self._create_graph)
-        ours[slot_of("tensorCreateGraphTensor")] = _CreateTensor(self._create_tensor)
-        ours[slot_of("graphAddNode")] = _AddNode(self._add_node)
+        ours[SLOTS["graphCreate"]] = _CreateGraph(self._create_graph)
+        ours[SLOTS["tensorCreateGraphTensor"]] = _CreateTensor(self._create_tensor)
+        ours[SLOTS["graphAddNode"]] = _AddNode(self._add_node)
         for slot, function in ours.items():
             table.words[_HEADER_WORDS + slot] = ctypes.cast(function, c_void_p).value
         self._kept.append(ours)
         return table
 
     def _create_graph(self, context: int, stored_name: bytes, _configs: int, handle: Any) -> int:
-        name = self._name or abi.text(stored_name)
+        name = self._name or abi.decode(stored_name)
         status, handle[0] = 0, len(self.handles) + 1
         if self._backend is not None:
-            settings = configs.for_graph(self._settings.get(name, GraphOptions(name)))
+            settings = configs.configure_graph(self._settings.get(name, GraphOptions(name)))
             self._kept.append(settings)
             status = self._backend.try_call(
                 "graphCreate", context, name.encode(), settings.array, handle
@@ -119,7 +119,7 @@ class Composer:
         return status
 
     def _expose(self, tensor: abi.Tensor) -> None:
-        if tensor.type == abi.INTERMEDIATE and abi.text(tensor.name) in self._exposed:
+        if tensor.type == abi.INTERMEDIATE and abi.decode(tensor.name) in self._exposed:
             tensor.type = abi.OUTPUT
 
     def _create_tensor(self, graph: int, tensor: Any) -> int:
@@ -137,14 +137,14 @@ class Composer:
         self.elements += sum(math.prod(tensor.dimensions[: tensor.rank]) for tensor in outputs)
         self._current.append(
             (
-                abi.text(node.name),
-                abi.text(node.type),
-                tuple(abi.text(tensor.name) for tensor in inputs if tensor.type != abi.STATIC),
-                tuple(abi.text(tensor.name) for tensor in outputs),
+                abi.decode(node.name),
+                abi.decode(node.type),
+                tuple(abi.decode(tensor.name) for tensor in inputs if tensor.type != abi.STATIC),
+                tuple(abi.decode(tensor.name) for tensor in outputs),
             )
         )
         if self._backend is None:
             return 0
-        address = abi.read("Q", self._backend.provider.table + 8 * slot_of("graphAddNode"))
+        address = abi.read("Q", self._backend.provider.table + 8 * SLOTS["graphAddNode"])
         add_node: Callable[..., int] = _AddNode(address)
         return add_node(graph, node)

@@ -1,7 +1,5 @@
 """Votes for the HTP's clocks and sleep, as long as a program is loaded."""
 
-from __future__ import annotations
-
 import struct
 from ctypes import byref, c_uint32
 from typing import NamedTuple
@@ -12,19 +10,13 @@ from .backend import Backend
 
 _DCVS, _RPC_LATENCY, _RPC_POLLING = 1, 2, 3
 _POWER_SAVER_MODE, _PERFORMANCE_MODE = 4, 16
-_OFF, _SVS2, _SVS, _SVS_PLUS, _NOMINAL, _NOMINAL_PLUS, _TURBO, _MAX = (
-    16,
-    48,
-    64,
-    80,
-    96,
-    112,
-    128,
-    160,
-)
+_OFF, _SVS2, _SVS, _SVS_PLUS = 16, 48, 64, 80
+_NOMINAL, _NOMINAL_PLUS, _TURBO, _MAX = 96, 112, 128, 160
 
 
 class _Vote(NamedTuple):
+    """The clock and sleep settings of one performance profile."""
+
     voltage_corner: int
     sleep_latency_us: int = 1000
     scales_with_load: bool = True
@@ -46,7 +38,7 @@ _VOTES = {
 }
 
 
-def _settings(options: EngineOptions, voter: int) -> abi.Configs:
+def _configure(options: EngineOptions, voter: int) -> abi.Configs:
     configs = abi.Configs()
     vote = _VOTES.get(options.perf_profile or "")
     if vote is not None:
@@ -63,23 +55,25 @@ def _settings(options: EngineOptions, voter: int) -> abi.Configs:
 
 
 def wants_vote(options: EngineOptions) -> bool:
-    return bool(_settings(options, 0))
+    return bool(_configure(options, 0))
 
 
 class PowerVote:
+    """A vote for the HTP's power settings, which holds until it is closed."""
+
     def __init__(self, backend: Backend, options: EngineOptions) -> None:
         table = (backend.create("deviceGetInfrastructure").value or 0) + 8
         create, self._destroy, configure = (
-            abi.function_at(abi.read("Q", table + 8 * slot), arguments)
+            abi.wrap_function(abi.read("Q", table + 8 * slot), arguments)
             for slot, arguments in enumerate((3, 1, 2))
         )
         self._voter = c_uint32()
         if status := create(options.device_id, options.core_id, byref(self._voter)):
-            raise backend.error("createPowerConfigId", status)
-        settings = _settings(options, self._voter.value)
+            raise backend.make_error("createPowerConfigId", status)
+        settings = _configure(options, self._voter.value)
         if status := configure(self._voter.value, settings.array):
             self.close()
-            raise backend.error("setPowerConfig", status)
+            raise backend.make_error("setPowerConfig", status)
 
     def close(self) -> None:
         self._destroy(self._voter.value)

@@ -1,14 +1,12 @@
 """Collects a backend's profile events."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 
 from ..._protocol.options import EngineOptions
-from ..._protocol.profile import CYCLES, MICROSECONDS, ProfileEvent
+from ..._protocol.profile import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
 from . import abi
 from .backend import Backend
 
@@ -16,15 +14,16 @@ _LEVELS = {"basic": 1, "detailed": 2, "linting": 7001}
 _UNITS = {1: MICROSECONDS, 2: "bytes", 3: CYCLES, 4: "count"}
 _NODE_EVENT = 404
 _OPTRACE = 2
-_NODE_SUFFIX = re.compile(r":OpId_\d+.*| \((cycles|us)\)$")
 
 
 class _EventData(ctypes.Structure):
+    """QnnProfile_EventData_t."""
+
     _fields_ = (("type", c_uint32), ("unit", c_uint32), ("value", c_uint64), ("name", c_char_p))
 
 
 class Profile:
-    """Its `handle` goes to one call. It is null, and gives no events, when nothing is profiled."""
+    """The profile of one call. Without a profiling level, its `handle` is null."""
 
     def __init__(self, backend: Backend, options: EngineOptions) -> None:
         self._backend = backend
@@ -39,14 +38,14 @@ class Profile:
                 configs.add(_OPTRACE, "?", True)
                 backend.call("profileSetConfig", self.handle, configs.array, about="optrace")
 
-    def __enter__(self) -> Profile:
+    def __enter__(self) -> "Profile":
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.handle:
             self._backend.try_call("profileFree", self.handle)
 
-    def events(self) -> list[ProfileEvent]:
+    def read_events(self) -> list[ProfileEvent]:
         return list(self._walk("profileGetEvents", self.handle.value, None)) if self.handle else []
 
     def _walk(self, getter: str, owner: int | None, node: str | None) -> Iterator[ProfileEvent]:
@@ -55,9 +54,9 @@ class Profile:
         for event_id in ids[: count.value]:
             data = _EventData()
             self._backend.call("profileGetEventData", event_id, byref(data))
-            name, about = abi.text(data.name), node
+            name, about = abi.decode(data.name), node
             if data.type == _NODE_EVENT:
-                name, about = "node", _NODE_SUFFIX.sub("", name).strip()
+                name, about = "node", re.sub(NODE_SUFFIX, "", name).strip()
             if data.unit in _UNITS:
                 yield ProfileEvent(name, data.value, _UNITS[data.unit], about)
             yield from self._walk("profileGetSubEvents", event_id, about)

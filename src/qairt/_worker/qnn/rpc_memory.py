@@ -1,7 +1,5 @@
 """Buffers that the CPU and a real HTP share, which saves the driver a copy of each tensor."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import struct
@@ -18,7 +16,7 @@ _ION, _MEMORY_HANDLE = 1, 1
 
 
 class RpcMemory:
-    """Everything that it allocates is freed when `stack` closes."""
+    """Allocates memory that the NPU shares. All of it is freed when `stack` closes."""
 
     def __init__(self, backend: Backend, context: c_void_p, stack: contextlib.ExitStack) -> None:
         try:
