@@ -23,7 +23,7 @@ def entry_of(key, size=10, builds=None):
 def test_the_key_follows_content_and_options_not_the_path(cache_dir, tmp_path):
     def key(proto, name="a.onnx", **fields):
         onnx.save(proto, tmp_path / name)
-        return qairt.convert(tmp_path / name, **fields)._runner.model.key
+        return qairt.convert(tmp_path / name, **fields)._model.key
 
     first = key(conv())
     assert key(conv(), "b.onnx") == first

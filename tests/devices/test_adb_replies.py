@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from qairt._cli.main import main
 from qairt._core.errors import DeviceError
 from qairt._targets.remote import adb_protocol as wire
-from qairt.api.configs._device_target import target_of
+from qairt.api._placement import find_target
 from qairt.api.configs.device import Device
 
 
@@ -71,7 +71,7 @@ def android(identifier=None):
 
 def test_the_only_device_is_chosen_and_named(server):
     assert android().get_chipset() == "SM8650"
-    assert target_of(android()).device.label == "abc"
+    assert find_target(android()).device.label == "abc"
 
 
 def test_several_devices_are_listed_until_one_is_named(server, monkeypatch):
@@ -162,7 +162,7 @@ def test_a_devices_text_cannot_drive_the_terminal(server):
 def test_a_pulled_file_is_bounded(server):
     server.reply = b"OKAY" + (struct.pack("<4sI", b"DATA", 4096) + bytes(4096)) * 3
     with pytest.raises(DeviceError, match="more than the 5,000 bytes expected of /x"):
-        list(target_of(android("abc")).device.transport.download("/x", 5000))
+        list(find_target(android("abc")).device.transport.download("/x", 5000))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from qairt._core.errors import ArgumentError
-from qairt.api.configs._device_target import target_of
+from qairt.api._placement import find_target
 from qairt.api.configs._device_text import device_from_text
 from qairt.api.configs.device import (
     Device,
@@ -106,7 +106,7 @@ def test_a_password_shows_nowhere(platform):
     device = Device(type=platform, identifier="root@board", credentials={"username": "root"})
     device.identifier = f"root:{SECRET}@board:2222"
     shown = [device, device.info, device.model_dump(), device.model_dump_json(), dict(device)]
-    assert SECRET not in repr([*shown, target_of(device).label, str(device)])
+    assert SECRET not in repr([*shown, find_target(device).label, str(device)])
     assert pickle.loads(pickle.dumps(device)).credentials.password == SECRET
 
 
@@ -139,11 +139,11 @@ def test_credentials_given_to_one_device_are_not_changed():
 
 def test_equal_devices_share_a_target_and_this_machine_has_none():
     first, second = (Device(type="QNX", identifier="root@board") for _ in range(2))
-    assert target_of(first) is target_of(second)
-    assert target_of(Device(type="X86_64_LINUX")) is None
+    assert find_target(first) is find_target(second)
+    assert find_target(Device(type="X86_64_LINUX")) is None
     for platform in ("WOS", "X86_64_WINDOWS_MSVC", "QNX"):
         with pytest.raises(ArgumentError, match="is this machine, which is Linux"):
-            target_of(Device(type=platform))
+            find_target(Device(type=platform))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_equal_devices_share_a_target_and_this_machine_has_none():
 def test_the_device_flag(text, platform, transport, label):
     device = device_from_text(text)
     assert (device.type.name, device.info.transport) == (platform, transport)
-    assert target_of(device).label == label
+    assert find_target(device).label == label
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_a_bad_variable_is_named(variable, monkeypatch):
     name, value = variable.split("=")
     monkeypatch.setenv(name, value)
     with pytest.raises(ArgumentError, match=f"{name} is '{value}'"):
-        target_of(Device(type="ANDROID"))
+        find_target(Device(type="ANDROID"))
 
 
 def test_log_device_output_logs_lines_and_survives_a_lost_device(caplog):

@@ -229,7 +229,7 @@ def test_loading_a_foreign_ep_context_model_prints_nothing(saved, tmp_path):
 def test_a_binary_without_its_manifest_cannot_hang_the_caller(saved, tmp_path, monkeypatch):
     with qairt.load(shutil.copy(saved / "conv.bin", tmp_path)) as model:
         model.initialize()
-        (session,) = model._runner.executor.loader.pool.sessions.values()
+        (session,) = model._judged.executor.loader.pool.sessions.values()
         monkeypatch.setattr(session, "_patience", 0.3)
         session._session._worker.start()._process.send_signal(signal.SIGSTOP)
         with pytest.raises(

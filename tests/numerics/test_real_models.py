@@ -41,7 +41,7 @@ def test_magika_needs_no_samples_and_no_options():
 def test_magikas_sum_of_squares_is_repaired_and_not_left_to_the_compiler():
     text = Path(textwrap.__file__).read_bytes()
     inputs = {"bytes": np.array([[*text[:1024], *text[-1024:]]], np.int32)}
-    model = load_graph(qairt.convert(real_models.magika(), batch=1)._runner.model)
+    model = load_graph(qairt.convert(real_models.magika(), batch=1)._model)
     assert max(measure_peaks(model, [inputs]).values()) > 2 * FP16_MAX
     repair(model, PassContext(), None)
     assert max(measure_peaks(model, [inputs]).values()) < FP16_MAX

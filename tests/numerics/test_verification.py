@@ -126,7 +126,7 @@ def test_a_good_result_costs_one_run_on_the_cpu(monkeypatch):
     backends, run = [], LoadedGraph.run
 
     def counted(graph, *given):
-        backends.append(graph.prepared.program.backend)
+        backends.append(graph.place.backend)
         return run(graph, *given)
 
     monkeypatch.setattr(LoadedGraph, "run", counted)
@@ -149,11 +149,11 @@ def test_a_result_far_below_the_same_integers_on_the_cpu_fails(monkeypatch):
     assert verdict_of(model, inputs, calibration_config=calibration).status == "passed"
 
     def with_noise(graph, *given):
-        inference = run(graph, *given)
-        if graph.prepared.program.backend == "HTP" and not graph.options.debug:
-            (y,) = inference.outputs
+        step = run(graph, *given)
+        if graph.place.backend == "HTP" and not graph.options.debug:
+            (y,) = step.inference.outputs
             y[:] = np.clip(y + np.rint(3 * normal(*y.shape)), 0, 255)
-        return inference
+        return graph.make_step(step.inputs, step.inference)
 
     monkeypatch.setattr(LoadedGraph, "run", with_noise)
     reason = failure_of(model, inputs, calibration_config=calibration)
@@ -167,10 +167,10 @@ def test_a_lone_number_is_not_excused_by_a_wide_range_of_fine_steps(monkeypatch)
     run = LoadedGraph.run
 
     def lose_the_result(graph, *given):
-        inference = run(graph, *given)
-        if graph.prepared.program.backend == "HTP":
-            inference.outputs[0][:] = 0
-        return inference
+        step = run(graph, *given)
+        if graph.place.backend == "HTP":
+            step.inference.outputs[0][:] = 0
+        return graph.make_step(step.inputs, step.inference)
 
     monkeypatch.setattr(LoadedGraph, "run", lose_the_result)
     assert "0 for 1" in failure_of(model, inputs, calibration_config=config)

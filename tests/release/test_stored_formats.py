@@ -7,6 +7,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import qairt
+from qairt._core.backends import HTP
 from qairt._compiler.origin import read_steps
 from qairt._core.digests import compute_digest
 from qairt._formats.manifest import Manifest, _digest
@@ -24,7 +25,7 @@ def test_a_manifest_of_format_1_is_read_whole():
         assert {b.pop("safe_range") for b in (*graph["inputs"], *graph["outputs"])} == {None}
     assert upgraded | {key: stored[key] for key in ("format_version", "manifest_sha256")} == stored
     quantized, repaired = manifest.graphs
-    assert (manifest.chip.name, manifest.backend, manifest.quantized) == ("SM8650", "HTP", True)
+    assert (manifest.chip.name, manifest.backend, manifest.quantized) == ("SM8650", HTP, True)
     assert quantized.spec.inputs[0].quantization.offset == -128
     assert quantized.source_map.producer_of("c").name == "Conv_c"
     assert repaired.inputs[0].limit.high == 2**31 - 1

@@ -1,9 +1,8 @@
-"""Turns an ONNX model into a `Source`, and one `Source` into another, through the cache.
+"""Turns a user's model into a `Source`, and one `Source` into another, through the cache.
 
 The modules that rewrite graphs are imported only after a miss: they take over a second to load.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,21 +12,19 @@ from qairt._compiler.origin import add_step
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._compiler.source import Source, arrays_key
 from qairt._core.cache import cached, key_of
-from qairt._core.digests import digest_of, file_digest
-from qairt._core.errors import ArgumentError, warn
+from qairt._core.errors import warn
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array
-from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE, file_beside
+from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import source_map_to_json, spec_to_json
+from qairt._frontends.interface import Frontend
 
 if TYPE_CHECKING:
-    import onnx
     import onnx_ir as ir
 
     from qairt._graph.passes import PassContext
 
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear")
-_MOST_PROTO_BYTES = (1 << 31) - 1
 
 
 class Rewritten(NamedTuple):
@@ -37,103 +34,27 @@ class Rewritten(NamedTuple):
     report: Mapping[str, Any] | None = None
 
 
-class OnnxFile:
-    """A model on disk, parsed at most once and only if the cache cannot answer."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.origin = path.absolute(), repr(str(path))
-        self.size = path.stat().st_size
-        if self.size > _MOST_PROTO_BYTES:
-            raise ArgumentError(
-                f"{self.origin} has {self.size} bytes, and an ONNX file holds at most "
-                "2 GB. Export the model with its weights as external data."
-            )
-        self._digest = file_digest(path)
-
-    @functools.cached_property
-    def proto(self) -> "onnx.ModelProto":
-        from qairt._frontends.onnx_reader import parse
-
-        return parse(self.path.read_bytes(), self.origin)
-
-    @functools.cached_property
-    def _outline(self) -> dict[str, Any]:
-        def build(_: Path) -> dict[str, Any]:
-            from qairt._frontends.onnx_reader import outline
-
-            return outline(self.proto)
-
-        return cached(key_of("outline", self._digest), build).facts
-
-    @property
-    def is_compiled(self) -> bool:
-        """Whether it is an EPContext model."""
-        return bool(self._outline["compiled"])
-
-    @property
-    def content_key(self) -> tuple[str, ...]:
-        files = (file_beside(self.path, location) for location in self._outline["files"])
-        return (self._digest, *map(file_digest, files))
-
-
-def convert_file(file: OnnxFile, options: ConvertOptions) -> Source:
-    if file.is_compiled:
-        raise ArgumentError(
-            f"{file.origin} is an EPContext model, which is already compiled. Open it with "
-            "`qairt.load`, or convert the model that it was made from."
-        )
-    name = file.path.stem
-    return _converted(
-        name, file.content_key, file.size, lambda: file.proto, file.path, file.origin, options
-    )
-
-
-def convert_proto(proto: "onnx.ModelProto", options: ConvertOptions) -> Source:
-    from google.protobuf.message import EncodeError
-
-    from qairt._frontends.onnx_reader import parse
-
-    try:
-        data = proto.SerializeToString()
-    except (EncodeError, ValueError) as error:
-        raise ArgumentError(
-            f"The model cannot be serialized ({error}); past 2 GB that is expected. Save it with "
-            "`onnx.save(..., save_as_external_data=True)` and pass the path."
-        ) from error
-    origin, name = "the model", proto.graph.name or "model"
-    content_key = (digest_of(data),)
-    return _converted(
-        name, content_key, len(data), lambda: parse(data, origin), None, origin, options
-    )
-
-
 def conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
     return key_of("convert", content_key, options, arrays_key(options.constants))
 
 
-def _converted(
-    name: str,
-    content_key: tuple[str, ...],
-    size: int,
-    read: "Callable[[], onnx.ModelProto]",
-    path: Path | None,
-    origin: str,
-    options: ConvertOptions,
-) -> Source:
+def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:
+    """Give a user's model the shapes and the boundary that were asked for, and simplify it."""
+    content_key = frontend.content_key
+
     def build(folder: Path) -> dict[str, Any]:
         from qairt._compiler.convert.steps import convert_graph
-        from qairt._frontends.onnx_reader import deserialize
         from qairt._graph.graphs import name_of, skeleton_of
 
-        model = deserialize(read(), path, origin)
+        model = frontend.read()
         inputs = [name_of(v) for v in model.graph.inputs if v.name not in options.constants]
         source_map = SourceMap.of_source(skeleton_of(model.graph), inputs)
-        convert_graph(model, options, origin)
+        convert_graph(model, options, frontend.origin)
         facts = _stored(model, folder, followed(source_map, model), {})
-        files = {"sha256": content_key, "bytes": size, "steps": ()}
+        files = {"sha256": content_key, "bytes": frontend.size, "steps": ()}
         return facts | {"origin": add_step(files, options)}
 
-    return Source(name, cached(conversion_key(content_key, options), build))
+    return Source(frontend.name, cached(conversion_key(content_key, options), build))
 
 
 def load_graph(source: Source) -> "ir.Model":

@@ -107,11 +107,6 @@ def relocate_tensors(model: ir.Model, locate: Callable[[ir.ExternalTensor], Path
                     node.attributes[name] = ir.AttrTensors(name, list(map(relocate, field.value)))
 
 
-def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
-    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
-
-
 def deserialize(proto: onnx.ModelProto, path: Path | None, origin: str) -> ir.Model:
     """The graph with every node and value named. `path` is None for a model in memory."""
     try:

@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 from qairt._core.errors import DeviceError, WorkerLostError, warn
 from qairt._core.parallel import in_order
 from qairt._core.tensors import Values
+from qairt._protocol.platforms import usable_cores
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._targets.interface import Schedule, Session
-from qairt._worker.ort_engine import usable_cores
 
 # Handing work to a thread costs tens of microseconds, so quick inferences travel in groups.
 _GROUP_SECONDS = 0.004

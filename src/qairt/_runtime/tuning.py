@@ -11,9 +11,9 @@ from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 
 from qairt._core.tensors import Values
+from qairt._protocol.platforms import usable_cores
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._runtime.streams import close_streams
-from qairt._worker.ort_engine import usable_cores
 
 _MIN_TRIAL_SECONDS = 0.15
 _MIN_TRIAL_INFERENCES = 3

@@ -10,7 +10,7 @@ from typing import Any
 from .._protocol.errors import EngineError
 from .._protocol.messages import LoadResult, Tensor
 from .._protocol.options import EngineOptions
-from .._protocol.platforms import usable_cores as usable_cores
+from .._protocol.platforms import usable_cores
 from .._protocol.profile import MICROSECONDS, ProfileEvent
 from .._protocol.scratch import scratch_folder
 from . import ort_library as library

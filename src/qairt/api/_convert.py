@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import ValidationError
 
-from qairt._compiler.conversion import OnnxFile, convert_file, convert_proto
+from qairt._compiler.conversion import convert_model
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._core.errors import ArgumentError, listed, suggest
 from qairt._core.paths import as_path, readable_file
 from qairt._core.tensors import Array
+from qairt._frontends.interface import Frontend
+from qairt._frontends.onnx_models import OnnxFile, OnnxProto
 from qairt._quantization.driver import quantize_source
 from qairt._quantization.recipe import Recipe
 from qairt._runtime.samples import with_samples
@@ -53,14 +55,7 @@ def convert(
         QairtError: The file is not a whole ONNX model, or an option or a sample does not fit it.
     """
     options = _convert_options(fields, constant_inputs)
-    loaded_onnx = sys.modules.get("onnx")
-    if loaded_onnx is not None and isinstance(model, loaded_onnx.ModelProto):
-        source = convert_proto(model, options)
-    else:
-        path = readable_file(as_path(model, "the path of an ONNX model, or an onnx.ModelProto"))
-        if path.suffix.lower() in (".bin", ".dlc"):
-            raise ArgumentError(f"`convert` reads ONNX. Open {str(path)!r} with `qairt.load`.")
-        source = convert_file(OnnxFile(path), options)
+    source = convert_model(_select_frontend(model), options)
     if samples is not None:
         source = with_samples(source, samples)
     if calibration_config is not None or encodings is not None:
@@ -68,6 +63,16 @@ def convert(
         data = (config.dataset, config.num_of_samples)
         source = quantize_source(source, _make_recipe(config), *data, encodings, config.executor)
     return Model._wrap(source)
+
+
+def _select_frontend(model: Any) -> Frontend:
+    # Without the library loaded, the argument is none of its models.
+    if (library := sys.modules.get("onnx")) and isinstance(model, library.ModelProto):
+        return OnnxProto(model)
+    path = readable_file(as_path(model, "the path of an ONNX model, or an onnx.ModelProto"))
+    if path.suffix.lower() in (".bin", ".dlc"):
+        raise ArgumentError(f"`convert` reads ONNX. Open {str(path)!r} with `qairt.load`.")
+    return OnnxFile(path)
 
 
 def _convert_options(

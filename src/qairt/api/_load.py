@@ -2,11 +2,12 @@
 
 import os
 
-from qairt._compiler.conversion import OnnxFile, convert_file
+from qairt._compiler.conversion import convert_model
 from qairt._compiler.request import ConvertOptions
 from qairt._compiler.storage import files as storage
 from qairt._core.errors import ArgumentError
 from qairt._core.paths import as_path, readable_file
+from qairt._frontends.onnx_models import OnnxFile
 from qairt._protocol.options import FileFormat
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.model import Model
@@ -38,4 +39,4 @@ def load(path: str | os.PathLike[str]) -> Model | CompiledModel:
     onnx_file = OnnxFile(file)
     if onnx_file.is_compiled:
         return CompiledModel._wrap(storage.load_ep_context(onnx_file))
-    return Model._wrap(convert_file(onnx_file, ConvertOptions()))
+    return Model._wrap(convert_model(onnx_file, ConvertOptions()))

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import qairt
 from qairt._core.errors import DeviceError
 from qairt._targets.remote import wheels
-from qairt.api.configs._device_target import target_of
+from qairt.api._placement import find_target
 from qairt.api.configs.common import ContextExecuteConfig
 from tests.devices.rig.device import CHIPSET, OLDER_WHEEL, SERIAL, older_wheel_folder
 from tests.support import graphs
@@ -49,7 +49,7 @@ def test_qairt_devices_lists_what_adb_sees():
 def test_linux_without_python_is_driven_by_net_run(rig):
     for minor in ("", *(f".{number}" for number in range(10, 15))):
         rig.stand_in(f"python3{minor}", "exit 1")
-    assert target_of(rig.with_python).describe()["route"] == "qnn-net-run"
+    assert find_target(rig.with_python).describe()["route"] == "qnn-net-run"
 
 
 def test_net_run_takes_all_inputs_and_options_in_one_invocation(rig, conv, caplog):
@@ -124,7 +124,7 @@ def test_a_device_on_an_older_sdk_runs_what_that_sdk_compiles(
     with pytest.raises(qairt.QairtError, match=f"has {older.sdk_version}, which cannot load"):
         compile_for_device(model)(x, device=rig.with_python)
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("qairt._runtime.preparation.require_compatible", lambda *_: None)
+        unchecked.setattr("qairt._backends.sdk.require_compatible", lambda *_: None)
         with pytest.raises(qairt.QairtError, match="Error 5000 means"):
             compile_for_device(model)(x, device=rig.with_python)
 

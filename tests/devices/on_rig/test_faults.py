@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import qairt
 from qairt._core.errors import DeviceError, ExecutionError, WorkerLostError
-from qairt.api.configs._device_target import target_of
+from qairt.api._placement import find_target
 from tests.support import graphs
 
 # Waiting for ever is the failure that these tests look for.
@@ -74,7 +74,7 @@ def test_a_dropped_connection(rig, call):
 
 def test_a_hung_device_needs_no_timeout(rig, call):
     call()
-    transport = target_of(rig.with_python).device.transport
+    transport = find_target(rig.with_python).device.transport
     with pytest.MonkeyPatch.context() as patch, frozen(rig.daemons()):
         patch.setattr(transport, "timeout", 0.5)
         with pytest.raises(WorkerLostError, match=r"unreachable.*QAIRT_DEVICE_TIMEOUT"):
@@ -85,7 +85,7 @@ def test_a_hung_device_needs_no_timeout(rig, call):
 
 
 def test_a_slow_command_on_a_live_device_is_waited_for(rig, monkeypatch):
-    transport = target_of(rig.with_python).device.transport
+    transport = find_target(rig.with_python).device.transport
     transport.run("")
     probes = []
     monkeypatch.setattr(transport, "is_alive", lambda: probes.append(1) or True)
@@ -97,7 +97,7 @@ def test_a_slow_command_on_a_live_device_is_waited_for(rig, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["dropped", "hung"])
 def test_an_interrupted_transfer_never_passes_for_a_whole_one(rig, fault, monkeypatch):
-    device, content = target_of(rig.with_python).device, fault.encode() * 5_000_000
+    device, content = find_target(rig.with_python).device, fault.encode() * 5_000_000
     store, upload = device.store(), device.transport.upload
 
     def interrupted(chunks, path):
@@ -132,7 +132,7 @@ def test_a_full_disk(rig, call, monkeypatch):
 
 
 def test_chatter_from_the_device_does_not_block_a_command(rig):
-    transport = target_of(rig.with_python).device.transport
+    transport = find_target(rig.with_python).device.transport
     reply = transport.run("head -c 5000000 /dev/zero | tr '\\0' x >&2; echo done")
     assert reply.output == b"done\n"
     assert 0 < len(reply.errors) <= 64 << 10

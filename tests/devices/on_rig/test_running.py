@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import qairt
 from qairt._core.backends import HTP
-from qairt.api.configs._device_target import target_of
+from qairt.api._placement import find_target
 from tests.devices.rig.device import CHIPSET
 from tests.support import graphs, real_models
 
@@ -113,7 +113,7 @@ def test_one_resident_worker_runs_on_a_bare_python_3_10(rig, conv, x):
     assert {worker.pid for worker in rig.workers()} <= set(before)
     assert any(program.endswith("python3.10") for program in before.values())
 
-    device = target_of(rig.with_python).device
+    device = find_target(rig.with_python).device
     import_all = (
         "import glob, importlib, pkgutil, sys; sys.path += glob.glob('*/worker.pyz');"
         "import qairt_worker as w; names = pkgutil.walk_packages(w.__path__, 'qairt_worker.');"
@@ -131,7 +131,7 @@ def test_a_device_uses_its_own_onnxruntime_and_libraries(rig, conv, x, sent, mon
     assert (on_cpu.run.backend, on_cpu.run.device) == ("CPU", rig.label)
     assert_array_equal(conv(x, device=rig.with_python)["y"], conv(x)["y"])
     assert not [name for name in sent() if name.startswith("lib")]
-    assert target_of(rig.with_python).facts(HTP).sdk_version == qairt.__sdk_version__
+    assert find_target(rig.with_python).facts(HTP).sdk_version == qairt.__sdk_version__
 
 
 def test_external_weights_and_mixed_models_run_on_a_device(rig, x, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from qairt._core.errors import DeviceError
 from qairt._targets.remote.address import SshAddress
 from qairt._targets.remote.powershell import PowerShell
 from qairt._targets.remote.ssh import SshTransport
-from qairt.api.configs._device_target import target_of
+from qairt.api._placement import find_target
 from qairt.api.configs.device import DeviceCredentials
 from tests.devices.rig.device import CHIPSET, LOGIN
 
@@ -124,7 +124,7 @@ def test_a_logins_greeting_is_skipped(rig, conv, x):
 
 
 def test_more_commands_than_one_connection_allows(rig):
-    transport = target_of(rig.with_python).device.transport
+    transport = find_target(rig.with_python).device.transport
     with contextlib.ExitStack() as running:
         for _ in range(11):
             running.enter_context(contextlib.closing(transport.start("cat")))
@@ -132,7 +132,7 @@ def test_more_commands_than_one_connection_allows(rig):
 
 
 def test_a_forked_child_logs_in_for_itself(rig):
-    transport = target_of(rig.with_python).device.transport
+    transport = find_target(rig.with_python).device.transport
     transport.run("")
     child = multiprocessing.get_context("fork").Process(target=transport.run, args=["", 30])
     child.start()

@@ -13,13 +13,13 @@ from onnx import helper
 
 from qairt._compiler.artifact import Artifact, facts_of
 from qairt._compiler.boundary import graph_spec_of
-from qairt._compiler.conversion import OnnxFile
 from qairt._compiler.lower.binding import limit_to_32_bits
 from qairt._core.digests import digest_of
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._formats.external_data import file_beside
 from qairt._formats.manifest import Binding, GraphManifest, Manifest
+from qairt._frontends.onnx_models import OnnxFile
 from qairt._frontends.onnx_reader import MANIFEST_KEY, attributes_of, binary_location
 from qairt._protocol.options import FileFormat
 

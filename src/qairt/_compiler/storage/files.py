@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qairt._compiler.artifact import Artifact, facts_of
-from qairt._compiler.conversion import OnnxFile, load_graph
+from qairt._compiler.conversion import load_graph
 from qairt._compiler.lower.binding import make_bare_manifest
 from qairt._compiler.lower.toolchain import describe
 from qairt._compiler.source import Source
@@ -22,6 +22,7 @@ from qairt._core.cache import Entry, cached, key_of
 from qairt._core.digests import compute_digest, digest_of, file_digest
 from qairt._core.errors import ArgumentError, ExecutionError
 from qairt._formats.manifest import Manifest, identify_chip
+from qairt._frontends.onnx_models import OnnxFile
 from qairt._protocol.options import FileFormat
 
 _BACKENDS_BY_ID = {backend.qnn_id: backend for backend in BACKENDS.values()}
@@ -58,7 +59,7 @@ def save_onnx(source: Source, path: Path) -> None:
     """Write one file, or past ONNX's 2 GB, the graph with its weights in `<name>.data`."""
     import onnx_ir as ir
 
-    from qairt._frontends.onnx_reader import external_tensors
+    from qairt._frontends.onnx_reader import relocate_tensors
 
     model = load_graph(source)
     model.graph.name = source.name
@@ -67,8 +68,7 @@ def save_onnx(source: Source, path: Path) -> None:
         if sum(file.stat().st_size for file in source.companions) > _MAX_INLINE_BYTES:
             weights = path.with_name(f"{path.name}.data")
             copy_into(stack.enter_context(replacing(weights)), source.companions[0])
-            for tensor in external_tensors(model):
-                tensor._location = weights.name
+            relocate_tensors(model, lambda _: weights)
         else:
             ir.external_data.load_to_model(model)
         graph.write(ir.to_proto(model).SerializeToString())

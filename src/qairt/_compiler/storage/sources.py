@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from qairt._compiler.artifact import Artifact
-from qairt._compiler.conversion import OnnxFile, conversion_key, convert_file, specialize
+from qairt._compiler.conversion import conversion_key, convert_model, specialize
 from qairt._compiler.origin import read_steps
 from qairt._compiler.request import ConvertOptions
 from qairt._compiler.source import Source
 from qairt._core.cache import cached, existing, key_of
 from qairt._core.errors import QairtError
 from qairt._formats.manifest import GraphManifest
+from qairt._frontends.onnx_models import OnnxFile
 
 
 def remember_sources(artifact: Artifact, digest: str) -> None:
@@ -66,5 +67,5 @@ def _convert_beside(
             if path.stat().st_size == origin["bytes"]:
                 file = OnnxFile(path)
                 if list(file.content_key) == origin["sha256"]:
-                    return convert_file(file, options)
+                    return convert_model(file, options)
     return None
