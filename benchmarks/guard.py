@@ -32,7 +32,7 @@ def estimate_watch_cost(model):
         next(event.value for event in each.compile_events if CYCLES in event.name)
         for each in (plain, watched)
     )
-    proof = watched.range_proof(model.name)
+    proof = watched.get_range_proof(model.name)
     return len(proof.peaks) + len(proof.floors), after / before - 1
 
 

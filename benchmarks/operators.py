@@ -153,10 +153,10 @@ def _list_compiled_operators(case: Case) -> list[str]:
     import onnx_ir as ir
 
     import qairt
-    from qairt._graph.parameters import parameter_inputs
+    from qairt._graph.parameters import find_parameter_inputs
 
     proto = onnx.load_from_string(case.model)
-    constants = {name: case.inputs[name] for name in parameter_inputs(ir.from_proto(proto))}
+    constants = {name: case.inputs[name] for name in find_parameter_inputs(ir.from_proto(proto))}
     model = qairt.convert(proto, constant_inputs=constants)
     with qairt.compile(model, backend="HTP") as compiled, tempfile.TemporaryDirectory() as folder:
         compiled.save(Path(folder, "case.bin"), verify=False)

@@ -29,7 +29,7 @@ with atheris.instrument_imports(include=["qairt"]):
     from qairt._formats.input_list import read_input_list
     from qairt._protocol import frames, messages
     from qairt._targets.remote import adb_protocol
-    from qairt.api._backend_json import fields_from_config_file
+    from qairt.api._backend_json import read_config_fields
     from qairt.api.configs.device import soc_details_from_str, split_adb_target
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +61,7 @@ def identifier(data: bytes) -> None:
 
 
 def backend_json(data: bytes) -> None:
-    fields_from_config_file(as_file(data.replace(b"/", b""), "config.json"))
+    read_config_fields(as_file(data.replace(b"/", b""), "config.json"))
 
 
 def encodings(data: bytes) -> None:

@@ -28,7 +28,7 @@ def row_of(path, soc_details):
         expected = model(inputs)["output"]
         result = model(inputs, backend="HTP", soc_details=soc_details)
     (tally := Tally()).add(expected, result["output"])
-    accuracy = tally.difference(joined=False)
+    accuracy = tally.measure(joined=False)
     counts = collections.Counter(repair.repair for repair in repairs)
     cells = [
         f"{accuracy.sqnr_db:.1f}",

@@ -76,13 +76,13 @@ _MODULES = {
 }
 
 
-def _lazily(name: str) -> object:
+def _import_lazily(name: str) -> object:
     if name in _MODULES:
         value = getattr(_importlib.import_module(f"qairt.api.{_MODULES[name]}"), name)
     elif name in ("api", "providers"):
         value = _importlib.import_module(f"qairt.{name}")
     elif name == "__sdk_version__":
-        wheel = _importlib.import_module("qairt._targets.libraries").installed_wheel()
+        wheel = _importlib.import_module("qairt._targets.libraries").find_wheel()
         value = wheel.sdk_version if wheel else "0.0.0"
     else:
         raise AttributeError(f"module 'qairt' has no attribute {name!r}")
@@ -92,7 +92,7 @@ def _lazily(name: str) -> object:
 
 if not _typing.TYPE_CHECKING:
     # Hidden from type checkers, which would otherwise accept any misspelt name.
-    __getattr__ = _lazily
+    __getattr__ = _import_lazily
 
 
 def __dir__() -> list[str]:

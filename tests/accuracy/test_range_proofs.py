@@ -7,7 +7,7 @@ import qairt
 from qairt._backends.options import RunOptions
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.guards.watches import add_watches
-from qairt._compiler.legalize.numeric.measuring import tensors_on
+from qairt._compiler.legalize.numeric.measuring import run_samples
 from qairt._compiler.lower.lowering import load_repaired_graph
 from qairt._compiler.request import CompileOptions
 from qairt._core.chips import resolve_chip
@@ -31,7 +31,7 @@ def test_every_tensor_lies_within_its_bound(seed):
     proto, inputs = generate(seed)
     model, proof = watch(proto)
     computed = [value.name for node in model.graph for value in node.outputs]
-    (tensors,) = tensors_on(model, [inputs], computed)
+    (tensors,) = run_samples(model, [inputs], computed)
     readings = [np.abs(tensors[name]).max() for name in proof.peaks]
     readings += [np.abs(tensors[name]).min() for name in proof.floors]
     np.testing.assert_allclose(tensors.get(WATCHES, []), readings)
@@ -71,13 +71,13 @@ def test_the_npu_reads_its_watches_rightly(shape):
     proto = case("a = Abs(x) s = Mul(a, k) y = Div(x, s)", x, k=2000.0).model
     source, options = qairt.convert(proto)._model, CompileOptions(resolve_chip(), watch=True)
     watched = compile_sources([source], options)
-    proof = watched.range_proof(source.name)
+    proof = watched.get_range_proof(source.name)
     graph = LoadedGraph(watched, source.name, RunOptions(), LOCAL, SessionPool())
     names = [tensor.name for tensor in graph.manifest.native.outputs]
     readings = graph.run({"x": x}, None).inference.outputs[names.index(WATCHES)]
 
     model, _ = watch(proto)
-    (tensors,) = tensors_on(model, [{"x": x}], [])
+    (tensors,) = run_samples(model, [{"x": x}], [])
     assert proof.peaks
     assert proof.floors
     np.testing.assert_allclose(readings, tensors[WATCHES], rtol=0.01)
@@ -99,5 +99,5 @@ def test_a_normalized_product_is_bounded_whatever_the_input():
     weights = normal(32, 32) / 4
     for column in weights.T:
         worst = np.broadcast_to(column * GAIN, X.shape)
-        (tensors,) = tensors_on(model, [{"x": worst}], ["h"])
+        (tensors,) = run_samples(model, [{"x": worst}], ["h"])
         assert np.abs(tensors["h"]).max() <= known["h"][1] == known["y"][1]

@@ -17,7 +17,7 @@ def entry_of(key, size=10, builds=None):
         (folder / "data").write_bytes(bytes(size))
         return {"key": key}
 
-    return cache.cached(key, build)
+    return cache.find_or_build(key, build)
 
 
 def test_the_key_follows_content_and_options_not_the_path(cache_dir, tmp_path):
@@ -40,8 +40,8 @@ def test_a_digest_is_remembered_until_the_file_changes(cache_dir, tmp_path, monk
         path.unlink(missing_ok=True)
         (tmp_path / content.decode()).write_bytes(content)
         os.utime((tmp_path / content.decode()).rename(path), (1, 1 + len(seen)))
-        seen += [digests.file_digest(path), digests.file_digest(path)]
-    assert seen == [digests.digest_of(b"one")] * 2 + [digests.digest_of(b"two")] * 2
+        seen += [digests.digest_file(path), digests.digest_file(path)]
+    assert seen == [digests.digest_bytes(b"one")] * 2 + [digests.digest_bytes(b"two")] * 2
     assert len(computed) == 2
 
 
@@ -81,7 +81,7 @@ def test_the_cache_is_bounded_and_spares_entries_in_use(cache_dir, monkeypatch):
 
 def test_a_failed_build_leaves_nothing(cache_dir):
     with pytest.raises(ZeroDivisionError):
-        cache.cached("key", lambda folder: (folder / "half").touch() or 1 / 0)
+        cache.find_or_build("key", lambda folder: (folder / "half").touch() or 1 / 0)
     assert list((cache_dir / "entries").iterdir()) == []
 
 

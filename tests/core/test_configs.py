@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 import qairt
 from qairt import BackendType, CompileConfig, ExecutionConfig, ExecutionResult
-from qairt._core.chips import all_chips, chip_named
+from qairt._core.chips import get_chips, require_chip
 from qairt.api.common.backends.htp.config import HtpContextConfig
 from qairt.api.configs.common import ContextExecuteConfig, DspArchitecture, PerfProfile
 from qairt.api.configs.device import (
@@ -130,11 +130,11 @@ def test_any_soc_spec_parses_or_is_explained(text):
 
 @pytest.mark.parametrize("name", ["sm8750", "SM8750-AC", "Snapdragon 8 Elite", "qcom,sm8750"])
 def test_chips_are_found_by_any_name(name):
-    assert chip_named(name).soc_model == 69
+    assert require_chip(name).soc_model == 69
 
 
 def test_every_chip_is_found_by_its_own_name():
-    assert all(chip_named(chip.name) == chip for chip in all_chips())
+    assert all(require_chip(chip.name) == chip for chip in get_chips())
 
 
 def test_compile_config_fills_in_the_device_and_follows_the_chip():

@@ -211,7 +211,7 @@ def test_asynchronous_reads_ahead_within_its_queue(model, backend, depth):
     [("burst", 8, "1"), ("balanced", 8, "0"), ("power_saver", 2, "0")],
 )
 def test_perf_profile_sets_the_cpus_threads(model, x, monkeypatch, profile, threads, spinning):
-    monkeypatch.setattr("qairt._worker.ort_engine.usable_cores", lambda: 8)
+    monkeypatch.setattr("qairt._worker.ort_engine.count_usable_cores", lambda: 8)
     model(x, perf_profile=profile)
     (session,) = model._judged.executor.loader.pool.sessions.values()
     settings = session.engine.session.get_session_options()
@@ -224,7 +224,9 @@ def test_profiling_levels(model, backend, level):
     data = model(XS, backend=backend, profiling_level=level).profiling_data
     (graph,) = data.graphs
     assert (data.level, data.emulated, graph.latency.count) == (level, backend == "HTP", 3)
-    nodes = {n for e in graph.steady_events if e.node for n in graph.source_map.sources_of(e.node)}
+    nodes = {
+        n for e in graph.steady_events if e.node for n in graph.source_map.find_sources(e.node)
+    }
     assert nodes == ({"Conv_c", "Relu_y"} if level == "detailed" else set())
     assert bool(graph.first_events) == (level == "detailed" or (level, backend) == ("basic", "HTP"))
     assert model(XS, backend=backend).profiling_data is None

@@ -79,7 +79,7 @@ def test_the_number_of_streams_is_measured_and_remembered(
 
         return run_tuned(plan, inputs, ticking)
 
-    monkeypatch.setattr(tuning, "usable_cores", lambda: 4)
+    monkeypatch.setattr(tuning, "count_usable_cores", lambda: 4)
     monkeypatch.setattr(tuning, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(tuning, "run_tuned", on_a_made_up_clock)
     for expected in (set(seconds_each), {best}):

@@ -21,7 +21,7 @@ def test_which_windows_this_is(monkeypatch, processor, machine, build, expected)
         patch.setattr("platform.machine", lambda: machine)
         patch.setattr(sys, "version", f"3.11.9 [MSC v.1938 64 bit ({build})]")
         patch.setattr(sys, "platform", "win32")
-        found = platforms.host_platform(), platforms.extension_library("HtpMcp")
+        found = platforms.detect_platform(), platforms.name_extension_library("HtpMcp")
     assert found == (expected, "QnnHtpMcpNetRunExtensions.dll")
 
 

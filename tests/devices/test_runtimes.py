@@ -7,7 +7,7 @@ import pytest
 
 from qairt._cli.main import main
 from qairt._core.backends import BACKENDS, HTP
-from qairt._core.chips import chip_named
+from qairt._core.chips import require_chip
 from qairt._core.errors import ArgumentError, DeviceError, QairtError, UnsupportedError
 from qairt._protocol.options import FileFormat
 from qairt._targets.interface import Program
@@ -22,7 +22,7 @@ LAPTOP_FILES = ["QnnHtp.dll", "QnnSystem.dll", "QnnHtpV73Stub.dll", "libQnnHtpV7
 
 def device(system=System.LINUX, build="", libraries=None, chipset="QCS9075"):
     python = Python("python3", "3.10", build, False, libraries or {})
-    return Survey(system, "aarch64", chip=chipset and chip_named(chipset), python=python)
+    return Survey(system, "aarch64", chip=chipset and require_chip(chipset), python=python)
 
 
 def program(kind="binary", backend="HTP", chip=None):
@@ -56,7 +56,7 @@ def _no_index(cache_dir, monkeypatch):
 
 
 def test_the_devices_chip_decides_the_libraries():
-    assert list_libraries(program(chip=chip_named("SM8450")), device()) == BOARD_FILES
+    assert list_libraries(program(chip=require_chip("SM8450")), device()) == BOARD_FILES
     assert list_libraries(program(), device(System.WINDOWS)) == LAPTOP_FILES
     assert set(list_libraries(program("dlc"), device())) == {*BOARD_FILES, "libQnnHtpPrepare.so"}
     assert list_libraries(program("dlc", "GPU"), device()) == ["libQnnGpu.so", "libQnnSystem.so"]

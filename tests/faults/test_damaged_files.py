@@ -230,7 +230,7 @@ def test_a_binary_without_its_manifest_cannot_hang_the_caller(saved, tmp_path, m
     with qairt.load(shutil.copy(saved / "conv.bin", tmp_path)) as model:
         model.initialize()
         (session,) = model._judged.executor.loader.pool.sessions.values()
-        monkeypatch.setattr(session, "_patience", 0.3)
+        monkeypatch.setattr(session, "_timeout", 0.3)
         session._session._worker.start()._process.send_signal(signal.SIGSTOP)
         with pytest.raises(
             qairt.QairtError, match=r"Damaged file\? .*conv\.bin.*timeout of 0\.3 s"

@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 import qairt
-from qairt._graph.parameters import parameter_inputs
+from qairt._graph.parameters import find_parameter_inputs
 from tests.operators.building import assert_agrees, floats, ints, model_of
 from tests.support.graphs import normal, on_cpu, parse
 
@@ -30,7 +30,9 @@ BRANCH = """y = If(c) <then_branch = a () => (float[4] t) {{ t = {} }},
 )
 def test_only_inputs_that_end_in_axes_sizes_or_a_branch_are_parameters(declared, body, expected):
     text = f"g (float[4] x, {declared}) => (float[N] y) {{ {body} }}"
-    assert parameter_inputs(ir.from_proto(parse(text, one=ints(1), half=floats(0.5)))) == expected
+    assert (
+        find_parameter_inputs(ir.from_proto(parse(text, one=ints(1), half=floats(0.5)))) == expected
+    )
 
 
 def test_a_call_follows_the_values_of_its_parameters():

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from qairt._core.backends import AIC, HTP_MCP, LPAI
 from qairt._core.errors import ArgumentError, QairtWarning, UnsupportedError
-from qairt.api.common.backends._extensions import extension_of
+from qairt.api.common.backends._extensions import write_extension
 from qairt.api.common.backends.aic import AicCompilerConfig, AicConfigHelper, AicRuntimeConfig
 from qairt.api.common.backends.htp.config import HtpGraphConfig
 from qairt.api.common.backends.htp_mcp.config import (
@@ -28,7 +28,7 @@ def test_aic_json_is_flat_and_keeps_qualcomms_capitals():
         mdp_load_partition_config="parts.json",
         extra_options={"compiler_printDDRStats": True},
     )
-    assert extension_of(AIC, SimpleNamespace(compiler_custom_configs=compiler), ["a", "b"]) == {
+    assert write_extension(AIC, SimpleNamespace(compiler_custom_configs=compiler), ["a", "b"]) == {
         "graph_names": ["a", "b"],
         "compiler_compilation_target": "hardware",
         "compiler_hardware_version": "2.0",
@@ -52,7 +52,7 @@ def test_an_aic_key_whose_spelling_is_unpublished_warns():
 
 def test_aic_runtime_json():
     config = SimpleNamespace(runtime_custom_config=AicRuntimeConfig(device_ids=[1, 2]))
-    assert extension_of(AIC, config, ["g"]) == {
+    assert write_extension(AIC, config, ["g"]) == {
         "graph_names": ["g"],
         "runtime_device_ids": [1, 2],
     }
@@ -79,19 +79,19 @@ def test_htp_mcp_json_has_htps_sections():
 )
 def test_a_graph_config_that_htp_mcp_would_not_apply_is_refused(graph, message):
     with pytest.raises(ArgumentError, match=message):
-        extension_of(HTP_MCP, SimpleNamespace(graph_custom_configs=[graph]), ["encoder"])
+        write_extension(HTP_MCP, SimpleNamespace(graph_custom_configs=[graph]), ["encoder"])
 
 
 @pytest.mark.parametrize(("chipset", "version"), [("SM8750", "v5"), ("SM8850", "v6")])
 def test_lpai_json_follows_from_the_chip(chipset, version):
-    assert extension_of(LPAI, SimpleNamespace(soc_details=f"chipset:{chipset}"), ["g"]) == {
+    assert write_extension(LPAI, SimpleNamespace(soc_details=f"chipset:{chipset}"), ["g"]) == {
         "lpai_backend": {"target_env": "adsp", "enable_hw_ver": version}
     }
 
 
 def test_a_chip_without_lpai_is_refused():
     with pytest.raises(UnsupportedError, match="SM8350 has no known LPAI"):
-        extension_of(LPAI, SimpleNamespace(soc_details="chipset:SM8350"), ["g"])
+        write_extension(LPAI, SimpleNamespace(soc_details="chipset:SM8350"), ["g"])
 
 
 @pytest.mark.parametrize("backend", ["AIC", "HTP_MCP", "LPAI", "HTP"])
@@ -99,7 +99,7 @@ def test_nothing_set_gives_no_json(backend):
     config = SimpleNamespace(
         runtime_custom_config=AicRuntimeConfig(), device_custom_configs=[HtpMcpDeviceConfig()]
     )
-    assert extension_of(backend, config, ["g"]) == {}
+    assert write_extension(backend, config, ["g"]) == {}
 
 
 def test_the_helpers_list_options_and_name_their_libraries():

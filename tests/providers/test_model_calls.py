@@ -5,7 +5,7 @@ import pytest
 
 import qairt
 from qairt._backends.webgpu import choose_safe_options
-from qairt._core.chips import chip_named
+from qairt._core.chips import require_chip
 from qairt._targets import chip_names, gpu
 from qairt._targets.local import LOCAL
 from qairt._worker import vulkan
@@ -98,21 +98,21 @@ def test_only_an_adreno_takes_qnns_gpu_library(
 ):
     monkeypatch.setattr(gpu, "is_arm", lambda: on_arm)
     monkeypatch.setattr(chip_names, "_LINUX_SOURCES", [tmp_path / "absent"])
-    assert gpu.gpu_route(chipset and chip_named(chipset), local) == route
+    assert gpu.choose_gpu_engine(chipset and require_chip(chipset), local) == route
 
 
 def test_a_snapdragon_that_is_not_in_the_table_still_has_an_adreno(monkeypatch, tmp_path):
     (tmp_path / "compatible").write_bytes(b"maker,board\0qcom,sm9999\0")
     monkeypatch.setattr(gpu, "is_arm", lambda: True)
     monkeypatch.setattr(chip_names, "_LINUX_SOURCES", [tmp_path / "compatible"])
-    assert gpu.gpu_route(None, local=True) == "qnn"
+    assert gpu.choose_gpu_engine(None, local=True) == "qnn"
 
 
 def test_hardware_is_preferred_to_software():
     software, built_in, card = map(vulkan.VulkanAdapter, "abc", (4, 1, 2))
-    assert vulkan.preferred((software, built_in, card), low_power=False) == card
-    assert vulkan.preferred((software, card, built_in), low_power=True) == built_in
-    assert vulkan.preferred((software, card), low_power=True) == card
+    assert vulkan.choose_adapter((software, built_in, card), low_power=False) == card
+    assert vulkan.choose_adapter((software, card, built_in), low_power=True) == built_in
+    assert vulkan.choose_adapter((software, card), low_power=True) == card
 
 
 def test_the_qnn_provider_runs_an_open_batch_as_a_named_chip():

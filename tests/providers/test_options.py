@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from qairt._core.errors import ArgumentError, QairtWarning
-from qairt.api._providers.resolve import resolved
+from qairt.api._providers.resolve import resolve_provider
 from qairt.api.configs.common import BackendType, DspArchitecture, PerfProfile
 from qairt.providers import QnnOptions, XnnpackOptions
 
 
 def forwarded(**options):
-    return resolved("QNN", options)[1]
+    return resolve_provider("QNN", options)[1]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def forwarded(**options):
 )
 def test_a_provider_goes_by_either_name_in_any_case(short, long):
     for name in (short, long, short.lower(), long.upper()):
-        assert resolved(name, None) == (long, {})
+        assert resolve_provider(name, None) == (long, {})
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_provider_goes_by_either_name_in_any_case(short, long):
 )
 def test_an_unknown_provider_is_refused(name, message):
     with pytest.raises(ArgumentError, match=message):
-        resolved(name, None)
+        resolve_provider(name, None)
 
 
 def test_the_defaults_are_onnx_runtimes_and_none_is_forwarded():
@@ -67,7 +67,10 @@ def test_the_defaults_are_onnx_runtimes_and_none_is_forwarded():
 def test_a_key_that_was_set_is_forwarded_even_at_its_default():
     options = QnnOptions(offload_graph_io_quantization=True, vtcm_mb=None, backend_path=None)
     options.device_id = 0
-    assert resolved("QNN", options)[1] == {"offload_graph_io_quantization": "1", "device_id": "0"}
+    assert resolve_provider("QNN", options)[1] == {
+        "offload_graph_io_quantization": "1",
+        "device_id": "0",
+    }
 
 
 class Level(enum.Enum):
@@ -133,7 +136,7 @@ def test_values_become_the_providers_text(key, value, text):
 )
 def test_wrong_qnn_options_are_refused(options, message):
     with pytest.raises(ArgumentError, match=message):
-        resolved("QNN", options)
+        resolve_provider("QNN", options)
 
 
 def test_an_assignment_is_checked_against_the_other_options():
@@ -175,23 +178,30 @@ def test_options_survive_a_dump():
 )
 def test_misleading_options_warn_at_the_callers_line(options, message):
     with pytest.warns(QairtWarning, match=message) as caught:
-        resolved("QNN", options)
+        resolve_provider("QNN", options)
     assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_xnnpack_has_one_option():
-    assert resolved("xnnpack", {"intra_op_num_threads": 2})[1] == {"intra_op_num_threads": "2"}
+    assert resolve_provider("xnnpack", {"intra_op_num_threads": 2})[1] == {
+        "intra_op_num_threads": "2"
+    }
     with pytest.raises(ArgumentError, match="Did you mean 'intra_op_num_threads'"):
-        resolved("xnnpack", {"threads": 2})
+        resolve_provider("xnnpack", {"threads": 2})
     with pytest.raises(ArgumentError, match="XNNPACK option intra_op_num_threads: 'many'"):
-        resolved("xnnpack", {"intra_op_num_threads": "many"})
+        resolve_provider("xnnpack", {"intra_op_num_threads": "many"})
 
 
 def test_other_providers_options_pass_through_as_text():
     given = {"Any Key": "AsIs", "n": 4, "on": True, "type": BackendType.GPU, "unset": None}
-    assert resolved("CoreML", given)[1] == {"Any Key": "AsIs", "n": "4", "on": "1", "type": "GPU"}
+    assert resolve_provider("CoreML", given)[1] == {
+        "Any Key": "AsIs",
+        "n": "4",
+        "on": "1",
+        "type": "GPU",
+    }
     with pytest.raises(ArgumentError, match="OpenVINO option 'load_config' is a dict"):
-        resolved("OpenVINO", {"load_config": {"CPU": {}}})
+        resolve_provider("OpenVINO", {"load_config": {"CPU": {}}})
 
 
 values = st.one_of(

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 import qairt
-from qairt._core.chips import chip_named
+from qairt._core.chips import require_chip
 from qairt._core.errors import CompileError, ExecutionError, UnsupportedError
 from qairt._targets.local import LOCAL
 from qairt.api.common.backends.aic import AicCompilerConfig, AicRuntimeConfig
@@ -106,7 +106,7 @@ def test_qnns_cpu_library_runs_a_dlc_and_serves_the_provider(model, sdk):
 def test_on_a_snapdragon_the_gpu_is_qnns_library(sdk, monkeypatch, no_gpu):
     monkeypatch.setenv("QAIRT_GPU_LIBRARY", str(WHEEL / "libQnnHtp.so"))
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
-    monkeypatch.setattr("qairt._targets.local.own_chip", lambda: chip_named("QCS9075"))
+    monkeypatch.setattr("qairt._targets.local.detect_chip", lambda: require_chip("QCS9075"))
     result = qairt.convert(graphs.conv())(X, backend="GPU")
     assert_right(result)
     assert result.run.backend == "GPU"

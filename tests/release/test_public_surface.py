@@ -12,7 +12,7 @@ import pydantic
 import typer
 
 import qairt
-from qairt._cli.main import COMMANDS, app_of
+from qairt._cli.main import COMMANDS, make_app
 
 PINNED = Path(__file__).parent / "stored" / "public_surface.txt"
 SOURCE = Path(qairt.__file__).parents[1]
@@ -67,7 +67,7 @@ def surface():
                 yield from (name + member for member in members_of(value))
     for name in COMMANDS:
         yield f"qairt {name}"
-        yield from flags_of(typer.main.get_command(app_of(name)), f"qairt {name}")
+        yield from flags_of(typer.main.get_command(make_app(name)), f"qairt {name}")
 
 
 def test_the_surface_is_the_pinned_one():

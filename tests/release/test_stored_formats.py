@@ -7,8 +7,8 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import qairt
-from qairt._core.backends import HTP
 from qairt._compiler.origin import read_steps
+from qairt._core.backends import HTP
 from qairt._core.digests import compute_digest
 from qairt._formats.manifest import Manifest, _digest
 from tests.support.graphs import normal, quantized_conv
@@ -27,7 +27,7 @@ def test_a_manifest_of_format_1_is_read_whole():
     quantized, repaired = manifest.graphs
     assert (manifest.chip.name, manifest.backend, manifest.quantized) == ("SM8650", HTP, True)
     assert quantized.spec.inputs[0].quantization.offset == -128
-    assert quantized.source_map.producer_of("c").name == "Conv_c"
+    assert quantized.source_map.find_producer("c").name == "Conv_c"
     assert repaired.inputs[0].limit.high == 2**31 - 1
     assert repaired.outputs[1].constant == (1, 4)
     assert repaired.repairs

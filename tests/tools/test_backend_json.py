@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from qairt import CompileConfig, ExecutionConfig
-from qairt._core.chips import chip_named
+from qairt._core.chips import require_chip
 from qairt._core.errors import ArgumentError, QairtWarning
-from qairt._formats.backend_json import config_file_json, context_json, htp_json
+from qairt._formats.backend_json import make_config_json, make_context_json, make_htp_json
 from qairt._protocol.options import EngineOptions, GraphOptions
-from qairt.api._backend_json import backend_json_of, config_from_file, fields_from_config_file
+from qairt.api._backend_json import read_config_fields, read_config_file, write_backend_json
 from qairt.api.common.backends.aic import AicCompilerConfig, AicRuntimeConfig
 from qairt.api.common.backends.htp import list_options
 from qairt.api.common.backends.htp.config import (
@@ -56,12 +56,12 @@ def _folder(tmp_path, monkeypatch):
 
 def fields_of(content, backend=None):
     Path("config.json").write_text(json.dumps(content))
-    return fields_from_config_file("config.json", backend)
+    return read_config_fields("config.json", backend)
 
 
 def test_htp_json_to_configs_and_back():
     assert fields_of(HTP_JSON) == HTP_FIELDS
-    written = backend_json_of(SimpleNamespace(**HTP_FIELDS))
+    written = write_backend_json(SimpleNamespace(**HTP_FIELDS))
     assert json.dumps(written, sort_keys=True) == json.dumps(HTP_JSON, sort_keys=True)
 
 
@@ -69,13 +69,13 @@ def test_whole_configs():
     Path("htp.json").write_text(
         json.dumps(HTP_JSON | {"context_configs": {"enable_graphs": ["g"]}})
     )
-    config = config_from_file(ExecutionConfig, "htp.json", {"backend": "htp"})
+    config = read_config_file(ExecutionConfig, "htp.json", {"backend": "htp"})
     assert config.context_execute_custom_config.enable_graphs == ["g"]
-    assert backend_json_of(config) == HTP_JSON
+    assert write_backend_json(config) == HTP_JSON
     with pytest.warns(QairtWarning, match="CompileConfig has no (context_execute|memory)"):
-        config = config_from_file(CompileConfig, "htp.json", {"backend": "HTP"})
+        config = read_config_file(CompileConfig, "htp.json", {"backend": "HTP"})
     assert config.graph_custom_configs == HTP_FIELDS["graph_custom_configs"]
-    assert backend_json_of(ExecutionConfig(soc_details="chipset:SM8750")) == {
+    assert write_backend_json(ExecutionConfig(soc_details="chipset:SM8750")) == {
         "devices": [{"soc_model": 69, "dsp_arch": "v79"}]
     }
 
@@ -89,18 +89,18 @@ def test_engine_options_give_the_same_json():
         weight_sharing=True,
         shared_buffers=True,
     )
-    assert htp_json(options, chip_named("SM8550")) == HTP_JSON
-    assert htp_json(EngineOptions(), None) == context_json(EngineOptions()) == {}
+    assert make_htp_json(options, require_chip("SM8550")) == HTP_JSON
+    assert make_htp_json(EngineOptions(), None) == make_context_json(EngineOptions()) == {}
 
 
 def test_a_config_file_leads_to_the_backends_json_beside_it():
     Path("configs/htp").mkdir(parents=True)
     Path("configs/htp/b.yaml").write_text(yaml.safe_dump(HTP_JSON), "utf-16")
-    context = context_json(EngineOptions(context_priority="high", enable_graphs=("g",)))
-    outer = config_file_json(r"htp\b.yaml", context, library="libQnnHtpNetRunExtensions.so")
+    context = make_context_json(EngineOptions(context_priority="high", enable_graphs=("g",)))
+    outer = make_config_json(r"htp\b.yaml", context, library="libQnnHtpNetRunExtensions.so")
     Path("configs/a.json").write_text(json.dumps(outer))
     expected = ContextExecuteConfig(context_priority="high", enable_graphs=["g"])
-    assert fields_from_config_file("configs/a.json") == HTP_FIELDS | {
+    assert read_config_fields("configs/a.json") == HTP_FIELDS | {
         "context_execute_custom_config": expected
     }
 
@@ -189,9 +189,9 @@ def test_any_content_is_refused_by_name_or_survives_a_round_trip(content, backen
         except ArgumentError as error:
             assert str(error).startswith("config.json")  # noqa: PT017
             return
-        written = backend_json_of(SimpleNamespace(backend=backend, **fields))
+        written = write_backend_json(SimpleNamespace(backend=backend, **fields))
         again = fields_of(written, backend)
-        assert backend_json_of(SimpleNamespace(backend=backend, **again)) == written
+        assert write_backend_json(SimpleNamespace(backend=backend, **again)) == written
 
 
 def test_aic_and_htp_mcp():
@@ -204,7 +204,7 @@ def test_aic_and_htp_mcp():
     fields = fields_of(mcp, "HTP_MCP")
     assert type(fields["context_custom_configs"][0]) is HtpMcpContextConfig
     assert type(fields["graph_custom_configs"][0]) is HtpMcpGraphConfig
-    assert backend_json_of(SimpleNamespace(backend="HTP_MCP", **fields)) == mcp
+    assert write_backend_json(SimpleNamespace(backend="HTP_MCP", **fields)) == mcp
 
 
 def test_configs_validate_assignments_and_list_their_fields():

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 import qairt
 from qairt._cli import net_run
 from qairt._core.errors import QairtError, QairtWarning
-from qairt._formats.result_tree import file_names
+from qairt._formats.result_tree import name_files
 from qairt._targets.remote.net_run_profile import parse_profile
 from qairt.api._net_run import flags as net_run_flags
 from qairt.api._net_run import job as net_run_job
@@ -229,7 +229,7 @@ def test_flags_become_execution_options():
         ),
         "qairt-net-run",
     )
-    config = qairt.ExecutionConfig(**net_run_flags.execution_fields(flags, "HTP"))
+    config = qairt.ExecutionConfig(**net_run_flags.make_execution_fields(flags, "HTP"))
     (device,) = config.device_custom_configs
     assert (config.timeout, config.use_mmap, config.platform_options) == (0.0025, True, "a:b")
     assert (device.device_id, device.cores[0].core_id) == (1, 2)
@@ -261,7 +261,7 @@ def test_tensor_names_stay_inside_the_output_folder():
 
 @given(st.lists(st.text("aA_/.2\\", max_size=4) | st.text(), unique=True))
 def test_file_names_are_plain_and_distinct(names):
-    words = file_names(names, "Output")
+    words = name_files(names, "Output")
     assert len({word.lower() for word in words.values()}) == len(names)
     assert all(word.isidentifier() for word in words.values())
 

@@ -13,9 +13,9 @@ def nodes(text):
 
 
 def followed(source, *graphs, renamed=None):
-    source_map = SourceMap.of_source(nodes(source), ["x"])
+    source_map = SourceMap.from_source(nodes(source), ["x"])
     for graph in graphs:
-        source_map = source_map.followed_to(nodes(graph), ["x"], renamed)
+        source_map = source_map.follow(nodes(graph), ["x"], renamed)
     return source_map
 
 
@@ -32,7 +32,7 @@ BLOCK = "conv Conv x,w c; bn BatchNormalization c b; relu Relu b y"
 def test_nodes_that_compute_on_constants_or_shapes_are_left_out():
     source_map = followed("s Shape x n; g Gather n k; t Transpose w v; r Reshape x,k y")
     assert source_map.source == (Node("r", "Reshape", ("x",), ("y",)),)
-    assert source_map.producer_of("y").name == "r"
+    assert source_map.find_producer("y").name == "r"
 
 
 def test_a_layout_change_is_inserted_and_a_batch_norm_is_fused():
@@ -116,8 +116,8 @@ def test_a_rescaled_tensor_still_marks_its_node():
 
 def test_names_that_a_backend_derives():
     source_map = followed(BLOCK)
-    assert source_map.sources_of("conv_token_5") == source_map.sources_of("conv/1") == ("conv",)
-    assert source_map.sources_of("convolution") == ()
+    assert source_map.find_sources("conv_token_5") == source_map.find_sources("conv/1") == ("conv",)
+    assert source_map.find_sources("convolution") == ()
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=8), st.booleans())
@@ -136,4 +136,4 @@ def test_any_fusion_of_a_chain_is_found(sizes, keeps_names):
 
 def test_a_long_graph_with_no_name_left():
     source = ";".join(f"n{i} Relu {f't{i}' if i else 'x'} t{i + 1}" for i in range(20_000))
-    assert len(followed(source, "all Fused x t20000").sources_of("all")) == 20_000
+    assert len(followed(source, "all Fused x t20000").find_sources("all")) == 20_000

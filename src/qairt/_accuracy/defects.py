@@ -6,7 +6,7 @@ import numpy as np
 
 from qairt._accuracy.tolerances import FAR_WORSE_DB, FP16, LOST_DB, LOST_SHARE, Tolerance
 from qairt._core import operator_traits as traits
-from qairt._core.metrics import signal_and_error, slices, sqnr_db
+from qairt._core.metrics import measure_error, measure_slices, measure_sqnr
 from qairt._core.tensors import Array
 
 PROBABILITIES = frozenset({"Softmax", "Sigmoid"})
@@ -36,7 +36,7 @@ def _clear_masked(expected: Array, actual: Array) -> tuple[Array, Array]:
 
 def _find_lost_slices(signal: Array, error: Array, whole_db: float) -> str | None:
     faint = _NEGLIGIBLE * min(1.0, np.abs(signal).max())
-    for along in slices(signal, error):
+    for along in measure_slices(signal, error):
         count = signal.shape[along.axis]
         lost = along.sqnr_db < min(LOST_DB, whole_db - FAR_WORSE_DB)
         lost &= along.noise > faint**2 * signal.size / count
@@ -68,7 +68,7 @@ def _describe_worst(expected: Array, actual: Array, error: Array) -> str:
     return f"{actual[index].item():.6g} for {expected[index].item():.6g}{place}"
 
 
-def defect_of(
+def find_defect(
     expected: Array, actual: Array, tolerance: Tolerance, operator: str = ""
 ) -> Defect | None:
     """Judge a tensor against its reference. `operator` is the one that gave it its scale."""
@@ -81,7 +81,7 @@ def defect_of(
         example = _describe_worst(expected, actual, differs)
         return Defect(f"{differs.sum()} of {differs.size} elements differ ({example})")
     expected, actual = _clear_masked(expected.astype(np.float64), actual.astype(np.float64))
-    signal, error = signal_and_error(expected, actual)
+    signal, error = measure_error(expected, actual)
     largest, peak = error.max(), np.abs(signal).max()
     if largest == 0 or (operator == "Sigmoid" and largest < FP16.sigmoid_error):
         return None
@@ -93,7 +93,7 @@ def defect_of(
     if operator == "Softmax" and _has_flat_rows(expected, actual):
         example = _describe_worst(expected, actual, error)
         return Defect(f"the probabilities of each row are all alike, with {example}")
-    whole_db = sqnr_db(expected, actual)
+    whole_db = measure_sqnr(expected, actual)
     if operator not in PROBABILITIES and (lost := _find_lost_slices(signal, error, whole_db)):
         return Defect(lost)
     if whole_db >= tolerance.quiet_db and largest / peak <= tolerance.largest_error:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._accuracy.defects import PROBABILITIES, Defect, defect_of
+from qairt._accuracy.defects import PROBABILITIES, Defect, find_defect
 from qairt._accuracy.replay import find_scaling_op, replay
 from qairt._accuracy.tolerances import FEW_ELEMENTS, INTEGERS, Tolerance
 from qairt._compiler.legalize.numeric.masks import MASK_SIZE
@@ -16,7 +16,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import EvaluationError, find_peak
-from qairt._graph.graphs import get_constant, get_inputs, get_op, name_of
+from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op
 
 _STEPS = traits.ROUNDING | {"Sign", "Cast"}
 # Operators that add up many terms, with the number of factors in each.
@@ -65,7 +65,7 @@ class Layers:
             return self._expected
 
     def _get_reference(self, value: ir.Value) -> Array | None:
-        return self._expected.get(name_of(value), get_constant(value))
+        return self._expected.get(get_name(value), get_constant(value))
 
     def _find_defect(self, value: ir.Value, references: Mapping[str, Array]) -> Defect | None:
         if value.name not in self._actual or value.name not in references:
@@ -75,7 +75,7 @@ class Layers:
             # Masked scores would drown the others, and their exact size does not matter.
             visible = (expected > -MASK_SIZE / 2) | (actual > -MASK_SIZE / 2)
             expected, actual = expected[visible], actual[visible]
-        return defect_of(expected, actual, self._tolerance, find_scaling_op(value))
+        return find_defect(expected, actual, self._tolerance, find_scaling_op(value))
 
     def _trace_defects(self, start: ir.Value) -> dict[ir.Value, bool]:
         """The unbroken chain of suspect tensors up to `start`, each with whether it begins one."""
@@ -110,7 +110,7 @@ class Layers:
         data = arguments[0] if arguments else None
         if node is None or data is None or data.dtype.kind != "f" or not np.isfinite(data).all():
             return False
-        expected, actual = self._expected[name_of(value)], self._actual[name_of(value)]
+        expected, actual = self._expected[get_name(value)], self._actual[get_name(value)]
         close = self._tolerance.near_tie * (np.ptp(data) if data.size > 1 else find_peak(data))
         if op_type in traits.RANKING and actual.dtype.kind == "i":
             axis = node.attributes.get_int("axis", -1 if op_type == "TopK" else 0)
@@ -136,7 +136,7 @@ class Layers:
         """Whether a node with good inputs may give this suspect result without being wrong."""
         if self._is_near_tie(value):
             return True
-        expected, actual = self._expected[name_of(value)], self._actual[name_of(value)]
+        expected, actual = self._expected[get_name(value)], self._actual[get_name(value)]
         if self._tolerance.precision == INTEGERS.precision and get_op(value) in PROBABILITIES:
             # Ordinary noise in the scores moves a probability a long way.
             return not self._find_defect(value, self._replayed) and actual.min() < actual.max()
@@ -167,7 +167,7 @@ class Layers:
 
     def _advise(self, value: ir.Value) -> str:
         size, inputs = self._measure_inputs(value), get_inputs(value)
-        peak = find_peak(self._expected[name_of(value)].astype(np.float64))
+        peak = find_peak(self._expected[get_name(value)].astype(np.float64))
         if self._tolerance.precision == INTEGERS.precision:
             is_scores = any(user.op_type == "Softmax" for user in value.consumers())
             if max(size, peak) >= (MASK_SIZE if is_scores else 1e9):
@@ -180,14 +180,16 @@ class Layers:
                 "Calibrate on data like this input, or give the layer more bits with "
                 "`act_precision=16` or `target_sqnr_db`."
             )
-        if self._expected[name_of(value)].dtype.kind in "iu" and peak >= 2**31:
+        if self._expected[get_name(value)].dtype.kind in "iu" and peak >= 2**31:
             return f"It reaches {peak:.6g}, and integers have 32 bits there. Run it on the CPU."
-        if np.isnan(self._expected[name_of(value)]).any():
+        if np.isnan(self._expected[get_name(value)]).any():
             return "The CPU gives NaN here, and the NPU has none. Check the inputs."
         rescale = "Give `qairt.convert` typical `samples`, so that it is rescaled."
         if max(size, peak) > FP16_MAX:
             outside = [v for v in (*inputs, value) if v.is_graph_input() or v.is_graph_output()]
-            if any(find_peak(self._expected[name_of(v)].astype(float)) > FP16_MAX for v in outside):
+            if any(
+                find_peak(self._expected[get_name(v)].astype(float)) > FP16_MAX for v in outside
+            ):
                 rescale = _OTHER_UNITS
             return f"It reaches {max(size, peak):.6g}, and fp16 ends at {FP16_MAX:.0f}. {rescale}"
         divisor = self._get_reference(inputs[-1]) if get_op(value) in traits.DIVIDING else None
@@ -203,11 +205,11 @@ class Layers:
             )
         return "`qairt.compare` shows the error layer by layer."
 
-    def is_doubtful(self, tensor: str) -> bool:
+    def is_suspect(self, tensor: str) -> bool:
         value = self._values.get(tensor)
         return bool(value and self._find_defect(value, self._expected))
 
-    def culprit(self, tensor: str) -> Culprit | None:
+    def find_culprit(self, tensor: str) -> Culprit | None:
         """The first bad node behind a suspect tensor; None if close decisions explain it."""
         chain = self._trace_defects(self._values[tensor])
         ordered = [value for node in self._model.graph for value in node.outputs if value in chain]

@@ -136,7 +136,7 @@ def _make_guard(graph: LoadedGraph) -> Guard | None:
         return None
     if not graph.backend.spec.saturates:
         return Guard(None)
-    proof = artifact.range_proof(graph.manifest.name)
+    proof = artifact.get_range_proof(graph.manifest.name)
     return proof and Guard(proof)
 
 

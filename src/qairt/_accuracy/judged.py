@@ -8,7 +8,7 @@ from typing import Any
 from qairt._accuracy.judge import Judge
 from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import AnyModel
-from qairt._core.errors import AccuracyError, ArgumentError, listed
+from qairt._core.errors import AccuracyError, ArgumentError, cite
 from qairt._core.findings import Verification
 from qairt._runtime import loops
 from qairt._runtime.dispatch import Dispatcher
@@ -89,7 +89,7 @@ class JudgedExecutor:
         """
         if graph is None and not (self._has_one_graph or self.model.chosen_by_shape):
             raise ArgumentError(
-                f"{self.model.name!r} has the graphs {listed(self.executor.graphs)}, and `map` "
+                f"{self.model.name!r} has the graphs {cite(self.executor.graphs)}, and `map` "
                 "runs one. Name it with graph_names."
             )
         clock, feedback = loops.Clock(), None

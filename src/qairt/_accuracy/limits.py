@@ -7,7 +7,7 @@ import numpy as np
 
 from qairt._accuracy.tolerances import BADLY_CLIPPED_DB, CLIPPED_DB, CLIPPED_SHARE
 from qairt._core.fixed_point import find_real_range
-from qairt._core.metrics import sqnr_db
+from qairt._core.metrics import measure_sqnr
 from qairt._core.tensors import Array
 from qairt._formats.manifest import GraphManifest
 
@@ -78,6 +78,6 @@ def _is_badly_clipped(array: Array, low: float, high: float) -> bool:
     if np.all((array == 0) | (array <= _MASK)):
         return False
     clipped = np.clip(array, low, high)
-    left_db = sqnr_db(array, clipped)
+    left_db = measure_sqnr(array, clipped)
     is_widespread = np.mean(clipped != array) > CLIPPED_SHARE
     return left_db < (CLIPPED_DB if is_widespread else BADLY_CLIPPED_DB)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from qairt._compiler.learnt import MOST_LEARNT, remember_learnt_samples, with_learnt_samples
+from qairt._compiler.learnt import MAX_LEARNT, add_learnt_samples, remember_learnt_samples
 from qairt._compiler.lower.lowering import list_repairs
 from qairt._compiler.source import Source
 from qairt._core.errors import QairtError
@@ -20,11 +20,11 @@ def load_repaired(graph: LoadedGraph, samples: list[Mapping[str, Array]]) -> Ite
     names = [tensor.name for tensor in source.spec.inputs]
     failing = [copy_values({name: sample[name] for name in names}) for sample in samples]
     # Another call or process may have learnt enough already.
-    known = with_learnt_samples(source).learnt
+    known = add_learnt_samples(source).learnt
     tried = {source.samples_key}
     # One scale may not serve all that was learnt, and then the present input comes first.
-    for learnt in (known, [*known, *failing][-MOST_LEARNT:], failing):
-        candidate = source.having_learnt(learnt)
+    for learnt in (known, [*known, *failing][-MAX_LEARNT:], failing):
+        candidate = source.with_learnt(learnt)
         if candidate.samples_key in tried:
             continue
         tried.add(candidate.samples_key)

@@ -16,9 +16,9 @@ from qairt._graph.graphs import (
     find_nodes,
     get_constant,
     get_inputs,
+    get_name,
     get_op,
     get_shape,
-    name_of,
     read_encoding,
     tidy,
 )
@@ -36,13 +36,13 @@ def replay(
     model = model.clone()
     feeds, names = dict(inputs), []
     for value in [value for node in model.graph for value in node.outputs]:
-        name = name_of(value)
+        name = get_name(value)
         if name in layers and value.dtype is not None:
             given = ir.Value(name=f"{name}/given", type=value.type, shape=value.shape)
             for user, index in value.uses():
                 user.replace_input_with(index, given)
             model.graph.inputs.append(given)
-            feeds[name_of(given)] = np.asarray(layers[name], value.dtype.numpy())
+            feeds[get_name(given)] = np.asarray(layers[name], value.dtype.numpy())
             names.append(name)
     (results,) = run_on_cpu(model, [feeds], names)
     return {name: results[name] for name in names}
@@ -84,11 +84,11 @@ def _split_parts(value: ir.Value, positions: Array) -> Iterator[Part]:
             if inner := list(_split_parts(operand, piece)):
                 yield from inner
             elif get_constant(operand) is None:
-                tensor = name_of(find_origin(operand))
-                yield Part(name_of(node), tensor, piece, find_scaling_op(operand))
+                tensor = get_name(find_origin(operand))
+                yield Part(get_name(node), tensor, piece, find_scaling_op(operand))
 
 
-def parts_of(output: ir.Value) -> list[Part]:
+def list_parts(output: ir.Value) -> list[Part]:
     """The tensors that were joined into an output, each of which has a scale of its own."""
     if (shape := get_shape(output)) is None:
         return []

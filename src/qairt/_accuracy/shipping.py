@@ -9,11 +9,11 @@ import numpy as np
 from qairt._accuracy.judged import JudgedExecutor
 from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import Artifact
-from qairt._compiler.guards.safe_ranges import add_safe_ranges
 from qairt._compiler.source import Source
 from qairt._core.errors import AccuracyError, QairtError, format_count, warn
 from qairt._core.findings import Verification, find_least_sure
 from qairt._core.tensors import Array
+from qairt._formats.manifest import GraphManifest
 from qairt._targets.local import LOCAL
 
 _NEVER_RUN = Verification("skipped", "it had no samples and had never run")
@@ -33,9 +33,30 @@ def prepare_for_saving(artifact: Artifact, verify: bool) -> Artifact:
         verdict = _verify(artifact, graph.name, source) if verify else _NOT_ASKED
         if source is not None:
             origin = source.origin and source.origin | {"quantized": source.quantized}
-            graph = replace(add_safe_ranges(artifact, graph), origin=origin)
+            graph = replace(_add_safe_ranges(artifact, graph), origin=origin)
         graphs.append(replace(graph, verified=verdict))
     return replace(artifact, manifest=replace(artifact.manifest, graphs=tuple(graphs)))
+
+
+def _add_safe_ranges(artifact: Artifact, graph: GraphManifest) -> GraphManifest:
+    """Give a float graph's inputs the ranges within which it does not overflow."""
+    source, options = artifact.sources[graph.name], artifact.options
+    if source.quantized or options is None or not options.backend.narrow:
+        return graph
+    ranges = artifact.entry.note(subject := f"safe ranges {graph.name}")
+    if ranges is None:
+        from qairt._compiler.guards.probing import find_safe_ranges
+        from qairt._compiler.lower.lowering import load_repaired_graph
+
+        ranges = find_safe_ranges(load_repaired_graph(source, options), source.samples())
+        artifact.entry.set_note(subject, ranges)
+    inputs = (
+        binding._replace(safe_range=(found[0], found[1]))
+        if (found := ranges.get(binding.source.name))
+        else binding
+        for binding in graph.inputs
+    )
+    return replace(graph, inputs=tuple(inputs))
 
 
 def _verify(artifact: Artifact, graph: str, source: Source | None) -> Verification:

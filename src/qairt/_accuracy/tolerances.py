@@ -37,7 +37,7 @@ LOST_SHARE = 0.1
 # A few numbers have no statistics, so they may be off by this share of their quantized range.
 FEW_ELEMENTS, SHARE_OF_RANGE = 16, 0.04
 # They must also lie within this many steps of the float result, or of the same integers on the CPU.
-MOST_STEPS = 32
+MAX_STEPS = 32
 
 # Calibration clips outliers on purpose. An input is out of range when clipping leaves it under the
 # first SQNR and touches more than that share of it, or leaves it under the second.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from qairt._accuracy import tolerances
-from qairt._accuracy.defects import KEEPS_SCALE, PROBABILITIES, Defect, defect_of
+from qairt._accuracy.defects import KEEPS_SCALE, PROBABILITIES, Defect, find_defect
 from qairt._accuracy.limits import Breach
 from qairt._accuracy.reference import Runs
 from qairt._accuracy.tolerances import FP16, INTEGERS, Tolerance
@@ -20,7 +20,7 @@ from qairt._compiler.source import Source
 from qairt._core import operator_traits as traits
 from qairt._core.errors import QairtError, UnsupportedError
 from qairt._core.findings import Verification
-from qairt._core.metrics import FEWEST_LEVELS, signal_and_error, sqnr_db
+from qairt._core.metrics import FEWEST_LEVELS, measure_error, measure_sqnr
 from qairt._core.tensors import Array, TensorSpec, Values
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from qairt._accuracy.replay import Part
 
 
-class _Doubt(NamedTuple):
+class _Deviation(NamedTuple):
     output: str
     defect: Defect
     tolerance: Tolerance
@@ -82,14 +82,14 @@ class Verifier:
 
     def list_parts(self, output: str, inputs: Values) -> list["Part"]:
         """List what a Concat has joined into an output."""
-        from qairt._accuracy.replay import parts_of
+        from qairt._accuracy.replay import list_parts
 
         # A GPU runs open shapes as they are, but the places of the parts follow from fixed ones.
         source = self.reference.with_samples(())
         shapes = {t.name: inputs[t.name].shape for t in source.spec.inputs if not t.is_fixed}
         if (key := (output, *shapes.values())) not in self._parts:
             outputs = load_graph(specialize(source, shapes, {}) if shapes else source).graph.outputs
-            self._parts[key] = parts_of(next(value for value in outputs if value.name == output))
+            self._parts[key] = list_parts(next(value for value in outputs if value.name == output))
         return self._parts[key]
 
     def verify(self, inputs: Values, outputs: Values, breach: Breach | None = None) -> Verification:
@@ -121,7 +121,7 @@ class Verifier:
             self, inputs, expected, FP16 if is_cut_off or not self.is_quantized else INTEGERS
         )
         deviations = [
-            deviation for item in outputs.items() for deviation in case.find_doubts(*item)
+            deviation for item in outputs.items() for deviation in case.find_deviations(*item)
         ]
         deviations.sort(key=lambda deviation: not deviation.defect.is_severe)
         if deviations and any(n.op_type in traits.RANDOM for n in self.reference.source_map.graph):
@@ -141,7 +141,7 @@ class Verifier:
     def _summarize(self, expected: Values, outputs: Values) -> str:
         differing = [name for name in outputs if not np.array_equal(expected[name], outputs[name])]
         floats = (name for name in differing if expected[name].dtype.kind == "f")
-        ratios = {name: sqnr_db(expected[name], outputs[name]) for name in floats}
+        ratios = {name: measure_sqnr(expected[name], outputs[name]) for name in floats}
         if not ratios:
             return (
                 f"{'only near ties differ from' if differing else 'equal to'} {self.reference_name}"
@@ -149,7 +149,7 @@ class Verifier:
         worst = min(ratios, key=ratios.__getitem__)
         if self.operators.get(worst) == "Sigmoid" and ratios[worst] < FP16.quiet_db:
             # A faint probability has a poor SQNR, and is right all the same.
-            error = signal_and_error(expected[worst], outputs[worst])[1].max()
+            error = measure_error(expected[worst], outputs[worst])[1].max()
             return f"{worst!r} is within {error:.2g} of {self.reference_name}"
         return f"{worst!r} has an SQNR of {ratios[worst]:.0f} dB against {self.reference_name}"
 
@@ -181,7 +181,7 @@ class _Case:
         expected = verifier.runs.run_layers(verifier.reference, self._inputs, on_cpu=True)
         return expected, verifier.runs.run_layers(verifier.source, self._inputs, on_cpu=False)
 
-    def _layers(self, tolerance: Tolerance) -> "Layers":
+    def _make_layers(self, tolerance: Tolerance) -> "Layers":
         from qairt._accuracy.diagnosis import Layers
 
         graph = load_graph(self._verifier.reference)
@@ -201,62 +201,62 @@ class _Case:
         if encoding is None or actual.size >= tolerances.FEW_ELEMENTS or self._has_faint_input:
             return False
         span = encoding.scale * 2 ** (8 * encoding.dtype.itemsize)
-        error = signal_and_error(self._expected[output], actual)[1].max()
+        error = measure_error(self._expected[output], actual)[1].max()
         if not error <= tolerances.SHARE_OF_RANGE * span:
             return False
         # At 16 bits that share is thousands of steps, which only the weights' rounding explains.
-        most = tolerances.MOST_STEPS * encoding.scale
+        most = tolerances.MAX_STEPS * encoding.scale
         if error <= most or self._quantized_on_cpu is None:
             return True
-        return bool(signal_and_error(self._quantized_on_cpu[output], actual)[1].max() <= most)
+        return bool(measure_error(self._quantized_on_cpu[output], actual)[1].max() <= most)
 
-    def _compare_with_integers(self, output: str, actual: Array) -> _Doubt | None:
+    def _compare_with_integers(self, output: str, actual: Array) -> _Deviation | None:
         """Suspect noise that would do for 8 bits, if the same integers do far better on a CPU."""
         expected = self._expected[output]
-        reached = sqnr_db(expected, actual)
+        reached = measure_sqnr(expected, actual)
         if reached >= FP16.quiet_db or self._quantized_on_cpu is None:
             return None
-        possible = sqnr_db(expected, self._quantized_on_cpu[output])
+        possible = measure_sqnr(expected, self._quantized_on_cpu[output])
         if reached >= possible - tolerances.BEHIND_CPU_DB:
             return None
         description = f"SQNR {reached:.1f} dB, where the same integers give {possible:.1f} on a CPU"
         is_far = reached < possible - tolerances.FAR_BEHIND_CPU_DB
         defect = Defect(description, is_far and actual.size >= tolerances.FEW_ELEMENTS)
         least_db = min(possible - tolerances.BEHIND_CPU_DB, FP16.quiet_db)
-        return _Doubt(output, defect, INTEGERS._replace(quiet_db=least_db))
+        return _Deviation(output, defect, INTEGERS._replace(quiet_db=least_db))
 
-    def find_doubts(self, output: str, actual: Array) -> Iterator[_Doubt]:
+    def find_deviations(self, output: str, actual: Array) -> Iterator[_Deviation]:
         expected, tolerance = self._expected[output], self._tolerance
         operator = self._verifier.operators.get(output, "")
         is_float = expected.shape == actual.shape and expected.dtype.kind == "f" and actual.size
         if is_float and operator == "Concat":
             for part in self._verifier.list_parts(output, self._inputs):
                 piece, given = (np.take(whole, part.positions) for whole in (expected, actual))
-                if defect := defect_of(piece, given, tolerance, part.operator):
-                    yield _Doubt(output, defect, tolerance, part)
+                if defect := find_defect(piece, given, tolerance, part.operator):
+                    yield _Deviation(output, defect, tolerance, part)
         elif is_float and self._is_within_steps(output, actual):
             return
-        if defect := defect_of(expected, actual, tolerance, operator):
-            yield _Doubt(output, defect, tolerance)
+        if defect := find_defect(expected, actual, tolerance, operator):
+            yield _Deviation(output, defect, tolerance)
         if defect and defect.is_severe:
             return
         if is_float and tolerance is INTEGERS and operator not in PROBABILITIES:
             yield from filter(None, [self._compare_with_integers(output, actual)])
 
-    def _named(self, node: str, op_type: str) -> str:
+    def _name(self, node: str, op_type: str) -> str:
         """Name a node of the converted graph as the user knows it."""
-        known = self._verifier.reference.source_map.sources_of(node)
+        known = self._verifier.reference.source_map.find_sources(node)
         return f"{node if node in known or not known else known[-1]!r} ({op_type})"
 
-    def _cause(self, deviation: _Doubt) -> str | None:
+    def _find_cause(self, deviation: _Deviation) -> str | None:
         """Say where a deviation comes from and what to do; None if the precision explains it."""
-        layers, part = self._layers(deviation.tolerance), deviation.part
+        layers, part = self._make_layers(deviation.tolerance), deviation.part
         tensor = part.tensor if part else deviation.output
-        if layers.is_doubtful(tensor):
-            culprit = layers.culprit(tensor)
+        if layers.is_suspect(tensor):
+            culprit = layers.find_culprit(tensor)
             if culprit is None or not (culprit.is_at_fault or deviation.defect.is_severe):
                 return None
-            node = self._named(culprit.node.name or "", culprit.node.op_type)
+            node = self._name(culprit.node.name or "", culprit.node.op_type)
             if culprit.is_at_fault:
                 return f"The first bad node is {node}. {culprit.advice}"
             return f"The first bad node is {node}, where small errors grow large. {culprit.advice}"
@@ -264,7 +264,7 @@ class _Case:
             return None
         if part and self._verifier.is_quantized:
             return (
-                f"The first bad node is {self._named(part.concat, 'Concat')}, which puts unlike "
+                f"The first bad node is {self._name(part.concat, 'Concat')}, which puts unlike "
                 "ranges on one scale. Make its parts separate outputs, or use `act_precision=16`."
             )
         return (
@@ -272,10 +272,10 @@ class _Case:
             "fault is in how the compiler fuses them. Keep tensors apart with `set_output_tensors`."
         )
 
-    def explain(self, deviation: _Doubt) -> str | None:
+    def explain(self, deviation: _Deviation) -> str | None:
         cause: str | None
         try:
-            cause = self._cause(deviation)
+            cause = self._find_cause(deviation)
         except QairtError as error:
             cause = (
                 f"Its layers could not be inspected: {error}"

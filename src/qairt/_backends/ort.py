@@ -2,7 +2,7 @@
 
 from qairt._backends.interface import Backend, LoadPlan
 from qairt._compiler.artifact import AnyModel
-from qairt._compiler.compilation import for_onnx_runtime
+from qairt._compiler.compilation import prepare_for_onnx_runtime
 from qairt._compiler.source import Source
 from qairt._core.backends import CPU
 from qairt._core.chips import Chip
@@ -30,7 +30,7 @@ class ProviderBackend(Backend):
         engine, chip = self._configure(model, unapplied)
         if options.debug:
             engine = engine._replace(exact_quantization=self.is_reference)
-        artifact = for_onnx_runtime(model, options.debug, options.set_output_tensors)
+        artifact = prepare_for_onnx_runtime(model, options.debug, options.set_output_tensors)
         program = self._make_program(artifact, chip)
         strictly = not (self.is_reference or options.allow_cpu_fallback)
         return LoadPlan(
@@ -51,7 +51,7 @@ class CpuBackend(ProviderBackend):
 
     def takes(self, model: AnyModel) -> bool:
         is_asked = self.spec == CPU and self.options.leaves_engine_open
-        return is_asked and isinstance(model, Source) and self.target.facts(CPU).runs_onnx
+        return is_asked and isinstance(model, Source) and self.target.find_facts(CPU).runs_onnx
 
 
 def require_onnx_runtime_takes(engine: EngineOptions, place: str) -> None:

@@ -6,8 +6,8 @@ from qairt._backends.compatibility import require_compatible, require_unchanged
 from qairt._backends.interface import Backend, LoadPlan
 from qairt._compiler.artifact import AnyModel, Artifact
 from qairt._compiler.compilation import compile_sources, lower_source
-from qairt._compiler.lower.sdk_tools import with_graphs_renamed
-from qairt._compiler.lower.settings import ignored
+from qairt._compiler.lower.sdk_tools import rename_graphs
+from qairt._compiler.lower.settings import list_ignored
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.chips import Chip
@@ -22,7 +22,7 @@ class SdkBackend(Backend):
         return True
 
     def plan(self, model: AnyModel, graph: str) -> LoadPlan:
-        options, facts = self.options, self.target.facts(self.spec)
+        options, facts = self.options, self.target.find_facts(self.spec)
         unapplied: dict[str, str] = {}
         chip = self._choose_chip(facts, model.chip, unapplied)
         if self.spec.per_chip:
@@ -35,7 +35,7 @@ class SdkBackend(Backend):
         enabled = tuple(natives[name] for name in options.engine.enable_graphs)
         engine = options.engine._replace(graphs=(), weight_sharing=False, enable_graphs=enabled)
         if engine.extension is not None:
-            engine = engine._replace(extension=with_graphs_renamed(engine.extension, natives))
+            engine = engine._replace(extension=rename_graphs(engine.extension, natives))
         program = self._make_program(artifact, chip if self.spec.in_npu else None)
         return LoadPlan(
             artifact, artifact.get_graph(graph), program, engine, unapplied, facts.emulated
@@ -51,7 +51,7 @@ class SdkBackend(Backend):
         options = self._make_compile_options(model, chip, facts)
         if self.spec.compiles_ahead:
             artifact = compile_sources([model], options)
-            unapplied |= ignored(options, artifact.manifest)
+            unapplied |= list_ignored(options, artifact.manifest)
             return artifact
         if isinstance(model, Source):
             return lower_source(model, options)

@@ -12,11 +12,11 @@ from qairt._compiler.artifact import AnyModel
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.source import Source
 from qairt._core.backends import GPU
-from qairt._core.cache import cached, key_of
+from qairt._core.cache import find_or_build, make_key
 from qairt._core.chips import Chip
 from qairt._core.findings import InputLimit
 from qairt._protocol.options import EngineOptions
-from qairt._targets.gpu import gpu_route
+from qairt._targets.gpu import choose_gpu_engine
 
 _PROVIDER = "WebGpuExecutionProvider"
 _INT64_LIMIT = InputLimit(
@@ -31,7 +31,10 @@ class WebGpuBackend(ProviderBackend):
 
     def takes(self, model: AnyModel) -> bool:
         if self.spec == GPU and self.options.leaves_engine_open and isinstance(model, Source):
-            return gpu_route(self.target.facts(GPU).chip, self.target.is_local) == "webgpu"
+            return (
+                choose_gpu_engine(self.target.find_facts(GPU).chip, self.target.is_local)
+                == "webgpu"
+            )
         return self.options.engine.provider == _PROVIDER
 
     @property
@@ -75,7 +78,7 @@ def choose_safe_options(source: Source) -> dict[str, str]:
         channels = [value.shape[1] if value and value.shape else None for value in filters]
         return {"affected": any(map(_is_affected, channels))}
 
-    affected = cached(key_of("webgpu", source.key), build).facts["affected"]
+    affected = find_or_build(make_key("webgpu", source.key), build).facts["affected"]
     return {"preferredLayout": "NCHW"} if affected else {}
 
 

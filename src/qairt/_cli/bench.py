@@ -42,13 +42,13 @@ def command(
     from qairt._cli import loading, output
     from qairt.api.profiler.report import ProfilingReport
 
-    conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
+    conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
     with (
-        output.working(f"Measuring {model_path.name}"),
+        output.show_spinner(f"Measuring {model_path.name}"),
         loading.open_model(model_path, **conversion) as model,
     ):
-        spec = loading.graph_of(model, graph)
-        with loading.owning_up_to_random_inputs(inputs, spec):
+        spec = loading.pick_graph(model, graph)
+        with loading.blame_random_inputs(inputs, spec):
             result = model(
                 loading.read_inputs(inputs, spec),
                 graph_names=spec.name,
@@ -59,7 +59,7 @@ def command(
                 perf_profile=perf_profile,
                 allow_cpu_fallback=allow_cpu_fallback,
                 verify=verify,
-                **measuring.execution_fields(model, backend, chip, device, config),
+                **measuring.make_execution_fields(model, backend, chip, device, config),
             )
     profile, run = result.profiling_data, result.run
     assert profile is not None
@@ -82,5 +82,5 @@ def command(
     if run.cpu_nodes:
         notes.append(f"On the CPU: {', '.join(run.cpu_nodes)}")
     notes.append(f"Verification {run.verified}.")
-    notes += measuring.input_notes(inputs, spec)
-    print(output.printable("\n".join([report.table(), "", *notes]).rstrip()))
+    notes += measuring.describe_inputs(inputs, spec)
+    print(output.escape("\n".join([report.table(), "", *notes]).rstrip()))

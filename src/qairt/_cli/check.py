@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from qairt._cli import options
-from qairt._cli.quantize import dataset_of
+from qairt._cli.quantize import make_dataset
 
 # Apart from 1, so that a script can tell findings from a check that could not run.
 _NOT_READY = 3
@@ -43,16 +43,16 @@ def command(
     import qairt
     from qairt._cli import loading, output
 
-    with output.working(f"Checking {model.name}"):
-        fields = loading.conversion_fields(dimensions, shapes, constants, batch)
+    with output.show_spinner(f"Checking {model.name}"):
+        fields = loading.make_conversion_fields(dimensions, shapes, constants, batch)
         opened = loading.open_model(model, **fields)
-        inputs = dataset_of(samples, loading.graph_of(opened, None)) if samples else None
+        inputs = make_dataset(samples, loading.pick_graph(opened, None)) if samples else None
         # `check` explains why it cannot take a compiled model.
         report = qairt.check(opened, soc_details=chip, samples=inputs)  # type: ignore[arg-type]
     if as_json:
         output.print_json(report.to_dict())
     else:
-        print(output.printable(report))
+        print(output.escape(report))
     has_warnings = any(risk.severity == "warning" for risk in report.risks)
     if not report.ok or (strict and has_warnings):
         raise typer.Exit(_NOT_READY)

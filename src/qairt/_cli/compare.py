@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from qairt._cli import options
-from qairt._cli.quantize import Dataset, dataset_of
+from qairt._cli.quantize import Dataset, make_dataset
 
 # Apart from 1, so that a script can tell findings from a comparison that could not run.
 _GOES_WRONG = 3
@@ -52,19 +52,19 @@ def command(
 
     for path in files or ():
         require_ending(path, "comparison")
-    with output.working(f"Converting {model.name}"):
+    with output.show_spinner(f"Converting {model.name}"):
         opened = qairt.convert(
-            model, **loading.conversion_fields(dimensions, shapes, constants, batch)
+            model, **loading.make_conversion_fields(dimensions, shapes, constants, batch)
         )
-    graph = loading.graph_of(opened, None)
+    graph = loading.pick_graph(opened, None)
     if not inputs:
         print("No --input was given, so the data is random.", file=sys.stderr)
     with loading.open_cluster(cluster) as client:
         report = qairt.compare(
             opened,
-            dataset_of(inputs, graph) if inputs else loading.random_inputs(graph),
+            make_dataset(inputs, graph) if inputs else loading.make_random_inputs(graph),
             compiled=compiled,
-            state=loading.pairs_of("--state", state),
+            state=loading.parse_pairs("--state", state),
             soc_details=chip,
             device=loading.open_device(device),
             executor=client,
@@ -74,7 +74,7 @@ def command(
         output.print_json(report.to_dict())
     else:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        print(output.printable(report.table(None if show_all else _LAYERS_SHOWN, width)))
+        print(output.escape(report.table(None if show_all else _LAYERS_SHOWN, width)))
     for path in files or ():
         print(f"Saved {report.save(path)}", file=sys.stderr)
     if not report.ok:

@@ -66,26 +66,26 @@ def command(
     from qairt._core.errors import ArgumentError
     from qairt.api.common.backends.htp.config import HtpContextConfig, HtpGraphConfig
 
-    conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
+    conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
     models = []
     for path in model_paths:
         if output is not None and output.resolve() == path.resolve():
             raise ArgumentError(
                 f"--output {str(output)!r} would overwrite the model. Name another file."
             )
-        with printing.working(f"Converting {path.name}"):
+        with printing.show_spinner(f"Converting {path.name}"):
             model = loading.open_model(path, **conversion)
             if not isinstance(model, qairt.Model):
                 raise ArgumentError(
                     f"{str(path)!r} is already compiled. Give an ONNX model or a DLC."
                 )
             if samples:
-                typical = loading.read_inputs(samples, loading.graph_of(model, None))
+                typical = loading.read_inputs(samples, loading.pick_graph(model, None))
                 model = qairt.convert(path, samples=typical, **conversion)
         models.append(model)
 
     fields: dict[str, Any] = (
-        loading.config_fields(qairt.CompileConfig, config, backend or "HTP") if config else {}
+        loading.read_config_fields(qairt.CompileConfig, config, backend or "HTP") if config else {}
     )
     flags = {"optimization_type": optimization, "vtcm_size_in_mb": vtcm, "hvx_threads": hvx_threads}
     graphs = {graph.name: graph for graph in fields.get("graph_custom_configs", ())}
@@ -108,7 +108,7 @@ def command(
         sdk_root=sdk_root,
         **fields,
     )
-    with printing.working(f"Compiling {', '.join(model.name for model in models)}"):
+    with printing.show_spinner(f"Compiling {', '.join(model.name for model in models)}"):
         compiled = qairt.compile(models, config=settings)
         mixed = Path(f"{model_paths[0].stem}_ctx.onnx")
         saved = compiled.save(output or (mixed if compiled.cpu_nodes else Path()), verify=verify)

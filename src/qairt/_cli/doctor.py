@@ -8,7 +8,7 @@ from qairt.api import tools
 
 def command(device: options.Device = None, as_json: options.Json = False) -> None:
     """Show versions and libraries, and run a small model on the CPU and on the NPU."""
-    with output.working("Running the self-test"):
+    with output.show_spinner("Running the self-test"):
         report = tools.diagnose(None if device is None else tools.parse_device(device))
     passed = all(outcome.startswith("passed") for outcome in report["self_test"].values())
     if as_json:

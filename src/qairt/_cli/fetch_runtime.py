@@ -27,7 +27,7 @@ def command(
     """Download Qualcomm's libraries for a platform, or for a device's, to send to devices."""
     if (platform is None) == (device is None):
         raise ArgumentError(f"Give either --device, or a platform: {_PLATFORMS}.")
-    with output.working(f"Fetching onnxruntime-qnn for {platform or 'the device'}"):
+    with output.show_spinner(f"Fetching onnxruntime-qnn for {platform or 'the device'}"):
         found = tools.fetch_runtime(platform or tools.parse_device(str(device)), version, source)
     if as_json:
         output.print_json(found)

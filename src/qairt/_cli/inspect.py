@@ -11,7 +11,7 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
     """Show the graphs, tensors, chip and SDK of an .onnx, .dlc or .bin file."""
     from qairt._core.tensors import format_shape
 
-    with output.working(f"Reading {model_path.name}"):
+    with output.show_spinner(f"Reading {model_path.name}"):
         model = qairt.load(model_path)
     onnx = "EPContext model" if isinstance(model, qairt.CompiledModel) else "ONNX"
     formats = {".bin": "context binary", ".dlc": "DLC", ".onnx": onnx}
@@ -23,7 +23,7 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
     hidden = {"graphs": None, "chosen_by_shape": None}
     output.print_facts(facts | hidden | {"quantized": "yes" if model.quantized else "no"})
     for graph, described in zip(model.graphs.values(), facts["graphs"], strict=True):
-        print(output.printable("\n".join([f"\nGraph {graph.name}", *_list_notes(described)])))
+        print(output.escape("\n".join([f"\nGraph {graph.name}", *_list_notes(described)])))
         rows = [
             [
                 f"{role} (optional)" if tensor.optional else role,

@@ -17,18 +17,18 @@ from qairt._core.errors import (
     DeviceError,
     ExecutionError,
     UnsupportedError,
-    listed,
+    cite,
     suggest,
 )
 from qairt._core.fixed_point import find_real_range
-from qairt._core.paths import readable_file
+from qairt._core.paths import require_readable
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt.api import tools
 
 _LIST_SUFFIXES = (".txt", ".list", ".lst")
 
 
-def pairs_of(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
+def parse_pairs(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
     """Parse the NAME=VALUE arguments of a flag."""
     pairs: dict[str, str] = {}
     for text in texts or ():
@@ -40,19 +40,19 @@ def pairs_of(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
     return pairs
 
 
-def conversion_fields(
+def make_conversion_fields(
     dimensions: Sequence[str] | None = None,
     shapes: Sequence[str] | None = None,
     constants: Sequence[str] | None = None,
     batch: int | None = None,
 ) -> dict[str, Any]:
     """Give the keywords of `qairt.convert` for --dim, --shape, --constant and --batch."""
-    sized = pairs_of("--shape", shapes).items()
+    sized = parse_pairs("--shape", shapes).items()
     fields = {
-        "define_symbol": list(pairs_of("--dim", dimensions).items()),
+        "define_symbol": list(parse_pairs("--dim", dimensions).items()),
         "input_tensor_config": [{"name": n, "shape": s} for n, s in sized],
         "constant_inputs": {
-            n: _constant(n, v) for n, v in pairs_of("--constant", constants).items()
+            n: _parse_constant(n, v) for n, v in parse_pairs("--constant", constants).items()
         },
     }
     return {name: value for name, value in fields.items() if value} | (
@@ -60,7 +60,7 @@ def conversion_fields(
     )
 
 
-def _constant(name: str, text: str) -> Any:
+def _parse_constant(name: str, text: str) -> Any:
     try:
         return json.loads(text.lower())
     except ValueError:
@@ -108,7 +108,7 @@ def open_cluster(address: str | None) -> Iterator[Any]:
         yield client
 
 
-def config_fields(
+def read_config_fields(
     config: "type[qairt.CompileConfig | qairt.ExecutionConfig]", path: Path, backend: str | None
 ) -> dict[str, Any]:
     """Give the fields of a config that --config sets."""
@@ -116,28 +116,26 @@ def config_fields(
     return {name: getattr(read, name) for name in read.model_fields_set}
 
 
-def placement_fields(
+def make_placement_fields(
     model: object, backend: str | None, chip: str | None, on_device: bool, config: Path | None
 ) -> dict[str, Any]:
     """Say where to run. A chip or a device implies HTP, unless the model is compiled."""
     if backend is None and (chip or on_device) and not isinstance(model, qairt.CompiledModel):
         backend = "HTP"
-    fields = {} if config is None else config_fields(qairt.ExecutionConfig, config, backend)
+    fields = {} if config is None else read_config_fields(qairt.ExecutionConfig, config, backend)
     return fields | {"backend": backend, "soc_details": chip}
 
 
-def graph_of(model: "qairt.Model | qairt.CompiledModel", name: str | None) -> GraphSpec:
+def pick_graph(model: "qairt.Model | qairt.CompiledModel", name: str | None) -> GraphSpec:
     graphs = model.graphs
     if name is None and len(graphs) > 1:
-        raise ArgumentError(
-            f"{model.name!r} has the graphs {listed(graphs)}. Pick one with --graph."
-        )
+        raise ArgumentError(f"{model.name!r} has the graphs {cite(graphs)}. Pick one with --graph.")
     if name is not None and name not in graphs:
         raise ArgumentError(f"{model.name!r} has no graph {name!r}. {suggest(name, graphs)}")
     return graphs[name or next(iter(graphs))]
 
 
-def random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
+def make_random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
     """Make up inputs. Open dimensions are 1, and integers 0 or 1: a valid index or mask."""
     generator = np.random.default_rng(seed)
 
@@ -157,7 +155,7 @@ def random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
 
 
 @contextlib.contextmanager
-def owning_up_to_random_inputs(given: Sequence[str] | None, graph: GraphSpec) -> Iterator[None]:
+def blame_random_inputs(given: Sequence[str] | None, graph: GraphSpec) -> Iterator[None]:
     """Say of an error that random inputs may have caused it, unless inputs were `given`."""
     try:
         yield
@@ -177,9 +175,9 @@ def owning_up_to_random_inputs(given: Sequence[str] | None, graph: GraphSpec) ->
 def read_inputs(texts: Sequence[str] | None, graph: GraphSpec) -> list[dict[str, Array]] | Path:
     """Read --input as each inference's inputs, or as an input list. Without it, make some up."""
     if not texts:
-        return [random_inputs(graph)]
+        return [make_random_inputs(graph)]
     if len(texts) == 1 and Path(texts[0]).suffix.lower() in _LIST_SUFFIXES:
-        return readable_file(Path(texts[0]))
+        return require_readable(Path(texts[0]))
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     inferences: list[dict[str, Array]] = [{}]
     for text in texts:
@@ -191,9 +189,11 @@ def read_inputs(texts: Sequence[str] | None, graph: GraphSpec) -> list[dict[str,
             raise ArgumentError(
                 f"--input names {name!r}, which is no input. {suggest(name, tensors)}"
             )
-        path = readable_file(Path(file))
+        path = require_readable(Path(file))
         if path.suffix.lower() == ".npz":
-            arrays = _archive(path, name or (next(iter(tensors)) if len(tensors) == 1 else None))
+            arrays = _read_archive(
+                path, name or (next(iter(tensors)) if len(tensors) == 1 else None)
+            )
         else:
             name = name or next(
                 (n for n in tensors if n not in inferences[-1]), next(iter(tensors))
@@ -205,7 +205,7 @@ def read_inputs(texts: Sequence[str] | None, graph: GraphSpec) -> list[dict[str,
     return inferences
 
 
-def _archive(path: Path, only_input: str | None) -> dict[str, Array]:
+def _read_archive(path: Path, only_input: str | None) -> dict[str, Array]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)

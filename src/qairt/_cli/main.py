@@ -42,7 +42,7 @@ _FLAGS = {
 _USAGE_ERROR, _INTERRUPTED = 2, 130
 
 
-def _help() -> str:
+def _format_help() -> str:
     commands = "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items())
     return (
         "Usage: qairt COMMAND [OPTIONS]\n\n  Run ONNX models on Qualcomm's Hexagon NPU.\n\n"
@@ -54,17 +54,17 @@ def _help() -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in ("--help", "-h", "help", "--version"):
-        print(f"open-qairt {__version__}" if name == "--version" else _help())
+        print(f"open-qairt {__version__}" if name == "--version" else _format_help())
         sys.exit(0)
     if name not in COMMANDS:
         print(f"error: qairt has no command {name!r}. {suggest(name, COMMANDS)}", file=sys.stderr)
         sys.exit(_USAGE_ERROR)
 
-    with plain_messages(name):
-        app_of(name)(rest, prog_name=f"qairt {name}")
+    with print_plainly(name):
+        make_app(name)(rest, prog_name=f"qairt {name}")
 
 
-def app_of(name: str) -> "typer.Typer":
+def make_app(name: str) -> "typer.Typer":
     """Make a command of its module's function `command`, and of any `subcommands`."""
     import typer
 
@@ -84,11 +84,13 @@ def app_of(name: str) -> "typer.Typer":
     return app
 
 
-def _flags_for(message: str, command: str) -> str:
+def _translate_options(message: str, command: str) -> str:
     """Say what a command calls the options that an error names in Python's words."""
     import typer
 
-    own = {flag for param in typer.main.get_command(app_of(command)).params for flag in param.opts}
+    own = {
+        flag for param in typer.main.get_command(make_app(command)).params for flag in param.opts
+    }
     named = [
         f"{word} is {flag}" for word, flag in _FLAGS.items() if word in message and flag in own
     ]
@@ -96,7 +98,7 @@ def _flags_for(message: str, command: str) -> str:
 
 
 @contextlib.contextmanager
-def plain_messages(command: str | None = None) -> Iterator[None]:
+def print_plainly(command: str | None = None) -> Iterator[None]:
     """Print warnings and errors as messages, without a traceback or a source line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Through a pipe, Windows has a code page that cannot spell every name.
@@ -112,7 +114,7 @@ def plain_messages(command: str | None = None) -> Iterator[None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
         except (QairtError, OSError) as error:
-            flags = _flags_for(str(error), command) if command else ""
+            flags = _translate_options(str(error), command) if command else ""
             print(f"error: {error}{flags}", file=sys.stderr)
             sys.exit(1)
         except ValueError as error:

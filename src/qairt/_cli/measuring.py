@@ -14,19 +14,19 @@ PerfProfile = Annotated[
 ]
 
 
-def execution_fields(
+def make_execution_fields(
     model: object, backend: str | None, chip: str | None, device: str | None, config: Path | None
 ) -> dict[str, Any]:
     from qairt._cli import loading
 
-    return loading.placement_fields(model, backend, chip, bool(device), config) | {
+    return loading.make_placement_fields(model, backend, chip, bool(device), config) | {
         "device": loading.open_device(device),
         # Inferences that overlap would slow each other.
         "streams": 1,
     }
 
 
-def input_notes(inputs: Sequence[str] | None, graph: "GraphSpec") -> list[str]:
+def describe_inputs(inputs: Sequence[str] | None, graph: "GraphSpec") -> list[str]:
     if inputs:
         return []
     if all(tensor.is_fixed for tensor in graph.inputs):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from qairt._cli.main import plain_messages
+from qairt._cli.main import print_plainly
 from qairt.api import tools
 
 
@@ -16,7 +16,7 @@ def command(context: typer.Context) -> None:
 
 
 def main() -> None:
-    with plain_messages():
+    with print_plainly():
         _run(sys.argv[1:], "qairt-net-run")
 
 

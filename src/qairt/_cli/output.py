@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 
-def printable(text: object) -> str:
+def escape(text: object) -> str:
     """Escape control characters, which a terminal would obey."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
@@ -26,7 +26,7 @@ def print_table(
     for column in columns:
         table.add_column(column, justify="right" if column in right else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable("" if cell is None else cell)) for cell in row))
+        table.add_row(*(Text(escape("" if cell is None else cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 100_000)
     with console.capture() as captured:
         console.print(table)
@@ -42,20 +42,20 @@ def format_verdict(verdict: Mapping[str, str]) -> str:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_finite(value), indent=2, default=str, allow_nan=False))
+    print(json.dumps(_spell_infinities(value), indent=2, default=str, allow_nan=False))
 
 
-def _finite(value: Any) -> Any:
+def _spell_infinities(value: Any) -> Any:
     """Turn infinities and NaN, which JSON lacks, into text."""
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _spell_infinities(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_spell_infinities(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextlib.contextmanager
-def working(description: str) -> Iterator[None]:
+def show_spinner(description: str) -> Iterator[None]:
     """Show a spinner while long work runs, on a terminal only."""
     if not sys.stderr.isatty():
         yield
@@ -63,5 +63,5 @@ def working(description: str) -> Iterator[None]:
     from rich.console import Console
     from rich.text import Text
 
-    with Console(stderr=True).status(Text(printable(description))):
+    with Console(stderr=True).status(Text(escape(description))):
         yield

@@ -55,14 +55,14 @@ def command(
 
     for path in outputs or ():
         require_ending(path, "report")
-    conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
+    conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
     with (
-        output.working(f"Profiling {model_path.name}"),
+        output.show_spinner(f"Profiling {model_path.name}"),
         loading.open_model(model_path, **conversion) as model,
         Profiler({"level": level}) as profiler,
     ):
-        spec = loading.graph_of(model, graph)
-        with loading.owning_up_to_random_inputs(inputs, spec):
+        spec = loading.pick_graph(model, graph)
+        with loading.blame_random_inputs(inputs, spec):
             model(
                 loading.read_inputs(inputs, spec),
                 graph_names=spec.name,
@@ -71,12 +71,12 @@ def command(
                 perf_profile=perf_profile,
                 allow_cpu_fallback=allow_cpu_fallback,
                 verify=verify,
-                **measuring.execution_fields(model, backend, chip, device, config),
+                **measuring.make_execution_fields(model, backend, chip, device, config),
             )
     report = profiler.generate_report()
     saved = [f"Saved {report.dump(path)}" for path in outputs or ()]
     if as_json:
         output.print_json(report.data)
         return
-    notes = "\n".join([*measuring.input_notes(inputs, spec), *saved])
-    print(output.printable(f"{report.table(top or None)}\n\n{notes}".rstrip()))
+    notes = "\n".join([*measuring.describe_inputs(inputs, spec), *saved])
+    print(output.escape(f"{report.table(top or None)}\n\n{notes}".rstrip()))

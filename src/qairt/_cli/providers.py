@@ -7,7 +7,7 @@ def command(as_json: options.Json = False) -> None:
     """Start each of ONNX Runtime's execution providers, and say why the rest cannot run."""
     from qairt.providers import list_providers
 
-    with output.working("Starting each provider"):
+    with output.show_spinner("Starting each provider"):
         providers = list_providers()
     if as_json:
         output.print_json([provider._asdict() for provider in providers])

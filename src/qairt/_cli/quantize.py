@@ -69,7 +69,7 @@ def command(
     from qairt._cli import loading
     from qairt._cli import output as printing
     from qairt._core.errors import ArgumentError
-    from qairt._core.paths import destination
+    from qairt._core.paths import choose_destination
 
     bits = re.fullmatch(r"w(4|8|16)a(8|16)", precision.lower())
     if bits is None or bits[0] == "w16a8":
@@ -80,15 +80,15 @@ def command(
         raise ArgumentError("Quantizing needs typical inputs (--input) or --encodings. Give one.")
     advice = "For a .bin, pass the result to `qairt compile`."
     name = f"{model.stem}_quantized"
-    file = destination(output or Path(), name, (".onnx", ".dlc"), advice)
+    file = choose_destination(output or Path(), name, (".onnx", ".dlc"), advice)
     if file.resolve() == model.resolve():
         raise ArgumentError(f"--output '{file}' would overwrite the model. Name another file.")
 
-    conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
-    with loading.open_cluster(cluster) as client, printing.working(f"Quantizing {model.name}"):
-        graph = loading.graph_of(qairt.convert(model, **conversion), None)
+    conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
+    with loading.open_cluster(cluster) as client, printing.show_spinner(f"Quantizing {model.name}"):
+        graph = loading.pick_graph(qairt.convert(model, **conversion), None)
         fields: dict[str, Any] = {
-            "dataset": dataset_of(inputs, graph) if inputs else None,
+            "dataset": make_dataset(inputs, graph) if inputs else None,
             "num_of_samples": num_samples,
             "weights_precision": int(bits[1]),
             "act_precision": int(bits[2]),
@@ -97,7 +97,7 @@ def command(
             "percentile_calibration_value": percentile,
             "per_channel_quantization": per_channel,
             "target_sqnr_db": target_sqnr,
-            "state": loading.pairs_of("--state", state),
+            "state": loading.parse_pairs("--state", state),
             "executor": client,
         }
         config = qairt.CalibrationConfig(**fields)
@@ -109,7 +109,7 @@ def command(
         printing.print_json({"file": str(saved), **report})
         return
     printing.print_facts(
-        {"saved": f"{saved} ({saved.stat().st_size / 1e6:.2f} MB)"} | _facts(report)
+        {"saved": f"{saved} ({saved.stat().st_size / 1e6:.2f} MB)"} | _summarize(report)
     )
     if widened := report["widened"]:
         print()
@@ -117,7 +117,7 @@ def command(
         printing.print_table(["Widened layer", "Operator", "Precision", "Reason"], rows)
 
 
-def dataset_of(texts: Sequence[str], graph: "GraphSpec") -> Any:
+def make_dataset(texts: Sequence[str], graph: "GraphSpec") -> Any:
     """Turn --input into a data set. Paths that hold whole samples are read one at a time."""
     from qairt._cli import loading
 
@@ -130,7 +130,7 @@ def dataset_of(texts: Sequence[str], graph: "GraphSpec") -> Any:
     return loading.read_inputs(texts, graph)
 
 
-def _facts(report: Mapping[str, Any]) -> dict[str, object]:
+def _summarize(report: Mapping[str, Any]) -> dict[str, object]:
     origins = Counter(entry["origin"] for entry in report["tensors"].values())
     facts = {
         "precision": f"{report['precision']}, {report['layers']} layers",

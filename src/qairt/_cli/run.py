@@ -67,19 +67,19 @@ def command(
     from qairt._cli import output as printing
     from qairt._core.tensors import merge_specs
 
-    with printing.working(f"Reading {model_path.name}"):
-        conversion = loading.conversion_fields(dimensions, shapes, constants, batch)
+    with printing.show_spinner(f"Reading {model_path.name}"):
+        conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
         model = loading.open_model(model_path, **conversion)
     if graph is None and inputs and model.describe()["chosen_by_shape"]:
         spec = merge_specs(model.name, list(model.graphs.values()))
     else:
-        spec = loading.graph_of(model, graph)
-    items, feedback = loading.read_inputs(inputs, spec), loading.pairs_of("--state", state)
+        spec = loading.pick_graph(model, graph)
+    items, feedback = loading.read_inputs(inputs, spec), loading.parse_pairs("--state", state)
     fields: dict[str, Any] = {
-        **loading.placement_fields(model, backend, chip, bool(devices), config),
+        **loading.make_placement_fields(model, backend, chip, bool(devices), config),
         **({"backend": backend} if provider else {}),
         "provider": provider,
-        "provider_options": loading.pairs_of("--provider-option", provider_options) or None,
+        "provider_options": loading.parse_pairs("--provider-option", provider_options) or None,
         "allow_cpu_fallback": allow_cpu_fallback,
         "debug": debug,
         "verify": verify,
@@ -90,10 +90,10 @@ def command(
     with (
         model,
         loading.open_cluster(cluster) as client,
-        _archive(output) as archive,
-        loading.owning_up_to_random_inputs(inputs, spec),
+        _open_archive(output) as archive,
+        loading.blame_random_inputs(inputs, spec),
     ):
-        with printing.working(f"Preparing {model.name}"):
+        with printing.show_spinner(f"Preparing {model.name}"):
             results = model.map(
                 items,
                 state=feedback or None,
@@ -105,7 +105,7 @@ def command(
             )
         for index, result in enumerate(results):
             if index == 0:
-                record, summaries = result.run, [_summary(name, array) for name, array in result]
+                record, summaries = result.run, [_summarize(name, array) for name, array in result]
             else:
                 record.latency.add(result.run.latency.first)
                 if result.run.verified.status != "passed":
@@ -129,10 +129,10 @@ def command(
         *([] if inputs else ["The inputs were random; give real ones with --input."]),
         *([f"Saved {output}"] if output else []),
     ]
-    print("\n" + printing.printable("\n".join(notes)))
+    print("\n" + printing.escape("\n".join(notes)))
 
 
-def _summary(name: str, array: "Array") -> dict[str, Any]:
+def _summarize(name: str, array: "Array") -> dict[str, Any]:
     numbers = array.astype("float64") if array.size and array.dtype.kind in "biuf" else None
     figures = {
         f: None if numbers is None else float(getattr(numbers, f)()) for f in ("min", "max", "mean")
@@ -141,16 +141,16 @@ def _summary(name: str, array: "Array") -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _archive(path: Path | None) -> Iterator[Any]:
+def _open_archive(path: Path | None) -> Iterator[Any]:
     """Open the file that results go into as they come, so that memory stays flat."""
-    from qairt._core.atomic import replacing
+    from qairt._core.atomic import replace_atomically
 
     if path is None:
         yield None
     elif path.suffix.lower() != ".npz":
         raise ArgumentError(f"--output {str(path)!r} must end in .npz, which holds arrays by name.")
     else:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with replace_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
             yield archive
 
 

@@ -97,7 +97,7 @@ class Artifact:
         stored = self.entry.note(f"verified {graph}")
         return stored and Verification(*stored)
 
-    def range_proof(self, graph: str) -> RangeProof | None:
+    def get_range_proof(self, graph: str) -> RangeProof | None:
         """Give the proof of a graph that was compiled with watches."""
         stored = self.entry.facts.get("range_proofs", {}).get(graph)
         return stored and RangeProof.from_json(stored)
@@ -111,6 +111,6 @@ AnyModel: TypeAlias = Source | Artifact
 """Both have `name`, `graphs`, `backend`, `chip`, `quantized` and `chosen_by_shape`."""
 
 
-def facts_of(format: FileFormat, manifest: Manifest, **more: object) -> dict[str, Any]:
+def make_facts(format: FileFormat, manifest: Manifest, **more: object) -> dict[str, Any]:
     """Give what a cache entry must hold to become an `Artifact`."""
     return {"file": format.value, "manifest": manifest.to_json(), **more}

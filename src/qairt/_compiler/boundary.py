@@ -16,11 +16,11 @@ from qairt._graph.graphs import (
     TensorNotes,
     get_constant,
     get_inputs,
+    get_name,
     get_op,
     get_shape,
-    name_of,
+    get_spec,
     read_encoding,
-    spec_of,
 )
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -37,15 +37,15 @@ def find_quantization(value: ir.Value) -> Quantization | None:
     return encoding if value.dtype == ir.DataType.FLOAT else None
 
 
-def graph_spec_of(model: ir.Model, name: str = "") -> GraphSpec:
+def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
     """The graph's tensors as its user sees them."""
     notes = TensorNotes.of(model)
 
     def describe(value: ir.Value) -> TensorSpec:
         return replace(
-            spec_of(value),
+            get_spec(value),
             quantization=None if value.name in notes.preserved else find_quantization(value),
-            layout=notes.layouts.get(name_of(value)),
+            layout=notes.layouts.get(get_name(value)),
             optional=value.name in notes.optional,
         )
 
@@ -61,12 +61,12 @@ def _list_layer_outputs(source_map: SourceMap) -> list[str]:
 
 def expose(model: ir.Model, names: Iterable[str], source_map: SourceMap) -> list[Binding]:
     """Make outputs of intermediate tensors that the user has named."""
-    values = {name_of(v): v for node in model.graph for v in node.outputs}
+    values = {get_name(v): v for node in model.graph for v in node.outputs}
     added = []
     for name in dict.fromkeys(names):
         value = values.get(name)
         if value is None or not isinstance(value.type, ir.TensorType):
-            if source_map.producer_of(name) is not None:
+            if source_map.find_producer(name) is not None:
                 raise ArgumentError(
                     f"set_output_tensors names {name!r}, which conversion has merged into a "
                     "neighbour. debug=True gives all the tensors that remain."
@@ -88,7 +88,7 @@ def expose_layers(
     fixed_only: bool,
 ) -> list[Binding]:
     """Make outputs of the values that hold a source tensor. `specs` are from before the repairs."""
-    holders = {name_of(v): (v, TensorOrigin(name_of(v))) for n in model.graph for v in n.outputs}
+    holders = {get_name(v): (v, TensorOrigin(get_name(v))) for n in model.graph for v in n.outputs}
     for name, origin in source_map.tensors.items():
         if name in holders:
             holders.setdefault(origin.source, (holders[name][0], origin))
@@ -127,14 +127,14 @@ def _expose_value(
     model: ir.Model, value: ir.Value, origin: TensorOrigin, debug_only: bool
 ) -> Binding:
     quantization = find_quantization(value)
-    spec = replace(spec_of(value), name=origin.source, quantization=quantization)
+    spec = replace(get_spec(value), name=origin.source, quantization=quantization)
     if origin.shape is not None:
         spec = replace(spec, shape=origin.shape)
     # The NPU holds only the integers, and a float output would split the node from its quantizer.
     native = value if quantization is None else _get_stored_form(value)
     if not native.is_graph_output():
         model.graph.outputs.append(native)
-    return Binding(spec, name_of(native), scale=origin.scale, debug_only=debug_only)
+    return Binding(spec, get_name(native), scale=origin.scale, debug_only=debug_only)
 
 
 def _get_stored_form(value: ir.Value) -> ir.Value:
@@ -150,7 +150,7 @@ def bind(
     `host_constants`, so are the outputs that depend on no input.
     """
     graph = model.graph
-    by_name = {name_of(value): value for value in graph.inputs}
+    by_name = {get_name(value): value for value in graph.inputs}
     inputs = []
     for tensor in spec.inputs:
         value = by_name.get(tensor.name)
@@ -177,7 +177,7 @@ def bind(
             tensor = replace(tensor, shape=shape)
         if host_constants and value.is_graph_input():
             value = _copy_input(model, value)
-        outputs.append(Binding(tensor, name_of(value)))
+        outputs.append(Binding(tensor, get_name(value)))
     return inputs, outputs
 
 
@@ -212,12 +212,12 @@ def _give_integers(graph: ir.Graph, value: ir.Value) -> ir.Value:
     return stored
 
 
-def native_spec(model: ir.Model, name: str, bindings: Iterable[Binding]) -> GraphSpec:
+def describe_native(model: ir.Model, name: str, bindings: Iterable[Binding]) -> GraphSpec:
     """The graph's tensors as ONNX Runtime has them."""
     encodings = {binding.native: binding.source.quantization for binding in bindings}
 
     def describe(value: ir.Value) -> TensorSpec:
-        return replace(spec_of(value), quantization=encodings.get(value.name))
+        return replace(get_spec(value), quantization=encodings.get(value.name))
 
     graph = model.graph
     return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._compiler.artifact import Artifact, facts_of
+from qairt._compiler.artifact import Artifact, make_facts
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.lower import settings
 from qairt._compiler.lower.binding import bind_to_built
 from qairt._compiler.lower.toolchain import BACKEND_BINARY, Toolchain, describe, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
-from qairt._core.atomic import copy_into, replacing
+from qairt._core.atomic import copy_into, replace_atomically
 from qairt._core.backends import CPU, HTP
-from qairt._core.cache import cached, key_of
-from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._core.cache import find_or_build, make_key
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import Binding, GraphManifest, Manifest
 from qairt._protocol.messages import Dlc
@@ -70,7 +70,7 @@ def compile_sources(
             chip=settings.complete_chip(options, binary.arch),
             sdk_version=binary.sdk_version,
         )
-        return facts_of(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
+        return make_facts(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
 
     manifest = Manifest(
         options.backend,
@@ -85,10 +85,10 @@ def compile_sources(
         profiling_level=options.engine.profiling_level,
     )
     identities = [_identify(model) for model in models]
-    key = key_of("compile", identities, _drop_log_level(options), chosen_by_shape, toolchain.key)
-    artifact = Artifact.from_entry(names[0], cached(key, build))
+    key = make_key("compile", identities, _drop_log_level(options), chosen_by_shape, toolchain.key)
+    artifact = Artifact.from_entry(names[0], find_or_build(key, build))
     if options.backend_binary is not None:
-        with replacing(options.backend_binary) as file:
+        with replace_atomically(options.backend_binary) as file:
             copy_into(file, artifact.entry.folder / BACKEND_BINARY)
     origins = (model.unchecked for model in models if isinstance(model, Artifact))
     unchecked = " or ".join(filter(None, origins)) or None
@@ -110,14 +110,16 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
         graph = bind_to_built(lowered.graph, describe(path, FileFormat.DLC).graphs[0], options)
         version = require_wheel().sdk_version
         manifest = Manifest(HTP, (graph,), sdk_version=version, quantized=source.quantized)
-        return facts_of(FileFormat.DLC, manifest)
+        return make_facts(FileFormat.DLC, manifest)
 
-    entry = cached(key_of("lower", _identify(source), _drop_log_level(options)), build)
+    entry = find_or_build(make_key("lower", _identify(source), _drop_log_level(options)), build)
     artifact = Artifact.from_entry(source.name, entry)
     return replace(artifact, sources={source.name: source}, options=options)
 
 
-def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[str]) -> Artifact:
+def prepare_for_onnx_runtime(
+    source: Source, debug: bool, set_output_tensors: Sequence[str]
+) -> Artifact:
     """The source as ONNX Runtime runs it: with the outputs asked for, and integers if quantized."""
     if not (source.quantized or debug or set_output_tensors):
         graph = GraphManifest.as_is(source.spec, stored_map=source.entry.facts["source_map"])
@@ -141,13 +143,13 @@ def for_onnx_runtime(source: Source, debug: bool, set_output_tensors: Sequence[s
             source.name,
             tuple(inputs),
             (*outputs, *exposed),
-            boundary.native_spec(model, source.name, [*inputs, *outputs, *exposed]),
+            boundary.describe_native(model, source.name, [*inputs, *outputs, *exposed]),
             stored_map=source.entry.facts["source_map"],
         )
-        return facts_of(FileFormat.ONNX, Manifest(CPU, (graph,), quantized=source.quantized))
+        return make_facts(FileFormat.ONNX, Manifest(CPU, (graph,), quantized=source.quantized))
 
-    key = key_of("expose", source.key, source.name, debug, tuple(set_output_tensors))
-    artifact = Artifact.from_entry(source.name, cached(key, build))
+    key = make_key("expose", source.key, source.name, debug, tuple(set_output_tensors))
+    artifact = Artifact.from_entry(source.name, find_or_build(key, build))
     return replace(artifact, sources={source.name: source})
 
 
@@ -217,7 +219,7 @@ def _store_mixed(
 ) -> dict[str, Any]:
     if models > 1:
         raise UnsupportedError(
-            f"{graph.name!r} has nodes on the CPU ({listed(graph.cpu_nodes)}), so it cannot share "
+            f"{graph.name!r} has nodes on the CPU ({cite(graph.cpu_nodes)}), so it cannot share "
             "a binary with other graphs. Compile it on its own."
         )
     for file in (path, path.with_name(WEIGHTS_FILE)):
@@ -225,4 +227,4 @@ def _store_mixed(
             file.rename(folder / file.name)
     shutil.rmtree(folder / "scratch")
     version = require_wheel().sdk_version
-    return facts_of(FileFormat.ONNX, replace(manifest, graphs=(graph,), sdk_version=version))
+    return make_facts(FileFormat.ONNX, replace(manifest, graphs=(graph,), sdk_version=version))

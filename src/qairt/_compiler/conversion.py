@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qairt._compiler.origin import add_step
 from qairt._compiler.request import ConvertOptions, TensorRequest
-from qairt._compiler.source import Source, arrays_key
-from qairt._core.cache import cached, key_of
+from qairt._compiler.source import Source, make_arrays_key
+from qairt._core.cache import find_or_build, make_key
 from qairt._core.errors import warn
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array
@@ -34,8 +34,8 @@ class Rewritten(NamedTuple):
     report: Mapping[str, Any] | None = None
 
 
-def conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
-    return key_of("convert", content_key, options, arrays_key(options.constants))
+def make_conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
+    return make_key("convert", content_key, options, make_arrays_key(options.constants))
 
 
 def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:
@@ -44,17 +44,17 @@ def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:
 
     def build(folder: Path) -> dict[str, Any]:
         from qairt._compiler.convert.steps import convert_graph
-        from qairt._graph.graphs import name_of, skeleton_of
+        from qairt._graph.graphs import get_name, list_skeleton
 
         model = frontend.read()
-        inputs = [name_of(v) for v in model.graph.inputs if v.name not in options.constants]
-        source_map = SourceMap.of_source(skeleton_of(model.graph), inputs)
+        inputs = [get_name(v) for v in model.graph.inputs if v.name not in options.constants]
+        source_map = SourceMap.from_source(list_skeleton(model.graph), inputs)
         convert_graph(model, options, frontend.origin)
-        facts = _stored(model, folder, followed(source_map, model), {})
+        facts = _store(model, folder, follow_source_map(source_map, model), {})
         files = {"sha256": content_key, "bytes": frontend.size, "steps": ()}
         return facts | {"origin": add_step(files, options)}
 
-    return Source(frontend.name, cached(conversion_key(content_key, options), build))
+    return Source(frontend.name, find_or_build(make_conversion_key(content_key, options), build))
 
 
 def load_graph(source: Source) -> "ir.Model":
@@ -64,15 +64,15 @@ def load_graph(source: Source) -> "ir.Model":
     return ir.load(source.path)
 
 
-def followed(
+def follow_source_map(
     source_map: SourceMap, model: "ir.Model", context: "PassContext | None" = None
 ) -> SourceMap:
     """Give the source map of a graph that has been rewritten."""
-    from qairt._graph.graphs import name_of, skeleton_of
+    from qairt._graph.graphs import get_name, list_skeleton
 
-    inputs = map(name_of, model.graph.inputs)
-    return source_map.followed_to(
-        skeleton_of(model.graph), inputs, context.renamed if context else None
+    inputs = map(get_name, model.graph.inputs)
+    return source_map.follow(
+        list_skeleton(model.graph), inputs, context.renamed if context else None
     )
 
 
@@ -97,11 +97,11 @@ def derive(
             model, notes = result.model, model.metadata_props
             model.metadata_props.update(notes)
         report = source.report if result.report is None else result.report
-        facts = _stored(model, folder, followed(source.source_map, model, context), report)
+        facts = _store(model, folder, follow_source_map(source.source_map, model, context), report)
         origin = add_step(source.origin, conversion) if conversion else source.origin
         return facts | {"origin": origin}
 
-    derived = replace(source, entry=cached(key_of("derive", source.key, key_parts), build))
+    derived = replace(source, entry=find_or_build(make_key("derive", source.key, key_parts), build))
     if derived.quantized and not source.quantized:
         return replace(derived, float_source=source)
     return derived
@@ -119,7 +119,7 @@ def specialize(
 
         convert_graph(model, options, repr(source.name))
 
-    special = derive(source, (options, arrays_key(constants)), rewrite, options)
+    special = derive(source, (options, make_arrays_key(constants)), rewrite, options)
 
     def select_fitting(given: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
         return [
@@ -141,14 +141,14 @@ def specialize(
     )
 
 
-def _stored(
+def _store(
     model: "ir.Model", folder: Path, source_map: SourceMap, report: Mapping[str, Any]
 ) -> dict[str, Any]:
-    from qairt._compiler.boundary import graph_spec_of
+    from qairt._compiler.boundary import describe_graph
     from qairt._graph.graphs import save_model
-    from qairt._graph.parameters import parameter_inputs
+    from qairt._graph.parameters import find_parameter_inputs
 
-    spec = graph_spec_of(model)
+    spec = describe_graph(model)
     save_model(model, folder / GRAPH_FILE)
     weights = folder / WEIGHTS_FILE
     if weights.exists() and not weights.stat().st_size:
@@ -157,6 +157,6 @@ def _stored(
         "spec": spec_to_json(spec),
         "source_map": source_map_to_json(source_map),
         "quantized": any(n.op_type.startswith(_QUANTIZED_OPS) for n in model.graph.all_nodes()),
-        "parameter_inputs": parameter_inputs(model),
+        "parameter_inputs": find_parameter_inputs(model),
         "report": dict(report),
     }

@@ -6,26 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from qairt._compiler.source import Source, arrays_key
-from qairt._core.cache import Entry, cached, existing, key_of
+from qairt._compiler.source import Source, make_arrays_key
+from qairt._core.cache import Entry, find_entry, find_or_build, make_key
 from qairt._core.tensors import Array
 
-MOST_LEARNT = 8
+MAX_LEARNT = 8
 _FILE = "sample.npz"
 
 
-def with_learnt_samples(source: Source) -> Source:
-    keys = source.entry.note(_subject(source)) or ()
-    entries = filter(None, map(existing, keys))
-    return source.having_learnt([_read(entry) for entry in entries])
+def add_learnt_samples(source: Source) -> Source:
+    keys = source.entry.note(_name_note(source)) or ()
+    entries = filter(None, map(find_entry, keys))
+    return source.with_learnt([_read(entry) for entry in entries])
 
 
 def remember_learnt_samples(source: Source) -> None:
-    source.entry.set_note(_subject(source), [_store(sample) for sample in source.learnt])
+    source.entry.set_note(_name_note(source), [_store(sample) for sample in source.learnt])
 
 
-def _subject(source: Source) -> str:
-    return f"learnt {source.having_learnt(()).samples_key}"
+def _name_note(source: Source) -> str:
+    return f"learnt {source.with_learnt(()).samples_key}"
 
 
 def _store(sample: Mapping[str, Array]) -> str:
@@ -35,7 +35,7 @@ def _store(sample: Mapping[str, Array]) -> str:
         (folder / _FILE).chmod(0o600)
         return {"names": list(sample)}
 
-    cached(key := key_of("sample", arrays_key(sample)), build)
+    find_or_build(key := make_key("sample", make_arrays_key(sample)), build)
     return key
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from qairt._compiler.request import ConvertOptions, TensorRequest
 
 # Larger constants would swell the manifest.
-_MOST_CONSTANT_ELEMENTS = 4096
+_MAX_CONSTANT_ELEMENTS = 4096
 
 
 def add_step(origin: Mapping[str, Any] | None, options: ConvertOptions) -> dict[str, Any] | None:
@@ -44,7 +44,7 @@ def read_steps(origin: Mapping[str, Any]) -> list[ConvertOptions]:
 
 def _fits_manifest(array: np.ndarray) -> bool:
     is_numbers = array.dtype.kind in "biuf" and bool(np.isfinite(array).all())
-    return is_numbers and array.size <= _MOST_CONSTANT_ELEMENTS
+    return is_numbers and array.size <= _MAX_CONSTANT_ELEMENTS
 
 
 def _request_to_json(request: TensorRequest) -> dict[str, Any]:

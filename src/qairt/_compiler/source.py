@@ -10,7 +10,7 @@ import numpy as np
 
 from qairt._core.backends import CPU
 from qairt._core.cache import Entry
-from qairt._core.digests import digest_of
+from qairt._core.digests import digest_bytes
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array, GraphSpec
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
@@ -93,24 +93,24 @@ class Source:
 
     @functools.cached_property
     def samples_key(self) -> tuple[object, ...]:
-        return tuple(map(arrays_key, self.samples()))
+        return tuple(map(make_arrays_key, self.samples()))
 
     def with_samples(self, samples: Sequence[Mapping[str, Array]]) -> "Source":
         return replace(self, sample_data=tuple(samples), learnt=())
 
-    def having_learnt(self, samples: Sequence[Mapping[str, Array]]) -> "Source":
+    def with_learnt(self, samples: Sequence[Mapping[str, Array]]) -> "Source":
         return replace(self, learnt=tuple(samples))
 
 
-def arrays_key(arrays: Mapping[str, Array]) -> tuple[object, ...]:
+def make_arrays_key(arrays: Mapping[str, Array]) -> tuple[object, ...]:
     """Describe named arrays for a cache key."""
     return tuple(
-        (name, array.dtype.name, array.shape, digest_of(_contents(array)))
+        (name, array.dtype.name, array.shape, digest_bytes(_view_contents(array)))
         for name, array in sorted(arrays.items())
     )
 
 
-def _contents(array: Array) -> bytes | memoryview:
+def _view_contents(array: Array) -> bytes | memoryview:
     if array.dtype.hasobject:
         return repr(array.tolist()).encode()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

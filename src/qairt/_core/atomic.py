@@ -12,7 +12,7 @@ from qairt._core.errors import QairtError
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replace_atomically(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends without an error."""
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
@@ -37,7 +37,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, data: bytes | str) -> None:
-    with replacing(path) as file:
+    with replace_atomically(path) as file:
         file.write(data.encode() if isinstance(data, str) else data)
 
 

@@ -21,10 +21,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qairt._core.atomic import replacing, write_atomically
-from qairt._core.digests import cache_folder, digest_of, make_stamp
+from qairt._core.atomic import replace_atomically, write_atomically
+from qairt._core.digests import digest_bytes, find_cache_folder, make_stamp
 from qairt._core.errors import ArgumentError, CompileError, ExecutionError, QairtError, warn
-from qairt._protocol.scratch import scratch_parent
+from qairt._protocol.scratch import find_scratch_parent
 from qairt._version import __version__
 
 DEFAULT_LIMIT_GB = 20.0
@@ -59,7 +59,7 @@ class Entry:
 
     def _restore(self, name: str) -> None:
         deleted = self._files[name]
-        with replacing(self._folder / name) as file:
+        with replace_atomically(self._folder / name) as file:
             deleted.seek(0)
             shutil.copyfileobj(deleted, file)
         deleted.close()
@@ -79,7 +79,7 @@ class Entry:
             write_atomically(self._name_note(subject), _seal(value))
 
     def _name_note(self, subject: str) -> Path:
-        return self._folder / f"{digest_of(subject.encode())[:16]}.note"
+        return self._folder / f"{digest_bytes(subject.encode())[:16]}.note"
 
 
 def _close_all(files: Mapping[str, BinaryIO]) -> None:
@@ -87,20 +87,20 @@ def _close_all(files: Mapping[str, BinaryIO]) -> None:
         file.close()
 
 
-def key_of(*parts: object) -> str:
+def make_key(*parts: object) -> str:
     """Make a key from the `repr` of these parts, and from the software's versions."""
-    return digest_of(repr((_digest_software(), parts)).encode())[:32]
+    return digest_bytes(repr((_digest_software(), parts)).encode())[:32]
 
 
-def existing(key: str) -> Entry | None:
-    return _open(cache_folder() / "entries" / key)
+def find_entry(key: str) -> Entry | None:
+    return _open(find_cache_folder() / "entries" / key)
 
 
-def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
+def find_or_build(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
     """The entry for a key. On a miss, `build` fills a folder and returns facts fit for JSON."""
-    if entry := existing(key):
+    if entry := find_entry(key):
         return entry
-    entries = cache_folder() / "entries"
+    entries = find_cache_folder() / "entries"
     if not _is_writable(entries):
         entries = _make_stand_in(entries)
     from filelock import FileLock
@@ -238,12 +238,12 @@ def _compute_checksum(path: Path) -> int:
 
 def _seal(value: object) -> bytes:
     body = json.dumps(value, separators=(",", ":")).encode()
-    return digest_of(body).encode() + b"\n" + body
+    return digest_bytes(body).encode() + b"\n" + body
 
 
 def _unseal(data: bytes) -> Any:
     digest, _, body = data.partition(b"\n")
-    if digest != digest_of(body).encode():
+    if digest != digest_bytes(body).encode():
         raise ValueError("damaged")
     return json.loads(body)
 
@@ -268,7 +268,10 @@ def _is_writable(entries: Path) -> bool:
 
 @functools.cache
 def _make_stand_in(entries: Path) -> Path:
-    folder, owner = Path(tempfile.mkdtemp(prefix="qairt-cache-", dir=scratch_parent())), os.getpid()
+    folder, owner = (
+        Path(tempfile.mkdtemp(prefix="qairt-cache-", dir=find_scratch_parent())),
+        os.getpid(),
+    )
 
     @atexit.register
     def remove() -> None:
@@ -291,4 +294,4 @@ def _digest_software() -> str:
     specs = (importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
     for site in sorted({Path(spec.origin).parents[1] for spec in specs if spec and spec.origin}):
         parts += sorted(path.name.encode() for path in site.glob("onnx*-info"))
-    return digest_of(b"\0".join(parts))
+    return digest_bytes(b"\0".join(parts))

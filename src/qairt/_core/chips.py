@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 
 DEFAULT_CHIPSET = "SM8650"
 MIN_HTP_ARCH = 68
@@ -53,7 +53,7 @@ class Chip:
 
 
 @functools.cache
-def all_chips() -> tuple[Chip, ...]:
+def get_chips() -> tuple[Chip, ...]:
     with Path(__file__).with_suffix(".csv").open(encoding="utf-8", newline="") as table:
         return tuple(
             Chip(
@@ -76,7 +76,7 @@ def _simplify(name: str) -> str:
 
 @functools.cache
 def _index_chips() -> dict[str, Chip]:
-    chips = all_chips()
+    chips = get_chips()
     marketed = {_simplify(chip.marketing_name): chip for chip in chips if chip.marketing_name}
     return marketed | {_simplify(chip.name): chip for chip in chips}
 
@@ -90,10 +90,10 @@ def find_chip(name: str) -> Chip | None:
     return _index_chips().get(part[1]) if part else None
 
 
-def chip_named(name: str) -> Chip:
+def require_chip(name: str) -> Chip:
     chip = find_chip(name)
     if chip is None:
-        names = [label for c in all_chips() for label in (c.name, c.marketing_name) if label]
+        names = [label for c in get_chips() for label in (c.name, c.marketing_name) if label]
         raise ArgumentError(
             f"Unknown chipset {name!r}. {suggest(name, names)} `qairt chips` lists them all."
         )
@@ -103,7 +103,7 @@ def chip_named(name: str) -> Chip:
 def find_chip_by_soc_model(soc_model: int) -> Chip | None:
     """The best described chip with this id; several part numbers can share one."""
     return max(
-        (chip for chip in all_chips() if chip.soc_model == soc_model),
+        (chip for chip in get_chips() if chip.soc_model == soc_model),
         key=lambda c: (bool(c.arch), bool(c.vtcm_mb), c.fp16 is not None, c.name.startswith("SM")),
         default=None,
     )
@@ -114,7 +114,7 @@ def resolve_chip(
 ) -> Chip:
     """The chip that any of these describe, refusing a description that contradicts itself."""
     if chipset is not None:
-        chip = chip_named(chipset)
+        chip = require_chip(chipset)
         if soc_model not in (None, chip.soc_model, _OTHER_SOC_MODELS.get(chip.name)):
             raise ArgumentError(
                 f"{chip.name} has soc_model {chip.soc_model}, not {soc_model}. "
@@ -131,11 +131,11 @@ def resolve_chip(
         if arch not in _CHIPSET_OF_ARCH:
             raise UnsupportedError(
                 f"Cannot compile for dsp_arch v{arch}: the HTP architectures are "
-                f"{listed(f'v{known}' for known in _CHIPSET_OF_ARCH)}. Name one of them."
+                f"{cite(f'v{known}' for known in _CHIPSET_OF_ARCH)}. Name one of them."
             )
-        chip = chip_named(_CHIPSET_OF_ARCH[arch])
+        chip = require_chip(_CHIPSET_OF_ARCH[arch])
     else:
-        chip = chip_named(DEFAULT_CHIPSET)
+        chip = require_chip(DEFAULT_CHIPSET)
     if arch is not None and chip.arch not in (None, arch):
         raise ArgumentError(
             f"{chip.name} (soc_model {chip.soc_model}) has dsp_arch v{chip.arch}, not v{arch}. "

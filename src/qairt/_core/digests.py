@@ -14,7 +14,7 @@ _SETTLED_NS = 2_000_000_000
 _STAMPING_FILE_SYSTEMS = frozenset({"btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs"})
 
 
-def cache_folder() -> Path:
+def find_cache_folder() -> Path:
     if named := os.environ.get("QAIRT_CACHE_DIR"):
         return Path(named).expanduser().absolute()
     import platformdirs
@@ -26,7 +26,7 @@ def make_stamp(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-def digest_of(data: bytes | memoryview) -> str:
+def digest_bytes(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
@@ -35,15 +35,15 @@ def compute_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def file_digest(path: Path) -> str:
+def digest_file(path: Path) -> str:
     status = path.stat()
-    identity = digest_of(os.fsencode(path.absolute()))
+    identity = digest_bytes(os.fsencode(path.absolute()))
     stamp = f"{identity} {make_stamp(status)}"
     # A table of 4,096 slots, so that it needs no eviction.
-    memo = cache_folder() / "digests" / identity[:3]
+    memo = find_cache_folder() / "digests" / identity[:3]
     with contextlib.suppress(OSError, ValueError):
         digest, check = memo.read_text(encoding="ascii").split()
-        if check == digest_of(f"{stamp} {digest}".encode()):
+        if check == digest_bytes(f"{stamp} {digest}".encode()):
             return digest
     is_settled = time.time_ns() - status.st_mtime_ns > _SETTLED_NS
     can_remember = is_settled and _arm_timestamps(path)
@@ -51,13 +51,15 @@ def file_digest(path: Path) -> str:
     if can_remember:
         with contextlib.suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.write_text(f"{digest} {digest_of(f'{stamp} {digest}'.encode())}", encoding="ascii")
+            memo.write_text(
+                f"{digest} {digest_bytes(f'{stamp} {digest}'.encode())}", encoding="ascii"
+            )
     return digest
 
 
 def _arm_timestamps(path: Path) -> bool:
     """Make the next write to a file show in its timestamps. Returns whether that can be done."""
-    if path.absolute().is_relative_to(cache_folder() / "entries"):
+    if path.absolute().is_relative_to(find_cache_folder() / "entries"):
         return True  # Nothing writes to an entry.
     try:
         if _find_file_system(path) not in _STAMPING_FILE_SYSTEMS:

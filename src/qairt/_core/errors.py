@@ -68,7 +68,7 @@ def warn(message: str, category: type[Warning] = QairtWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def listed(names: Iterable[object], most: int = 8) -> str:
+def cite(names: Iterable[object], most: int = 8) -> str:
     """Quote names for a message, cutting a long list short."""
     quoted = [repr(str(name)) for name in names]
     if len(quoted) > most:
@@ -86,4 +86,4 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=3)
     if nearest:
         return f"Did you mean {' or '.join(repr(by_folded[match]) for match in nearest)}?"
-    return f"Expected one of: {listed(by_folded.values(), most=16)}."
+    return f"Expected one of: {cite(by_folded.values(), most=16)}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from qairt._core.errors import CompileError, format_count, listed
+from qairt._core.errors import CompileError, cite, format_count
 
 _MAX_GROUPS = 12
 
@@ -48,7 +48,7 @@ def find_least_sure(verdicts: Sequence[Verification]) -> Verification:
     return min(verdicts, key=lambda verdict: ("failed", "skipped", "passed").index(verdict.status))
 
 
-def grouped(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str], list[str]]:
+def group_rejections(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str], list[str]]:
     """Group node names by operator, reason and remedy."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for node, op_type, reason, remedy in rejected:
@@ -56,12 +56,12 @@ def grouped(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str], list[st
     return groups
 
 
-def placement_error(
+def make_placement_error(
     model: str, place: str, rejected: Sequence[Rejection], parameter_inputs: Sequence[str] = ()
 ) -> CompileError:
-    groups = list(grouped(rejected).items())
+    groups = list(group_rejections(rejected).items())
     lines = [
-        f"  {op_type} {listed(nodes, most=4)}: {' '.join(filter(None, map(_sentence, texts)))}"
+        f"  {op_type} {cite(nodes, most=4)}: {' '.join(filter(None, map(_to_sentence, texts)))}"
         for (op_type, *texts), nodes in groups[:_MAX_GROUPS]
     ]
     if len(groups) > _MAX_GROUPS:
@@ -69,7 +69,7 @@ def placement_error(
     if parameter_inputs:
         lines.append(
             "These inputs only choose sizes, axes or branches, so constant_inputs can fix them: "
-            f"{listed(parameter_inputs)}."
+            f"{cite(parameter_inputs)}."
         )
     count = format_count(len(rejected), "node")
     return CompileError(
@@ -78,5 +78,5 @@ def placement_error(
     )
 
 
-def _sentence(text: str) -> str:
+def _to_sentence(text: str) -> str:
     return f"{text.strip().rstrip('.')}." if text.strip() else ""

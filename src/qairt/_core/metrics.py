@@ -44,7 +44,7 @@ class AxisSlices(NamedTuple):
         return to_decibels(self.signal, self.noise)
 
 
-def signal_and_error(expected: Array, actual: Array) -> tuple[Array, Array]:
+def measure_error(expected: Array, actual: Array) -> tuple[Array, Array]:
     """Give the reference's finite part, and the size of each element's error, as float64."""
     expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
     if expected.shape != actual.shape:
@@ -63,13 +63,13 @@ def to_decibels(signal: Array | float, noise: Array | float) -> Array:
         return np.where(noise == 0, np.inf, 10 * (np.log10(signal) - np.log10(noise)))
 
 
-def sqnr_db(expected: Array, actual: Array) -> float:
+def measure_sqnr(expected: Array, actual: Array) -> float:
     """Measure signal to noise: `inf` when exact, 0 when the error is as large as the signal."""
-    signal, error = signal_and_error(expected, actual)
+    signal, error = measure_error(expected, actual)
     return float(to_decibels(np.sum(signal**2), np.sum(error**2)))
 
 
-def slices(signal: Array, error: Array) -> Iterator[AxisSlices]:
+def measure_slices(signal: Array, error: Array) -> Iterator[AxisSlices]:
     """Measure the energy of signal and error in each slice, for each axis worth slicing."""
     signal, error = signal**2, error**2
     for axis, size in enumerate(signal.shape):

@@ -47,7 +47,7 @@ class _Anchor(NamedTuple):
     evidence: Literal["same name", "derived name", "value", "neighbour"]
 
 
-def stems(name: str) -> Iterator[str]:
+def list_stems(name: str) -> Iterator[str]:
     """A name, then what it may be derived from: `conv1_token_5`, `fc/MatMulAddFusion`."""
     yield name
     for suffix in reversed(list(_SUFFIX_START.finditer(name, 1))):
@@ -165,7 +165,7 @@ class _Tracer:
 
     def _find_own_anchor(self, node: Node) -> _Anchor | None:
         # A name counts only within the region: `Add_2` may be `Add` renamed, or another node.
-        for stem in stems(node.name):
+        for stem in list_stems(node.name):
             if (old := self.old.named.get(stem)) and self._is_near(old, node):
                 return _Anchor(old, "same name" if stem == node.name else "derived name")
             if (old := self.old.producers.get(stem)) and self._is_near(old, node):

@@ -15,7 +15,7 @@ def is_dask_client(executor: object) -> bool:
     return all(hasattr(executor, name) for name in ("scatter", "submit", "nthreads"))
 
 
-def capacity_of(executor: Any) -> int:
+def estimate_capacity(executor: Any) -> int:
     """Estimate how many calls can be under way. Only Dask tells; else it is one for each core."""
     if is_dask_client(executor):
         return max(sum(executor.nthreads().values()), 1)
@@ -33,7 +33,9 @@ def submit(executor: Any, function: Callable[..., object], *arguments: object) -
     return executor.submit(function, *arguments, **options)
 
 
-def in_order(start: Callable[[_Item], Any], items: Iterable[_Item], window: int) -> Iterator[Any]:
+def collect_in_order(
+    start: Callable[[_Item], Any], items: Iterable[_Item], window: int
+) -> Iterator[Any]:
     """The results of the futures that `start` gives, with at most `window` of them pending."""
     pending: deque[Any] = deque()
     unread = iter(items)

@@ -22,7 +22,7 @@ def as_path(path: object, expected: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
-def readable_file(path: Path) -> Path:
+def require_readable(path: Path) -> Path:
     try:
         if path.is_dir():
             raise ArgumentError(f"{str(path)!r} is a folder. Give the path of the model's file.")
@@ -47,7 +47,7 @@ def require_ending(path: str | os.PathLike[str], what: str) -> str:
     )
 
 
-def destination(path: object, name: str, suffixes: Sequence[str], advice: str) -> Path:
+def choose_destination(path: object, name: str, suffixes: Sequence[str], advice: str) -> Path:
     """Give the file to save to. In a folder it is `<name>` with the first suffix."""
     target = as_path(path, "a path to save to")
     if target.is_dir() or not target.suffix or str(path).endswith(("/", os.sep)):

@@ -7,7 +7,7 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 
 
-def tracked(items: Iterable[_Item], description: str, total: int | None) -> Iterator[_Item]:
+def track(items: Iterable[_Item], description: str, total: int | None) -> Iterator[_Item]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield from items
         return

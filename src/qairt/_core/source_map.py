@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from qairt._core.node_tracing import Node, NodeOrigin, stems, trace
+from qairt._core.node_tracing import Node, NodeOrigin, list_stems, trace
 from qairt._core.operator_traits import SHAPE_READERS
 
 __all__ = ["Node", "NodeOrigin", "SourceMap", "TensorOrigin"]
@@ -36,23 +36,23 @@ class SourceMap:
     """Tensors that hold a source value under another name."""
 
     @classmethod
-    def of_source(cls, nodes: Iterable[Node], inputs: Iterable[str]) -> "SourceMap":
-        source = _data_nodes(nodes, inputs)
+    def from_source(cls, nodes: Iterable[Node], inputs: Iterable[str]) -> "SourceMap":
+        source = _keep_data_nodes(nodes, inputs)
         return cls(source, source, {node.name: NodeOrigin((node.name,)) for node in source})
 
-    def sources_of(self, name: str) -> tuple[str, ...]:
+    def find_sources(self, name: str) -> tuple[str, ...]:
         """Find the source nodes behind a node of the graph, or behind one named after it."""
-        return self.origin_of(name).nodes
+        return self.find_origin(name).nodes
 
-    def origin_of(self, name: str) -> NodeOrigin:
-        known = (self.origins[stem] for stem in stems(name) if stem in self.origins)
+    def find_origin(self, name: str) -> NodeOrigin:
+        known = (self.origins[stem] for stem in list_stems(name) if stem in self.origins)
         return next(known, NodeOrigin(()))
 
-    def producer_of(self, tensor: str) -> Node | None:
+    def find_producer(self, tensor: str) -> Node | None:
         """Find the source node that computes a source tensor."""
         return next((node for node in self.source if tensor in node.outputs), None)
 
-    def followed_to(
+    def follow(
         self,
         nodes: Iterable[Node],
         inputs: Iterable[str],
@@ -60,7 +60,7 @@ class SourceMap:
     ) -> "SourceMap":
         """Make the map of a graph rewritten from this one. `nodes` are in topological order."""
         nodes = list(nodes)
-        graph = _data_nodes(nodes, inputs)
+        graph = _keep_data_nodes(nodes, inputs)
         renamed = dict(renamed or {})
         sources = {name: origin.source for name, origin in renamed.items()}
         origins = {}
@@ -77,7 +77,7 @@ class SourceMap:
         return SourceMap(self.source, graph, origins, self.tensors | renamed)
 
 
-def _data_nodes(nodes: Iterable[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
+def _keep_data_nodes(nodes: Iterable[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
     live, kept = set(inputs), []
     for node in nodes:
         if node.op_type not in SHAPE_READERS and not live.isdisjoint(node.inputs):

@@ -17,7 +17,7 @@ _FIELD_NAMES = {"vtcm_mb": "vtcm_size_in_mb", "optimization_level": "optimizatio
 _NUMERIC_SWITCHES = frozenset({"fp16_relaxed_precision", "dlbc"})
 
 
-def htp_entry(**fields: Any) -> dict[str, Any]:
+def make_htp_entry(**fields: Any) -> dict[str, Any]:
     """The JSON object for fields named as in the HTP config classes. Unset ones are left out."""
     entry = {}
     for name, value in fields.items():
@@ -29,19 +29,21 @@ def htp_entry(**fields: Any) -> dict[str, Any]:
     return entry
 
 
-def htp_json(options: EngineOptions, chip: Chip | None) -> dict[str, Any]:
+def make_htp_json(options: EngineOptions, chip: Chip | None) -> dict[str, Any]:
     """The HTP backend's JSON for these options; empty if they are all defaults."""
     graphs = [
-        htp_entry(**{_FIELD_NAMES.get(name, name): item for name, item in graph._asdict().items()})
+        make_htp_entry(
+            **{_FIELD_NAMES.get(name, name): item for name, item in graph._asdict().items()}
+        )
         for graph in options.graphs
     ]
-    core = htp_entry(
+    core = make_htp_entry(
         core_id=options.core_id or None,
         perf_profile=options.perf_profile,
         rpc_control_latency=options.rpc_control_latency,
         rpc_polling_time=options.rpc_polling_time,
     )
-    device = htp_entry(
+    device = make_htp_entry(
         device_id=options.device_id or None,
         soc_model=chip.soc_model if chip else None,
         dsp_arch=f"v{chip.arch}" if chip and chip.arch else None,
@@ -58,7 +60,7 @@ def htp_json(options: EngineOptions, chip: Chip | None) -> dict[str, Any]:
     return {name: section for name, section in sections.items() if section}
 
 
-def context_json(options: EngineOptions) -> dict[str, Any]:
+def make_context_json(options: EngineOptions) -> dict[str, Any]:
     """The `context_configs` section for these options; empty if they are all defaults."""
     fields = {
         "context_priority": options.context_priority != "normal" and options.context_priority,
@@ -69,7 +71,7 @@ def context_json(options: EngineOptions) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def config_file_json(
+def make_config_json(
     backend_json_path: str | None, context: Mapping[str, Any] | None = None, *, library: str
 ) -> dict[str, Any]:
     """What `--config_file` holds: where the backend's JSON is, and the context's options."""

@@ -52,7 +52,7 @@ class Encoding:
         steps = np.asarray(values / self.scale.reshape(along))
         return np.rint(steps, out=steps).clip(lowest, lowest + (2**self.bits - 1), out=steps)
 
-    def rounded(self, values: Array, axis: int | None) -> Array:
+    def round_values(self, values: Array, axis: int | None) -> Array:
         along = [-1 if index == axis else 1 for index in range(values.ndim)]
         return np.asarray(self.steps(values, axis) * self.scale.reshape(along))
 

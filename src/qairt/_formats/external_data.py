@@ -8,7 +8,7 @@ GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.bin"
 
 
-def file_beside(model: Path, location: str) -> Path:
+def find_beside(model: Path, location: str) -> Path:
     """A file that a model names, which must lie in the model's folder or below it."""
     path = model.parent / location
     # A model hub's cache links both the model and its data into one other folder.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qairt._core.errors import ArgumentError, QairtError, listed, suggest
+from qairt._core.errors import ArgumentError, QairtError, cite, suggest
 from qairt._core.tensors import Array, TensorSpec
 from qairt._formats.input_files import read_input_file
 from qairt._formats.text import find_file, read_lines
@@ -60,7 +60,7 @@ def read_input_list(
     if first is None:
         raise ArgumentError(
             f"The input list {path} names no files. Expected a line for each inference, "
-            f"with a file for {listed(spec.name for spec in inputs)}."
+            f"with a file for {cite(spec.name for spec in inputs)}."
         )
     for line in itertools.chain([first], lines):
         if line.slots == 1:
@@ -106,7 +106,7 @@ def _split_entries(text: str, inputs: Sequence[TensorSpec]) -> list[tuple[str | 
     count = len(readings[0])
     raise ArgumentError(
         f"found {count} file{'' if count == 1 else 's'}, and expected {len(inputs)}, for "
-        f"{listed(spec.name for spec in inputs)}. Give one for each input, as `path` or "
+        f"{cite(spec.name for spec in inputs)}. Give one for each input, as `path` or "
         "`name:=path`, and put quotes around a path that has spaces."
     )
 
@@ -129,7 +129,7 @@ def _match_inputs(names: Sequence[str | None], order: Sequence[TensorSpec]) -> S
         found = [spec for spec in named if spec]
         if missing := [spec.name for spec in order if spec not in found]:
             raise ArgumentError(
-                f"one input is named twice, and {listed(missing)} not at all. Name each once."
+                f"one input is named twice, and {cite(missing)} not at all. Name each once."
             )
         return found
     for spec, expected in zip(named, order, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 
 from qairt._core.backends import BACKENDS, BackendSpec
 from qairt._core.chips import Chip, find_chip, find_chip_by_soc_model
-from qairt._core.digests import digest_of
+from qairt._core.digests import digest_bytes
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.findings import AppliedRepair, InputLimit, Verification
 from qairt._core.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
@@ -74,7 +74,7 @@ class GraphManifest:
         outputs = (output.source for output in self.outputs if not output.debug_only)
         return GraphSpec(self.name, tuple(b.source for b in self.inputs), tuple(outputs))
 
-    def renamed(self, name: str) -> "GraphManifest":
+    def rename(self, name: str) -> "GraphManifest":
         return replace(self, name=name)
 
 
@@ -174,7 +174,7 @@ def _as_real(tensor: TensorSpec) -> TensorSpec:
 
 
 def _digest(fields: Mapping[str, Any]) -> str:
-    return digest_of(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+    return digest_bytes(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
 def _check_bindings(graph: GraphManifest) -> None:

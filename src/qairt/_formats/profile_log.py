@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from qairt._formats.result_tree import writing_to
+from qairt._formats.result_tree import report_write_errors
 from qairt._protocol.profile import ProfileEvent
 
 _HEADER = {
@@ -23,25 +23,25 @@ class ProfileLog:
 
     def __enter__(self) -> Self:
         self._file = self._path.open("w", encoding="utf-8")
-        self._file.write(json.dumps(log_of([])).removesuffix("]}"))
+        self._file.write(json.dumps(make_log([])).removesuffix("]}"))
         return self
 
     def __exit__(self, *_: object) -> None:
-        with writing_to(self._path), self._file:
+        with report_write_errors(self._path), self._file:
             self._file.write("\n]}\n")
 
     def add(self, method: str, seconds: float, events: Sequence[ProfileEvent]) -> None:
-        with writing_to(self._path):
-            entry = json.dumps(message(method, self._clock, seconds, events))
+        with report_write_errors(self._path):
+            entry = json.dumps(make_message(method, self._clock, seconds, events))
             self._file.write(self._separator + entry)
         self._clock, self._separator = self._clock + seconds, ",\n"
 
 
-def log_of(messages: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def make_log(messages: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {"header": _HEADER, "messages": list(messages)}
 
 
-def message(
+def make_message(
     method: str, start: float, seconds: float, events: Sequence[ProfileEvent]
 ) -> dict[str, Any]:
     """One call to a backend. Figures about nodes go under the total in their unit."""

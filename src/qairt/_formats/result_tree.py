@@ -17,7 +17,7 @@ _MAX_NAME_LENGTH = 200
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
 
 
-def file_names(names: Iterable[str], unnamed: str) -> dict[str, str]:
+def name_files(names: Iterable[str], unnamed: str) -> dict[str, str]:
     """A plain word for each name, distinct even where letter case is ignored."""
     words: dict[str, str] = {}
     taken = set()
@@ -36,7 +36,7 @@ def file_names(names: Iterable[str], unnamed: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def report_write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -56,14 +56,14 @@ class ResultTree:
         """The file, type and shape of each output, as in the first result."""
         self._native = native
         self._words: dict[str, str] = {}
-        with writing_to(folder):
+        with report_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, outputs: Mapping[str, Array]) -> None:
-        self._words = self._words or file_names(outputs, "Output")
+        self._words = self._words or name_files(outputs, "Output")
         result = self.folder / f"Result_{self.count}"
         partial = self.folder / f".{result.name}.partial"
-        with writing_to(self.folder):
+        with report_write_errors(self.folder):
             partial.mkdir(exist_ok=True)
             try:
                 for name, array in outputs.items():

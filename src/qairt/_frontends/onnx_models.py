@@ -4,10 +4,10 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qairt._core.cache import cached, key_of
-from qairt._core.digests import digest_of, file_digest
+from qairt._core.cache import find_or_build, make_key
+from qairt._core.digests import digest_bytes, digest_file
 from qairt._core.errors import ArgumentError
-from qairt._formats.external_data import file_beside
+from qairt._formats.external_data import find_beside
 from qairt._frontends.interface import Frontend
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class OnnxFile(Frontend):
                 f"{self.origin} has {self.size} bytes, and an ONNX file holds at most "
                 "2 GB. Export the model with its weights as external data."
             )
-        self._digest = file_digest(path)
+        self._digest = digest_file(path)
 
     @functools.cached_property
     def proto(self) -> "onnx.ModelProto":
@@ -43,7 +43,7 @@ class OnnxFile(Frontend):
 
             return outline(self.proto)
 
-        return cached(key_of("outline", self._digest), build).facts
+        return find_or_build(make_key("outline", self._digest), build).facts
 
     @property
     def is_compiled(self) -> bool:
@@ -52,8 +52,8 @@ class OnnxFile(Frontend):
 
     @property
     def content_key(self) -> tuple[str, ...]:
-        files = (file_beside(self.path, location) for location in self._outline["files"])
-        return (self._digest, *map(file_digest, files))
+        files = (find_beside(self.path, location) for location in self._outline["files"])
+        return (self._digest, *map(digest_file, files))
 
     def read(self) -> "ir.Model":
         from qairt._frontends.onnx_reader import deserialize
@@ -87,7 +87,7 @@ class OnnxProto(Frontend):
 
     @property
     def content_key(self) -> tuple[str, ...]:
-        return (digest_of(self._data),)
+        return (digest_bytes(self._data),)
 
     def read(self) -> "ir.Model":
         from qairt._frontends.onnx_reader import deserialize, parse

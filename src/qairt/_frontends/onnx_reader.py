@@ -13,8 +13,8 @@ from onnx_ir.passes import common
 
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import format_shape
-from qairt._formats.external_data import file_beside
-from qairt._graph.graphs import name_of, spec_of
+from qairt._formats.external_data import find_beside
+from qairt._graph.graphs import get_name, get_spec
 
 MAX_ELEMENTS = 1 << 34
 MANIFEST_KEY = "open-qairt.manifest"
@@ -59,8 +59,8 @@ def outline(proto: onnx.ModelProto) -> dict[str, Any]:
         for entry in tensor.external_data
         if entry.key == "location"
     }
-    contexts = [attributes_of(node) for node in proto.graph.node if node.op_type == "EPContext"]
-    files |= {location for context in contexts if (location := binary_location(context))}
+    contexts = [read_attributes(node) for node in proto.graph.node if node.op_type == "EPContext"]
+    files |= {location for context in contexts if (location := locate_binary(context))}
     ours = any(entry.key == MANIFEST_KEY for entry in proto.metadata_props)
     return {"files": sorted(files), "compiled": bool(contexts) or ours}
 
@@ -73,11 +73,11 @@ def _list_tensors(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.T
             yield from _list_tensors(graph)
 
 
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+def read_attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
 
 
-def binary_location(context: Mapping[str, Any]) -> str | None:
+def locate_binary(context: Mapping[str, Any]) -> str | None:
     """The file in which an EPContext node keeps its binary, unless it is embedded."""
     if context.get("embed_mode", 1) or not context.get("ep_cache_context"):
         return None
@@ -125,7 +125,7 @@ def deserialize(proto: onnx.ModelProto, path: Path | None, origin: str) -> ir.Mo
     _require_portable(graph, origin)
     for value in (*graph.inputs, *graph.outputs):
         if value.type is not None or value.is_graph_input():
-            spec_of(value)
+            get_spec(value)
     require_within_limits(model, origin)
     return model
 
@@ -136,7 +136,7 @@ def _find_data_file(tensor: ir.ExternalTensor, path: Path | None, origin: str) -
             f"{origin} keeps {tensor.name!r} in the file {str(tensor.location)!r}, whose folder is "
             "unknown. Pass the model's path, or load it with its external data."
         )
-    data = file_beside(path, str(tensor.location)).resolve()
+    data = find_beside(path, str(tensor.location)).resolve()
     if (tensor.offset or 0) + tensor.nbytes > data.stat().st_size:
         raise ArgumentError(
             f"Damaged file: {data} has {data.stat().st_size} bytes, but {origin} expects "
@@ -149,7 +149,7 @@ def _name_nodes(model: ir.Model, given: set[str]) -> None:
     """Name unnamed nodes after their outputs: the IR's own names say nothing in an error."""
     for node in model.graph:
         if node.name not in given or not node.name:
-            node.name = f"{node.op_type}_{next(filter(None, map(name_of, node.outputs)), '')}"
+            node.name = f"{node.op_type}_{next(filter(None, map(get_name, node.outputs)), '')}"
 
 
 def _require_connected(graph: ir.Graph, origin: str) -> None:

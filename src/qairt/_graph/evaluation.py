@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qairt._core.tensors import Array
 from qairt._graph.graphs import get_shape, save_model
-from qairt._protocol.scratch import scratch_folder
+from qairt._protocol.scratch import make_scratch_folder
 
 CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
 
@@ -62,7 +62,7 @@ def open_on_cpu(
     """Open a session that gives the outputs and the named tensors, by default as written."""
     values, outputs = ir.convenience.create_value_mapping(model.graph), model.graph.outputs
     extra = [values[name] for name in tensors if not values[name].is_graph_output()]
-    with scratch_folder() as folder:
+    with make_scratch_folder() as folder:
         outputs.extend(extra)
         try:
             save_model(model, path := Path(folder, "model.onnx"))

@@ -102,7 +102,7 @@ def get_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     return None if ir.SymbolicDim in map(type, sizes) else sizes
 
 
-def name_of(item: ir.Value | ir.Node) -> str:
+def get_name(item: ir.Value | ir.Node) -> str:
     """The name, which every node and value has once a model is read."""
     return item.name or ""
 
@@ -123,7 +123,7 @@ def read_encoding(node: ir.Node | None, op_type: str) -> Quantization | None:
     return Quantization(float(scale.item()), -int(zero.item()), dtype.numpy())
 
 
-def spec_of(value: ir.Value) -> TensorSpec:
+def get_spec(value: ir.Value) -> TensorSpec:
     if not isinstance(value.type, ir.TensorType):
         raise UnsupportedError(
             f"{value.name!r} has type {value.type}, but a model's inputs and outputs must be "
@@ -133,18 +133,18 @@ def spec_of(value: ir.Value) -> TensorSpec:
     if value.shape is not None:
         sizes = (size if isinstance(size, int) else size.value for size in value.shape)
         shape = tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
-    return TensorSpec(name_of(value), shape, value.type.dtype.numpy())
+    return TensorSpec(get_name(value), shape, value.type.dtype.numpy())
 
 
-def skeleton_of(graph: Iterable[ir.Node]) -> Iterator[Node]:
+def list_skeleton(graph: Iterable[ir.Node]) -> Iterator[Node]:
     """The nodes as the source map holds them; those of a branch or loop come before their owner."""
     for node in graph:
-        inputs = [name_of(value) for value in node.inputs if value is not None]
+        inputs = [get_name(value) for value in node.inputs if value is not None]
         for attribute in node.attributes.values():
             if attribute.type == ir.AttributeType.GRAPH:
-                yield from skeleton_of(attribute.as_graph())
-                inputs += map(name_of, attribute.as_graph().outputs)
-        yield Node(name_of(node), node.op_type, tuple(inputs), tuple(map(name_of, node.outputs)))
+                yield from list_skeleton(attribute.as_graph())
+                inputs += map(get_name, attribute.as_graph().outputs)
+        yield Node(get_name(node), node.op_type, tuple(inputs), tuple(map(get_name, node.outputs)))
 
 
 def replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
@@ -192,7 +192,7 @@ def make_outline(model: ir.Model) -> onnx.ModelProto:
     }
     try:
         for value, tensor in large.items():
-            shape, name = ir.Shape(tensor.shape.numpy()), name_of(value)
+            shape, name = ir.Shape(tensor.shape.numpy()), get_name(value)
             value.const_value = ir.ExternalTensor(
                 "absent", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
             )

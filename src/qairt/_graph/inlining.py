@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 from qairt._core import operator_traits as traits
 from qairt._graph.builder import Tensor
-from qairt._graph.graphs import get_constant, get_op, get_shape, name_of
+from qairt._graph.graphs import get_constant, get_name, get_op, get_shape
 from qairt._graph.site import Site
 
 # What a loop does with its counter to decide whether it goes on.
@@ -60,7 +60,7 @@ def _evaluate(site: Site, node: ir.Node) -> list[Tensor] | None:
     """The node's result, if its inputs are constant scalars."""
     if any(get_shape(value) not in ((), (1,)) for value in node.inputs):
         return None
-    feed = {name_of(value): get_constant(value) for value in node.inputs if value is not None}
+    feed = {get_name(value): get_constant(value) for value in node.inputs if value is not None}
     if any(contents is None for contents in feed.values()):
         return None
     evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": site.opset})

@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import get_constant, get_op, get_shape, name_of
+from qairt._graph.graphs import get_constant, get_name, get_op, get_shape
 
 # For each operator, the inputs that decide its shapes or what it does.
 _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
@@ -32,10 +32,10 @@ _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
 _MAX_ELEMENTS = 16
 
 
-def parameter_inputs(model: ir.Model) -> tuple[str, ...]:
+def find_parameter_inputs(model: ir.Model) -> tuple[str, ...]:
     """Names of the inputs whose values end only in axes, sizes, counts and conditions."""
     return tuple(
-        name_of(value)
+        get_name(value)
         for value in model.graph.inputs
         if not value.is_initializer() and _is_small(value) and _only_parameterizes(value)
     )

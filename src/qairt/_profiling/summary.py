@@ -79,7 +79,7 @@ class GraphSummary:
 
 def summarize(data: ProfilingData) -> list[GraphSummary]:
     """Sum up each graph of a profile. Raises if it lacks what its level promises."""
-    graphs = [_summary(graph) for graph in data.graphs if graph.latency.count]
+    graphs = [_summarize_graph(graph) for graph in data.graphs if graph.latency.count]
     if data.stage == "execute" and not graphs:
         raise UnsupportedError(
             f"The profile of {data.model!r} holds no inference. Run the model on at least one "
@@ -97,30 +97,34 @@ def summarize(data: ProfilingData) -> list[GraphSummary]:
     return graphs
 
 
-def _summary(graph: GraphProfile) -> GraphSummary:
+def _summarize_graph(graph: GraphProfile) -> GraphSummary:
     runs = (graph.first_events, graph.steady_events)
-    first, steady = (_totals(((e.name, e.unit), e) for e in run if e.node is None) for run in runs)
+    first, steady = (
+        _sum_by_key(((e.name, e.unit), e) for e in run if e.node is None) for run in runs
+    )
     counters = [Counter(*key, first.get(key), steady.get(key)) for key in first | steady]
     per_node = [[e for e in run if e.node is not None and e.name == _NODE_EVENT] for run in runs]
     unit = next((event.unit for run in per_node for event in run), None)
-    costs = [_totals((e.node or "", e) for e in run if e.unit == unit) for run in per_node]
-    nodes = _by_source(costs[0], costs[1], graph.source_map, unit == CYCLES)
+    costs = [_sum_by_key((e.node or "", e) for e in run if e.unit == unit) for run in per_node]
+    nodes = _attribute_to_source(costs[0], costs[1], graph.source_map, unit == CYCLES)
     if extra := [e for e in runs[1] or runs[0] if e.node and e.name != _NODE_EVENT]:
         nodes = [
-            cost._replace(details=_totals((e.name, e) for e in extra if e.node in cost.executed))
+            cost._replace(
+                details=_sum_by_key((e.name, e) for e in extra if e.node in cost.executed)
+            )
             for cost in nodes
         ]
     return GraphSummary(graph.name, graph.latency, tuple(counters), unit, tuple(nodes))
 
 
-def _totals(keyed: Iterable[tuple[Key, ProfileEvent]]) -> dict[Key, float]:
+def _sum_by_key(keyed: Iterable[tuple[Key, ProfileEvent]]) -> dict[Key, float]:
     totals: dict[Key, float] = {}
     for key, event in keyed:
         totals[key] = totals.get(key, 0) + event.value
     return totals
 
 
-def _by_source(
+def _attribute_to_source(
     first: Mapping[str, float],
     steady: Mapping[str, float],
     source_map: SourceMap | None,
@@ -133,10 +137,10 @@ def _by_source(
             mean = steady.get(name, 0) if steady else None
             yield NodeCost("node", (name,), (), (name,), first.get(name, 0), mean)
         return
-    origins = {name: source_map.origin_of(name) for name in costs}
+    origins = {name: source_map.find_origin(name) for name in costs}
     source = {node.name: (index, node.op_type) for index, node in enumerate(source_map.source)}
     executed_ops = {node.name: node.op_type for node in source_map.graph}
-    for group in _groups(origins, _fusions_on_htp(costs, source_map) if on_htp else ()):
+    for group in _group_by_source(origins, _infer_fusions(costs, source_map) if on_htp else ()):
         origin = origins[group[0]]
         nodes = sorted({n for name in group for n in origins[name].nodes}, key=source.__getitem__)
         kind: Kind
@@ -156,7 +160,7 @@ def _by_source(
         )
 
 
-def _fusions_on_htp(
+def _infer_fusions(
     costs: Mapping[str, float], source_map: SourceMap
 ) -> Iterator[tuple[Node, Node]]:
     """Infer what HTP fused as it prepared a graph: it books such a node's cycles to the next."""
@@ -177,7 +181,7 @@ def _fusions_on_htp(
             yield node, user
 
 
-def _groups(
+def _group_by_source(
     origins: Mapping[str, NodeOrigin], fusions: Iterable[tuple[Node, Node]]
 ) -> Iterable[Sequence[str]]:
     """Group the executed nodes that share a source node, so that each is counted once."""

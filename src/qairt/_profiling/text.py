@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from qairt._formats.profile_log import log_of, message
+from qairt._formats.profile_log import make_log, make_message
 from qairt._profiling.summary import GraphSummary, NodeCost
 from qairt._protocol.profile import MICROSECONDS
 from qairt._runtime.record import Latency, ProfilingData
@@ -28,7 +28,7 @@ class Table(NamedTuple):
     text_columns: int = 1
 
 
-def title_of(data: ProfilingData) -> str:
+def format_title(data: ProfilingData) -> str:
     place = " ".join(
         filter(None, [data.backend, data.chipset, "(emulated)" if data.emulated else ""])
     )
@@ -36,7 +36,7 @@ def title_of(data: ProfilingData) -> str:
     return f"{data.model}: {data.stage}, {place}{device}, level {data.level}"
 
 
-def steady_seconds(latency: Latency) -> dict[str, float]:
+def _measure_steady_state(latency: Latency) -> dict[str, float]:
     """Give statistics of the inferences after the first; none if there were none."""
     if latency.count < 2:
         return {}
@@ -46,44 +46,47 @@ def steady_seconds(latency: Latency) -> dict[str, float]:
 
 def as_text(data: ProfilingData, graphs: Sequence[GraphSummary], top: int | None = None) -> str:
     """Format a profile. With `top`, only that many of the costliest nodes get a row each."""
-    start = f"{_load_label(data)}: {data.load_seconds * 1e3:,.1f} ms"
-    parts = ["\n".join([title_of(data), *([EMULATED_NOTE] if data.emulated else []), start])]
+    start = f"{_name_stage(data)}: {data.load_seconds * 1e3:,.1f} ms"
+    parts = ["\n".join([format_title(data), *([EMULATED_NOTE] if data.emulated else []), start])]
     if data.stage == "compile" and data.load_events:
         stages = [(e.name, e.unit, f"{e.value:,.0f}") for e in data.load_events if e.node is None]
-        parts.append(aligned(Table(("Stage", "Unit", "Value"), stages, 2)))
+        parts.append(_align(Table(("Stage", "Unit", "Value"), stages, 2)))
         if any(
             e.unit == MICROSECONDS and e.value > data.load_seconds * 1e6 for e in data.load_events
         ):
             parts.append("It came from the cache: the stages are those of its first compilation.")
     if graphs:
-        parts.append(aligned(_latency_table(graphs)))
+        parts.append(_align(_tabulate_latency(graphs)))
     if any(graph.latency.count == 1 for graph in graphs):
         parts.append(
             "One inference has no steady state: set num_inferences (--runs) to measure it."
         )
     for graph in graphs:
         of_graph = f" of {graph.name}" if len(graphs) > 1 else ""
-        counters = [(c.name, c.unit, _figure(c.first), _figure(c.steady)) for c in graph.counters]
+        counters = [
+            (c.name, c.unit, _format_figure(c.first), _format_figure(c.steady))
+            for c in graph.counters
+        ]
         if counters and (top is None or not graph.nodes):
             header = (f"Counter{of_graph}", "Unit", "First", "Steady")
-            parts.append(aligned(Table(header, counters, 2)))
+            parts.append(_align(Table(header, counters, 2)))
         if graph.nodes:
-            parts.append(aligned(_node_table(graph, f"Source node{of_graph}", top)))
+            parts.append(_align(_tabulate_nodes(graph, f"Source node{of_graph}", top)))
     return "\n\n".join(parts)
 
 
-def _latency_table(graphs: Sequence[GraphSummary]) -> Table:
+def _tabulate_latency(graphs: Sequence[GraphSummary]) -> Table:
     names = ("mean", *_PERCENTILES)
     rows = []
     for label, latency in ((graph.name, graph.latency) for graph in graphs):
-        steady = steady_seconds(latency)
+        steady = _measure_steady_state(latency)
         figures = [f"{steady[name] * 1e3:,.3f}" if steady else "-" for name in names]
         rows.append((label, f"{latency.count:,}", f"{latency.first * 1e3:,.3f}", *figures))
     header = ("Graph", "Runs", "First ms", "Steady ms: mean", *_PERCENTILES)
     return Table(header, rows)
 
 
-def _node_table(graph: GraphSummary, subject: str, top: int | None) -> Table:
+def _tabulate_nodes(graph: GraphSummary, subject: str, top: int | None) -> Table:
     ranked = sorted(graph.nodes, key=lambda cost: -cost.typical)
     shown, rest = (ranked, []) if top is None else (ranked[:top], ranked[top:])
 
@@ -91,34 +94,34 @@ def _node_table(graph: GraphSummary, subject: str, top: int | None) -> Table:
         steady = None if costs[0].steady is None else sum(cost.typical for cost in costs)
         share = sum(graph.share(cost) for cost in costs)
         first = sum(cost.first for cost in costs)
-        return (label, operators, _figure(first), _figure(steady), f"{share:.1%}")
+        return (label, operators, _format_figure(first), _format_figure(steady), f"{share:.1%}")
 
-    rows = [row(_short_label(cost), _few(cost.op_types), [cost]) for cost in shown]
+    rows = [row(_shorten_label(cost), _join_few(cost.op_types), [cost]) for cost in shown]
     if rest:
         rows.append(row(f"({len(rest)} more)", "", rest))
     header = (subject, "Operators", f"First {graph.unit}", f"Steady {graph.unit}", "Share")
     return Table(header, rows, 2)
 
 
-def _short_label(cost: NodeCost) -> str:
+def _shorten_label(cost: NodeCost) -> str:
     if len(cost.label) <= _WIDEST_CELL or len(cost.nodes) < 2:
         return cost.label
     return cost._replace(nodes=(cost.nodes[0], f"{len(cost.nodes) - 1} more")).label
 
 
-def _few(op_types: Sequence[str]) -> str:
+def _join_few(op_types: Sequence[str]) -> str:
     return "+".join(op_types if len(op_types) <= 4 else [*op_types[:3], "..."])
 
 
-def _figure(value: float | None) -> str:
+def _format_figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}"
 
 
-def _load_label(data: ProfilingData) -> str:
+def _name_stage(data: ProfilingData) -> str:
     return "Compile" if data.stage == "compile" else "Load"
 
 
-def aligned(table: Table) -> str:
+def _align(table: Table) -> str:
     # A node's name is the model's text: it must not steer the terminal.
     lines = [
         [cell if cell.isprintable() else repr(cell)[1:-1] for cell in row]
@@ -137,26 +140,28 @@ def aligned(table: Table) -> str:
 def as_dict(data: ProfilingData, graphs: Sequence[GraphSummary]) -> dict[str, Any]:
     """Give our figures, with the `header` and `messages` of Qualcomm's profile viewer."""
     method = "BACKEND_FINALIZE" if data.stage == "compile" else "APP_CONTEXT_CREATE"
-    messages = [message(method, 0, data.load_seconds, data.load_events)]
+    messages = [make_message(method, 0, data.load_seconds, data.load_events)]
     clock = data.load_seconds
     for graph in data.graphs:
-        messages.append(message("BACKEND_EXECUTE", clock, graph.latency.first, graph.first_events))
+        messages.append(
+            make_message("BACKEND_EXECUTE", clock, graph.latency.first, graph.first_events)
+        )
         clock += graph.latency.total
     facts = ("model", "stage", "level", "option", "backend", "chipset", "device", "emulated")
     return {
         **{name: getattr(data, name) for name in facts},
-        f"{_load_label(data).lower()}_seconds": data.load_seconds,
-        "graphs": [_graph_dict(graph) for graph in graphs],
-        **log_of(messages),
+        f"{_name_stage(data).lower()}_seconds": data.load_seconds,
+        "graphs": [_describe_graph(graph) for graph in graphs],
+        **make_log(messages),
     }
 
 
-def _graph_dict(graph: GraphSummary) -> dict[str, Any]:
+def _describe_graph(graph: GraphSummary) -> dict[str, Any]:
     return {
         "name": graph.name,
         "inferences": graph.latency.count,
         "first_seconds": graph.latency.first,
-        "steady_seconds": steady_seconds(graph.latency) or None,
+        "steady_seconds": _measure_steady_state(graph.latency) or None,
         "counters": [counter._asdict() for counter in graph.counters],
         "node_unit": graph.unit,
         "nodes": [
@@ -171,13 +176,15 @@ def as_csv(data: ProfilingData, graphs: Sequence[GraphSummary]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_CSV_COLUMNS)
-    for row in _csv_rows(data, graphs):
-        writer.writerow([*map(_cell, row), str(data.emulated).lower()])
+    for row in _list_csv_rows(data, graphs):
+        writer.writerow([*map(_format_cell, row), str(data.emulated).lower()])
     return text.getvalue()
 
 
-def _csv_rows(data: ProfilingData, graphs: Sequence[GraphSummary]) -> Iterator[Sequence[object]]:
-    load = _load_label(data).lower()
+def _list_csv_rows(
+    data: ProfilingData, graphs: Sequence[GraphSummary]
+) -> Iterator[Sequence[object]]:
+    load = _name_stage(data).lower()
     yield ("", load, "total", "", MICROSECONDS, data.load_seconds * 1e6, None, None)
     for event in data.load_events:
         if event.node is None:
@@ -185,7 +192,7 @@ def _csv_rows(data: ProfilingData, graphs: Sequence[GraphSummary]) -> Iterator[S
     for graph in graphs:
         name = graph.name
         yield (name, "latency", "first", "", MICROSECONDS, graph.latency.first * 1e6, None, None)
-        for statistic, seconds in steady_seconds(graph.latency).items():
+        for statistic, seconds in _measure_steady_state(graph.latency).items():
             yield (name, "latency", statistic, "", MICROSECONDS, None, seconds * 1e6, None)
         for counter in graph.counters:
             yield (name, "counter", counter.name, "", *counter[1:], None)
@@ -195,7 +202,7 @@ def _csv_rows(data: ProfilingData, graphs: Sequence[GraphSummary]) -> Iterator[S
             yield (name, cost.kind, names, "+".join(cost.op_types), graph.unit, *figures)
 
 
-def _cell(value: object) -> object:
+def _format_cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.6f}".rstrip("0").rstrip(".")
     # A spreadsheet would run a name that begins like a formula.

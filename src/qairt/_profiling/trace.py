@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qairt._profiling.summary import GraphSummary
-from qairt._profiling.text import EMULATED_NOTE, steady_seconds, title_of
+from qairt._profiling.text import EMULATED_NOTE, _measure_steady_state, format_title
 from qairt._protocol.profile import MICROSECONDS
 from qairt._runtime.record import ProfilingData
 
@@ -20,28 +20,28 @@ _GAP_NANOSECONDS = 2
 def as_trace(data: ProfilingData, graphs: Sequence[GraphSummary]) -> dict[str, Any]:
     note = {"note": EMULATED_NOTE} if data.emulated else {}
     loading = "compile" if data.stage == "compile" else "load"
-    clock = _nanoseconds(data.load_seconds)
+    clock = _to_nanoseconds(data.load_seconds)
     counters = {f"{e.name} [{e.unit}]": e.value for e in data.load_events if e.node is None}
     events = [
-        _name("process_name", 1, title_of(data)),
+        _name("process_name", 1, format_title(data)),
         _name("thread_name", 1, loading),
-        _slice(loading, "stage", 1, 0, clock, counters | note),
+        _make_slice(loading, "stage", 1, 0, clock, counters | note),
     ]
     for track, graph in enumerate(graphs, start=2):
         events.append(_name("thread_name", track, graph.name))
         runs = [("first run", graph.latency.first, [cost.first for cost in graph.nodes])]
-        if steady := steady_seconds(graph.latency):
+        if steady := _measure_steady_state(graph.latency):
             label = f"steady state (mean of {graph.latency.count - 1})"
             runs.append((label, steady["mean"], [cost.typical for cost in graph.nodes]))
         for label, seconds, costs in runs:
-            length = _nanoseconds(seconds)
-            events.append(_slice(label, "inference", track, clock, length, note))
-            events += _node_slices(graph, costs, track, clock, length)
+            length = _to_nanoseconds(seconds)
+            events.append(_make_slice(label, "inference", track, clock, length, note))
+            events += _lay_out_nodes(graph, costs, track, clock, length)
             clock += length + _GAP_NANOSECONDS
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _node_slices(
+def _lay_out_nodes(
     graph: GraphSummary, costs: Sequence[float], track: int, start: int, length: int
 ) -> Iterator[_Event]:
     scale = length / (sum(costs) or 1)
@@ -55,11 +55,13 @@ def _node_slices(
         }
         # Viewers round to nanoseconds, and drop a slice that then overlaps the next.
         if (span := int(cost * scale)) > _GAP_NANOSECONDS:
-            yield _slice(node.label, node.kind, track, start, span - _GAP_NANOSECONDS, arguments)
+            yield _make_slice(
+                node.label, node.kind, track, start, span - _GAP_NANOSECONDS, arguments
+            )
         start += span
 
 
-def _nanoseconds(seconds: float) -> int:
+def _to_nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
@@ -67,6 +69,6 @@ def _name(kind: str, track: int, name: str) -> _Event:
     return {"name": kind, "ph": "M", "pid": 1, "tid": track, "args": {"name": name}}
 
 
-def _slice(name: str, kind: str, track: int, start: int, length: int, args: _Event) -> _Event:
+def _make_slice(name: str, kind: str, track: int, start: int, length: int, args: _Event) -> _Event:
     times = {"ts": start / 1000, "dur": length / 1000}
     return {"name": name, "cat": kind, "ph": "X", "pid": 1, "tid": track, **times, "args": args}

@@ -31,12 +31,12 @@ def is_arm() -> bool:
     return processor.startswith("ARM") or host.machine().lower() in ("aarch64", "arm64")
 
 
-def usable_cores() -> int:
+def count_usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def host_platform() -> str:
+def detect_platform() -> str:
     if sys.platform != "win32":
         return f"{sys.platform}-{'aarch64' if is_arm() else 'x86_64'}"
     if not is_arm():
@@ -45,10 +45,10 @@ def host_platform() -> str:
 
 
 def _is_windows(platform: str | None) -> bool:
-    return (platform or host_platform()).startswith("windows")
+    return (platform or detect_platform()).startswith("windows")
 
 
-def library_name(stem: str, platform: str | None = None) -> str:
+def name_library(stem: str, platform: str | None = None) -> str:
     return f"Qnn{stem}.dll" if _is_windows(platform) else f"libQnn{stem}.so"
 
 
@@ -56,9 +56,9 @@ def name_tool(tool: str, platform: str | None = None) -> str:
     return f"{tool}.exe" if _is_windows(platform) else tool
 
 
-def extension_library(stem: str, platform: str | None = None) -> str:
+def name_extension_library(stem: str, platform: str | None = None) -> str:
     """The name of the library that reads a backend's JSON."""
-    return library_name(f"{stem}NetRunExtensions", platform)
+    return name_library(f"{stem}NetRunExtensions", platform)
 
 
 def list_sdk_targets(platform: str, glibc: tuple[int, ...] | None) -> list[str]:
@@ -71,4 +71,4 @@ def list_sdk_folders(root: Path) -> list[Path]:
     """Where an SDK may have libraries for this machine."""
     name, version = host.libc_ver() if sys.platform == "linux" else ("", "")
     glibc = tuple(map(int, version.split(".")[:2])) if name == "glibc" else None
-    return [root / "lib" / target for target in list_sdk_targets(host_platform(), glibc)]
+    return [root / "lib" / target for target in list_sdk_targets(detect_platform(), glibc)]

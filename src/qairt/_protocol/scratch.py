@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 
-def scratch_parent() -> str:
+def find_scratch_parent() -> str:
     parent = os.environ.get("QAIRT_TMP_DIR")
     if not parent:
         return tempfile.gettempdir()
@@ -13,8 +13,8 @@ def scratch_parent() -> str:
     return str(Path(parent).absolute())
 
 
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+def make_scratch_folder() -> tempfile.TemporaryDirectory[str]:
     # Windows cannot delete a file that ONNX Runtime still has mapped.
     return tempfile.TemporaryDirectory(
-        prefix="qairt-", dir=scratch_parent(), ignore_cleanup_errors=True
+        prefix="qairt-", dir=find_scratch_parent(), ignore_cleanup_errors=True
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import get_name
 from qairt._quantization.layers import Constant, Layer, get_source_name
 from qairt._quantization.plan import FILE, Choice, Chooser, find_extremes, get_values
 from qairt._quantization.ranges import encode_range
@@ -33,7 +33,7 @@ def find_averaged_input(layer: Layer) -> str | None:
         return None
     data, attributes = layer.node.inputs[0], layer.node.attributes
     is_plain = attributes.get_float("alpha", 1.0) == 1 and not attributes.get_int("transA", 0)
-    return name_of(data) if data is not None and layer.inputs and is_plain else None
+    return get_name(data) if data is not None and layer.inputs and is_plain else None
 
 
 def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice | None) -> Array:
@@ -48,14 +48,16 @@ def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice 
     if encoding is None and chooser.recipe.bias_bits == 8:
         encoding = encode_range(*limits, 8)
     if encoding is not None and encoding.bits < 32 and encoding.scale.size in (1, values.size):
-        values = encoding.rounded(values, axis=0)
+        values = encoding.round_values(values, axis=0)
     return values.astype(np.float32)
 
 
 def _compute_mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
     """The mean error of each output: a weight's errors do not cancel over inputs of one sign."""
     values = get_values(weight.value)
-    error = np.moveaxis(choice.encoding.rounded(values, choice.axis) - values, weight.axis or 0, 0)
+    error = np.moveaxis(
+        choice.encoding.round_values(values, choice.axis) - values, weight.axis or 0, 0
+    )
     error = error.reshape(*error.shape[:2], -1).sum(axis=2)
     groups = mean.size // error.shape[1]
     by_group = error.reshape(groups, -1, error.shape[1]) @ mean.reshape(groups, -1, 1)

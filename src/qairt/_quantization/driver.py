@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qairt._compiler.conversion import Rewritten, derive
-from qairt._compiler.source import Source, arrays_key
-from qairt._core.digests import file_digest
-from qairt._core.errors import AccuracyWarning, ArgumentError, listed, warn
+from qairt._compiler.source import Source, make_arrays_key
+from qairt._core.digests import digest_file
+from qairt._core.errors import AccuracyWarning, ArgumentError, cite, warn
 from qairt._core.tensors import copy_values
 from qairt._formats.encodings import read_encodings
 from qairt._quantization.recipe import Recipe
-from qairt._runtime.samples import Sample, read_samples, rereadable
+from qairt._runtime.samples import Sample, make_rereadable, read_samples
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -58,7 +58,7 @@ def quantize_source(
             samples = read_samples(dataset, source.spec, recipe.state)
             yield from map(_require_finite, itertools.islice(samples, max_samples))
 
-    with rereadable(dataset, read) as samples:
+    with make_rereadable(dataset, read) as samples:
 
         def rewrite(model: "ir.Model", context: "PassContext") -> Rewritten:
             from qairt._quantization.quantizer import quantize, require_known_names
@@ -68,8 +68,8 @@ def quantize_source(
             data = None if dataset is None else samples
             return Rewritten(*quantize(model, context, recipe, data, given, executor))
 
-        data_key = [arrays_key(sample.inputs) for sample in samples()]
-        file_key = None if encodings is None else file_digest(Path(encodings))
+        data_key = [make_arrays_key(sample.inputs) for sample in samples()]
+        file_key = None if encodings is None else digest_file(Path(encodings))
         result = derive(source, ("quantize", recipe, data_key, file_key), rewrite)
         # With `state`, only the first sample has every input.
         first = [
@@ -98,6 +98,6 @@ def _warn_about(report: Mapping[str, Any]) -> None:
     if unused := report["unused_encodings"]:
         warn(
             f"{len(unused)} of the given encodings were not applied, because their tensors are "
-            f"inside a fused operator or need none: {listed(unused)}. Remove them from the file "
+            f"inside a fused operator or need none: {cite(unused)}. Remove them from the file "
             "to silence this."
         )

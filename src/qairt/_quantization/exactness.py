@@ -10,7 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import get_constant, get_op, name_of
+from qairt._graph.graphs import get_constant, get_name, get_op
 from qairt._graph.rounding import WITHIN_FP16
 from qairt._quantization.layers import Network, TensorGroup
 from qairt._quantization.ranges import Observed
@@ -63,7 +63,7 @@ def keep_exact(network: Network, observed: Mapping[str, Observed], bits: int) ->
         if unfit:
             worst = min(unfit, key=lambda group: group.name)
             found.warnings.append(
-                f"The {node.op_type} {name_of(node)!r} needs exact values, but {worst.name!r} "
+                f"The {node.op_type} {get_name(node)!r} needs exact values, but {worst.name!r} "
                 f"reaches {peaks[worst]:.3g}, and the NPU keeps floats apart only from {_SMALL:g} "
                 f"to {WITHIN_FP16:g}. Scale it into that range, or give the model integers."
             )

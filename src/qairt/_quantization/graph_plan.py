@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import get_name
 from qairt._quantization.biases import Bias, correct_bias, encode_bias, make_room_for
 from qairt._quantization.layers import NORMS, Layer, TensorGroup
 from qairt._quantization.plan import FILE, Choice, Chooser, Precision, Widths
@@ -33,7 +33,7 @@ class EncodingPlan:
 
 
 def plan_graph(chooser: Chooser, widths: Widths) -> EncodingPlan:
-    plan = EncodingPlan(unrounded=set(map(name_of, chooser.unrounded)))
+    plan = EncodingPlan(unrounded=set(map(get_name, chooser.unrounded)))
     for group in chooser.network.groups:
         if (bits := chooser.find_bits(group, widths)) is not None:
             _plan_group(plan, chooser, group, bits)
@@ -42,7 +42,7 @@ def plan_graph(chooser: Chooser, widths: Widths) -> EncodingPlan:
         _plan_constants(plan, chooser, layer, precision, read)
         if layer.activation and not chooser.absorbs_activation(layer, precision.activations):
             output = plan.activations[layer.outputs[0].name]
-            plan.activations[name_of(layer.node.outputs[0])] = output._replace(origin="shared")
+            plan.activations[get_name(layer.node.outputs[0])] = output._replace(origin="shared")
     return plan
 
 
@@ -57,9 +57,9 @@ def _plan_group(plan: EncodingPlan, chooser: Chooser, group: TensorGroup, bits: 
         if value.is_initializer() and not value.is_graph_input():
             for node, position in value.uses():
                 if position == 0 and node in chooser.network.movers:
-                    plan.constants[name_of(node), 0] = chosen
+                    plan.constants[get_name(node), 0] = chosen
         else:
-            plan.activations[name_of(value)] = chosen
+            plan.activations[get_name(value)] = chosen
 
 
 def _plan_reads(
@@ -72,7 +72,7 @@ def _plan_reads(
         if value is None or group not in layer.inputs or value.name not in plan.activations:
             continue
         assert group is not None
-        stored = plan.activations[name_of(value)]
+        stored = plan.activations[get_name(value)]
         is_weight = position == 1 and layer.computed_weight is not None
         choice = _choose_read(chooser, group, widths[layer], is_weight)
         read[position] = choice

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._formats.encodings import GivenEncodings
-from qairt._graph.graphs import get_constant, name_of
+from qairt._graph.graphs import get_constant, get_name
 from qairt._graph.weights import find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
@@ -33,7 +33,7 @@ class TensorGroup:
 
     @property
     def name(self) -> str:
-        return name_of(self.tensors[0])
+        return get_name(self.tensors[0])
 
     @property
     def floored(self) -> "TensorGroup | None":
@@ -71,7 +71,7 @@ class Layer:
 
     @property
     def name(self) -> str:
-        return name_of(self.node)
+        return get_name(self.node)
 
     @property
     def weight(self) -> Constant | None:
@@ -90,7 +90,7 @@ class Layer:
 
 def get_source_name(value: ir.Value) -> str:
     """The name by which an encodings file knows the value."""
-    return str(value.meta.get(ORIGINAL_NAME) or name_of(value))
+    return str(value.meta.get(ORIGINAL_NAME) or get_name(value))
 
 
 def _is_float(value: ir.Value | None) -> bool:

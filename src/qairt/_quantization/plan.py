@@ -11,7 +11,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
-from qairt._graph.graphs import get_constant, name_of
+from qairt._graph.graphs import get_constant, get_name
 from qairt._graph.rounding import MAX_SCALE_RATIO
 from qairt._quantization.calibration import Calibration
 from qairt._quantization.layers import (
@@ -234,7 +234,7 @@ class Chooser:
         choice = self.encode_group(layer.inputs[0], bits)
         encoding, values = choice.encoding, get_values(constant.value)
         step = encoding.scale[0]
-        error = np.abs(encoding.rounded(values, None) - values).max()
+        error = np.abs(encoding.round_values(values, None) - values).max()
         seen = self.observed.get(layer.inputs[0].name)
         # Whole numbers are exact, and a threshold between two must not be rounded onto one.
         allowed = 0 if seen and seen.fits_whole_numbers(bits) else step / 2
@@ -276,7 +276,7 @@ def _take_from_file(constant: Constant, given: Encoding, signed: bool) -> Choice
         problem = f"has {given.bits} bits, which the NPU does not take for this {constant.role}"
     if problem:
         raise ArgumentError(
-            f"The encoding given for {name_of(constant.value)!r} {problem}. "
+            f"The encoding given for {get_name(constant.value)!r} {problem}. "
             "Export the encodings again from this model, with AIMET's configuration for HTP."
         )
     is_signed_weight = signed and constant.role == "weight"

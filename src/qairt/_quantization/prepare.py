@@ -10,7 +10,7 @@ from qairt._compiler.legalize.numeric.masks import CLAMP_MASKS_FOR_INTEGERS
 from qairt._compiler.legalize.numeric.norms import FUSE_NORMS
 from qairt._compiler.legalize.opset import upgrade_opset
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import find_nodes, get_constant, infer_shapes, name_of
+from qairt._graph.graphs import find_nodes, get_constant, get_name, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import (
@@ -55,7 +55,7 @@ def _fold_transposes(model: ir.Model, _: PassContext) -> bool:
             for user, index in node.outputs[0].uses():
                 if user.graph is model.graph:
                     folded = set_constant(user, index, turned, f"input_{index}")
-                    folded.meta[ORIGINAL_NAME] = name_of(node.inputs[0])
+                    folded.meta[ORIGINAL_NAME] = get_name(node.inputs[0])
     return any(not node.outputs[0].uses() for node in transposes)
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qairt._core.metrics import signal_and_error
-from qairt._core.parallel import capacity_of, in_order, is_dask_client, submit
+from qairt._core.metrics import measure_error
+from qairt._core.parallel import collect_in_order, estimate_capacity, is_dask_client, submit
 from qairt._core.tensors import Array
 from qairt._formats.external_data import WEIGHTS_FILE
 from qairt._graph.evaluation import start_session
 from qairt._graph.graphs import save_model
-from qairt._protocol.scratch import scratch_folder
+from qairt._protocol.scratch import make_scratch_folder
 from qairt._quantization.plan import Choice
 
 
@@ -34,7 +34,7 @@ def measure_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence
         for reference, output in zip(wanted, found, strict=True):
             # An output whose shape depends on the data counts as lost when the shapes differ.
             comparable = output if output.shape == reference.shape else np.zeros_like(reference)
-            energies.append([np.sum(part**2) for part in signal_and_error(reference, comparable)])
+            energies.append([np.sum(part**2) for part in measure_error(reference, comparable)])
         totals = totals + np.array(energies)
     return np.asarray(totals[:, 1] / np.maximum(totals[:, 0], 1e-30))
 
@@ -45,7 +45,7 @@ class Probe:
     def __init__(
         self, model: ir.Model, samples: Sequence[Mapping[str, Array]], outputs: Sequence[int]
     ) -> None:
-        self._folder = scratch_folder()
+        self._folder = make_scratch_folder()
         path = Path(self._folder.name, "model.onnx")
         save_model(model, path)
         self._graph, self._samples, self._outputs = path.read_bytes(), samples, outputs
@@ -57,7 +57,7 @@ class Probe:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._folder = scratch_folder()
+        self._folder = make_scratch_folder()
         Path(self._folder.name, WEIGHTS_FILE).write_bytes(state["_folder"])
 
     def close(self) -> None:
@@ -68,10 +68,10 @@ class Probe:
         if executor is None:
             return [self._measure_one(trial) for trial in trials]
         # One share for each worker, so that the weights travel once.
-        size = math.ceil(len(trials) / capacity_of(executor))
+        size = math.ceil(len(trials) / estimate_capacity(executor))
         shares = [trials[start : start + size] for start in range(0, len(trials), size)]
         probe = executor.scatter(self, broadcast=True) if is_dask_client(executor) else self
-        found = in_order(
+        found = collect_in_order(
             lambda share: submit(executor, Probe.measure, probe, share), shares, len(shares)
         )
         return [noise for share in found for noise in share]

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qairt._graph.graphs import MICROSOFT, name_of, tidy
+from qairt._graph.graphs import MICROSOFT, get_name, tidy
 from qairt._quantization.graph_plan import EncodingPlan
 from qairt._quantization.plan import Choice
 
@@ -32,7 +32,7 @@ class _Writer:
         is_standard = graph.opset_imports[""] <= _LAST_OPSET_WITH_KERNELS
         self._domain = "" if is_standard else MICROSOFT
         graph.opset_imports.setdefault(self._domain, 1)
-        self._taken = {*ir.convenience.create_value_mapping(graph), *map(name_of, graph)}
+        self._taken = {*ir.convenience.create_value_mapping(graph), *map(get_name, graph)}
         self._source_names: dict[ir.Value, str] = {}
         """For each rounded activation, the name of the tensor that it stands for."""
         self._written: dict[tuple[ir.Value, Choice], ir.Value] = {}
@@ -50,7 +50,7 @@ class _Writer:
                     self._graph.insert_after(node, self._round_activation(value))
 
     def _round_activation(self, value: ir.Value) -> list[ir.Node]:
-        name = name_of(value)
+        name = get_name(value)
         uses = [use for use in value.uses() if use.node.name not in self._plan.unrounded]
         pair = self._make_pair(value, name, self._plan.activations[name])
         rounded = pair[-1].outputs[0]
@@ -65,7 +65,7 @@ class _Writer:
     def _encode_inputs(self, node: ir.Node) -> None:
         plan = self._plan
         for position, value in enumerate(node.inputs):
-            use = name_of(node), position
+            use = get_name(node), position
             choice = plan.conversions.get(use) or plan.constants.get(use)
             if value is None:
                 continue
@@ -91,7 +91,7 @@ class _Writer:
         return [quantizer, self._make_node("DequantizeLinear", name, [stored, *parameters], choice)]
 
     def _make_constant(self, value: ir.Value, stored: ir.TensorProtocol, choice: Choice) -> ir.Node:
-        name = name_of(value)
+        name = get_name(value)
         data = self._add_initializer(f"{name}_quantized", stored)
         inputs = [data, *self._add_parameters(name, choice)]
         return self._make_node("DequantizeLinear", name, inputs, choice)

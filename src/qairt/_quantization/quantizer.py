@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._formats.encodings import GivenEncodings
-from qairt._graph.graphs import name_of, skeleton_of
+from qairt._graph.graphs import get_name, list_skeleton
 from qairt._graph.passes import PassContext
 from qairt._quantization.biases import find_averaged_input
 from qairt._quantization.calibration import Calibration, Samples, calibrate
@@ -110,13 +110,13 @@ def quantize(
 def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]) -> None:
     """Refuse encodings of unknown tensors. `others` are those that conversion has removed."""
     known = (
-        others | {name_of(value) for value in model.graph.inputs} | set(model.graph.initializers)
+        others | {get_name(value) for value in model.graph.inputs} | set(model.graph.initializers)
     )
-    known |= {name for node in skeleton_of(model.graph) for name in node.outputs}
+    known |= {name for node in list_skeleton(model.graph) for name in node.outputs}
     if unknown := [name for name in given if name not in known]:
         raise ArgumentError(
             f"The encodings name {len(unknown)} tensor(s) that the model does not have: "
-            f"{listed(unknown)}. {suggest(unknown[0], sorted(known))} Use the ONNX file that "
+            f"{cite(unknown)}. {suggest(unknown[0], sorted(known))} Use the ONNX file that "
             "AIMET exported together with the encodings."
         )
 
@@ -125,6 +125,6 @@ def _require_ranges(chooser: Chooser, widths: Widths) -> None:
     groups = [s for s in chooser.network.groups if chooser.find_bits(s, widths)]
     if missing := [group.name for group in groups if not chooser.has_range(group)]:
         raise ArgumentError(
-            f"The encodings leave {len(missing)} tensor(s) without a range: {listed(missing)}. "
+            f"The encodings leave {len(missing)} tensor(s) without a range: {cite(missing)}. "
             "Add them to the file, or give a calibration_config with a dataset to measure them."
         )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import get_name
 from qairt._quantization.graph_plan import EncodingPlan
 from qairt._quantization.layers import Layer, Network, get_source_name
 from qairt._quantization.plan import Choice, Widths
@@ -27,7 +27,7 @@ def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str
         for index, value in enumerate((*node.inputs, *node.outputs)):
             if value is None:
                 continue
-            use, name = (name_of(node), index), name_of(value)
+            use, name = (get_name(node), index), get_name(value)
             if name in plan.activations:
                 entries[name] = _describe("activation", plan.activations[name])
             elif use in plan.constants:
@@ -66,5 +66,5 @@ def describe_widened(
 def list_float_nodes(network: Network, widths: Widths) -> list[str]:
     """What stays in floating point: layers that the encodings file asks for, branches and loops."""
     return [layer.name for layer in network.layers if layer not in widths] + [
-        name_of(node) for node in network.model.graph if node.op_type in traits.CONTROL_FLOW
+        get_name(node) for node in network.model.graph if node.op_type in traits.CONTROL_FLOW
     ]

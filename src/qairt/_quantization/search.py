@@ -18,7 +18,7 @@ import onnx_ir as ir
 from qairt._core.errors import UnsupportedError
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import run_on_cpu
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import get_name
 from qairt._quantization.graph_plan import plan_graph
 from qairt._quantization.layers import Layer
 from qairt._quantization.plan import FILE, Chooser, Precision, Widths
@@ -59,7 +59,7 @@ def search(
 ) -> SearchResult:
     model = chooser.network.model
     outputs = {
-        index: name_of(value)
+        index: get_name(value)
         for index, value in enumerate(model.graph.outputs)
         if value.dtype == ir.DataType.FLOAT
     }
@@ -128,7 +128,7 @@ def _list_widenings(chooser: Chooser, base: Widths) -> Iterator[_Widening]:
                 if changed != precision and may_change:
                     choice = chooser.encode_constant(layer, constant, Precision(bits, bits))
                     if choice.origin != FILE:
-                        yield _Widening(Rounding(name_of(constant.value), choice), {layer: wider})
+                        yield _Widening(Rounding(get_name(constant.value), choice), {layer: wider})
 
 
 def _widen(widths: Widths, widenings: Sequence[_Widening]) -> dict[Layer, Precision]:

@@ -8,7 +8,7 @@ from qairt._backends.options import RunOptions
 from qairt._backends.selection import select_backend
 from qairt._compiler.artifact import AnyModel
 from qairt._compiler.conversion import specialize
-from qairt._compiler.learnt import with_learnt_samples
+from qairt._compiler.learnt import add_learnt_samples
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, warn
 from qairt._core.tensors import GraphSpec, TensorSpec, Values, format_shape
@@ -40,7 +40,7 @@ class Loader:
         """Load a graph of the loader's own model, or of a specialization of it."""
         special = model if isinstance(model, Source) and model is not self.model else None
         if isinstance(model, Source) and select_backend(model, options, target).rescales:
-            model = with_learnt_samples(model)
+            model = add_learnt_samples(model)
         graph = LoadedGraph(model, name, options, target, self.pool)
         for option, reason in graph.place.unapplied.items():
             if (option, reason) not in self._warned:

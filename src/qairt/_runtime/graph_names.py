@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from qairt._backends.options import RunOptions
-from qairt._core.errors import ArgumentError, listed, suggest
+from qairt._core.errors import ArgumentError, cite, suggest
 from qairt._core.tensors import GraphSpec
 
 _Graphs = Mapping[str, GraphSpec]
@@ -24,7 +24,7 @@ def require_known_names(graph: str, graphs: _Graphs, options: RunOptions) -> Non
         require_graph(name, graphs, "enable_graphs")
     if enabled and graph not in enabled:
         raise ArgumentError(
-            f"Graph {graph!r} is not loaded, because enable_graphs lists only {listed(enabled)}. "
+            f"Graph {graph!r} is not loaded, because enable_graphs lists only {cite(enabled)}. "
             "Add it to the list, or leave the list empty for all."
         )
     inputs = [tensor.name for spec in graphs.values() for tensor in spec.inputs]
@@ -59,9 +59,9 @@ def split_by_graph(
     """Give the inputs of each graph that is to run."""
     if graph_names is None:
         if not isinstance(inputs, Mapping) or not inputs.keys() <= graphs.keys():
-            found = listed(inputs) if isinstance(inputs, Mapping) else "no dict"
+            found = cite(inputs) if isinstance(inputs, Mapping) else "no dict"
             raise ArgumentError(
-                f"The model has the graphs {listed(graphs)}, so its inputs are a dict by "
+                f"The model has the graphs {cite(graphs)}, so its inputs are a dict by "
                 f"graph, but it got {found}. Pass {{graph: inputs}}, or select one with "
                 "graph_names."
             )
@@ -70,7 +70,7 @@ def split_by_graph(
     for name in names:
         require_graph(name, graphs, "graph_names")
     if not names:
-        raise ArgumentError(f"graph_names is empty. Name some of {listed(graphs)}.")
+        raise ArgumentError(f"graph_names is empty. Name some of {cite(graphs)}.")
     if not has_graph_keys(inputs, graphs):
         shared = list(inputs) if isinstance(inputs, Iterator) else inputs
         return dict.fromkeys(names, shared)
@@ -78,7 +78,7 @@ def split_by_graph(
         require_graph(name, graphs, "The dict of inputs")
     if missing := [name for name in names if name not in inputs]:
         raise ArgumentError(
-            f"graph_names selects {listed(missing)}, but the inputs are only for "
-            f"{listed(inputs)}. Give inputs for each selected graph."
+            f"graph_names selects {cite(missing)}, but the inputs are only for "
+            f"{cite(inputs)}. Give inputs for each selected graph."
         )
     return {name: inputs[name] for name in names}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qairt._core.casting import cast_keeping_values
-from qairt._core.errors import ArgumentError, listed, suggest
+from qairt._core.errors import ArgumentError, cite, suggest
 from qairt._core.tensors import Array, GraphSpec, TensorSpec, format_shape
 
 _LAYOUT_HINTS = {
@@ -104,7 +104,7 @@ class Signature:
         count = len(item) if isinstance(item, list | tuple) else 1
         if count != len(names) or not isinstance(item, list | tuple):
             raise ArgumentError(
-                f"Graph {self.graph.name!r} takes {len(names)} inputs, {listed(names, 16)}, but "
+                f"Graph {self.graph.name!r} takes {len(names)} inputs, {cite(names, 16)}, but "
                 f"got {count}. Pass a dict by name, or a list in that order."
             )
         return dict(zip(names, item, strict=True))
@@ -168,12 +168,12 @@ class Signature:
         missing = [name for name in self._names if name not in item]
         if unknown:
             return ArgumentError(
-                f"Graph {self.graph.name!r} has no input {listed(unknown)}; it takes "
-                f"{listed(self._names, 16)}. "
+                f"Graph {self.graph.name!r} has no input {cite(unknown)}; it takes "
+                f"{cite(self._names, 16)}. "
                 + (suggest(unknown[0], missing) if missing else "Leave that out.")
             )
         return ArgumentError(
-            f"Graph {self.graph.name!r} got no value for {listed(missing)}; it takes "
+            f"Graph {self.graph.name!r} got no value for {cite(missing)}; it takes "
             f"{', '.join(map(str, self.tensors[:16]))}. Give every input."
         )
 

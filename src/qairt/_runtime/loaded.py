@@ -10,7 +10,7 @@ from qairt._backends.options import RunOptions
 from qairt._backends.selection import select_backend
 from qairt._compiler.artifact import AnyModel
 from qairt._core.errors import ArgumentError, UnsupportedError
-from qairt._core.findings import Rejection, placement_error
+from qairt._core.findings import Rejection, make_placement_error
 from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array, TensorSpec, Values
@@ -104,19 +104,19 @@ class LoadedGraph:
         source_map, nodes = self.manifest.source_map, self.session.report.nodes
         if source_map is None or not nodes:
             return source_map
-        return source_map.followed_to(nodes, (t.name for t in self.manifest.native.inputs))
+        return source_map.follow(nodes, (t.name for t in self.manifest.native.inputs))
 
     def _name_cpu_nodes(self, nodes: Sequence[str]) -> tuple[str, ...]:
         """Give the source's names for the nodes that a provider left to the CPU, or refuse them."""
         source_map = self.manifest.source_map if nodes else None
         if source_map is None:
             return tuple(nodes)
-        names = dict.fromkeys(n for node in nodes for n in source_map.sources_of(node) or [node])
+        names = dict.fromkeys(n for node in nodes for n in source_map.find_sources(node) or [node])
         if self.plan.must_place_all:
             op_types = {node.name: node.op_type for node in source_map.source}
             reason = "The provider does not take this operator with these types or shapes"
             rejected = [Rejection(name, op_types.get(name, "Node"), reason) for name in names]
-            raise placement_error(self.manifest.name, str(self.plan.engine.provider), rejected)
+            raise make_placement_error(self.manifest.name, str(self.plan.engine.provider), rejected)
         return tuple(names)
 
     def _make_encoders(self) -> list[tuple[str, _Convert | None]]:

@@ -65,7 +65,7 @@ def run_steps(
     if graph is None and schedule.seconds is not None:
         for first in itertools.islice(start(), 1):
             dispatcher.pick(first)
-    items = schedule.cycled(start, clock.read)
+    items = schedule.cycle(start, clock.read)
     if in_turn and graph is not None and options.profiling_level is not None:
         return _run_traced(graph, _detach(items, inputs), options)
     if graph is not None and not streams:
@@ -125,5 +125,5 @@ def run_on_devices(
     signature: Signature, streams: Sequence[Stream], inputs: Any, options: RunOptions, clock: Clock
 ) -> Iterator[Step]:
     start = make_restart(signature, inputs, options.schedule.repeats)
-    ahead = _detach(options.schedule.cycled(start, clock.read), inputs)
+    ahead = _detach(options.schedule.cycle(start, clock.read), inputs)
     return run_on_streams(streams, ahead, options.timeout, options.queue_depth, spare_devices=True)

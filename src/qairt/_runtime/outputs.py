@@ -1,7 +1,7 @@
 """Decides which of a graph's outputs a call returns."""
 
 from qairt._backends.options import RunOptions
-from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._formats.manifest import Binding, GraphManifest
 
 
@@ -26,7 +26,7 @@ def select_outputs(graph: GraphManifest, options: RunOptions) -> list[Binding]:
         if name not in optional:
             raise ArgumentError(
                 f"optional_output_tensor_names has {name!r}, which graph {graph.name!r} always "
-                f"returns; its optional outputs are: {listed(optional)}. Mark outputs with "
+                f"returns; its optional outputs are: {cite(optional)}. Mark outputs with "
                 "OutputTensorConfig(optional=True)."
             )
     return [

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qairt._compiler.source import Source
-from qairt._core.errors import ArgumentError, listed
+from qairt._core.errors import ArgumentError, cite
 from qairt._core.tensors import Array, GraphSpec, TensorSpec, copy_values
 from qairt._formats.input_files import IMAGE_SUFFIXES, read_input_file
-from qairt._protocol.scratch import scratch_folder
+from qairt._protocol.scratch import make_scratch_folder
 from qairt._runtime.inputs import Signature
 from qairt._runtime.state import require_state_names
 
@@ -36,14 +36,14 @@ def read_samples(dataset: Any, spec: GraphSpec, state: Mapping[str, str]) -> Ite
     require_state_names(state, spec)
     data = form.drop(state.values())
     count = 0
-    for file, item in _items(dataset, data):
+    for file, item in _list_items(dataset, data):
         where = f" ({file})" if file else ""
         try:
             named = data.name_inputs(_read_file(file, data) if file else item)
             given = form.drop(set(state.values()) - named.keys())
-            for arrays in _unstacked(named, spec):
+            for arrays in _unstack(named, spec):
                 inputs = given.check(arrays)
-                zeros = {} if count else _zero_state(spec, inputs)
+                zeros = {} if count else _make_zero_state(spec, inputs)
                 yield Sample(f"sample {count}{where}", inputs | zeros)
                 count += 1
         except ArgumentError as error:
@@ -55,7 +55,7 @@ def read_samples(dataset: Any, spec: GraphSpec, state: Mapping[str, str]) -> Ite
         )
 
 
-def with_samples(source: Source, dataset: Any) -> Source:
+def add_samples(source: Source, dataset: Any) -> Source:
     """Give a source typical inputs, on which repairs and checks measure ranges."""
     return source.with_samples(
         [copy_values(s.inputs) for s in read_samples(dataset, source.spec, {})]
@@ -63,14 +63,14 @@ def with_samples(source: Source, dataset: Any) -> Source:
 
 
 @contextlib.contextmanager
-def rereadable(
+def make_rereadable(
     dataset: Any, read: Callable[[], Iterator[Sample]]
 ) -> Iterator[Callable[[], Iterator[Sample]]]:
     """Let `read` be called again. Data that may not repeat itself waits on disk meanwhile."""
     if isinstance(dataset, str | os.PathLike | np.ndarray | Mapping | list | tuple):
         yield read
         return
-    with scratch_folder() as folder:
+    with make_scratch_folder() as folder:
         index = []
         for number, (label, inputs) in enumerate(read()):
             np.savez(Path(folder, f"{number}.npz"), *inputs.values())
@@ -84,17 +84,17 @@ def rereadable(
         yield spooled
 
 
-def _zero_state(spec: GraphSpec, given: Mapping[str, Array]) -> dict[str, Array]:
+def _make_zero_state(spec: GraphSpec, given: Mapping[str, Array]) -> dict[str, Array]:
     missing = [tensor for tensor in spec.inputs if tensor.name not in given]
     if unknown := [tensor.name for tensor in missing if not tensor.is_fixed]:
         raise ArgumentError(
-            f"the state {listed(unknown)} has open dimensions, so it cannot start at zero. Give "
+            f"the state {cite(unknown)} has open dimensions, so it cannot start at zero. Give "
             "it in the first sample, or fix its shape when converting."
         )
     return {tensor.name: np.zeros(tensor.fixed_shape, tensor.dtype) for tensor in missing}
 
 
-def _items(dataset: Any, form: Signature) -> Iterator[tuple[Path | None, Any]]:
+def _list_items(dataset: Any, form: Signature) -> Iterator[tuple[Path | None, Any]]:
     """Give each item, or else the file that holds it."""
     are_paths = isinstance(dataset, list | tuple) and all(map(_is_path, dataset))
     several = are_paths or (form.is_several(dataset) and not _is_path(dataset))
@@ -102,7 +102,7 @@ def _items(dataset: Any, form: Signature) -> Iterator[tuple[Path | None, Any]]:
         if not _is_path(item):
             yield None, item
         elif Path(item).is_dir():
-            yield from ((file, None) for file in _files_in(Path(item)))
+            yield from ((file, None) for file in _list_files(Path(item)))
         elif Path(item).suffix.lower() in _SAMPLE_SUFFIXES:
             yield Path(item), None
         else:
@@ -113,7 +113,7 @@ def _is_path(item: object) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _list_files(folder: Path) -> list[Path]:
     """List the samples in natural order, so that frame10 of a stream follows frame9."""
     files = [
         path
@@ -134,13 +134,13 @@ def _read_file(path: Path, form: Signature) -> Any:
         return _read_npz(path)
     if len(form.tensors) != 1:
         raise ArgumentError(
-            f"it holds one array, and the inputs are {listed(t.name for t in form.tensors)}. Use "
+            f"it holds one array, and the inputs are {cite(t.name for t in form.tensors)}. Use "
             ".npz files with those names, or an input list."
         )
     (tensor,) = form.tensors
     if suffix == ".npy":
         stack = read_input_file(path, replace(tensor, shape=None))
-        if tensor.accepts(stack.shape) or _count_in(stack, tensor):
+        if tensor.accepts(stack.shape) or _count_stacked(stack, tensor):
             return stack
     return read_input_file(path, replace(tensor, quantization=None))
 
@@ -155,7 +155,7 @@ def _read_npz(path: Path) -> dict[str, Array]:
         ) from None
 
 
-def _count_in(array: Any, tensor: TensorSpec) -> int:
+def _count_stacked(array: Any, tensor: TensorSpec) -> int:
     """Count the samples along the first axis of a stack; 0 if the array is not one."""
     shape = tuple(getattr(array, "shape", ()))
     if not shape or tensor.accepts(shape):
@@ -163,9 +163,11 @@ def _count_in(array: Any, tensor: TensorSpec) -> int:
     return shape[0] if tensor.accepts(shape[1:]) or tensor.accepts((1, *shape[1:])) else 0
 
 
-def _unstacked(arrays: dict[str, Any], spec: GraphSpec) -> Iterator[dict[str, Any]]:
+def _unstack(arrays: dict[str, Any], spec: GraphSpec) -> Iterator[dict[str, Any]]:
     tensors = {tensor.name: tensor for tensor in spec.inputs}
-    counts = {name in tensors and _count_in(array, tensors[name]) for name, array in arrays.items()}
+    counts = {
+        name in tensors and _count_stacked(array, tensors[name]) for name, array in arrays.items()
+    }
     if len(counts) != 1 or 0 in counts:
         yield arrays
         return

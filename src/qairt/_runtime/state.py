@@ -119,7 +119,7 @@ class Feedback:
         start: Restart = functools.partial(self._data.iterate, inputs)
         if schedule.repeats and isinstance(inputs, Iterator):
             start = Recorder({n: np.asarray(v) for n, v in self._name(x).items()} for x in inputs)
-        for index, item in enumerate(schedule.cycled(start, clock.read)):
+        for index, item in enumerate(schedule.cycle(start, clock.read)):
             yield self._run_step(index, self._name(item))
 
     def carry(self, step: Step) -> dict[str, Array]:

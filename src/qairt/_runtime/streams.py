@@ -12,9 +12,9 @@ from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 from qairt._core.errors import DeviceError, WorkerLostError, warn
-from qairt._core.parallel import in_order
+from qairt._core.parallel import collect_in_order
 from qairt._core.tensors import Values
-from qairt._protocol.platforms import usable_cores
+from qairt._protocol.platforms import count_usable_cores
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._targets.interface import Schedule, Session
 
@@ -48,7 +48,7 @@ def open_streams(graph: LoadedGraph, count: int) -> list[Session]:
         engine = graph.plan.engine
         if graph.backend.is_reference:
             # One session takes concurrent calls, and so holds the weights once.
-            engines = [engine._replace(threads=max(usable_cores() // count, 1))] * count
+            engines = [engine._replace(threads=max(count_usable_cores() // count, 1))] * count
         else:
             cores = _list_cores(graph, count)
             engines = [engine._replace(stream=i, host_cores=cores[i::count]) for i in range(count)]
@@ -170,7 +170,9 @@ def run_on_streams(
     )
     window = queue_depth or 2 * len(streams)
     try:
-        for steps, error in in_order(lambda group: threads.submit(pool.run, group), groups, window):
+        for steps, error in collect_in_order(
+            lambda group: threads.submit(pool.run, group), groups, window
+        ):
             yield from steps
             if error is not None:
                 raise error

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 
 from qairt._core.tensors import Values
-from qairt._protocol.platforms import usable_cores
+from qairt._protocol.platforms import count_usable_cores
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._runtime.streams import close_streams
 
@@ -26,7 +26,7 @@ RunWith = Callable[[int, Iterator[Values]], Iterator[Step]]
 
 def list_candidates(graph: LoadedGraph) -> list[int]:
     """Give the numbers of streams worth a trial. A real accelerator is one resource."""
-    engine, cores = graph.plan.engine, usable_cores()
+    engine, cores = graph.plan.engine, count_usable_cores()
     if graph.target.label or engine.perf_profile or engine.profiling_level or engine.provider:
         return [1]
     if not graph.backend.is_reference:

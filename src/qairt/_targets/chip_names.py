@@ -42,7 +42,7 @@ def _read_own_names() -> list[str]:
 
 
 @functools.cache
-def own_chip() -> Chip | None:
+def detect_chip() -> Chip | None:
     """The Snapdragon that this runs on, if it is one and says which."""
     return recognize_chip(_read_own_names()) if is_arm() else None
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from qairt._core import parallel
 from qairt._core.backends import BackendSpec
-from qairt._core.cache import Entry, cached, existing
+from qairt._core.cache import Entry, find_entry, find_or_build
 from qairt._core.errors import ExecutionError, QairtError, WorkerLostError
 from qairt._core.tensors import Array
 from qairt._protocol.options import EngineOptions
@@ -48,7 +48,7 @@ class _Task(NamedTuple):
 
 
 def _find_facts(backend: BackendSpec) -> TargetFacts:
-    return LOCAL.facts(backend)
+    return LOCAL.find_facts(backend)
 
 
 def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport | None:
@@ -57,7 +57,7 @@ def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport
         _here.loaded, _here.stream = {}, next(_streams)
     program, key = task.program, task.program.path.parent.name
     if (key, program.chip, task.options) not in _here.loaded:
-        entry = existing(key) or existing(f"sent-{key}") or (files and _store(key, files))
+        entry = find_entry(key) or find_entry(f"sent-{key}") or (files and _store(key, files))
         if not entry:
             return None
         paths = [entry.folder / path.name for path in (program.path, *program.companions)]
@@ -81,7 +81,7 @@ def _store(key: str, files: dict[str, bytes]) -> Entry:
             (folder / name).write_bytes(data)
         return {}
 
-    return cached(f"sent-{key}", build)
+    return find_or_build(f"sent-{key}", build)
 
 
 class ExecutorTarget(Target):
@@ -89,7 +89,7 @@ class ExecutorTarget(Target):
 
     def __init__(self, executor: Any) -> None:
         self.executor = executor
-        self.capacity = parallel.capacity_of(executor)
+        self.capacity = parallel.estimate_capacity(executor)
         self.is_dask = parallel.is_dask_client(executor)
         self.label = "a Dask cluster" if self.is_dask else f"a {type(executor).__name__}"
 
@@ -99,7 +99,7 @@ class ExecutorTarget(Target):
     def __hash__(self) -> int:
         return id(self.executor)
 
-    def facts(self, backend: BackendSpec) -> TargetFacts:
+    def find_facts(self, backend: BackendSpec) -> TargetFacts:
         facts: TargetFacts = self.call(_find_facts, backend)
         return facts
 

@@ -7,7 +7,7 @@ from qairt._protocol.platforms import is_arm
 from qairt._targets.chip_names import is_snapdragon
 
 
-def gpu_route(chip: Chip | None, local: bool) -> Literal["qnn", "webgpu"]:
+def choose_gpu_engine(chip: Chip | None, local: bool) -> Literal["qnn", "webgpu"]:
     """Choose the GPU's engine. `chip` is the target's own, never one that is only emulated."""
     if not local:
         return "webgpu" if chip is None else "qnn"

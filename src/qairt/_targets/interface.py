@@ -90,7 +90,7 @@ class Schedule(NamedTuple):
     def keeps(self, index: int) -> bool:
         return self.keep is None or index < self.keep
 
-    def cycled(
+    def cycle(
         self, items: Callable[[], Iterable[_Item]], clock: Callable[[], float] = time.perf_counter
     ) -> Iterator[_Item]:
         """Yield items for as long as scheduled, timed from the first. `items` starts afresh."""
@@ -186,7 +186,7 @@ class Session(ABC):
         self, graph: str, inputs: Inputs, schedule: Schedule, timeout: float | None = None
     ) -> Iterator[Inference]:
         """Run a whole schedule, lazily and in order."""
-        for done, tensors in enumerate(schedule.cycled(inputs)):
+        for done, tensors in enumerate(schedule.cycle(inputs)):
             inference = self.run(graph, tensors, timeout)
             yield inference if schedule.keeps(done) else inference._replace(outputs=None)
 
@@ -208,7 +208,7 @@ class Target(ABC):
         return self.label is None
 
     @abstractmethod
-    def facts(self, backend: BackendSpec) -> TargetFacts: ...
+    def find_facts(self, backend: BackendSpec) -> TargetFacts: ...
 
     @abstractmethod
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:

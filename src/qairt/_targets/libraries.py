@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import ArgumentError, UnsupportedError
-from qairt._protocol.platforms import library_name, list_sdk_folders
+from qairt._protocol.platforms import list_sdk_folders, name_library
 
 
 class Wheel(NamedTuple):
@@ -21,7 +21,7 @@ class Wheel(NamedTuple):
 
 
 @functools.cache
-def installed_wheel() -> Wheel | None:
+def find_wheel() -> Wheel | None:
     if importlib.util.find_spec("onnxruntime_qnn") is None:
         return None
     import onnxruntime_qnn
@@ -31,7 +31,7 @@ def installed_wheel() -> Wheel | None:
 
 
 def require_wheel() -> Wheel:
-    wheel = installed_wheel()
+    wheel = find_wheel()
     if wheel is None:
         raise UnsupportedError(
             "The HTP compiler and emulator come from Qualcomm's package onnxruntime-qnn, which is "
@@ -41,15 +41,15 @@ def require_wheel() -> Wheel:
     return wheel
 
 
-def backend_library(backend: BackendSpec, sdk_root: Path | None = None) -> Path:
+def find_backend_library(backend: BackendSpec, sdk_root: Path | None = None) -> Path:
     """Find a library in `sdk_root`; else by `QAIRT_<BACKEND>_LIBRARY`, the wheel or the SDK."""
-    name, variable = library_name(backend.library_stem), f"QAIRT_{backend}_LIBRARY"
+    name, variable = name_library(backend.library_stem), f"QAIRT_{backend}_LIBRARY"
     if sdk_root is not None:
         folders = list_sdk_folders(sdk_root)
     elif named := os.environ.get(variable):
         return require_library(named, variable)
     else:
-        wheel, root = installed_wheel(), os.environ.get("QAIRT_SDK_ROOT")
+        wheel, root = find_wheel(), os.environ.get("QAIRT_SDK_ROOT")
         folders = ([wheel.folder] if wheel else []) + (list_sdk_folders(Path(root)) if root else [])
     for folder in folders:
         if (folder / name).is_file():
@@ -72,14 +72,14 @@ def require_library(path: str, given_as: str) -> Path:
 
 def find_system_library(backend: Path | None = None) -> Path:
     """Find the System library: beside the backend's, to be of one SDK, or else the wheel's."""
-    if backend is not None and (beside := backend.with_name(library_name("System"))).is_file():
+    if backend is not None and (beside := backend.with_name(name_library("System"))).is_file():
         return beside
-    return require_wheel().folder / library_name("System")
+    return require_wheel().folder / name_library("System")
 
 
 def read_sdk_version(library: Path) -> str | None:
     """Read which SDK a library is from, if the wheel or an SDK's `sdk.yaml` tells."""
-    wheel = installed_wheel()
+    wheel = find_wheel()
     if wheel is not None and library.parent == wheel.folder:
         return wheel.sdk_version
     try:

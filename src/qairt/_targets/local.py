@@ -11,7 +11,7 @@ from qairt._protocol.messages import Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import is_arm
 from qairt._targets import libraries as installed
-from qairt._targets.chip_names import own_chip
+from qairt._targets.chip_names import detect_chip
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
 from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
@@ -24,12 +24,12 @@ class LocalTarget(WorkerTarget):
 
     shares_memory = shared_memory.AVAILABLE
 
-    def facts(self, backend: BackendSpec) -> TargetFacts:
+    def find_facts(self, backend: BackendSpec) -> TargetFacts:
         if not backend.compiles_ahead:
-            return TargetFacts(own_chip(), emulated=False, sdk_version=None)
-        version = installed.read_sdk_version(installed.backend_library(backend))
+            return TargetFacts(detect_chip(), emulated=False, sdk_version=None)
+        version = installed.read_sdk_version(installed.find_backend_library(backend))
         emulated = backend.on_dsp and not is_arm()
-        return TargetFacts(own_chip(), emulated, version)
+        return TargetFacts(detect_chip(), emulated, version)
 
     def find_libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
         if program.format is FileFormat.ONNX:
@@ -79,7 +79,7 @@ def find_local_libraries(
     backend: BackendSpec, library: str | None = None, sdk_root: Path | None = None
 ) -> Libraries:
     if library is None:
-        path = installed.backend_library(backend, sdk_root)
+        path = installed.find_backend_library(backend, sdk_root)
     else:
         path = installed.require_library(library, "The backend library")
     return Libraries(str(path), str(installed.find_system_library(path)))

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from qairt._core.errors import ExecutionError
 from qairt._protocol.frames import Pipes
-from qairt._protocol.scratch import scratch_parent
+from qairt._protocol.scratch import find_scratch_parent
 from qairt._targets import bundle
 from qairt._targets.interface import Channel
 from qairt._targets.watchdog import Check, watch
@@ -35,7 +35,7 @@ class ProcessChannel(Pipes, Channel):
             ) from error
 
     def _start(self) -> None:
-        self._log = tempfile.TemporaryFile("a+b", 0, dir=scratch_parent())  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+b", 0, dir=find_scratch_parent())  # noqa: SIM115
         with contextlib.ExitStack() as inherited:
             options: dict[str, Any]
             self._lifeline: io.FileIO | None = None
@@ -60,7 +60,7 @@ class ProcessChannel(Pipes, Channel):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                cwd=scratch_parent(),
+                cwd=find_scratch_parent(),
                 **options,
             )
         super().__init__(

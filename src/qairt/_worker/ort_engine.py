@@ -10,9 +10,9 @@ from typing import Any
 from .._protocol.errors import EngineError
 from .._protocol.messages import LoadResult, Tensor
 from .._protocol.options import EngineOptions
-from .._protocol.platforms import usable_cores
+from .._protocol.platforms import count_usable_cores
 from .._protocol.profile import MICROSECONDS, ProfileEvent
-from .._protocol.scratch import scratch_folder
+from .._protocol.scratch import make_scratch_folder
 from . import ort_library as library
 from .ort_library import CPU_PROVIDER, simplify_error
 
@@ -52,7 +52,7 @@ def _make_session_options(options: EngineOptions) -> Any:
         severity = next((s for level, s in _SEVERITIES.items() if options.log_level >= level), 0)
     if options.perf_profile in _PERF_PROFILES:
         share, spins = _PERF_PROFILES[options.perf_profile]
-        threads = threads or max(int(usable_cores() * share), 1)
+        threads = threads or max(int(count_usable_cores() * share), 1)
         entries["session.intra_op.allow_spinning"] = str(int(spins))
     if options.exact_quantization:
         entries["session.disable_quant_qdq"] = "1"
@@ -94,7 +94,7 @@ class OrtProgram:
 
     def _optimize(self) -> bytes:
         settings = _make_session_options(self._options)
-        with scratch_folder() as folder:
+        with make_scratch_folder() as folder:
             path = Path(folder, "optimized.onnx")
             settings.optimized_model_filepath = str(path)
             entry = "session.optimized_model_external_initializers_file_name"
@@ -215,7 +215,7 @@ class _Trace:
     """A session that records a trace. It gives that only once, so each trace takes a new one."""
 
     def __init__(self, new_session: Callable[[str], Any], warm_up: dict[str, Any] | None) -> None:
-        self._folder = scratch_folder()
+        self._folder = make_scratch_folder()
         self.session = new_session(str(Path(self._folder.name, "trace")))
         self._warm_ups = 0 if warm_up is None else 1
         if warm_up is not None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._protocol.errors import EngineError
-from .._protocol.platforms import is_arm, library_name, list_sdk_folders
+from .._protocol.platforms import is_arm, list_sdk_folders, name_library
 from . import vulkan
 from .ort_library import ERROR, RECORD_ASSIGNMENT, import_onnxruntime, make_settings
 
@@ -229,7 +229,7 @@ def _require_vulkan_adapters() -> tuple[vulkan.VulkanAdapter, ...]:
 def _find_webgpu_adapter(devices: list[Any], options: Mapping[str, str]) -> Adapter:
     if sys.platform == "linux":
         low_power = options.get("powerPreference") == "low-power"
-        chosen = vulkan.preferred(_require_vulkan_adapters(), low_power)
+        chosen = vulkan.choose_adapter(_require_vulkan_adapters(), low_power)
         return Adapter(chosen.name, chosen.software)
     # The provider picks its GPU itself, so with several, all that is known is the candidates.
     names = [d.device.metadata.get("Description") or d.device.vendor for d in devices]
@@ -255,7 +255,7 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     """Complete `options` with the paths of the libraries, and see that the backend starts."""
     backend = options.pop("backend_type", "htp")
     named = options.get("backend_path") or os.environ.get(f"QAIRT_{backend.upper()}_LIBRARY")
-    library = _find_qnn_library(named or library_name(backend.title()))
+    library = _find_qnn_library(named or name_library(backend.title()))
     options["backend_path"] = library
     stem = Path(library).name.lower().removeprefix("lib").partition(".")[0]
     hardware = {"qnnhtp": "NPU", "qnngpu": "GPU"}.get(stem)
@@ -276,7 +276,7 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     if "qnn_saver_path" in options:
         options["qnn_saver_path"], records = _find_qnn_library(options["qnn_saver_path"]), True
     if options.get("dump_qnn_ir_dlc") == "1":
-        ir_library = options.get("qnn_ir_backend_path") or library_name("Ir")
+        ir_library = options.get("qnn_ir_backend_path") or name_library("Ir")
         options["qnn_ir_backend_path"], records = _find_qnn_library(ir_library), True
     devices = matching or devices
     # A recording backend would write files, and a list of chips is only ever compiled for.

@@ -60,7 +60,7 @@ def list_adapters() -> tuple[VulkanAdapter, ...]:
         vulkan.vkDestroyInstance(instance, None)
 
 
-def preferred(candidates: tuple[VulkanAdapter, ...], low_power: bool) -> VulkanAdapter:
+def choose_adapter(candidates: tuple[VulkanAdapter, ...], low_power: bool) -> VulkanAdapter:
     """The adapter that WebGPU picks: by kind of hardware, with software as the last resort."""
     order = (_INTEGRATED, _DISCRETE) if low_power else (_DISCRETE, _INTEGRATED)
     return min(

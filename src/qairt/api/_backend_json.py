@@ -11,7 +11,7 @@ from qairt._core.backends import AIC, HTP, HTP_MCP, BackendSpec
 from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._formats.backend_json import JSON_KEYS
 from qairt._formats.text import find_file, read_config
-from qairt.api.common.backends._extensions import DIALECTS, extension_of
+from qairt.api.common.backends._extensions import DIALECTS, write_extension
 from qairt.api.common.backends._section import JsonSection
 from qairt.api.common.backends.aic.config import AicCompilerConfig, AicRuntimeConfig
 from qairt.api.common.backends.htp.config import (
@@ -19,8 +19,8 @@ from qairt.api.common.backends.htp.config import (
     HtpConfigHelper,
     HtpDeviceConfig,
     _HtpConfig,
-    _objects,
-    _one_per_graph,
+    _list_objects,
+    _split_by_graph,
 )
 from qairt.api.common.backends.htp_mcp.config import (
     HtpMcpContextConfig,
@@ -38,7 +38,7 @@ _EXTENSION_KEYS = ("shared_library_path", "config_file_path")
 _AIC_PREFIXES = (AicCompilerConfig._KEY_PREFIX, AicRuntimeConfig._KEY_PREFIX)
 
 
-def fields_from_config_file(
+def read_config_fields(
     path: str | os.PathLike[str], backend: str | None = None
 ) -> dict[str, object]:
     """Read the config fields that a `--config_file`, or a backend's own JSON, stands for.
@@ -49,43 +49,45 @@ def fields_from_config_file(
     content = _read_object(source)
     fields: dict[str, object] = {}
     try:
-        extension, context = (_merged(content.pop(name, None), name) for name in _OUTER_SECTIONS)
-        _warn_of(source, extension, _EXTENSION_KEYS)
-        _warn_of(source, context, ContextExecuteConfig.model_fields)
+        extension, context = (
+            _merge_objects(content.pop(name, None), name) for name in _OUTER_SECTIONS
+        )
+        _warn_unknown(source, extension, _EXTENSION_KEYS)
+        _warn_unknown(source, context, ContextExecuteConfig.model_fields)
         if known := {k: v for k, v in context.items() if k in ContextExecuteConfig.model_fields}:
             fields["context_execute_custom_config"] = ContextExecuteConfig(**known)
         if written := extension.get("config_file_path"):
-            _warn_of(source, content, _OUTER_SECTIONS)
+            _warn_unknown(source, content, _OUTER_SECTIONS)
             source = find_file(str(written), source.parent)
             content = _read_object(source)
         library = str(extension.get("shared_library_path"))
         spec = get_backend_spec(backend) if backend else _guess_backend(library, content)
-        return fields | _READERS.get(spec, _htp_fields)(source, content)
+        return fields | _READERS.get(spec, _read_htp)(source, content)
     except ValidationError as error:
-        raise ArgumentError(f"{source}: {_described(error)} Correct the file.") from None
+        raise ArgumentError(f"{source}: {_describe_fault(error)} Correct the file.") from None
     except ArgumentError as error:
         if str(error).startswith(str(source)):
             raise
         raise ArgumentError(f"{source}: {error}") from None
 
 
-def config_from_file(
+def read_config_file(
     config: type[_Config], path: str | os.PathLike[str], fields: Mapping[str, Any]
 ) -> _Config:
     """Read a CompileConfig or an ExecutionConfig. `fields` win over the file."""
-    read = fields_from_config_file(path, fields.get("backend"))
+    read = read_config_fields(path, fields.get("backend"))
     for name in read.keys() - config.model_fields.keys():
         warn(f"{path}: {config.__name__} has no {name}, so that part is not applied.")
         del read[name]
     return config.model_validate({**read, **fields})
 
 
-def backend_json_of(config: object) -> dict[str, Any]:
+def write_backend_json(config: object) -> dict[str, Any]:
     """Make the backend's own JSON for a CompileConfig or an ExecutionConfig."""
     backend = get_backend_spec(getattr(config, "backend", None) or HTP)
     graphs = getattr(config, "graph_custom_configs", None)
     if backend in DIALECTS:
-        return extension_of(backend, config, [graph.name for graph in graphs or ()])
+        return write_extension(backend, config, [graph.name for graph in graphs or ()])
     devices = getattr(config, "device_custom_configs", None)
     if details := getattr(config, "soc_details", None):
         chip = find_one_chip(details)
@@ -111,8 +113,10 @@ def _read_object(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def _merged(section: object, name: str) -> dict[str, Any]:
-    return {k: v for entry in _objects(section, name) for k, v in entry.items() if v is not None}
+def _merge_objects(section: object, name: str) -> dict[str, Any]:
+    return {
+        k: v for entry in _list_objects(section, name) for k, v in entry.items() if v is not None
+    }
 
 
 def _guess_backend(library: str, content: Mapping[str, Any]) -> BackendSpec:
@@ -121,22 +125,24 @@ def _guess_backend(library: str, content: Mapping[str, Any]) -> BackendSpec:
     return HTP_MCP if "QnnHtpMcp" in library else HTP
 
 
-def _htp_fields(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
+def _read_htp(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
     contexts, graphs, devices, memory, group, others = HtpConfigHelper.from_backend_extension_dict(
         content
     )
-    _warn_of(source, others, [*_SECTIONS, *_OUTER_SECTIONS])
+    _warn_unknown(source, others, [*_SECTIONS, *_OUTER_SECTIONS])
     cores = [core for device in devices for core in device.cores or ()]
     configs: list[_HtpConfig | None] = [*contexts, *graphs, *devices, *cores, memory, group]
     for config in filter(None, configs):
-        _warn_of(source, config._extras, [JSON_KEYS.get(n, n) for n in type(config).model_fields])
+        _warn_unknown(
+            source, config._extras, [JSON_KEYS.get(n, n) for n in type(config).model_fields]
+        )
         config._extras = {}
     if group and group.share_resources:
         warn(
             f"{source}: 'share_resources' is not applied, since each context is loaded on its own. "
             "To share memory, compile the models together."
         )
-    return _given(
+    return _drop_empty(
         context_custom_configs=contexts,
         graph_custom_configs=graphs,
         device_custom_configs=devices,
@@ -144,34 +150,34 @@ def _htp_fields(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
     )
 
 
-def _mcp_fields(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
+def _read_htp_mcp(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
     def entries(name: str) -> list[Mapping[str, Any]]:
-        return _objects(content.get(name), name)
+        return _list_objects(content.get(name), name)
 
     def graphs() -> Iterator[HtpMcpGraphConfig]:
         for entry in entries("graphs"):
-            for one in _one_per_graph(entry):
+            for one in _split_by_graph(entry):
                 keys = {"name" if key == "graph_names" else key: v for key, v in one.items()}
-                yield _section(HtpMcpGraphConfig, keys)
+                yield _read_section(HtpMcpGraphConfig, keys)
 
-    _warn_of(source, content, ("context", "graphs", "devices"))
-    return _given(
-        context_custom_configs=[_section(HtpMcpContextConfig, e) for e in entries("context")],
+    _warn_unknown(source, content, ("context", "graphs", "devices"))
+    return _drop_empty(
+        context_custom_configs=[_read_section(HtpMcpContextConfig, e) for e in entries("context")],
         graph_custom_configs=list(graphs()),
-        device_custom_configs=[_section(HtpMcpDeviceConfig, e) for e in entries("devices")],
+        device_custom_configs=[_read_section(HtpMcpDeviceConfig, e) for e in entries("devices")],
     )
 
 
-def _aic_fields(_: Path, content: Mapping[str, Any]) -> dict[str, object]:
+def _read_aic(_: Path, content: Mapping[str, Any]) -> dict[str, object]:
     runtime = {k: v for k, v in content.items() if k.startswith(AicRuntimeConfig._KEY_PREFIX)}
     compiler = {k: v for k, v in content.items() if k not in runtime and k != "graph_names"}
-    return _given(
-        compiler_custom_configs=compiler and _section(AicCompilerConfig, compiler),
-        runtime_custom_config=runtime and _section(AicRuntimeConfig, runtime),
+    return _drop_empty(
+        compiler_custom_configs=compiler and _read_section(AicCompilerConfig, compiler),
+        runtime_custom_config=runtime and _read_section(AicRuntimeConfig, runtime),
     )
 
 
-def _section(config: type[_Section], entry: Mapping[str, Any]) -> _Section:
+def _read_section(config: type[_Section], entry: Mapping[str, Any]) -> _Section:
     """Read a section, keeping keys without a field: these backends get their JSON as it was."""
     names = {
         config._KEY_PREFIX + (field.serialization_alias or name): name
@@ -182,18 +188,18 @@ def _section(config: type[_Section], entry: Mapping[str, Any]) -> _Section:
     return config.model_validate(fields | {"extra_options": extras})
 
 
-def _given(**fields: object) -> dict[str, object]:
+def _drop_empty(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value}
 
 
-def _warn_of(source: Path, keys: Iterable[str], known: Iterable[str]) -> None:
+def _warn_unknown(source: Path, keys: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for key in keys:
         if key not in known:
             warn(f"{source}: the key {key!r} is unknown, and is not applied. {suggest(key, known)}")
 
 
-def _described(error: ValidationError) -> str:
+def _describe_fault(error: ValidationError) -> str:
     """Describe the first fault, under the key's name in the file."""
     fault = error.errors()[0]
     field = str(fault["loc"][0]) if fault["loc"] else error.title
@@ -201,4 +207,4 @@ def _described(error: ValidationError) -> str:
     return f"{JSON_KEYS.get(field, field)!r} is {fault['input']!r:.60}. {reason}."
 
 
-_READERS = {AIC: _aic_fields, HTP_MCP: _mcp_fields}
+_READERS = {AIC: _read_aic, HTP_MCP: _read_htp_mcp}

@@ -17,12 +17,12 @@ class ConfigEnum(enum.StrEnum):
         return next((m for m in cls if wanted in (m.value.casefold(), m.name.casefold())), None)
 
 
-def lowercase(value: object) -> object:
+def to_lowercase(value: object) -> object:
     """Normalize the value of a field whose choices are lower-case words."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def uppercase(value: object) -> object:
+def to_uppercase(value: object) -> object:
     return value.strip().upper() if isinstance(value, str) else value
 
 

@@ -7,7 +7,7 @@ from qairt._accuracy.check.report import CheckReport
 from qairt._compiler.source import Source
 from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError
-from qairt._runtime.samples import with_samples
+from qairt._runtime.samples import add_samples
 from qairt.api._convert import convert
 from qairt.api._runnable import Runnable
 from qairt.api.configs._soc import SocDetails, find_one_chip
@@ -48,5 +48,5 @@ def check(
             "model that it was made from."
         )
     if samples is not None:
-        source = with_samples(source, samples)
+        source = add_samples(source, samples)
     return check_source(source, chip)

@@ -9,16 +9,16 @@ from typing import Any
 from qairt._compiler.artifact import AnyModel, Artifact
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import specialize
-from qairt._compiler.lower.settings import ignored
+from qairt._compiler.lower.settings import list_ignored
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._runtime.record import GraphProfile, ProfilingData
-from qairt.api._options import compile_options
+from qairt.api._options import make_compile_options
 from qairt.api._recording import ACTIVE
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.compiler.config import CompileConfig
-from qairt.api.configs._backend import backend_named
+from qairt.api.configs._backend import parse_backend
 from qairt.api.configs.common import BackendType
 from qairt.api.model import Model
 
@@ -46,7 +46,7 @@ def compile(
     Raises:
         QairtError: A node cannot run on the backend, a shape is open, or an option does not fit.
     """
-    config = _config(backend, config)
+    config = _choose_config(backend, config)
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     for each in models or [None]:
         if not isinstance(each, Model):
@@ -56,34 +56,36 @@ def compile(
             )
     given = parts = [each._model for each in models]
     if shapes is not None:
-        parts = list(_at_shapes(given, shapes))
+        parts = list(_specialize_each(given, shapes))
 
     recording, start = ACTIVE.get(), perf_counter()
     names = [part.name for part in parts] if shapes else [n for m in models for n in m.graph_names]
-    options, level = compile_options(config, names, recording)
+    options, level = make_compile_options(config, names, recording)
     if shapes is not None:
-        options = _for_each_shape(options, given[0].name, names)
+        options = _share_graph_config(options, given[0].name, names)
     artifact = compile_sources(parts, options, chosen_by_shape=shapes is not None)
-    for setting, reason in ignored(options, artifact.manifest).items():
+    for setting, reason in list_ignored(options, artifact.manifest).items():
         warn(f"{setting} was not applied to {given[0].name!r}: {reason}.")
     if recording is not None:
-        recording.add(_profile(artifact, options, str(level), perf_counter() - start))
+        recording.add(_make_profile(artifact, options, str(level), perf_counter() - start))
     return CompiledModel._wrap(replace(artifact, name=given[0].name))
 
 
-def _config(backend: BackendType | str | None, config: CompileConfig | None) -> CompileConfig:
+def _choose_config(
+    backend: BackendType | str | None, config: CompileConfig | None
+) -> CompileConfig:
     if config is None:
-        return CompileConfig(backend=backend_named(backend or BackendType.HTP))
+        return CompileConfig(backend=parse_backend(backend or BackendType.HTP))
     if not isinstance(config, CompileConfig):
         raise ArgumentError(f"config is a {type(config).__name__}. Expected a CompileConfig.")
-    if backend is not None and backend_named(backend) != config.backend:
+    if backend is not None and parse_backend(backend) != config.backend:
         raise ArgumentError(
             f"backend is {backend}, but the config is for {config.backend}. Give it only once."
         )
     return config
 
 
-def _at_shapes(models: Sequence[AnyModel], shapes: Sequence[_Shapes]) -> list[Source]:
+def _specialize_each(models: Sequence[AnyModel], shapes: Sequence[_Shapes]) -> list[Source]:
     source = models[0]
     if len(models) != 1 or not isinstance(source, Source):
         raise ArgumentError("`shapes` applies to one ONNX model. Pass that model alone.")
@@ -115,7 +117,9 @@ def _is_shape(shape: object) -> bool:
     )
 
 
-def _for_each_shape(options: CompileOptions, model: str, graphs: Sequence[str]) -> CompileOptions:
+def _share_graph_config(
+    options: CompileOptions, model: str, graphs: Sequence[str]
+) -> CompileOptions:
     """Apply a graph config with the model's name to each graph that has none of its own."""
     settings = {graph.name: graph for graph in options.engine.graphs}
     if shared := settings.pop(model, None):
@@ -123,7 +127,7 @@ def _for_each_shape(options: CompileOptions, model: str, graphs: Sequence[str]) 
     return replace(options, engine=options.engine._replace(graphs=tuple(settings.values())))
 
 
-def _profile(
+def _make_profile(
     artifact: Artifact, options: CompileOptions, level: str, seconds: float
 ) -> ProfilingData:
     return ProfilingData(

@@ -11,14 +11,14 @@ from pydantic import ValidationError
 
 from qairt._compiler.conversion import convert_model
 from qairt._compiler.request import ConvertOptions, TensorRequest
-from qairt._core.errors import ArgumentError, listed, suggest
-from qairt._core.paths import as_path, readable_file
+from qairt._core.errors import ArgumentError, cite, suggest
+from qairt._core.paths import as_path, require_readable
 from qairt._core.tensors import Array
 from qairt._frontends.interface import Frontend
 from qairt._frontends.onnx_models import OnnxFile, OnnxProto
 from qairt._quantization.driver import quantize_source
 from qairt._quantization.recipe import Recipe
-from qairt._runtime.samples import with_samples
+from qairt._runtime.samples import add_samples
 from qairt.api.configs.common import ExecutionInputData
 from qairt.api.converter.converter_config import CalibrationConfig, ConverterConfig
 from qairt.api.model import Model
@@ -54,10 +54,10 @@ def convert(
     Raises:
         QairtError: The file is not a whole ONNX model, or an option or a sample does not fit it.
     """
-    options = _convert_options(fields, constant_inputs)
+    options = _make_options(fields, constant_inputs)
     source = convert_model(_select_frontend(model), options)
     if samples is not None:
-        source = with_samples(source, samples)
+        source = add_samples(source, samples)
     if calibration_config is not None or encodings is not None:
         config = CalibrationConfig() if calibration_config is None else calibration_config
         data = (config.dataset, config.num_of_samples)
@@ -69,22 +69,20 @@ def _select_frontend(model: Any) -> Frontend:
     # Without the library loaded, the argument is none of its models.
     if (library := sys.modules.get("onnx")) and isinstance(model, library.ModelProto):
         return OnnxProto(model)
-    path = readable_file(as_path(model, "the path of an ONNX model, or an onnx.ModelProto"))
+    path = require_readable(as_path(model, "the path of an ONNX model, or an onnx.ModelProto"))
     if path.suffix.lower() in (".bin", ".dlc"):
         raise ArgumentError(f"`convert` reads ONNX. Open {str(path)!r} with `qairt.load`.")
     return OnnxFile(path)
 
 
-def _convert_options(
-    fields: Mapping[str, Any], constants: Mapping[str, Any] | None
-) -> ConvertOptions:
+def _make_options(fields: Mapping[str, Any], constants: Mapping[str, Any] | None) -> ConvertOptions:
     if not isinstance(constants, Mapping | None):
         raise ArgumentError(
             f"constant_inputs is {constants!r}. Expected a dict of names and values."
         )
-    arrays = {name: _constant(name, value) for name, value in (constants or {}).items()}
+    arrays = {name: _to_array(name, value) for name, value in (constants or {}).items()}
     config = ConverterConfig(**fields)
-    configs = [_io_config(config.io_config), config] if config.io_config else [config]
+    configs = [_read_io_config(config.io_config), config] if config.io_config else [config]
     inputs: dict[str, TensorRequest] = {}
     outputs: dict[str, TensorRequest] = {}
     for each in configs:
@@ -129,19 +127,19 @@ def _make_recipe(config: CalibrationConfig) -> Recipe:
     )
 
 
-def _constant(name: str, value: Any) -> Array:
+def _to_array(name: str, value: Any) -> Array:
     try:
         return np.asarray(value)
     except (ValueError, TypeError) as error:
         raise ArgumentError(f"constant_inputs[{name!r}] is not an array: {error}") from None
 
 
-def _io_config(path: Path) -> ConverterConfig:
+def _read_io_config(path: Path) -> ConverterConfig:
     from qairt._formats.text import read_config
 
     content = read_config(path)
     if not isinstance(content, dict):
-        raise ArgumentError(f"{path} must hold the keys {listed(_TENSOR_CONFIGS)}.")
+        raise ArgumentError(f"{path} must hold the keys {cite(_TENSOR_CONFIGS)}.")
     if unknown := [key for key in content if key not in _TENSOR_CONFIGS]:
         raise ArgumentError(
             f"io_config {path} has the key {unknown[0]!r}. {suggest(unknown[0], _TENSOR_CONFIGS)}"
@@ -160,4 +158,4 @@ def _io_config(path: Path) -> ConverterConfig:
 def _require_distinct(field: str, names: Iterable[str]) -> None:
     seen = list(names)
     if repeated := sorted({name for name in seen if seen.count(name) > 1}):
-        raise ArgumentError(f"{field} has {listed(repeated)} more than once. Keep one of each.")
+        raise ArgumentError(f"{field} has {cite(repeated)} more than once. Keep one of each.")

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 from qairt._core.backends import BACKENDS, CPU, HTP, BackendSpec
-from qairt._core.digests import cache_folder
+from qairt._core.digests import find_cache_folder
 from qairt._core.errors import QairtError
 from qairt._protocol.platforms import is_arm
 from qairt._targets import libraries
-from qairt._targets.chip_names import own_chip
+from qairt._targets.chip_names import detect_chip
 from qairt.api._convert import convert
 from qairt.api._placement import find_target
 
@@ -34,14 +34,14 @@ _TOLERANCE = 0.07
 
 
 def examine(device: "Device | None") -> dict[str, dict[str, Any]]:
-    wheel, chip = libraries.installed_wheel(), own_chip()
+    wheel, chip = libraries.find_wheel(), detect_chip()
     report: dict[str, dict[str, Any]] = {
         "versions": {name: _find_version(name) for name in _PACKAGES}
         | {"QNN SDK": wheel and wheel.sdk_version, "Python": platform.python_version()},
         "machine": {
             "system": f"{platform.system()} {platform.machine()}",
             "NPU": str(chip or "unknown") if is_arm() else "none; HTP is emulated",
-            "cache": str(cache_folder()),
+            "cache": str(find_cache_folder()),
             "QAIRT_SDK_ROOT": os.environ.get("QAIRT_SDK_ROOT"),
         },
         "libraries": {name: _find_library(spec) for name, spec in BACKENDS.items() if spec != CPU},
@@ -66,7 +66,7 @@ def _find_version(package: str) -> str | None:
 
 def _find_library(backend: BackendSpec) -> str | None:
     try:
-        return str(libraries.backend_library(backend))
+        return str(libraries.find_backend_library(backend))
     except QairtError:
         return None
 

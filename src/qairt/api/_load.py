@@ -6,7 +6,7 @@ from qairt._compiler.conversion import convert_model
 from qairt._compiler.request import ConvertOptions
 from qairt._compiler.storage import files as storage
 from qairt._core.errors import ArgumentError
-from qairt._core.paths import as_path, readable_file
+from qairt._core.paths import as_path, require_readable
 from qairt._frontends.onnx_models import OnnxFile
 from qairt._protocol.options import FileFormat
 from qairt.api.compiled_model import CompiledModel
@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str]) -> Model | CompiledModel:
     Raises:
         QairtError: The file is missing, damaged or of another kind.
     """
-    file = readable_file(as_path(path, "the path of a .bin, .dlc or .onnx file"))
+    file = require_readable(as_path(path, "the path of a .bin, .dlc or .onnx file"))
     suffix = file.suffix.lower()
     if suffix == ".dlc":
         return Model._wrap(storage.load_native(file, FileFormat.DLC))

@@ -12,12 +12,12 @@ from qairt._compiler.artifact import AnyModel
 from qairt._compiler.request import CompileOptions
 from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip, resolve_chip
-from qairt._core.errors import ArgumentError, UnsupportedError, listed, warn
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, warn
 from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
 from qairt._targets.interface import Schedule
-from qairt.api._fields import log_level_number
+from qairt.api._fields import parse_log_level
 from qairt.api._recording import Recording
-from qairt.api.common.backends._extensions import HTP_FIELDS, extension_of, is_in_dialect
+from qairt.api.common.backends._extensions import HTP_FIELDS, is_in_dialect, write_extension
 from qairt.api.common.backends.htp.config import (
     HtpContextConfig,
     HtpDeviceConfig,
@@ -26,7 +26,7 @@ from qairt.api.common.backends.htp.config import (
 )
 from qairt.api.compiler.config import CompileConfig
 from qairt.api.configs._backend import get_backend_spec
-from qairt.api.configs._soc import arch_number, find_one_chip, one_soc
+from qairt.api.configs._soc import find_one_chip, require_one_soc, to_arch_number
 from qairt.api.configs.common import ContextExecuteConfig
 from qairt.api.executor.execution_config import ExecutionConfig
 
@@ -54,12 +54,12 @@ class _HtpSettings:
         self.given = tuple(field for field, given in entries.items() if given)
         self.graphs: list[HtpGraphConfig] = entries["graph_custom_configs"]
         self.contexts: list[HtpContextConfig] = entries["context_custom_configs"]
-        self.device = _at_most_one(entries["device_custom_configs"], "devices") or HtpDeviceConfig()
-        self.core = _at_most_one(self.device.cores or [], "cores") or HtpDeviceCoreConfig()
+        self.device = _take_only(entries["device_custom_configs"], "devices") or HtpDeviceConfig()
+        self.core = _take_only(self.device.cores or [], "cores") or HtpDeviceCoreConfig()
         names = [graph.name for graph in self.graphs]
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise ArgumentError(
-                f"graph_custom_configs has several entries for {listed(repeated)}. Merge them."
+                f"graph_custom_configs has several entries for {cite(repeated)}. Merge them."
             )
         for entry in (*self.graphs, *self.contexts, self.device, self.core):
             unknown = list(entry._extras)
@@ -69,7 +69,7 @@ class _HtpSettings:
                 )
             if unknown:
                 raise UnsupportedError(
-                    f"{type(entry).__name__} sets {listed(unknown)}, which open-qairt cannot pass "
+                    f"{type(entry).__name__} sets {cite(unknown)}, which open-qairt cannot pass "
                     "to HTP: its place in the C API is not public. Leave it out."
                 )
 
@@ -79,14 +79,16 @@ class _HtpSettings:
             named = find_one_chip(config.soc_details)
         if named is not None:
             # Refuses a device config that contradicts soc_details.
-            return resolve_chip(named.name, device.soc_model or None, arch_number(device.dsp_arch))
+            return resolve_chip(
+                named.name, device.soc_model or None, to_arch_number(device.dsp_arch)
+            )
         if device.soc_model or device.dsp_arch:
-            return resolve_chip(None, device.soc_model or None, arch_number(device.dsp_arch))
+            return resolve_chip(None, device.soc_model or None, to_arch_number(device.dsp_arch))
         return None
 
-    def graph_options(self, config: _Config) -> tuple[GraphOptions, ...]:
+    def list_graph_options(self, config: _Config) -> tuple[GraphOptions, ...]:
         cores = [graph.num_cores for graph in self.graphs]
-        cores += [one_soc(config.soc_details).cores] if config.soc_details else []
+        cores += [require_one_soc(config.soc_details).cores] if config.soc_details else []
         if (most := max(filter(None, cores), default=1)) > 1:
             raise UnsupportedError(
                 f"The config asks for {most} NPU cores (`cores` or num_cores), and open-qairt runs "
@@ -105,7 +107,7 @@ class _HtpSettings:
         )
 
 
-def _at_most_one(entries: Sequence[Any], what: str) -> Any:
+def _take_only(entries: Sequence[Any], what: str) -> Any:
     if len(entries) > 1:
         raise UnsupportedError(
             f"device_custom_configs describes {len(entries)} {what}, and a model runs on one. "
@@ -114,7 +116,7 @@ def _at_most_one(entries: Sequence[Any], what: str) -> Any:
     return entries[0] if entries else None
 
 
-def _profiling(config: _Config, recording: Recording | None) -> tuple[str | None, bool]:
+def _choose_profiling(config: _Config, recording: Recording | None) -> tuple[str | None, bool]:
     """Give the user's level, and whether optrace is on. A call's settings beat a profiler's."""
     level = config.profiling_level or (recording and recording.level)
     optrace = bool(config.profiling_option or (recording and recording.option))
@@ -126,7 +128,7 @@ def _profiling(config: _Config, recording: Recording | None) -> tuple[str | None
     return str(level) if level else "detailed" if optrace else None, optrace
 
 
-def _engine_options(
+def _make_engine_options(
     config: _Config,
     htp: _HtpSettings,
     backend: BackendSpec,
@@ -148,9 +150,9 @@ def _engine_options(
             raise ArgumentError(f"The op package {package.package_path!r} is not a file.")
         packages.append(OpPackage(str(path), package.interface_provider, package.target_name))
     log_level = config.log_level or os.environ.get("QAIRT_LOG_LEVEL") or None
-    extension = extension_of(backend, config, graphs)
+    extension = write_extension(backend, config, graphs)
     try:
-        log_number = None if log_level is None else log_level_number(log_level)
+        log_number = None if log_level is None else parse_log_level(log_level)
     except ValueError as error:
         raise ArgumentError(f"QAIRT_LOG_LEVEL: {error}") from None
     return EngineOptions(
@@ -160,13 +162,13 @@ def _engine_options(
         op_packages=tuple(packages),
         device_id=htp.device.device_id or 0,
         signed_pd=htp.device.pd_session == "signed",
-        graphs=htp.graph_options(config),
+        graphs=htp.list_graph_options(config),
         weight_sharing=any(context.weight_sharing_enabled for context in htp.contexts),
         extension=json.dumps(extension, sort_keys=True) if extension else None,
     )
 
 
-def compile_options(
+def make_compile_options(
     config: CompileConfig, graphs: Sequence[str], recording: Recording | None
 ) -> tuple[CompileOptions, str | None]:
     """Give the options, and the user's profiling level."""
@@ -184,11 +186,11 @@ def compile_options(
             f"compiler_custom_configs and backend_binary_path are for AIC, not {backend}. Leave "
             "them out."
         )
-    htp, profiling = _HtpSettings(config, backend), _profiling(config, recording)
+    htp, profiling = _HtpSettings(config, backend), _choose_profiling(config, recording)
     if htp.given and not backend.per_chip:
-        raise ArgumentError(f"{listed(htp.given)} configure HTP, not {backend}. Leave that out.")
+        raise ArgumentError(f"{cite(htp.given)} configure HTP, not {backend}. Leave that out.")
     if power := [name for name, value in htp.core if value is not None and name != "core_id"]:
-        warn(f"{listed(power)} are not kept in a binary. Pass the device config to the call too.")
+        warn(f"{cite(power)} are not kept in a binary. Pass the device config to the call too.")
     if config.sdk_root is not None and not config.sdk_root.is_dir():
         raise ArgumentError(f"sdk_root {str(config.sdk_root)!r} is not a folder. Give the SDK's.")
     repairs = config.repairs
@@ -199,14 +201,14 @@ def compile_options(
         config.allow_cpu_fallback,
         bool(config.debug),
         tuple(config.set_output_tensors or ()),
-        _engine_options(config, htp, backend, graphs, profiling),
+        _make_engine_options(config, htp, backend, graphs, profiling),
         config.sdk_root and config.sdk_root.absolute(),
-        _backend_binary(config.backend_binary_path) if config.backend_binary_path else None,
+        _name_backend_binary(config.backend_binary_path) if config.backend_binary_path else None,
     )
     return options, profiling[0]
 
 
-def _backend_binary(name: str) -> Path:
+def _name_backend_binary(name: str) -> Path:
     stem = name.removesuffix(".bin").removesuffix("_backend")
     return Path(f"{stem}_backend.bin").absolute()
 
@@ -217,18 +219,18 @@ def make_run_options(
     backend, graphs = get_backend_spec(config.backend or model.backend), list(model.graphs)
     if config.runtime_custom_config and not is_in_dialect(backend, "runtime_custom_config"):
         raise ArgumentError(f"runtime_custom_config is for AIC, not {backend}. Leave it out.")
-    htp, profiling = _HtpSettings(config, backend), _profiling(config, recording)
+    htp, profiling = _HtpSettings(config, backend), _choose_profiling(config, recording)
     context = config.context_execute_custom_config or ContextExecuteConfig()
     memory = config.memory_custom_config
     if memory is not None and memory._extras:
         raise UnsupportedError(
-            f"HtpMemoryConfig has no option {listed(memory._extras)}. Leave it out."
+            f"HtpMemoryConfig has no option {cite(memory._extras)}. Leave it out."
         )
-    engine = _engine_options(config, htp, backend, graphs, profiling)._replace(
+    engine = _make_engine_options(config, htp, backend, graphs, profiling)._replace(
         batch_multiplier=int(config.batch_multiplier or 1),
         use_mmap=bool(config.use_mmap),
-        platform_options=_platform_options(config.platform_options),
-        perf_profile=_perf_profile(config, htp.core),
+        platform_options=_join_platform_options(config.platform_options),
+        perf_profile=_choose_perf_profile(config, htp.core),
         rpc_control_latency=htp.core.rpc_control_latency,
         rpc_polling_time=htp.core.rpc_polling_time,
         core_id=htp.core.core_id or 0,
@@ -263,10 +265,10 @@ def make_run_options(
         queue_depth=(depth or _DEFAULT_QUEUE_DEPTH) if queued else None,
         streams=1 if config.synchronous and config.streams is None else config.streams,
     )
-    return _with_provider(options, config)
+    return _add_provider(options, config)
 
 
-def _platform_options(given: str | dict[str, str] | None) -> str | None:
+def _join_platform_options(given: str | dict[str, str] | None) -> str | None:
     pairs = list(given.items()) if isinstance(given, dict) else []
     if isinstance(given, str):
         pairs = [part.partition(":")[::2] for part in given.split(";") if part.strip()]
@@ -279,7 +281,7 @@ def _platform_options(given: str | dict[str, str] | None) -> str | None:
     return ";".join(f"{key.strip()}:{value.strip()}" for key, value in pairs) or None
 
 
-def _perf_profile(config: ExecutionConfig, core: HtpDeviceCoreConfig) -> str | None:
+def _choose_perf_profile(config: ExecutionConfig, core: HtpDeviceCoreConfig) -> str | None:
     asked, on_core = (
         None if p == "no_user_input" else p for p in (config.perf_profile, core.perf_profile)
     )
@@ -297,7 +299,7 @@ def _perf_profile(config: ExecutionConfig, core: HtpDeviceCoreConfig) -> str | N
     return None if profile is None else profile.value
 
 
-def _with_provider(options: RunOptions, config: ExecutionConfig) -> RunOptions:
+def _add_provider(options: RunOptions, config: ExecutionConfig) -> RunOptions:
     if config.provider is None:
         if config.provider_options:
             raise ArgumentError("provider_options are given without a provider. Add `provider`.")

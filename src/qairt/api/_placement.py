@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qairt._backends.options import RunOptions
-from qairt._core.errors import ArgumentError, listed
+from qairt._core.errors import ArgumentError, cite
 from qairt._targets.interface import Target
 from qairt._targets.local import LOCAL
 
@@ -36,7 +36,7 @@ def place_stream(
     """Give the targets that share a stream of inputs, and the options for running on them."""
     places = {"device": device, "devices": devices, "executor": executor}
     if len(given := [name for name, place in places.items() if place is not None]) > 1:
-        raise ArgumentError(f"{listed(given)} each say where to run. Give one of them.")
+        raise ArgumentError(f"{cite(given)} each say where to run. Give one of them.")
     if executor is not None:
         from qairt._targets.executor import ExecutorTarget
 

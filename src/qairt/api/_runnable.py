@@ -9,7 +9,7 @@ from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import AnyModel
 from qairt._compiler.description import describe_model
 from qairt._core.errors import ArgumentError, QairtError
-from qairt._core.progress import tracked
+from qairt._core.progress import track
 from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._runtime.dispatch import make_room
 from qairt._runtime.graph_names import require_graph
@@ -200,7 +200,7 @@ class Runnable:
         )
         if progress:
             length = len(iterable) if isinstance(iterable, list | tuple) else None
-            results = tracked(results, self.name, options.schedule.count or length)
+            results = track(results, self.name, options.schedule.count or length)
         return (result for result in results if result.data is not None)
 
     def _make_options(

@@ -8,9 +8,9 @@ from qairt._accuracy.shipping import prepare_for_saving
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.description import describe_model
 from qairt._compiler.storage import files as storage
-from qairt._core.errors import UnsupportedError, listed
+from qairt._core.errors import UnsupportedError, cite
 from qairt._core.findings import AppliedRepair
-from qairt._core.paths import destination
+from qairt._core.paths import choose_destination
 from qairt._protocol.options import FileFormat
 from qairt.api._runnable import Runnable
 from qairt.api.configs.common import BackendType
@@ -70,11 +70,11 @@ class CompiledModel(Runnable):
         """
         artifact = self._artifact
         advice = "For a .dlc, save the model before it is compiled."
-        file = destination(path, self.name, (".bin", ".onnx"), advice)
+        file = choose_destination(path, self.name, (".bin", ".onnx"), advice)
         is_onnx = file.suffix.lower() == ".onnx"
         if not is_onnx and artifact.format is not FileFormat.BINARY:
             raise UnsupportedError(
-                f"{self.name!r} has nodes on the CPU ({listed(self.cpu_nodes)}), which a context "
+                f"{self.name!r} has nodes on the CPU ({cite(self.cpu_nodes)}), which a context "
                 "binary cannot hold. Save it as .onnx."
             )
         write = storage.save_ep_context if is_onnx else storage.save_with_manifest

@@ -12,7 +12,7 @@ from qairt._compiler.source import Source
 from qairt._compiler.storage import files as storage
 from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError
-from qairt._core.paths import destination
+from qairt._core.paths import choose_destination
 from qairt.api._runnable import Runnable
 
 __all__ = ["Model"]
@@ -32,7 +32,7 @@ class Model(Runnable):
             raise ArgumentError(f"A model's name must be some text, not {name!r}.")
         model = self._model
         if not isinstance(model, Source) and len(graphs := model.manifest.graphs) == 1:
-            manifest = replace(model.manifest, graphs=(graphs[0].renamed(name),))
+            manifest = replace(model.manifest, graphs=(graphs[0].rename(name),))
             model = replace(model, manifest=manifest)
         self.destroy()
         self._hold(replace(model, name=name))
@@ -57,7 +57,7 @@ class Model(Runnable):
         """
         model = self._model
         advice = "For a .bin, save what qairt.compile(model) returns."
-        file = destination(path, self.name, (".dlc", ".onnx"), advice)
+        file = choose_destination(path, self.name, (".dlc", ".onnx"), advice)
         if file.suffix.lower() == ".dlc":
             if isinstance(model, Source):
                 model = lower_source(model, CompileOptions(resolve_chip()))

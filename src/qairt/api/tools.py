@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qairt._core.chips import all_chips, chip_named
+from qairt._core.chips import get_chips, require_chip
 from qairt._core.errors import ArgumentError, DeviceError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ __all__ = [
 def list_chips(search: str = "") -> list[dict[str, Any]]:
     """Describe the known chips with `search` in a name or architecture. Raises if none has."""
     wanted = search.casefold()
-    chips = [c for c in all_chips() if wanted in f"{c} {c.marketing_name or ''}".casefold()]
+    chips = [c for c in get_chips() if wanted in f"{c} {c.marketing_name or ''}".casefold()]
     return [
         {
             "chipset": chip.name,
@@ -42,22 +42,22 @@ def list_chips(search: str = "") -> list[dict[str, Any]]:
             "fp16": chip.fp16,
             "name": chip.marketing_name,
         }
-        for chip in chips or [chip_named(wanted)]
+        for chip in chips or [require_chip(wanted)]
     ]
 
 
 def parse_device(text: str) -> "Device":
     """Make a device of an adb serial, `user@host` for ssh, `TYPE` or `TYPE:IDENTIFIER`."""
-    from qairt.api.configs._device_text import device_from_text
+    from qairt.api.configs._device_text import parse_device_text
 
-    return device_from_text(text)
+    return parse_device_text(text)
 
 
 def list_devices(server: str | None = None) -> list[dict[str, str | None]]:
     """Describe the devices that adb sees: here, or on the server at `HOST[:PORT]`."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from qairt._targets.remote.adb import server_of
+    from qairt._targets.remote.adb import find_server
     from qairt._targets.remote.adb_protocol import ListedDevice
     from qairt._targets.remote.address import System, split_host
     from qairt._targets.remote.device import RemoteDevice, Settings
@@ -78,7 +78,7 @@ def list_devices(server: str | None = None) -> list[dict[str, str | None]]:
         return device._asdict() | {"chipset": chipset}
 
     with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(describe, server_of(address).devices(settings.patience)))
+        return list(pool.map(describe, find_server(address).devices(settings.timeout)))
 
 
 def clean_device(device: "Device") -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._protocol.errors import EngineError
 from qairt._worker.ort_providers import attach
-from qairt.api._providers.resolve import Options, resolved
+from qairt.api._providers.resolve import Options, resolve_provider
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -24,7 +24,7 @@ def append_execution_provider(
     Raises a `QairtError`, and leaves `session_options` as they were, if an option is wrong or the
     provider cannot run here.
     """
-    name, options = resolved(provider_name, provider_options)
+    name, options = resolve_provider(provider_name, provider_options)
 
     import onnxruntime
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qairt._protocol.errors import EngineError
-from qairt._protocol.scratch import scratch_folder
+from qairt._protocol.scratch import make_scratch_folder
 from qairt._worker.ort_providers import PROVIDERS, check_starts
 
 _SECONDS_TO_START = 120
@@ -43,7 +43,7 @@ def list_providers() -> list[Availability]:
 
 def _ask_a_process(names: list[str]) -> tuple[list[Availability], str]:
     # Answers go through a file because native libraries write to standard output.
-    with scratch_folder() as folder:
+    with make_scratch_folder() as folder:
         answers = Path(folder, "answers")
         answers.touch()
         command = [sys.executable, "-P", "-c", _SCRIPT, str(answers), *names]

@@ -9,8 +9,8 @@ from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError
 from qairt._worker.ort_providers import QNN
 from qairt.api._providers.options import PerformanceMode, QnnOptions, as_text
-from qairt.api._providers.resolve import backend_of, long_name, typed
-from qairt.api.configs._soc import chip_of, one_soc
+from qairt.api._providers.resolve import find_backend_type, find_long_name, validate_options
+from qairt.api.configs._soc import find_described_chip, require_one_soc
 
 if TYPE_CHECKING:
     from qairt.api.executor.execution_config import ExecutionConfig
@@ -82,14 +82,14 @@ def to_qnn_options(config: "ExecutionConfig") -> tuple[QnnOptions, dict[str, str
             )
         sources.setdefault(key, source)
 
-    for place, value in _changed_fields(config):
+    for place, value in _list_changed_fields(config):
         if place in _KEY_OF:
             put(_KEY_OF[place], value, place)
         elif place == "memory_custom_config.mem_type":
             put("enable_htp_shared_memory_allocator", True, place)
         elif place.partition(".")[0] == "soc_details":
-            details = one_soc(config.soc_details or "")
-            put("soc_model", chip_of(details).soc_model, "soc_details")
+            details = require_one_soc(config.soc_details or "")
+            put("soc_model", find_described_chip(details).soc_model, "soc_details")
             if details.cores:
                 left_out["soc_details.cores"] = _NO_OPTION
         elif place.startswith("op_packages"):
@@ -100,14 +100,14 @@ def to_qnn_options(config: "ExecutionConfig") -> tuple[QnnOptions, dict[str, str
         options["profiling_level"] = "optrace"
     if options.get("vtcm_mb") == "0":
         _ask_for_all_vtcm(options, left_out)
-    if config.provider is not None and long_name(config.provider) != QNN:
+    if config.provider is not None and find_long_name(config.provider) != QNN:
         left_out["provider"] = f"it names another provider, {config.provider!r}"
     elif config.provider_options is not None:
-        given = typed(QnnOptions, config.provider_options).to_dict()
+        given = validate_options(QnnOptions, config.provider_options).to_dict()
         if "backend_path" in given:
             options.pop("backend_type", None)
         options |= given
-    return typed(QnnOptions, options), left_out
+    return validate_options(QnnOptions, options), left_out
 
 
 def _ask_for_all_vtcm(options: dict[str, str], left_out: dict[str, str]) -> None:
@@ -120,15 +120,15 @@ def _ask_for_all_vtcm(options: dict[str, str], left_out: dict[str, str]) -> None
         left_out[_SAME_VALUE["vtcm_mb"]] = "0 means all of a chip's VTCM, whose size is not known"
 
 
-def _changed_fields(config: BaseModel, prefix: str = "") -> Iterator[tuple[str, object]]:
+def _list_changed_fields(config: BaseModel, prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in config:
         if value == type(config).model_fields[name].get_default(call_default_factory=True):
             continue
         if isinstance(value, BaseModel):
-            yield from _changed_fields(value, f"{prefix}{name}.")
+            yield from _list_changed_fields(value, f"{prefix}{name}.")
         elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
             for entry in value:
-                yield from _changed_fields(entry, f"{prefix}{name}[].")
+                yield from _list_changed_fields(entry, f"{prefix}{name}[].")
         elif not (name == "core_id" and value == 0):
             yield prefix + name, value
 
@@ -142,10 +142,10 @@ def to_execution_config(
     """
     from qairt.api.executor.execution_config import ExecutionConfig
 
-    options = typed(QnnOptions, provider_options)
+    options = validate_options(QnnOptions, provider_options)
     fields: dict[str, Any] = {}
     left_out: dict[str, str] = {}
-    for key, text in ({"backend_type": backend_of(options)} | options.to_dict()).items():
+    for key, text in ({"backend_type": find_backend_type(options)} | options.to_dict()).items():
         place = _SAME_VALUE.get(key)
         if (key, text) in _UNSET or (key, text) == ("vtcm_mb", "0"):
             continue
@@ -165,7 +165,7 @@ def to_execution_config(
             left_out[key] = _NO_FIELD
         elif text not in _SHARED_VALUES.get(key, (text,)):
             left_out[key] = f"{place} has no value {text!r}"
-        elif backend_of(options) != "htp" and "[]" in place:
+        elif find_backend_type(options) != "htp" and "[]" in place:
             left_out[key] = "it applies only to the htp backend"
         elif place.startswith("graph_") and graph_name is None:
             left_out[key] = "a config sets it for one graph; give graph_name"

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.main import get_command
 
-from qairt._cli.main import app_of
+from qairt._cli.main import make_app
 from tests.devices.rig.device import CHIPSET, LOGIN, SERIAL
 from tests.support import graphs
 
@@ -19,7 +19,7 @@ def command(rig, capsys, monkeypatch):
     def run(name, *arguments, python=True):
         devices = {"adb": (SERIAL, f"linux:{SERIAL}"), "ssh": (f"qnx:{LOGIN}", LOGIN)}
         words = [*map(str, arguments), "--device", devices[rig.kind][python]]
-        assert not get_command(app_of(name)).main(words, standalone_mode=False)
+        assert not get_command(make_app(name)).main(words, standalone_mode=False)
         return capsys.readouterr().out
 
     return run

@@ -131,7 +131,7 @@ def test_a_device_uses_its_own_onnxruntime_and_libraries(rig, conv, x, sent, mon
     assert (on_cpu.run.backend, on_cpu.run.device) == ("CPU", rig.label)
     assert_array_equal(conv(x, device=rig.with_python)["y"], conv(x)["y"])
     assert not [name for name in sent() if name.startswith("lib")]
-    assert find_target(rig.with_python).facts(HTP).sdk_version == qairt.__sdk_version__
+    assert find_target(rig.with_python).find_facts(HTP).sdk_version == qairt.__sdk_version__
 
 
 def test_external_weights_and_mixed_models_run_on_a_device(rig, x, tmp_path, monkeypatch):

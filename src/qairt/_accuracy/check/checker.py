@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qairt._accuracy.check.report import CheckReport, Risk
-from qairt._accuracy.check.risks import risks_of
+from qairt._accuracy.check.risks import find_risks
 from qairt._compiler.conversion import load_graph, specialize
 from qairt._compiler.legalize.precision import require_precision
 from qairt._compiler.lower.lowering import assess
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
-from qairt._core.chips import DEFAULT_CHIPSET, Chip, chip_named
-from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, listed
+from qairt._core.chips import DEFAULT_CHIPSET, Chip, require_chip
+from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, cite
 from qairt._core.tensors import TensorSpec, format_shape
 
 # Large enough for most strides and windows, and small enough to be quick.
@@ -19,7 +19,7 @@ _ASSUMED_LENGTH = 64
 _GIVE_SHAPES = "Give `samples`, or fix the shapes in `convert` with `define_symbol` or `batch`."
 
 
-def _assumed_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]]:
+def _assume_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]]:
     """Guess open sizes. A batch, which comes first in some input or is named so, is 1."""
     batches = {tensor.shape[0] for tensor in inputs if tensor.shape} - {None}
 
@@ -30,7 +30,7 @@ def _assumed_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]
         return 1 if is_batch else _ASSUMED_LENGTH
 
     if unknown := [tensor.name for tensor in inputs if tensor.shape is None]:
-        raise ArgumentError(f"The model gives no shape for {listed(unknown)}. {_GIVE_SHAPES}")
+        raise ArgumentError(f"The model gives no shape for {cite(unknown)}. {_GIVE_SHAPES}")
     return {
         tensor.name: tuple(size_of(*dimension) for dimension in enumerate(tensor.shape or ()))
         for tensor in inputs
@@ -38,7 +38,7 @@ def _assumed_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]
     }
 
 
-def _shape_note(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> str:
+def _describe_shapes(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> str:
     specs = {tensor.name: tensor for tensor in source.spec.inputs}
     changes = ", ".join(
         f"{name!r} {format_shape(specs[name].shape)} as {format_shape(shape)}"
@@ -52,18 +52,18 @@ def _shape_note(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> str:
     )
 
 
-def _as_called(source: Source, notes: list[str]) -> Source:
+def _specialize_as_called(source: Source, notes: list[str]) -> Source:
     """Give the graph that a call would compile: with fixed shapes, and its parameters frozen."""
     first = next(iter(source.samples()), None)
     parameters = source.parameter_inputs
     constants = {} if first is None else {name: first[name] for name in parameters}
     data = tuple(tensor for tensor in source.spec.inputs if tensor.name not in constants)
     if first is None:
-        shapes = _assumed_shapes(data)
+        shapes = _assume_shapes(data)
     else:
         shapes = {tensor.name: first[tensor.name].shape for tensor in data if not tensor.is_fixed}
     if shapes:
-        notes.append(_shape_note(source, shapes))
+        notes.append(_describe_shapes(source, shapes))
     if parameters:
         seen = (
             "The first sample's values were used."
@@ -72,13 +72,13 @@ def _as_called(source: Source, notes: list[str]) -> Source:
             "needlessly: give `samples`."
         )
         notes.append(
-            f"These inputs only give axes, sizes or a branch: {listed(parameters)}. A call turns "
+            f"These inputs only give axes, sizes or a branch: {cite(parameters)}. A call turns "
             f"them into constants, and `compile` needs them in `constant_inputs`. {seen}"
         )
     return specialize(source, shapes, constants) if shapes or constants else source
 
 
-def _missing_precision(source: Source, chip: Chip) -> Risk | None:
+def _check_precision(source: Source, chip: Chip) -> Risk | None:
     if source.quantized:
         try:
             require_precision(load_graph(source), chip)
@@ -100,13 +100,13 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
     report = CheckReport(source.name, chip.name, source.quantized)
     notes: list[str] = []
     risks = []
-    if missing := _missing_precision(source, chip):
+    if missing := _check_precision(source, chip):
         risks.append(missing)
-        chip = chip_named(DEFAULT_CHIPSET)
+        chip = require_chip(DEFAULT_CHIPSET)
         notes.append(f"The nodes were checked for {chip.name}, which has this model's precision.")
     is_guess = not source.samples() and not all(t.is_fixed for t in source.spec.inputs)
     try:
-        called = _as_called(source, notes)
+        called = _specialize_as_called(source, notes)
         assessment = assess(called, CompileOptions(chip))
     except (ArgumentError, CompileError) as error:
         kind = "open dimensions" if is_guess else "compilation"
@@ -114,7 +114,7 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
         return replace(report, risks=tuple(risks), notes=tuple(notes))
 
     # On a chip without fp16, its range is no concern.
-    risks += [r for r in risks_of(called, assessment) if not missing or r.kind != "fp16 range"]
+    risks += [r for r in find_risks(called, assessment) if not missing or r.kind != "fp16 range"]
     if is_guess and assessment.rejected:
         notes.append(f"Nodes may be rejected only because of the assumed sizes. {_GIVE_SHAPES}")
     if any(repair.repair == "rescale-measured" for repair in assessment.applied):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from qairt._core.errors import format_count, listed
-from qairt._core.findings import AppliedRepair, Rejection, grouped
+from qairt._core.errors import cite, format_count
+from qairt._core.findings import AppliedRepair, Rejection, group_rejections
 
 _WIDTH = 100
 _SEVERITIES = ("error", "warning", "limit")
@@ -56,7 +56,7 @@ class CheckReport:
             "ok": self.ok,
             "rejected": [
                 {"op_type": op_type, "nodes": nodes, "reason": reason, "remedy": remedy}
-                for (op_type, reason, remedy), nodes in grouped(self.rejected).items()
+                for (op_type, reason, remedy), nodes in group_rejections(self.rejected).items()
             ],
             "risks": [risk._asdict() for risk in self.risks],
             "repairs": [repair._asdict() for repair in self.repairs],
@@ -72,31 +72,31 @@ class CheckReport:
         found = [format_count(n, what) for what, n in counts.items() if n]
         return ", ".join(["runs wholly on the NPU" if self.ok else "not ready for the NPU", *found])
 
-    def _rejected_lines(self) -> Iterator[str]:
-        for (op_type, reason, remedy), nodes in grouped(self.rejected).items():
-            yield from _entry(f"{op_type} {listed(nodes, most=4)}", reason, remedy)
+    def _format_rejected(self) -> Iterator[str]:
+        for (op_type, reason, remedy), nodes in group_rejections(self.rejected).items():
+            yield from _format_entry(f"{op_type} {cite(nodes, most=4)}", reason, remedy)
 
-    def _risk_lines(self) -> Iterator[str]:
+    def _format_risks(self) -> Iterator[str]:
         subjects = collections.defaultdict(list)
         for risk in sorted(self.risks, key=lambda risk: _SEVERITIES.index(risk.severity)):
             subjects[risk._replace(subject="")].append(risk.subject)
         for risk, names in subjects.items():
-            title = f"{risk.severity}, {risk.kind}: {listed(names, most=4)}"
-            yield from _entry(title, risk.description, risk.remedy)
+            title = f"{risk.severity}, {risk.kind}: {cite(names, most=4)}"
+            yield from _format_entry(title, risk.description, risk.remedy)
 
-    def _repair_lines(self) -> Iterator[str]:
+    def _format_repairs(self) -> Iterator[str]:
         nodes: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
         for repair, node, description in self.repairs:
             nodes[repair, description][node] = None
         for (repair, description), names in nodes.items():
-            yield from _entry(f"{repair}: {listed(names, most=2)}", description)
+            yield from _format_entry(f"{repair}: {cite(names, most=2)}", description)
 
     def __str__(self) -> str:
         sections = {
-            "Rejected": self._rejected_lines(),
-            "Risks": self._risk_lines(),
-            "Repairs": self._repair_lines(),
-            "Notes": (_wrapped(note, "  - ", "    ") for note in self.notes),
+            "Rejected": self._format_rejected(),
+            "Risks": self._format_risks(),
+            "Repairs": self._format_repairs(),
+            "Notes": (_wrap(note, "  - ", "    ") for note in self.notes),
         }
         kind = "quantized" if self.quantized else "float"
         blocks = [f"{self.model!r} ({kind}) on {self.chipset}: {self._verdict}"]
@@ -109,7 +109,7 @@ class CheckReport:
         return f"<CheckReport of {self.model!r} on {self.chipset}: {self._verdict}>"
 
 
-def _wrapped(text: str, first: str, later: str) -> str:
+def _wrap(text: str, first: str, later: str) -> str:
     return textwrap.fill(
         text,
         _WIDTH,
@@ -120,7 +120,7 @@ def _wrapped(text: str, first: str, later: str) -> str:
     )
 
 
-def _entry(title: str, explanation: str, remedy: str = "") -> Iterator[str]:
-    yield _wrapped(title, "  ", "      ")
+def _format_entry(title: str, explanation: str, remedy: str = "") -> Iterator[str]:
+    yield _wrap(title, "  ", "      ")
     for text in filter(None, [explanation, remedy and f"Remedy: {remedy}"]):
-        yield _wrapped(f"{text[0].upper()}{text[1:].rstrip('.')}.", "    ", "    ")
+        yield _wrap(f"{text[0].upper()}{text[1:].rstrip('.')}.", "    ", "    ")

@@ -11,7 +11,7 @@ from qairt._accuracy.replay import find_origin, find_scaling_op
 from qairt._compiler.boundary import find_quantization
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.legalize.numeric.masks import MASK_SIZE, applies_mask, find_masked
-from qairt._compiler.legalize.numeric.measuring import measure_peaks, tensors_on
+from qairt._compiler.legalize.numeric.measuring import measure_peaks, run_samples
 from qairt._compiler.lower.lowering import Assessment
 from qairt._compiler.source import Source
 from qairt._core import operator_traits as traits
@@ -20,7 +20,7 @@ from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import find_peak
 from qairt._graph.expressions import get_scalar
-from qairt._graph.graphs import get_constant, get_inputs, get_op, name_of
+from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op
 
 Samples = Sequence[Mapping[str, Array]]
 
@@ -33,9 +33,11 @@ _SMALLER_UNITS = "Change the model so that the tensor has smaller units."
 
 def _name_subject(value: ir.Value, source_map: SourceMap) -> str:
     node = value.producer()
-    if own := source_map.producer_of(name_of(value)):
+    if own := source_map.find_producer(get_name(value)):
         return own.name
-    return (name_of(node), *source_map.sources_of(name_of(node)))[-1] if node else name_of(value)
+    return (
+        (get_name(node), *source_map.find_sources(get_name(node)))[-1] if node else get_name(value)
+    )
 
 
 def _check_constants(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
@@ -71,7 +73,7 @@ def _check_unmeasured(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
             limit = FP16_MAX ** (1 / power) if power else np.log(FP16_MAX)
             found = f"It overflows fp16 if its input exceeds {limit:.3g}."
             remedy = "Give typical `samples`: the range is then measured, and rescaled if need be."
-            yield Risk(_FP16, "warning", name_of(node), found, remedy)
+            yield Risk(_FP16, "warning", get_name(node), found, remedy)
 
 
 def _check_measured(model: ir.Model, source_map: SourceMap, samples: Samples) -> Iterator[Risk]:
@@ -111,9 +113,9 @@ def _check_input_limits(assessment: Assessment, source: Source) -> Iterator[Risk
 
 def _check_integers(model: ir.Model, source: Source) -> Iterator[Risk]:
     computed = (value for node in model.graph for value in node.outputs)
-    wide = {name_of(value): value for value in computed if value.dtype == ir.DataType.INT64}
+    wide = {get_name(value): value for value in computed if value.dtype == ir.DataType.INT64}
     reached: dict[ir.Value, int] = {}
-    for tensors in tensors_on(model, source.samples(), list(wide)) if wide else ():
+    for tensors in run_samples(model, source.samples(), list(wide)) if wide else ():
         for name, value in wide.items():
             for extreme in (tensors[name].min(initial=0), tensors[name].max(initial=0)):
                 if not _INT32.min <= extreme <= _INT32.max:
@@ -148,13 +150,13 @@ def _check_quantized_ranges(model: ir.Model, source_map: SourceMap) -> Iterator[
                     _RANGES,
                     "error" if levels < 4 else "warning",
                     _name_subject(result, source_map),
-                    f"On the scale of this Concat, all values of {name_of(find_origin(part))!r} "
+                    f"On the scale of this Concat, all values of {get_name(find_origin(part))!r} "
                     f"fall within {levels:.2g} steps.",
                     "Make its parts separate outputs, or give it 16 bits.",
                 )
 
 
-def risks_of(source: Source, assessment: Assessment) -> list[Risk]:
+def find_risks(source: Source, assessment: Assessment) -> list[Risk]:
     repaired, source_map, samples = assessment.model, assessment.source_map, source.samples()
     risks = [*_check_input_limits(assessment, source)]
     if samples:

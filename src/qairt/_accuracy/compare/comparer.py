@@ -20,7 +20,7 @@ from qairt._accuracy.tolerances import BEHIND_CPU_DB, FAR_WORSE_DB, FP16, INTEGE
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import Node, SourceMap
 from qairt._core.tensors import Array
-from qairt._graph.graphs import get_inputs, get_op, name_of
+from qairt._graph.graphs import get_inputs, get_name, get_op
 from qairt._graph.passes import PassContext
 
 Values: TypeAlias = Mapping[str, Array]
@@ -58,7 +58,7 @@ class Comparer:
         self._graph, self._nodes = graph, list(_restore_node_names(source_map))
         self._state, self._integers = state, integers
         self._values = ir.convenience.create_value_mapping(graph.graph)
-        self._output_names = [name_of(value) for value in graph.graph.outputs]
+        self._output_names = [get_name(value) for value in graph.graph.outputs]
         self._tallies: dict[tuple[str, str, str], Tally] = defaultdict(Tally)
         self._drift: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._fed_back: dict[str, dict[str, Array]] = defaultdict(dict)
@@ -125,7 +125,7 @@ class Comparer:
                 wrong_in=self._blame_stage(own, _FOR_LAYERS),
             )
 
-    def changed_by_exposing(self) -> list[str]:
+    def list_changed_by_exposing(self) -> list[str]:
         """Outputs that are wrong only when the layers are not exposed, or only when they are."""
         return [
             name
@@ -137,7 +137,7 @@ class Comparer:
 
     def _list_differences(self, kind: str, tensor: str) -> dict[str, Difference]:
         joined = get_op(find_origin(self._values[tensor])) == "Concat"
-        return {s: self._tallies[kind, s, tensor].difference(joined) for s in self.stages}
+        return {s: self._tallies[kind, s, tensor].measure(joined) for s in self.stages}
 
     def _blame_stage(self, found: Mapping[str, Difference], limits: _Limits) -> str | None:
         least_db = limits.integer_db if self._integers else limits.float_db
@@ -159,7 +159,7 @@ def _restore_node_names(source_map: SourceMap) -> Iterator[Node]:
     """The converted graph's nodes: the source also has those of branches that are never taken."""
     own = {node.name for node in source_map.source}
     for node in source_map.graph:
-        names = [node.name] if node.name in own else source_map.sources_of(node.name)
+        names = [node.name] if node.name in own else source_map.find_sources(node.name)
         yield node._replace(name=names[-1] if names else node.name)
 
 
@@ -179,7 +179,7 @@ def _group(nodes: Iterable[Node], tensors: Collection[str]) -> Iterator[tuple[st
             yield tensor, computing
 
 
-def without_rounding(model: ir.Model, context: PassContext) -> None:
+def make_float_form(model: ir.Model, context: PassContext) -> None:
     """A float form of a quantized graph, in which a layer's name goes to its value after clipping.
 
     That is what a quantized run gives under the name, and the clipping may stand for a Relu.

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from qairt._accuracy.compare.page import page
+from qairt._accuracy.compare.page import render_page
 from qairt._accuracy.compare.report import Findings
 from qairt._core.atomic import write_atomically
 from qairt._core.paths import require_ending
@@ -21,7 +21,7 @@ class Comparison(Findings):
 
     def to_html(self) -> str:
         """Give one page that needs no other file and no network."""
-        return page(self)
+        return render_page(self)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write an .html page or a .json file, and return its path."""

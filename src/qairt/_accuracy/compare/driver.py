@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from qairt._accuracy.compare.comparer import Comparer, Observation, without_rounding
+from qairt._accuracy.compare.comparer import Comparer, Observation, make_float_form
 from qairt._accuracy.compare.comparison import Comparison
 from qairt._accuracy.compare.report import HTP, QUANTIZED
 from qairt._accuracy.judged import JudgedExecutor
@@ -15,8 +15,8 @@ from qairt._compiler.artifact import AnyModel, Artifact
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import derive, load_graph
 from qairt._compiler.source import Source
-from qairt._core.errors import ArgumentError, listed
-from qairt._core.progress import tracked
+from qairt._core.errors import ArgumentError, cite
+from qairt._core.progress import track
 from qairt._core.tensors import GraphSpec, Values, copy_values
 from qairt._formats.manifest import GraphManifest
 from qairt._runtime.result import ExecutionResult
@@ -46,7 +46,7 @@ def compare_models(
     reference, notes = source.float_source or source, []
     source_map = reference.source_map
     if reference.quantized:
-        reference = derive(source, "float form to compare", without_rounding)
+        reference = derive(source, "float form to compare", make_float_form)
         notes.append(_CAME_QUANTIZED)
     tested = _drop_limits(tested)
     graph = _find_graph(source.spec, tested)
@@ -62,12 +62,12 @@ def compare_models(
         stages[HTP] = feed.observe(tested, layered, options, target, graph)
         notes += [] if layered else [_NO_LAYERS]
         if cpu_nodes := [node for each in _list_manifests(tested) for node in each.cpu_nodes]:
-            notes.append(f"In the HTP stage, these nodes run on the CPU: {listed(cpu_nodes)}.")
+            notes.append(f"In the HTP stage, these nodes run on the CPU: {cite(cpu_nodes)}.")
         feed.start()
         comparer = Comparer(load_graph(reference), source_map, state, tested.quantized)
         rows: Iterable[Any] = zip(inputs, expected, *stages.values(), strict=True)
         if progress:
-            rows = tracked(rows, f"Comparing {source.name}", None)
+            rows = track(rows, f"Comparing {source.name}", None)
         for sample, floats, *results in rows:
             seen = {
                 stage: Observation(dict(outputs), dict(exposed or ()))
@@ -76,9 +76,9 @@ def compare_models(
             comparer.add(sample, dict(floats), seen)
             run = results[-1][0].run
 
-    if changed := comparer.changed_by_exposing():
+    if changed := comparer.list_changed_by_exposing():
         notes.append(
-            f"Exposing every layer changes {listed(changed)} on HTP, so the layers below may not "
+            f"Exposing every layer changes {cite(changed)} on HTP, so the layers below may not "
             "show the fault. Expose a few at a time with CompileConfig(set_output_tensors=...)."
         )
     return Comparison(
@@ -192,7 +192,7 @@ def _find_graph(wanted: GraphSpec, model: AnyModel) -> str | None:
         return None
     if len(fitting) > 1 and wanted.name not in fitting:
         raise ArgumentError(
-            f"The graphs {listed(fitting)} of {model.name!r} all fit {wanted.name!r}. Set "
+            f"The graphs {cite(fitting)} of {model.name!r} all fit {wanted.name!r}. Set "
             "model.name to the one that was compiled from it."
         )
     return wanted.name if wanted.name in fitting else fitting[0]

@@ -9,12 +9,12 @@ from qairt._accuracy.compare.report import (
     STAGE_TITLES,
     Difference,
     Findings,
-    decibels,
     describe_slice,
+    format_db,
 )
 
 
-def page(report: Findings) -> str:
+def render_page(report: Findings) -> str:
     style = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
     notes = "".join(f"<p>{escape(note)}</p>" for note in report.notes)
     return f"""<!doctype html>
@@ -27,14 +27,14 @@ def page(report: Findings) -> str:
 <h1>{escape(report.title)}</h1>
 <p id="verdict" class="{"right" if report.ok else "wrong"}">{escape(report.summary)}</p>
 {notes}
-{_outputs(report)}
-{_drift(report)}
-{_layers(report)}
+{_render_outputs(report)}
+{_render_drift(report)}
+{_render_layers(report)}
 </html>
 """
 
 
-def _table(
+def _render_table(
     report: Findings,
     label: str,
     names: Sequence[str],
@@ -46,44 +46,46 @@ def _table(
         f'<th colspan="{len(figures)}" class="start {stage}">{STAGE_TITLES[stage]}</th>'
         for stage in report.stages
     )
-    below = _cells(figures, "th") * len(report.stages)
+    below = _render_cells(figures, "th") * len(report.stages)
     return (
         f'<div class="scrolls"><table id="{label}"><thead><tr>{head}</tr><tr>{below}</tr></thead>\n'
         f"<tbody>{''.join(rows)}</tbody></table></div>"
     )
 
 
-def _cells(texts: Sequence[str], tag: str = "td") -> str:
+def _render_cells(texts: Sequence[str], tag: str = "td") -> str:
     first, *rest = texts
     return f'<{tag} class="start">{first}</{tag}>' + "".join(f"<{tag}>{t}</{tag}>" for t in rest)
 
 
-def _figures(difference: Difference) -> list[str]:
+def _format_figures(difference: Difference) -> list[str]:
     sqnr_db, largest, worst = difference
-    return [decibels(sqnr_db), f"{largest:.3g}", describe_slice(worst)]
+    return [format_db(sqnr_db), f"{largest:.3g}", describe_slice(worst)]
 
 
-def _row(label: str, names: Sequence[str], figures: Iterable[Sequence[str]], wrong: bool) -> str:
+def _render_row(
+    label: str, names: Sequence[str], figures: Iterable[Sequence[str]], wrong: bool
+) -> str:
     cells = "".join(f'<td class="name">{escape(name)}</td>' for name in names)
     marked = ' class="wrong"' if wrong else ""
-    return f'<tr id="{label}"{marked}>{cells}{"".join(map(_cells, figures))}</tr>\n'
+    return f'<tr id="{label}"{marked}>{cells}{"".join(map(_render_cells, figures))}</tr>\n'
 
 
-def _outputs(report: Findings) -> str:
+def _render_outputs(report: Findings) -> str:
     rows = (
-        _row(
+        _render_row(
             f"output-{index}",
             [output.name],
-            map(_figures, output.stages.values()),
+            map(_format_figures, output.stages.values()),
             bool(output.wrong_in),
         )
         for index, output in enumerate(report.outputs.values())
     )
     figures = ["SQNR dB", "Largest error", "Worst slice dB"]
-    return "<h2>Outputs</h2>" + _table(report, "outputs", ["Output"], figures, rows)
+    return "<h2>Outputs</h2>" + _render_table(report, "outputs", ["Output"], figures, rows)
 
 
-def _drift(report: Findings) -> str:
+def _render_drift(report: Findings) -> str:
     plots = "".join(
         f"<h3>{escape(output.name)}</h3>"
         + plot([Series(STAGE_TITLES[s], f"{s} line", db) for s, db in output.drift.items()], "Step")
@@ -96,7 +98,7 @@ def _drift(report: Findings) -> str:
     )
 
 
-def _layers(report: Findings) -> str:
+def _render_layers(report: Findings) -> str:
     layers = report.layers
     if not layers:
         return ""
@@ -108,10 +110,13 @@ def _layers(report: Findings) -> str:
         series.append(Series(f"{STAGE_TITLES[stage]}, own error", f"{stage} dots", own))
     wrong = {index for index, layer in enumerate(layers) if layer.wrong_in}
     rows = (
-        _row(
+        _render_row(
             f"layer-{index}",
             [f"{index}. {layer.name}", layer.op_type],
-            ([decibels(layer.total[s].sqnr_db), *_figures(layer.own[s])] for s in report.stages),
+            (
+                [format_db(layer.total[s].sqnr_db), *_format_figures(layer.own[s])]
+                for s in report.stages
+            ),
             index in wrong,
         )
         for index, layer in enumerate(layers)
@@ -122,5 +127,5 @@ def _layers(report: Findings) -> str:
         "includes the error inherited from earlier layers; a dot is the layer's own. Click the "
         "plot to go to a layer's row.</p>"
         + plot(series, "Layer", [layer.name for layer in layers], wrong)
-        + _table(report, "layers", ["Layer", "Operator"], figures, rows)
+        + _render_table(report, "layers", ["Layer", "Operator"], figures, rows)
     )

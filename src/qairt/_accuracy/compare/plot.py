@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from html import escape
 from typing import NamedTuple
 
-from qairt._accuracy.compare.report import decibels
+from qairt._accuracy.compare.report import format_db
 
 _WIDTH, _HEIGHT = 1000, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 14, 44
@@ -67,7 +67,7 @@ def plot(
             parts += [f'<circle class="{one.style}" cx="{x}" cy="{y}" r="3"/>' for x, y in points]
     width = round((_WIDTH - _LEFT - _RIGHT) / axes.count, 2)
     for index, name in enumerate(names):
-        figures = "".join(f"\n{one.title}: {decibels(one.values[index])}" for one in series)
+        figures = "".join(f"\n{one.title}: {format_db(one.values[index])}" for one in series)
         parts.append(
             f'<a href="#layer-{index}" tabindex="-1"><title>{escape(name + figures)}</title>'
             f'<rect class="{"wrong" if index in wrong else "column"}" x="{axes.x(index - 0.5)}" '

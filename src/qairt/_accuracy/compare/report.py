@@ -21,9 +21,9 @@ class Difference(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         worst = self.worst_slice
         return {
-            "sqnr_db": _finite(self.sqnr_db),
-            "largest_error": _finite(self.largest_error),
-            "worst_slice": worst and worst._asdict() | {"sqnr_db": _finite(worst.sqnr_db)},
+            "sqnr_db": _spell_infinity(self.sqnr_db),
+            "largest_error": _spell_infinity(self.largest_error),
+            "worst_slice": worst and worst._asdict() | {"sqnr_db": _spell_infinity(worst.sqnr_db)},
         }
 
 
@@ -87,18 +87,17 @@ class Findings:
         found = "No layer or output goes wrong." if self.layers else "No output goes wrong."
         if output := next((item for item in self.outputs.values() if item.wrong_in), None):
             stage = output.wrong_in or HTP
-            found = (
-                f"Output {output.name!r} is wrong {_where(stage)}: {_extent(output.stages[stage])}."
-            )
+            extent = _describe_extent(output.stages[stage])
+            found = f"Output {output.name!r} is wrong {_locate(stage)}: {extent}."
             if steps := output.drift.get(stage):
                 found += (
-                    f" It starts at {decibels(steps[0])} dB and ends at {decibels(steps[-1])} dB."
+                    f" It starts at {format_db(steps[0])} dB and ends at {format_db(steps[-1])} dB."
                 )
             found += " No single layer is to blame." if self.layers else ""
         noisiest = min(self.layers, key=lambda item: item.own[HTP].sqnr_db, default=None)
         if noisiest is None or noisiest.own[HTP].sqnr_db == math.inf:
             return found
-        own = decibels(noisiest.own[HTP].sqnr_db)
+        own = format_db(noisiest.own[HTP].sqnr_db)
         return f"{found} The noisiest layer is {noisiest.name!r}, at {own} dB of its own."
 
     def to_dict(self) -> dict[str, Any]:
@@ -112,8 +111,10 @@ class Findings:
             "notes": list(self.notes),
             "outputs": {
                 name: {
-                    "stages": _by_stage(output.stages),
-                    "drift": {s: list(map(_finite, steps)) for s, steps in output.drift.items()},
+                    "stages": _to_dicts(output.stages),
+                    "drift": {
+                        s: list(map(_spell_infinity, steps)) for s, steps in output.drift.items()
+                    },
                     "wrong_in": output.wrong_in,
                 }
                 for name, output in self.outputs.items()
@@ -122,40 +123,40 @@ class Findings:
                 layer._asdict()
                 | {
                     "nodes": list(layer.nodes),
-                    "total": _by_stage(layer.total),
-                    "own": _by_stage(layer.own),
+                    "total": _to_dicts(layer.total),
+                    "own": _to_dicts(layer.own),
                 }
                 for layer in self.layers
             ],
         }
 
 
-def decibels(value: float) -> str:
+def format_db(value: float) -> str:
     return "exact" if value == math.inf else f"{value:.1f}"
 
 
 def describe_slice(worst: Slice | None) -> str:
     if worst is None:
         return ""
-    return f"[{':,' * worst.axis}{worst.position}] {decibels(worst.sqnr_db)}"
+    return f"[{':,' * worst.axis}{worst.position}] {format_db(worst.sqnr_db)}"
 
 
-def _finite(value: float) -> float | str:
+def _spell_infinity(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
-def _by_stage(differences: dict[str, Difference]) -> dict[str, Any]:
+def _to_dicts(differences: dict[str, Difference]) -> dict[str, Any]:
     return {stage: difference.to_dict() for stage, difference in differences.items()}
 
 
-def _where(stage: str) -> str:
+def _locate(stage: str) -> str:
     return "on HTP" if stage == HTP else "once quantized, already on the CPU"
 
 
-def _extent(difference: Difference) -> str:
+def _describe_extent(difference: Difference) -> str:
     worst = difference.worst_slice
-    part = f", and {decibels(worst.sqnr_db)} dB at {worst}" if worst else ""
-    return f"{decibels(difference.sqnr_db)} dB in all{part}"
+    part = f", and {format_db(worst.sqnr_db)} dB at {worst}" if worst else ""
+    return f"{format_db(difference.sqnr_db)} dB in all{part}"
 
 
 def _blame(layer: LayerComparison) -> str:
@@ -166,6 +167,6 @@ def _blame(layer: LayerComparison) -> str:
         else "Check that the binary is this model's and that the values suit the precision."
     )
     return (
-        f"The first layer that goes wrong is {layer.name!r} ({layer.op_type}), {_where(stage)}. "
-        f"Its own SQNR, without what it inherits, is {_extent(layer.own[stage])}. {remedy}"
+        f"The first layer that goes wrong is {layer.name!r} ({layer.op_type}), {_locate(stage)}. "
+        f"Its own SQNR, without what it inherits, is {_describe_extent(layer.own[stage])}. {remedy}"
     )

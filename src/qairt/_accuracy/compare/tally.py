@@ -4,7 +4,7 @@ import numpy as np
 
 from qairt._accuracy.compare.report import Difference
 from qairt._accuracy.tolerances import LOST_DB, LOST_SHARE
-from qairt._core.metrics import AxisSlices, Slice, signal_and_error, slices, to_decibels
+from qairt._core.metrics import AxisSlices, Slice, measure_error, measure_slices, to_decibels
 from qairt._core.tensors import Array
 
 # Nearly every network has channels so faint that rounding erases them, and they do not matter.
@@ -24,12 +24,12 @@ class Tally:
         if expected.shape != actual.shape:
             # A shape that depends on the data has come out differently: nothing of it is right.
             actual = np.full(expected.shape, np.inf)
-        signal, error = signal_and_error(expected, actual)
+        signal, error = measure_error(expected, actual)
         energies = float(np.sum(signal**2)), float(np.sum(error**2))
         self._signal += energies[0]
         self._noise += energies[1]
         self._largest_error = max(self._largest_error, float(error.max(initial=0)))
-        found = {along.axis: along for along in slices(signal, error)}
+        found = {along.axis: along for along in measure_slices(signal, error)}
         if self._shape is None:
             self._shape, self._slices = signal.shape, list(found.values())
         else:
@@ -45,7 +45,7 @@ class Tally:
     def sqnr_db(self) -> float:
         return float(to_decibels(self._signal, self._noise))
 
-    def worst_slice(self, joined: bool) -> Slice | None:
+    def find_worst_slice(self, joined: bool) -> Slice | None:
         """Find the worst slice that matters. In a `joined` tensor, faint parts matter too."""
         found = []
         for along in self._slices:
@@ -58,8 +58,8 @@ class Tally:
                 found.append(Slice(along.axis, int(ratios.argmin()), float(ratios.min())))
         return min(found, key=lambda worst: worst.sqnr_db, default=None)
 
-    def difference(self, joined: bool) -> Difference:
-        return Difference(self.sqnr_db, self._largest_error, self.worst_slice(joined))
+    def measure(self, joined: bool) -> Difference:
+        return Difference(self.sqnr_db, self._largest_error, self.find_worst_slice(joined))
 
 
 def is_lost(difference: Difference, least_db: float, slice_margin_db: float) -> bool:

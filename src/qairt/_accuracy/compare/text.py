@@ -13,14 +13,14 @@ from qairt._accuracy.compare.report import (
     QUANTIZED,
     Findings,
     LayerComparison,
-    decibels,
     describe_slice,
+    format_db,
 )
 
 _DRIFT_COLUMNS = 8
 
 
-def _table(names: Sequence[str], figures: Sequence[str]) -> Table:
+def _make_table(names: Sequence[str], figures: Sequence[str]) -> Table:
     return Table(
         *(Column(name, overflow="fold") for name in names),
         *(Column(name, justify="right", no_wrap=True) for name in figures),
@@ -37,40 +37,48 @@ def _add(table: Table, cells: Sequence[str], wrong: bool) -> None:
     table.add_row(first, *map(Text, cells[1:]))
 
 
-def _outputs(report: Findings) -> Table:
-    table = _table(["Output", "Stage"], ["SQNR dB", "Largest error", "Worst slice dB"])
+def _tabulate_outputs(report: Findings) -> Table:
+    table = _make_table(["Output", "Stage"], ["SQNR dB", "Largest error", "Worst slice dB"])
     for output in report.outputs.values():
         for stage, (sqnr_db, largest, worst) in output.stages.items():
-            cells = [output.name, stage, decibels(sqnr_db), f"{largest:.3g}", describe_slice(worst)]
+            cells = [
+                output.name,
+                stage,
+                format_db(sqnr_db),
+                f"{largest:.3g}",
+                describe_slice(worst),
+            ]
             _add(table, cells, output.wrong_in == stage)
     return table
 
 
-def _drift(report: Findings) -> Table:
+def _tabulate_drift(report: Findings) -> Table:
     count = min(report.samples, _DRIFT_COLUMNS)
     shown = [index * (report.samples - 1) // max(count - 1, 1) for index in range(count)]
-    table = _table(["SQNR dB at step", "Stage"], [str(step) for step in shown])
+    table = _make_table(["SQNR dB at step", "Stage"], [str(step) for step in shown])
     for output in report.outputs.values():
         for stage, steps in output.drift.items():
-            _add(table, [output.name, stage, *(decibels(steps[step]) for step in shown)], False)
+            _add(table, [output.name, stage, *(format_db(steps[step]) for step in shown)], False)
     return table
 
 
-def _layers(report: Findings, layers: Sequence[LayerComparison]) -> Table:
+def _tabulate_layers(report: Findings, layers: Sequence[LayerComparison]) -> Table:
     titles = {QUANTIZED: "Quant.", HTP: "HTP"}
     figures = [f"{titles[stage]}\n{kind} dB" for stage in report.stages for kind in ("all", "own")]
-    table = _table(["Layer", "Operator"], [*figures, "Largest\nown error", "Worst own\nslice dB"])
+    table = _make_table(
+        ["Layer", "Operator"], [*figures, "Largest\nown error", "Worst own\nslice dB"]
+    )
     for layer in layers:
         cells = [layer.name, layer.op_type]
         for stage in report.stages:
-            cells += [decibels(layer.total[stage].sqnr_db), decibels(layer.own[stage].sqnr_db)]
+            cells += [format_db(layer.total[stage].sqnr_db), format_db(layer.own[stage].sqnr_db)]
         own = layer.own[layer.wrong_in or HTP]
         cells += [f"{own.largest_error:.3g}", describe_slice(own.worst_slice)]
         _add(table, cells, layer.wrong_in is not None)
     return table
 
 
-def _worst(layers: Sequence[LayerComparison], count: int | None) -> list[LayerComparison]:
+def _pick_worst(layers: Sequence[LayerComparison], count: int | None) -> list[LayerComparison]:
     """Pick the first layers that go wrong and then the noisiest, in the order of the graph."""
 
     def rank(index: int) -> tuple[bool, float]:
@@ -82,11 +90,11 @@ def _worst(layers: Sequence[LayerComparison], count: int | None) -> list[LayerCo
 
 def as_text(report: Findings, most_layers: int | None = None, width: int | None = None) -> str:
     """Format the findings. Without a `width`, no line is wrapped."""
-    parts: list[Table | Text] = [Text(report.title), _outputs(report)]
+    parts: list[Table | Text] = [Text(report.title), _tabulate_outputs(report)]
     if any(output.drift for output in report.outputs.values()):
-        parts.append(_drift(report))
-    if shown := _worst(report.layers, most_layers):
-        parts.append(_layers(report, shown))
+        parts.append(_tabulate_drift(report))
+    if shown := _pick_worst(report.layers, most_layers):
+        parts.append(_tabulate_layers(report, shown))
     if len(shown) < len(report.layers):
         parts.append(Text(f"The {len(shown)} worst of {len(report.layers)} layers; --all has all."))
     parts += map(Text, (*report.notes, report.summary))

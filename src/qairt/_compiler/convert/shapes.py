@@ -9,13 +9,13 @@ import onnx_ir as ir
 from qairt._core.casting import cast_keeping_values
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.tensors import Array, Dimension, format_shape
-from qairt._graph.graphs import make_outline, name_of, spec_of
+from qairt._graph.graphs import get_name, get_spec, make_outline
 
 Shape = tuple[Dimension, ...]
 
 
 def require_named(values: list[ir.Value], name: str, role: str, given_in: str) -> ir.Value:
-    by_name = {name_of(value): value for value in values}
+    by_name = {get_name(value): value for value in values}
     if name not in by_name:
         raise ArgumentError(
             f"{given_in} names {name!r}, which is not an {role} of the model. "
@@ -32,7 +32,7 @@ def fix_shapes(
     Returns each output's declared shape under the new sizes, for when inference cannot tell.
     """
     graph = model.graph
-    declared = {name_of(value): spec_of(value).shape for value in graph.inputs}
+    declared = {get_name(value): get_spec(value).shape for value in graph.inputs}
     known = {size for shape in declared.values() for size in shape or () if isinstance(size, str)}
     if unknown := sorted(symbols.keys() - known):
         symbol = unknown[0]
@@ -73,14 +73,14 @@ def fix_shapes(
     if all(sized(shape) == declared[name] for name, shape in wanted.items()):
         return {}
     for value in graph.inputs:
-        shape = sized(wanted[name_of(value)])
+        shape = sized(wanted[get_name(value)])
         value.shape = None if shape is None else ir.Shape(shape)
-    outputs = {name_of(v): sized(spec_of(v).shape) for v in graph.outputs if v.type is not None}
+    outputs = {get_name(v): sized(get_spec(v).shape) for v in graph.outputs if v.type is not None}
     for node in graph.all_nodes():
         for value in node.outputs:
             # Nothing else knows what a custom operator returns.
             custom = node.domain != "" and isinstance(value.type, ir.TensorType)
-            shape = sized(spec_of(value).shape) if custom and not overrides_fixed else None
+            shape = sized(get_spec(value).shape) if custom and not overrides_fixed else None
             value.shape = None if shape is None else ir.Shape(shape)
     return {} if overrides_fixed else outputs
 
@@ -96,7 +96,7 @@ def require_consistent(model: ir.Model) -> None:
         first = (
             str(error).removeprefix("[ShapeInferenceError] Inference error(s): ").splitlines()[0]
         )
-        inputs = ", ".join(str(spec_of(value)) for value in model.graph.inputs)
+        inputs = ", ".join(str(get_spec(value)) for value in model.graph.inputs)
         raise ArgumentError(
             f"The model cannot take the inputs {inputs}: {first}. Give sizes that it was made "
             "for, or export it again with open dimensions."
@@ -107,7 +107,7 @@ def freeze_inputs(model: ir.Model, constants: Mapping[str, Array]) -> None:
     graph = model.graph
     for name, given in constants.items():
         value = require_named(list(graph.inputs), name, "input", "constant_inputs")
-        spec = spec_of(value)
+        spec = get_spec(value)
         array = cast_keeping_values(np.asarray(given), spec.dtype, f"constant_inputs[{name!r}]")
         if spec.is_fixed and array.size == 1 == np.prod(spec.fixed_shape):
             array = array.reshape(spec.fixed_shape)

@@ -7,7 +7,7 @@ from qairt._compiler.request import ConvertOptions
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import format_shape
 from qairt._frontends.onnx_reader import require_within_limits
-from qairt._graph.graphs import TensorNotes, infer_shapes, name_of, tidy
+from qairt._graph.graphs import TensorNotes, get_name, infer_shapes, tidy
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
 
@@ -49,11 +49,11 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
     if resized:
         shapes.require_consistent(model)
     for value in graph.outputs:
-        if value.shape is None and (shape := declared.get(name_of(value))) is not None:
+        if value.shape is None and (shape := declared.get(get_name(value))) is not None:
             value.shape = ir.Shape(shape)
     require_within_limits(model, origin)
 
-    outputs = {name_of(value): value for value in graph.outputs}
+    outputs = {get_name(value): value for value in graph.outputs}
     for value, request in inputs:
         tensor_forms.adapt_input(model, value, request)
     for request in options.outputs:
@@ -76,11 +76,11 @@ def _take_notes(model: ir.Model, options: ConvertOptions) -> None:
     if options.label_layouts:
         for value in tensors:
             if layout := tensor_forms.infer_layout(value, len(value.shape or ())):
-                notes.layouts.setdefault(name_of(value), layout)
+                notes.layouts.setdefault(get_name(value), layout)
     requests = (*options.inputs, *options.outputs)
     notes.layouts.update({request.name: request.layout for request in requests if request.layout})
     notes.optional.extend(request.name for request in options.outputs if request.optional)
     notes.preserved.extend(
-        map(name_of, tensors) if options.preserved is None else options.preserved
+        map(get_name, tensors) if options.preserved is None else options.preserved
     )
     notes.store_in(model)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.request import TensorRequest
 from qairt._core.errors import ArgumentError
 from qairt._graph.builder import build_on
-from qairt._graph.graphs import get_inputs, get_op, replace_output, spec_of
+from qairt._graph.graphs import get_inputs, get_op, get_spec, replace_output
 
 _CHANNELS_FIRST = {3: "NCF", 4: "NCHW", 5: "NCDHW"}
 _NEED_CHANNELS_FIRST = frozenset(
@@ -65,7 +65,7 @@ def find_axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
     if value.shape is not None and len(value.shape) != len(layout):
         raise ArgumentError(
             f"Layout {layout} has {len(layout)} axes, but the model's tensor is "
-            f"{spec_of(value)}. Give a layout of its rank, or none."
+            f"{get_spec(value)}. Give a layout of its rank, or none."
         )
     own = infer_layout(value, len(layout))
     if own is None or own == layout or sorted(own) != sorted(layout):
@@ -75,7 +75,7 @@ def find_axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
 
 def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> None:
     """Give an input the form that was asked for, and the nodes that read it their own."""
-    order, own = find_axis_order(value, request.layout), spec_of(value).dtype
+    order, own = find_axis_order(value, request.layout), get_spec(value).dtype
     if request.dtype is not None:
         value.type = ir.TensorType(ir.DataType.from_numpy(request.dtype))
     if order and value.shape is not None:
@@ -88,7 +88,7 @@ def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> Non
 def adapt_output(model: ir.Model, value: ir.Value, request: TensorRequest) -> None:
     """Give an output the form that was asked for."""
     order, outer = find_axis_order(value, request.layout) or [], build_on(model, value)
-    if request.dtype is not None and request.dtype != spec_of(value).dtype:
+    if request.dtype is not None and request.dtype != get_spec(value).dtype:
         outer = outer.cast(request.dtype)
     outer = outer.permute(np.argsort(order).tolist())
     if outer.value is not value:

@@ -10,7 +10,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
 from qairt._graph.expressions import get_scalar
-from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of
+from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_shape
 from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
@@ -47,18 +47,18 @@ def list_bounds(node: ir.Node) -> Iterator[Bound]:
     """The bounds of a node's constants, of any steps on the way, and of its outputs, in order."""
     for value in filter(None, node.inputs):
         if (contents := get_constant(value)) is not None:
-            yield Bound(name_of(value), "within", (), _find_extremes(contents))
+            yield Bound(get_name(value), "within", (), _find_extremes(contents))
     if get_op(node) in traits.COPYING:
-        yield from (Bound(name_of(v), "hull", [name_of(get_inputs(v)[0])]) for v in node.outputs)
+        yield from (Bound(get_name(v), "hull", [get_name(get_inputs(v)[0])]) for v in node.outputs)
         return
     first, *others = node.outputs
     chain = _describe(node)
     previous: list[str] = []
     for index, (rule, inputs, numbers) in enumerate(chain or [("within", [], UNBOUNDED)], 1):
-        name = name_of(first) + (f"/bound{index}" if index < len(chain) else "")
-        yield Bound(name, rule, [*previous, *map(name_of, inputs)], tuple(map(float, numbers)))
+        name = get_name(first) + (f"/bound{index}" if index < len(chain) else "")
+        yield Bound(name, rule, [*previous, *map(get_name, inputs)], tuple(map(float, numbers)))
         previous = [name]
-    yield from (Bound(name_of(value), "within", (), UNBOUNDED) for value in others)
+    yield from (Bound(get_name(value), "within", (), UNBOUNDED) for value in others)
 
 
 _Step = tuple[str, list[ir.Value], tuple[float, ...]]

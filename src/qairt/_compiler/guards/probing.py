@@ -12,13 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, sqnr_db
+from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, measure_sqnr
 from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor, build_on
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import find_nodes, get_inputs, get_op, get_shape, is_random, name_of, tidy
+from qairt._graph.graphs import find_nodes, get_inputs, get_name, get_op, get_shape, is_random, tidy
 from qairt._graph.site import Site
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
@@ -32,7 +32,7 @@ def find_safe_ranges(
     model: ir.Model, samples: Sequence[Mapping[str, Array]]
 ) -> dict[str, Interval]:
     """The range of each float input that has one. It includes the values of `samples`."""
-    floats = [name_of(value) for value in model.graph.inputs if is_float(value)]
+    floats = [get_name(value) for value in model.graph.inputs if is_float(value)]
     if not floats or not len(model.graph) or not all(map(_can_probe, model.graph)):
         return {}
     try:
@@ -78,7 +78,7 @@ def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[
     """What the inputs hold while another is probed. 1 is a valid index and an open mask."""
     base = {}
     for value in model.graph.inputs:
-        name, shape = name_of(value), get_shape(value) or ()
+        name, shape = get_name(value), get_shape(value) or ()
         plain = _make_pattern(shape) if is_float(value) else np.ones(shape)
         base[name] = fit_input(samples[0][name] if samples else plain, value)
     return base
@@ -115,7 +115,7 @@ class _Prober:
         pairs = zip(self._exact(inputs).values(), self._saturating(inputs).values(), strict=True)
         # A huge negative number is a mask, for which fp16's lowest does as well.
         return all(
-            sqnr_db(np.where(a < np.float32(-1e30), b, a), b) >= _UNCHANGED_DB
+            measure_sqnr(np.where(a < np.float32(-1e30), b, a), b) >= _UNCHANGED_DB
             for a, b in pairs
             if a.dtype.kind in "biuf" and a.size
         )

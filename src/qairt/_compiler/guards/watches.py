@@ -32,7 +32,15 @@ from qairt._graph.expressions import (
     look_behind,
     match_multiple,
 )
-from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of, spec_of, tidy
+from qairt._graph.graphs import (
+    get_constant,
+    get_inputs,
+    get_name,
+    get_op,
+    get_shape,
+    get_spec,
+    tidy,
+)
 from qairt._graph.passes import PassContext, run_passes
 from qairt._graph.weights import FOLD_BATCH_NORMS
 
@@ -53,8 +61,8 @@ def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
         placer.visit(node)
     proof = RangeProof(
         list(placer.bounds.values()),
-        list(map(name_of, placer.peaks)),
-        list(map(name_of, placer.floors)),
+        list(map(get_name, placer.peaks)),
+        list(map(get_name, placer.floors)),
     )
     if not (placer.peaks or placer.floors):
         return proof, []
@@ -67,7 +75,7 @@ def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
     output.name = WATCHES
     model.graph.outputs.append(output)
     tidy(model)
-    return proof, [Binding(spec_of(output), WATCHES, debug_only=True)]
+    return proof, [Binding(get_spec(output), WATCHES, debug_only=True)]
 
 
 class _Placer:
@@ -77,9 +85,9 @@ class _Placer:
         self.peaks: dict[ir.Value, None] = {}
         self.floors: dict[ir.Value, None] = {}
         # Integers that enter a graph's arithmetic are nearly always a mask.
-        self._known = {name_of(v): _TYPICAL if is_float(v) else (0.0, 1.0) for v in graph.inputs}
+        self._known = {get_name(v): _TYPICAL if is_float(v) else (0.0, 1.0) for v in graph.inputs}
         # Inputs and outputs are read on the host.
-        self._observed = {name_of(value) for value in (*graph.inputs, *graph.outputs)}
+        self._observed = {get_name(value) for value in (*graph.inputs, *graph.outputs)}
         self.bounds = {name: Bound(name, "within", (), UNBOUNDED) for name in self._known}
 
     def visit(self, node: ir.Node) -> None:
@@ -105,15 +113,15 @@ class _Placer:
 
     def _watch_a_cheaper_operand(self, output: ir.Value, bounds: list[Bound]) -> None:
         """Watch a rectified or smaller operand, if that keeps the output in range."""
-        if measure_peak(self._known[name_of(output)]) <= FP16_MAX:
+        if measure_peak(self._known[get_name(output)]) <= FP16_MAX:
             return
         for value in sorted(filter(is_float, get_inputs(output)), key=_estimate_cost):
-            name = name_of(value)
+            name = get_name(value)
             if name in self._observed or _estimate_cost(value) >= _estimate_cost(output):
                 continue
             before, self._known[name] = self._known[name], narrow(self._known[name], _TYPICAL)
             self._compute([bound for bound in bounds if bound.tensor != name])
-            if measure_peak(self._known[name_of(output)]) <= FP16_MAX:
+            if measure_peak(self._known[get_name(output)]) <= FP16_MAX:
                 self._watch(value)
                 return
             self._known[name] = before
@@ -121,17 +129,17 @@ class _Placer:
 
     def _watch(self, value: ir.Value) -> None:
         self.peaks[value] = None
-        self._observed.add(name := name_of(value))
+        self._observed.add(name := get_name(value))
         self._known[name] = narrow(self._known[name], _TYPICAL)
 
     def _require_ceiling(self, value: ir.Value, ceiling: float) -> None:
-        bound = self.bounds[name := name_of(value)]
+        bound = self.bounds[name := get_name(value)]
         self.bounds[name] = bound._replace(ceiling=min(ceiling, bound.ceiling))
         if measure_peak(self._known[name]) > ceiling and _estimate_cost(value) < math.inf:
             self._watch(value)
 
     def _require_floor(self, value: ir.Value) -> None:
-        name = name_of(value)
+        name = get_name(value)
         # No watch can read a tensor whose shape is open.
         if measure_floor(self._known[name]) >= FP16_SMALLEST_NORMAL or get_shape(value) is None:
             self.bounds[name] = self.bounds[name]._replace(floor=FP16_SMALLEST_NORMAL)

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.findings import InputLimit
 from qairt._core.metrics import FP16_MAX
-from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape, name_of
+from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_shape
 from qairt._graph.passes import Pass, PassContext
 
 Range = tuple[float, float]
@@ -138,14 +138,14 @@ def _trace_to_input(value: ir.Value) -> ir.Value | None:
 
 
 def _get_input_range(value: ir.Value, limits: Mapping[str, InputLimit]) -> Range:
-    limit = limits.get(name_of(value))
+    limit = limits.get(get_name(value))
     return _get_limits(value) if limit is None else (limit.low, limit.high)
 
 
 def _tighten(limits: dict[str, InputLimit], value: ir.Value, bounds: Range, reason: str) -> None:
     low, high = current = _get_input_range(value, limits)
     if not _is_within(current, bounds):
-        limits[name_of(value)] = InputLimit(max(low, bounds[0]), min(high, bounds[1]), reason)
+        limits[get_name(value)] = InputLimit(max(low, bounds[0]), min(high, bounds[1]), reason)
 
 
 def _tighten_behind(limits: dict[str, InputLimit], need: _Need) -> None:

@@ -4,9 +4,9 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.chips import Chip
-from qairt._core.errors import UnsupportedError, listed
+from qairt._core.errors import UnsupportedError, cite
 from qairt._graph.encodings import get_dequantizer
-from qairt._graph.graphs import get_constant, get_op, name_of
+from qairt._graph.graphs import get_constant, get_name, get_op
 
 _FIRST_WITH_16_BIT_WEIGHTS = 73
 _WITH_WEIGHTS = traits.PRODUCTS | {"LayerNormalization"}
@@ -26,10 +26,10 @@ def require_precision(model: ir.Model, chip: Chip) -> None:
     """Raise `UnsupportedError` if a quantized graph needs kernels that `chip` does not have."""
     if chip.arch is None or chip.arch >= _FIRST_WITH_16_BIT_WEIGHTS:
         return
-    if wide := [name_of(node) for node in model.graph if _has_16_bit_weights(node)]:
+    if wide := [get_name(node) for node in model.graph if _has_16_bit_weights(node)]:
         raise UnsupportedError(
             f"{chip} cannot multiply by 16-bit weights, which needs "
-            f"v{_FIRST_WITH_16_BIT_WEIGHTS} or later, and these layers have them: {listed(wide)}. "
+            f"v{_FIRST_WITH_16_BIT_WEIGHTS} or later, and these layers have them: {cite(wide)}. "
             "Quantize with weights_precision=8 (act_precision=16 is fine), and with a lower "
             "target_sqnr_db if that widened them; or choose a newer chip."
         )

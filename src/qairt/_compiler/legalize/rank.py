@@ -18,7 +18,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.encodings import has_one_scale
 from qairt._graph.expressions import look_ahead
-from qairt._graph.graphs import find_nodes, get_constant, get_op, get_shape, name_of
+from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op, get_shape
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import set_constant
@@ -261,7 +261,7 @@ def _merge_reshaped(model: ir.Model, context: PassContext) -> bool:
         for value in forms:
             value.shape = ir.Shape(merged)
             if value.producer() is not None and not value.is_graph_output():
-                origin = context.renamed.get(name_of(value), TensorOrigin(name_of(value)))
+                origin = context.renamed.get(get_name(value), TensorOrigin(get_name(value)))
                 value.name = f"{value.name}/merged"
                 context.renamed[value.name] = origin._replace(shape=origin.shape or shape)
     return modified

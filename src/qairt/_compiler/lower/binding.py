@@ -35,7 +35,7 @@ def make_bare_manifest(described: GraphDescription, on_htp: bool) -> GraphManife
     graph = GraphManifest.as_is(spec, settings=described.settings)
     if described.nodes is not None:
         nodes = map(Node._make, described.nodes)
-        own = SourceMap.of_source(nodes, (tensor.name for tensor in spec.inputs))
+        own = SourceMap.from_source(nodes, (tensor.name for tensor in spec.inputs))
         graph = replace(graph, stored_map=source_map_to_json(own))
     return replace(graph, inputs=limit_to_32_bits(graph.inputs, spec)) if on_htp else graph
 
@@ -80,7 +80,7 @@ def bind_to_built(
     if source_map is not None and described.nodes is not None:
         nodes = list(map(Node._make, described.nodes))
         if [node.name for node in nodes] != [node.name for node in source_map.graph]:
-            source_map = source_map.followed_to(nodes, taken)
+            source_map = source_map.follow(nodes, taken)
     return replace(
         graph,
         inputs=limit_to_32_bits(inputs, native) if options.backend.narrow else tuple(inputs),

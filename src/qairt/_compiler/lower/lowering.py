@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from qairt._compiler import boundary
-from qairt._compiler.conversion import followed, load_graph
+from qairt._compiler.conversion import follow_source_map, load_graph
 from qairt._compiler.guards.watches import add_watches
 from qairt._compiler.legalize.precision import require_precision
 from qairt._compiler.legalize.reasons import explain
@@ -23,15 +23,15 @@ from qairt._compiler.lower.toolchain import Toolchain, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.errors import CompileError
-from qairt._core.findings import AppliedRepair, InputLimit, Rejection, placement_error
+from qairt._core.findings import AppliedRepair, InputLimit, Rejection, make_placement_error
 from qairt._core.range_proof import RangeProof
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
-from qairt._graph.graphs import infer_shapes, name_of, save_model, spec_of, tidy
+from qairt._graph.graphs import get_name, get_spec, infer_shapes, save_model, tidy
 from qairt._graph.passes import PassContext
 from qairt._protocol.messages import LowerResult
 from qairt._protocol.options import FileFormat
-from qairt._protocol.scratch import scratch_folder
+from qairt._protocol.scratch import make_scratch_folder
 
 # The provider judges convolutions and their like only after changing their layout, and then fails.
 _REJECTED_LATE = re.compile(
@@ -73,7 +73,7 @@ class _Draft:
     exposed: list[Binding]
 
     def trace_node(self, node: str) -> str:
-        sources = self.source_map.sources_of(node) or self.source.source_map.sources_of(node)
+        sources = self.source_map.find_sources(node) or self.source.source_map.find_sources(node)
         # Of fused nodes, the one that gave its name, else the one that gives the result.
         namesakes = [name for name in sources if node.startswith(name) or node.endswith(name)]
         return max(namesakes, key=len, default=sources[-1] if sources else node)
@@ -89,7 +89,7 @@ def assess(source: Source, options: CompileOptions) -> Assessment:
     draft = _make_draft(source, options)
     model, context = draft.model, draft.context
     draft.model = model.clone()
-    with scratch_folder() as folder:
+    with make_scratch_folder() as folder:
         _, rejected = _lower_draft(draft, options, Path(folder), mixed=False)
     return Assessment(
         draft.applied, rejected, context.input_limits, model, context.renamed, draft.source_map
@@ -116,7 +116,7 @@ def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
         return Lowered(parts[0], graph)
     if spare is None:
         place = f"{options.backend} of {options.chip}"
-        raise placement_error(source.name, place, rejected, source.parameter_inputs)
+        raise make_placement_error(source.name, place, rejected, source.parameter_inputs)
 
     graph, rejected = _lower_draft(spare, options, folder, mixed=True)
     path = folder / FileFormat.ONNX.value
@@ -157,14 +157,14 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
     specs = {}
     if options.debug:
         values = (value for node in model.graph for value in node.outputs)
-        specs = {name_of(v): spec_of(v) for v in values if isinstance(v.type, ir.TensorType)}
+        specs = {get_name(v): get_spec(v) for v in values if isinstance(v.type, ir.TensorType)}
         specs = {name: spec for name, spec in specs.items() if spec.is_fixed}
     context = PassContext(options.chip, source.samples())
     repair(model, context, options.repairs)
     # Joining would hide the products before their biases, which `debug` shows.
     if not options.debug:
         join_projections(model)
-    source_map = followed(source.source_map, model, context)
+    source_map = follow_source_map(source.source_map, model, context)
     if options.debug:
         taken = [*(Binding(tensor, tensor.name) for tensor in source.spec.outputs), *exposed]
         exposed += boundary.expose_layers(model, source_map, taken, specs, fixed_only=True)
@@ -190,14 +190,14 @@ def _lower_draft(
         source.name,
         tuple(inputs),
         tuple(outputs),
-        boundary.native_spec(model, source.name, [*inputs, *outputs]),
+        boundary.describe_native(model, source.name, [*inputs, *outputs]),
         repairs=tuple(draft.applied),
         stored_map=source_map_to_json(draft.source_map),
     )
     if not model.graph.outputs:
         return graph, []
 
-    nodes = {name_of(node): node for node in model.graph.all_nodes()}
+    nodes = {get_name(node): node for node in model.graph.all_nodes()}
     refused = {r.node: r for r in context.rejected if r.node in nodes}
     _pin(model, [nodes[name] for name in refused])
     while True:
@@ -233,7 +233,7 @@ def _require_floating_point(source: Source, options: CompileOptions) -> None:
     if not options.backend.per_chip or options.chip.fp16 is not None or source.quantized:
         return
     probe = onnx.parser.parse_model(_FLOAT_PROBE).SerializeToString()
-    with scratch_folder() as folder:
+    with make_scratch_folder() as folder:
         reply = Toolchain(options).lower(source, probe, Path(folder), mixed=False)
     if reply.rejected:
         require_compilable(source, replace(options, chip=replace(options.chip, fp16=False)))

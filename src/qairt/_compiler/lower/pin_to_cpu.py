@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._graph.builder import Builder
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import get_name
 
 
 def pin_to_cpu(model: ir.Model, node: ir.Node) -> None:
     """Wrap the node in a Loop that runs once: the provider takes neither a Loop nor its body."""
-    graph, name = model.graph, name_of(node)
+    graph, name = model.graph, get_name(node)
     results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
 
     step = ir.val(f"{name}/step", ir.DataType.INT64, [])

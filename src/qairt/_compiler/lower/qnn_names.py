@@ -4,7 +4,7 @@ import re
 
 import onnx_ir as ir
 
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import get_name
 
 
 def _spell(name: str) -> str:
@@ -17,10 +17,10 @@ def use_qnn_names(model: ir.Model) -> dict[str, str]:
     boundary = [*graph.inputs, *graph.outputs]
     inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
     values = [value for value in dict.fromkeys([*boundary, *inner]) if value.name]
-    taken = {name for value in values if _spell(name := name_of(value)) == name}
+    taken = {name for value in values if _spell(name := get_name(value)) == name}
     renamed = {}
     for value in values:
-        old = name_of(value)
+        old = get_name(value)
         if (plain := _spell(old)) == old:
             continue
         new = plain

@@ -13,12 +13,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qairt._core.atomic import copy_into, replacing
+from qairt._core.atomic import copy_into, replace_atomically
 from qairt._core.backends import BackendSpec
-from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, listed
-from qairt._formats.backend_json import config_file_json
-from qairt._protocol.platforms import extension_library, library_name, list_sdk_folders, name_tool
-from qairt._protocol.scratch import scratch_folder
+from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, cite
+from qairt._formats.backend_json import make_config_json
+from qairt._protocol.platforms import (
+    list_sdk_folders,
+    name_extension_library,
+    name_library,
+    name_tool,
+)
+from qairt._protocol.scratch import make_scratch_folder
 
 _GENERATOR = "qnn-context-binary-generator"
 _WHERE_FROM = "It comes with Qualcomm's QAIRT SDK"
@@ -27,7 +32,7 @@ _LOG_LINES = 12
 _log = logging.getLogger("qairt.compile")
 
 
-def with_graphs_renamed(extension: str, names: Mapping[str, str]) -> str:
+def rename_graphs(extension: str, names: Mapping[str, str]) -> str:
     """Give graphs the SDK's names in backend JSON: options for any other name go unread."""
 
     def renamed(section: dict[str, Any]) -> dict[str, Any]:
@@ -50,11 +55,11 @@ def generate_binary(
     """Write the context binary of `dlcs`, and the backend's own binary (AIC's QPC) if asked."""
     generator, libraries = _find_generator(backend, library, sdk_root)
     folders = list(dict.fromkeys([library.absolute().parent, libraries]))
-    with scratch_folder() as name:
+    with make_scratch_folder() as name:
         scratch = Path(name).absolute()
         arguments = {
             "backend": library.absolute(),
-            "model": _find_library(library_name("ModelDlc"), folders, backend),
+            "model": _find_library(name_library("ModelDlc"), folders, backend),
             "dlc_path": _join_paths(dlcs),
             "output_dir": scratch,
             "binary_file": "context",
@@ -62,7 +67,7 @@ def generate_binary(
         }
         products = {scratch / "context.bin": destination}
         if extension:
-            reader = _find_library(extension_library(backend.library_stem), folders, backend)
+            reader = _find_library(name_extension_library(backend.library_stem), folders, backend)
             arguments["config_file"] = _write_config(scratch, reader, extension)
         if backend_binary is not None:
             arguments["backend_binary"] = "backend"
@@ -75,7 +80,7 @@ def generate_binary(
                     f"Check that this SDK supports the backend and its options.{log}"
                 )
         for product, target in products.items():
-            with replacing(target) as file:
+            with replace_atomically(target) as file:
                 copy_into(file, product)
 
 
@@ -93,7 +98,7 @@ def _find_generator(
         generator = folder / name_tool(_GENERATOR)
         if generator.is_file():
             return generator, libraries
-    sought = f"it is not in {listed(tools)}" if tools else "QAIRT_SDK_ROOT is not set"
+    sought = f"it is not in {cite(tools)}" if tools else "QAIRT_SDK_ROOT is not set"
     raise UnsupportedError(
         f"{_GENERATOR} is needed to compile for {backend} with backend options, but {sought}. "
         f"{_WHERE_FROM}: set QAIRT_SDK_ROOT or CompileConfig.sdk_root to the SDK's folder."
@@ -105,7 +110,7 @@ def _find_library(name: str, folders: Sequence[Path], backend: BackendSpec) -> P
         if (folder / name).is_file():
             return folder / name
     raise UnsupportedError(
-        f"{name} is needed to compile for {backend}, but it is not in {listed(folders)}. "
+        f"{name} is needed to compile for {backend}, but it is not in {cite(folders)}. "
         f"{_WHERE_FROM}: set QAIRT_SDK_ROOT to a complete copy."
     )
 
@@ -124,7 +129,7 @@ def _join_paths(paths: Sequence[Path]) -> str:
 def _write_config(folder: Path, reader: Path, extension: Mapping[str, object]) -> Path:
     options, config = folder / "options.json", folder / "config.json"
     options.write_text(json.dumps(dict(extension), indent=2), encoding="utf-8")
-    content = config_file_json(str(options), library=str(reader))
+    content = make_config_json(str(options), library=str(reader))
     config.write_text(json.dumps(content, indent=2), encoding="utf-8")
     return config
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qairt._compiler.request import CompileOptions
-from qairt._core.chips import Chip, all_chips
-from qairt._core.errors import ArgumentError, UnsupportedError, listed, suggest
+from qairt._core.chips import Chip, get_chips
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._formats.manifest import Manifest
 from qairt._protocol.options import GraphOptions
 
@@ -19,7 +19,7 @@ def fit_to_chip(options: CompileOptions, names: Sequence[str]) -> CompileOptions
     """The options for graphs of these names, with defaults that the chip can meet."""
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ArgumentError(
-            f"Several models are named {listed(sorted(repeated))}, and each graph of a binary "
+            f"Several models are named {cite(sorted(repeated))}, and each graph of a binary "
             "needs a name of its own. Set `model.name`, or give the files different names."
         )
     chip, graphs = options.chip, {graph.name: graph for graph in options.engine.graphs}
@@ -40,14 +40,14 @@ def fit_to_chip(options: CompileOptions, names: Sequence[str]) -> CompileOptions
 
 def _find_vtcm(chip: Chip) -> int | None:
     """Find a chip's VTCM in MB. Part numbers with the same soc_model are the same silicon."""
-    alike = (other for other in all_chips() if other.soc_model == chip.soc_model)
+    alike = (other for other in get_chips() if other.soc_model == chip.soc_model)
     published = next((other.vtcm_mb for other in (chip, *alike) if other.vtcm_mb), None)
     return published or (2 if chip.soc_model in SOC_MODELS_WITH_2_MB else None)
 
 
 def _require_vtcm(graph: GraphOptions, chip: Chip) -> None:
     own = _find_vtcm(chip)
-    most = own or max(other.vtcm_mb or 0 for other in all_chips())
+    most = own or max(other.vtcm_mb or 0 for other in get_chips())
     if (graph.vtcm_mb or 0) > most:
         has = f"{chip} has {most} MB" if own else f"no known chip has more than {most} MB"
         raise ArgumentError(
@@ -69,7 +69,7 @@ def complete_chip(options: CompileOptions, arch: int | None) -> Chip:
     return chip
 
 
-def ignored(options: CompileOptions, built: Manifest) -> dict[str, str]:
+def list_ignored(options: CompileOptions, built: Manifest) -> dict[str, str]:
     """The settings that the compiler has accepted and then not followed, with the reasons."""
     if not options.backend.per_chip:
         return {}

@@ -22,7 +22,7 @@ from qairt._core.tensors import format_shape
 from qairt._protocol import messages
 from qairt._protocol.messages import Description, Dlc, Libraries, LowerResult
 from qairt._protocol.options import FileFormat, GraphOptions
-from qairt._protocol.platforms import library_name
+from qairt._protocol.platforms import name_library
 from qairt._targets import libraries as installed
 from qairt._targets.local import LOCAL, find_local_libraries
 from qairt._targets.process import ProcessChannel
@@ -108,7 +108,7 @@ class Toolchain:
     def key(self) -> object:
         """Stands for the libraries in a cache key; the wheel's version is in every key."""
         library = Path(self._libraries.backend)
-        wheel = installed.installed_wheel()
+        wheel = installed.find_wheel()
         in_wheel = wheel is not None and library.parent == wheel.folder
         others = [Path(package.path) for package in self._options.engine.op_packages]
         others += [] if in_wheel else [library]
@@ -137,7 +137,7 @@ class Toolchain:
         """Write DLCs, or with `mixed` an EPContext model, into `folder`."""
         # Other backends judge the nodes when they compose the DLC.
         wheel = installed.require_wheel().folder
-        judge = wheel / library_name("Htp" if self._on_htp else "Ir")
+        judge = wheel / name_library("Htp" if self._on_htp else "Ir")
         provider = {"backend_path": str(judge), "offload_graph_io_quantization": "0"}
         session = {}
         if self._soc_model is not None:
@@ -153,7 +153,7 @@ class Toolchain:
             provider |= {
                 "dump_qnn_ir_dlc": "1",
                 "dump_qnn_ir_dlc_dir": str(folder),
-                "qnn_ir_backend_path": str(wheel / library_name("Ir")),
+                "qnn_ir_backend_path": str(wheel / name_library("Ir")),
             }
         if self._on_htp and not mixed:
             # The next worker starts on the core that the host is about to leave idle.
@@ -194,7 +194,7 @@ class Toolchain:
         """Write the DLCs' graphs as one context binary, and describe it."""
         options, libraries = self._options, self._libraries
         if options.engine.extension is not None or options.backend_binary is not None:
-            from qairt._compiler.lower.sdk_tools import generate_binary, with_graphs_renamed
+            from qairt._compiler.lower.sdk_tools import generate_binary, rename_graphs
 
             own_names = {
                 dlc.graph_name: describe(Path(dlc.path), FileFormat.DLC).graphs[0].name
@@ -205,7 +205,7 @@ class Toolchain:
                 [Path(dlc.path) for dlc in dlcs],
                 options.backend,
                 Path(libraries.backend),
-                json.loads(with_graphs_renamed(options.engine.extension or "{}", own_names)),
+                json.loads(rename_graphs(options.engine.extension or "{}", own_names)),
                 path,
                 options.backend_binary and path.with_name(BACKEND_BINARY),
                 options.sdk_root,

@@ -11,16 +11,16 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from qairt._compiler.artifact import Artifact, facts_of
-from qairt._compiler.boundary import graph_spec_of
+from qairt._compiler.artifact import Artifact, make_facts
+from qairt._compiler.boundary import describe_graph
 from qairt._compiler.lower.binding import limit_to_32_bits
-from qairt._core.digests import digest_of
+from qairt._core.digests import digest_bytes
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.tensors import GraphSpec, TensorSpec
-from qairt._formats.external_data import file_beside
+from qairt._formats.external_data import find_beside
 from qairt._formats.manifest import Binding, GraphManifest, Manifest
 from qairt._frontends.onnx_models import OnnxFile
-from qairt._frontends.onnx_reader import MANIFEST_KEY, attributes_of, binary_location
+from qairt._frontends.onnx_reader import MANIFEST_KEY, locate_binary, read_attributes
 from qairt._protocol.options import FileFormat
 
 _OPSET = 21
@@ -42,7 +42,7 @@ def serialize(artifact: Artifact) -> tuple[bytes, str]:
         )
     if artifact.format is FileFormat.BINARY:
         binary = artifact.path.read_bytes()
-        proto, digest = _wrap_binary(binary, manifest), digest_of(binary)
+        proto, digest = _wrap_binary(binary, manifest), digest_bytes(binary)
     else:
         proto = onnx.load(artifact.path)
         _embed_binaries(proto, artifact.path)
@@ -54,17 +54,17 @@ def serialize(artifact: Artifact) -> tuple[bytes, str]:
 
 
 def _digest_graph(proto: onnx.ModelProto) -> str:
-    return digest_of(proto.graph.SerializeToString())
+    return digest_bytes(proto.graph.SerializeToString())
 
 
 def _embed_binaries(proto: onnx.ModelProto, path: Path) -> None:
     for node in proto.graph.node:
-        if node.op_type == "EPContext" and (location := binary_location(attributes_of(node))):
+        if node.op_type == "EPContext" and (location := locate_binary(read_attributes(node))):
             for attribute in node.attribute:
                 if attribute.name == "embed_mode":
                     attribute.i = 1
                 elif attribute.name == "ep_cache_context":
-                    attribute.s = file_beside(path, location).read_bytes()
+                    attribute.s = find_beside(path, location).read_bytes()
 
 
 class _Adapters:
@@ -161,7 +161,7 @@ def _needs_no_adapter(binding: Binding, given: dict[str, TensorSpec]) -> bool:
 def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]) -> dict[str, Any]:
     """Fill a cache entry from an EPContext model, ours or ONNX Runtime's."""
     proto = file.proto
-    contexts = [attributes_of(node) for node in proto.graph.node if node.op_type == "EPContext"]
+    contexts = [read_attributes(node) for node in proto.graph.node if node.op_type == "EPContext"]
     for context in contexts:
         if b"QNN" not in context.get("source", b"QNN").upper():
             raise UnsupportedError(
@@ -170,8 +170,8 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
             )
     main = next((context for context in contexts if context.get("ep_cache_context")), None)
     binary = folder / FileFormat.BINARY.value
-    if main is not None and (location := binary_location(main)):
-        shutil.copyfile(file_beside(file.path, location), binary)
+    if main is not None and (location := locate_binary(main)):
+        shutil.copyfile(find_beside(file.path, location), binary)
     elif main is not None:
         binary.write_bytes(main["ep_cache_context"])
 
@@ -185,19 +185,19 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
                 "Copy it again, or compile the model again. If it was edited on purpose, remove "
                 f"its metadata {MANIFEST_KEY!r}."
             )
-        if main is not None and manifest.sha256 == digest_of(main["ep_cache_context"]):
-            return facts_of(FileFormat.BINARY, manifest)
+        if main is not None and manifest.sha256 == digest_bytes(main["ep_cache_context"]):
+            return make_facts(FileFormat.BINARY, manifest)
     elif main is None:
         raise ArgumentError(f"Damaged file: {file.origin} has an EPContext node but no binary.")
     else:
         manifest = read_binary(binary)
-        spec = graph_spec_of(ir.from_proto(proto), file.path.stem)
+        spec = describe_graph(ir.from_proto(proto), file.path.stem)
         others = [
             node.name or node.op_type for node in proto.graph.node if node.op_type != "EPContext"
         ]
         lone = len(proto.graph.node) == len(manifest.graphs) == 1
         if lone and not main.get("io_name_overrides"):
-            return facts_of(
+            return make_facts(
                 FileFormat.BINARY, replace(manifest, graphs=(_reorder(manifest.graphs[0], spec),))
             )
         floats = GraphSpec(
@@ -212,7 +212,7 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
     onnx.load_external_data_for_model(proto, str(file.path.parent))
     _embed_binaries(proto, file.path)
     (folder / FileFormat.ONNX.value).write_bytes(proto.SerializeToString())
-    return facts_of(FileFormat.ONNX, manifest)
+    return make_facts(FileFormat.ONNX, manifest)
 
 
 def _drop_quantization(tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:

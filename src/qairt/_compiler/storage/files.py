@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._compiler.artifact import Artifact, facts_of
+from qairt._compiler.artifact import Artifact, make_facts
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.lower.binding import make_bare_manifest
 from qairt._compiler.lower.toolchain import describe
 from qairt._compiler.source import Source
 from qairt._compiler.storage.sources import remember_sources
-from qairt._core.atomic import copy_into, replacing, write_atomically
+from qairt._core.atomic import copy_into, replace_atomically, write_atomically
 from qairt._core.backends import BACKENDS, HTP
-from qairt._core.cache import Entry, cached, key_of
-from qairt._core.digests import compute_digest, digest_of, file_digest
+from qairt._core.cache import Entry, find_or_build, make_key
+from qairt._core.digests import compute_digest, digest_bytes, digest_file
 from qairt._core.errors import ArgumentError, ExecutionError
 from qairt._formats.manifest import Manifest, identify_chip
 from qairt._frontends.onnx_models import OnnxFile
@@ -36,13 +36,13 @@ def name_manifest(path: Path) -> Path:
 
 
 def save_with_manifest(artifact: Artifact, path: Path) -> None:
-    digest = file_digest(artifact.path)
+    digest = digest_file(artifact.path)
     text = replace(artifact.manifest, sha256=digest).to_text()
     # Both are written in full before either takes its place.
-    with replacing(name_manifest(path)) as description:
+    with replace_atomically(name_manifest(path)) as description:
         description.write(text.encode())
         description.flush()
-        with replacing(path) as file:
+        with replace_atomically(path) as file:
             copy_into(file, artifact.path)
     remember_sources(artifact, digest)
 
@@ -64,10 +64,10 @@ def save_onnx(source: Source, path: Path) -> None:
     model = load_graph(source)
     model.graph.name = source.name
     with contextlib.ExitStack() as stack:
-        graph = stack.enter_context(replacing(path))
+        graph = stack.enter_context(replace_atomically(path))
         if sum(file.stat().st_size for file in source.companions) > _MAX_INLINE_BYTES:
             weights = path.with_name(f"{path.name}.data")
-            copy_into(stack.enter_context(replacing(weights)), source.companions[0])
+            copy_into(stack.enter_context(replace_atomically(weights)), source.companions[0])
             relocate_tensors(model, lambda _: weights)
         else:
             ir.external_data.load_to_model(model)
@@ -77,7 +77,7 @@ def save_onnx(source: Source, path: Path) -> None:
 
 def load_native(path: Path, format: FileFormat) -> Artifact:
     """A binary or a DLC, with the manifest beside it if there is one."""
-    digest, text, beside = file_digest(path), None, name_manifest(path)
+    digest, text, beside = digest_file(path), None, name_manifest(path)
     if beside.is_file():
         if beside.stat().st_size > _MAX_MANIFEST_BYTES:
             raise ArgumentError(f"Damaged file: {beside} is too large to be a manifest.")
@@ -87,7 +87,7 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
         copy = folder / format.value
         shutil.copyfile(path, copy)
         if text is None:
-            return facts_of(format, _read_manifest(copy, format, path))
+            return make_facts(format, _read_manifest(copy, format, path))
         manifest = Manifest.from_text(text, repr(str(beside)))
         if manifest.sha256 != compute_digest(copy):
             raise ArgumentError(
@@ -95,15 +95,15 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
                 f"checksum in {beside.name}. Copy both files again, or compile the model again. "
                 f"If the file was replaced on purpose, delete {beside.name}."
             )
-        return facts_of(format, manifest)
+        return make_facts(format, manifest)
 
-    key = key_of("load", format, digest, text and digest_of(text))
-    artifact = _make_artifact(path, cached(key, build))
+    key = make_key("load", format, digest, text and digest_bytes(text))
+    artifact = _make_artifact(path, find_or_build(key, build))
     graphs = artifact.manifest.graphs
     is_bare_dlc = format is FileFormat.DLC and text is None
     if is_bare_dlc and len(graphs) == 1 and graphs[0].name.startswith("QNNEx"):
         # ONNX Runtime names a graph by a hash, which would then be the binary's name for it too.
-        renamed = replace(artifact.manifest, graphs=(graphs[0].renamed(path.stem),))
+        renamed = replace(artifact.manifest, graphs=(graphs[0].rename(path.stem),))
         return replace(artifact, manifest=renamed)
     return replace(artifact, name=graphs[0].name) if text and len(graphs) == 1 else artifact
 
@@ -116,7 +116,7 @@ def load_ep_context(file: OnnxFile) -> Artifact:
             file, folder, lambda binary: _read_manifest(binary, FileFormat.BINARY, file.path)
         )
 
-    entry = cached(key_of("load", file.content_key, file.path.stem), build)
+    entry = find_or_build(make_key("load", file.content_key, file.path.stem), build)
     artifact = _make_artifact(file.path, entry)
     return replace(artifact, name=artifact.manifest.graphs[0].name)
 

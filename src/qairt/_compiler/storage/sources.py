@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from qairt._compiler.artifact import Artifact
-from qairt._compiler.conversion import conversion_key, convert_model, specialize
+from qairt._compiler.conversion import convert_model, make_conversion_key, specialize
 from qairt._compiler.origin import read_steps
 from qairt._compiler.request import ConvertOptions
 from qairt._compiler.source import Source
-from qairt._core.cache import cached, existing, key_of
+from qairt._core.cache import find_entry, find_or_build, make_key
 from qairt._core.errors import QairtError
 from qairt._formats.manifest import GraphManifest
 from qairt._frontends.onnx_models import OnnxFile
@@ -23,7 +23,7 @@ def remember_sources(artifact: Artifact, digest: str) -> None:
         for graph, source in artifact.sources.items()
     }
     if keys:
-        cached(key_of("sources of", digest), lambda _: keys)
+        find_or_build(make_key("sources of", digest), lambda _: keys)
 
 
 def find_source(artifact: Artifact, graph: GraphManifest) -> Source | None:
@@ -33,7 +33,7 @@ def find_source(artifact: Artifact, graph: GraphManifest) -> Source | None:
     if graph.origin is None:
         return None
     conversion, *specializations = read_steps(graph.origin)
-    entry = existing(conversion_key(tuple(graph.origin["sha256"]), conversion))
+    entry = find_entry(make_conversion_key(tuple(graph.origin["sha256"]), conversion))
     source = (
         Source(graph.name, entry) if entry else _convert_beside(artifact, graph.origin, conversion)
     )
@@ -46,10 +46,10 @@ def find_source(artifact: Artifact, graph: GraphManifest) -> Source | None:
 
 
 def _find_remembered(artifact: Artifact, graph: str) -> Source | None:
-    pointer = existing(key_of("sources of", artifact.manifest.sha256))
+    pointer = find_entry(make_key("sources of", artifact.manifest.sha256))
     if pointer is None or graph not in pointer.facts:
         return None
-    sources = [existing(key) for key in pointer.facts[graph] if key is not None]
+    sources = [find_entry(key) for key in pointer.facts[graph] if key is not None]
     if None in sources:
         return None
     found = None

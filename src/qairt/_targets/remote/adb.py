@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from qairt._core.errors import DeviceError, listed
+from qairt._core.errors import DeviceError, cite
 from qairt._targets.remote import adb_protocol as wire
-from qairt._targets.remote.address import AdbAddress, bracketed, is_ip_address
+from qairt._targets.remote.address import AdbAddress, bracket_host, is_ip_address
 from qairt._targets.remote.shell import Shell
 from qairt._targets.remote.transport import Stream, Transport
 
@@ -29,7 +29,7 @@ class AdbServer(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return f"{bracketed(self.host)}:{self.port}"
+        return f"{bracket_host(self.host)}:{self.port}"
 
     def connect(self, timeout: float) -> wire.Connection:
         try:
@@ -57,7 +57,7 @@ class AdbServer(NamedTuple):
                 ) from error
 
 
-def server_of(address: AdbAddress) -> AdbServer:
+def find_server(address: AdbAddress) -> AdbServer:
     return AdbServer(address.host or _THIS_MACHINE, address.port or address.default_port)
 
 
@@ -70,7 +70,7 @@ def _locate(address: AdbAddress, timeout: float) -> tuple[AdbServer, str | None]
         with contextlib.suppress(DeviceError):
             if any(device.serial == str(address) for device in usual.devices(timeout)):
                 return usual, str(address)
-    return server_of(address), address.serial
+    return find_server(address), address.serial
 
 
 def _require_ready(server: AdbServer, serial: str | None, timeout: float) -> str:
@@ -78,7 +78,7 @@ def _require_ready(server: AdbServer, serial: str | None, timeout: float) -> str
     if serial is None:
         if len(states) > 1:
             raise DeviceError(
-                f"adb sees several devices: {listed(states, most=32)}. Name one, as the Device's "
+                f"adb sees several devices: {cite(states, most=32)}. Name one, as the Device's "
                 "identifier or in ANDROID_SERIAL."
             )
         if not states:
@@ -90,7 +90,7 @@ def _require_ready(server: AdbServer, serial: str | None, timeout: float) -> str
     if serial not in states:
         remedy = f"Run `adb connect {serial}`." if ":" in serial else "Check its serial and cable."
         raise DeviceError(
-            f"adb sees no device {serial!r}; the server at {server} has {listed(states)}. {remedy}"
+            f"adb sees no device {serial!r}; the server at {server} has {cite(states)}. {remedy}"
         )
     if states[serial] != "device":
         remedy = _REMEDIES.get(states[serial], "Boot it normally.")

@@ -35,7 +35,7 @@ class AdbAddress:
     default_port: int = ADB_SERVER_PORT
 
     def __str__(self) -> str:
-        host = f"@{bracketed(self.host)}" if self.host else ""
+        host = f"@{bracket_host(self.host)}" if self.host else ""
         return f"{self.serial or 'adb'}{host}{f':{self.port}' if self.port else ''}"
 
 
@@ -52,10 +52,10 @@ class SshAddress:
 
     def __str__(self) -> str:
         user = f"{self.username}@" if self.username else ""
-        return f"{user}{bracketed(self.host)}{f':{self.port}' if self.port else ''}"
+        return f"{user}{bracket_host(self.host)}{f':{self.port}' if self.port else ''}"
 
 
-def bracketed(host: str) -> str:
+def bracket_host(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 

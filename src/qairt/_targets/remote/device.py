@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from qairt._core.errors import ArgumentError, DeviceError, ExecutionError
-from qairt._protocol.scratch import scratch_parent
+from qairt._protocol.scratch import find_scratch_parent
 from qairt._targets.remote import failures
 from qairt._targets.remote.address import AdbAddress, SshAddress, System
 from qairt._targets.remote.logs import LogQuery, read_log
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
     folder: str | None = None
     python: str | None = None
-    patience: float = DEFAULT_TIMEOUT
+    timeout: float = DEFAULT_TIMEOUT
     sdk_root: str | None = None
 
     @classmethod
@@ -52,7 +52,7 @@ class Settings(NamedTuple):
         )
 
 
-def host_system() -> System:
+def detect_system() -> System:
     return System.WINDOWS if sys.platform == "win32" else System.LINUX
 
 
@@ -82,7 +82,7 @@ class RemoteDevice:
         self.system, self.is_local, self._settings = system, address is None, settings
         self.sdk_root = Path(settings.sdk_root).expanduser() if settings.sdk_root else None
         shell = PowerShell() if system is System.WINDOWS else PosixShell(_PARENT_FOLDERS[system])
-        self.transport = _make_transport(address, shell, settings.patience)
+        self.transport = _make_transport(address, shell, settings.timeout)
         self._survey: Survey | None = None
 
     @property
@@ -100,10 +100,10 @@ class RemoteDevice:
     def store(self) -> Store:
         """Claim the folder anew: a reboot or `qairt devices clean` may have removed it."""
         if self.is_local:
-            return InPlaceStore(self.transport, scratch_parent())
+            return InPlaceStore(self.transport, find_scratch_parent())
         return Store(self.transport, self._settings.folder)
 
-    def chipset(self) -> str:
+    def read_chipset(self) -> str:
         if self.survey.chip_name is None:
             raise DeviceError(
                 f"No chipset is named by {self.label}: not in ro.soc.model, /sys/devices/soc0, the "

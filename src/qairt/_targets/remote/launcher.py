@@ -9,7 +9,7 @@ from qairt._core.backends import BackendSpec
 from qairt._core.errors import ExecutionError, QairtError, UnsupportedError, WorkerLostError
 from qairt._protocol.messages import Done, Identify, Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._protocol.platforms import library_name
+from qairt._protocol.platforms import name_library
 from qairt._targets import bundle
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
 from qairt._targets.libraries import require_library
@@ -43,7 +43,7 @@ class RemoteWorkerTarget(WorkerTarget):
                 device.sdk_root, device.survey, backend, device.label
             )
             if runtime.on_device is not None:
-                name = library_name(backend.library_stem, device.survey.platform)
+                name = name_library(backend.library_stem, device.survey.platform)
                 version = self._read_version(runtime.on_device, name)
                 runtime = dataclasses.replace(runtime, sdk_version=version)
             self._runtimes[backend] = runtime
@@ -73,7 +73,7 @@ class RemoteWorkerTarget(WorkerTarget):
         # That worker was an earlier model's, and may have been dead since long ago.
         return WorkerSession(self, program, options, timeout)
 
-    def facts(self, backend: BackendSpec) -> TargetFacts:
+    def find_facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
         if not backend.compiles_ahead:
             return TargetFacts(survey.chip, False, None, self._python.has_onnxruntime)

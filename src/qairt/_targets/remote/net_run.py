@@ -15,8 +15,13 @@ from qairt._core.backends import BackendSpec
 from qairt._core.errors import DeviceError, ExecutionError, UnsupportedError, WorkerLostError, warn
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._protocol.platforms import extension_library, host_platform, library_name, name_tool
-from qairt._protocol.scratch import scratch_folder
+from qairt._protocol.platforms import (
+    detect_platform,
+    name_extension_library,
+    name_library,
+    name_tool,
+)
+from qairt._protocol.scratch import make_scratch_folder
 from qairt._targets.interface import (
     Inference,
     Inputs,
@@ -31,7 +36,7 @@ from qairt._targets.libraries import require_library
 from qairt._targets.remote import net_run_command as command
 from qairt._targets.remote import net_run_profile as profiles
 from qairt._targets.remote import runtime as runtimes
-from qairt._targets.remote.device import RemoteDevice, Settings, host_system
+from qairt._targets.remote.device import RemoteDevice, Settings, detect_system
 from qairt._targets.remote.net_run_profile import Timed, Viewer
 from qairt._targets.remote.store import Store
 from qairt._targets.remote.transport import (
@@ -60,7 +65,7 @@ class NetRunTarget(Target):
             why = f"{device.label} has no Python 3.10 or newer for our worker, so it is driven"
         return runtimes.require_sdk(device.sdk_root, survey, why)
 
-    def facts(self, backend: BackendSpec) -> TargetFacts:
+    def find_facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
         emulated = survey.emulated and backend.on_dsp
         return TargetFacts(survey.chip, emulated, self.find_runtime(backend).sdk_version, False)
@@ -77,15 +82,15 @@ class NetRunTarget(Target):
 @functools.cache
 def make_local_target(settings: Settings) -> Target:
     """Make a target of this machine's qnn-net-run, for options that the C API cannot take."""
-    return NetRunTarget(RemoteDevice(host_system(), None, settings))
+    return NetRunTarget(RemoteDevice(detect_system(), None, settings))
 
 
 def _find_viewer(sdk_root: Path | None) -> Viewer | None:
-    tools = runtimes.find_sdk_runtime(sdk_root, host_platform()) if sdk_root else None
+    tools = runtimes.find_sdk_runtime(sdk_root, detect_platform()) if sdk_root else None
     if tools is None:
         return None
     program = tools.find(name_tool("qnn-profile-viewer"))
-    reader = tools.find(library_name("JsonProfilingReader"))
+    reader = tools.find(name_library("JsonProfilingReader"))
     return Viewer(program, reader) if program and reader else None
 
 
@@ -107,13 +112,13 @@ class NetRunSession(Session):
         if self._viewer is None and options.profiling_level is not None:
             raise UnsupportedError(
                 f"Profiles from {device.label} are read by the SDK's qnn-profile-viewer and its "
-                f"JSON reader, which {runtime.origin} lacks for {host_platform()}. "
+                f"JSON reader, which {runtime.origin} lacks for {detect_platform()}. "
                 "Use a complete SDK, on a Linux or Windows host."
             )
         platform = device.survey.platform
         self._tool = name_tool("qnn-net-run", platform)
-        self._dlc_loader = library_name("ModelDlc", platform)
-        self._extensions = extension_library(program.backend.library_stem, platform)
+        self._dlc_loader = name_library("ModelDlc", platform)
+        self._extensions = name_extension_library(program.backend.library_stem, platform)
         self._backend, *others = runtimes.list_libraries(program, device.survey)
         names = [self._tool, *([] if options.library else [self._backend]), *others]
         if program.format is FileFormat.DLC:
@@ -256,7 +261,7 @@ class NetRunSession(Session):
         return count, itertools.repeat(Timed(whole / count))
 
     def _read_profile(self, viewer: Viewer, results: str) -> profiles.Profile:
-        with scratch_folder() as folder:
+        with make_scratch_folder() as folder:
             log = Path(folder, profiles.LOG_NAME)
             chunks = self._transport.download(f"{results}/{log.name}", profiles.MAX_PROFILE_BYTES)
             try:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from qairt._core.errors import ExecutionError, listed
+from qairt._core.errors import ExecutionError, cite
 from qairt._core.tensors import GraphSpec
 from qairt._formats import backend_json
 from qairt._formats.input_list import sanitize
@@ -26,7 +26,7 @@ def make_backend_json(program: Program, options: EngineOptions) -> str | None:
     """The backend's own JSON, if it has any for these options."""
     if options.extension is not None or not program.backend.per_chip:
         return options.extension
-    settings = backend_json.htp_json(options, program.chip)
+    settings = backend_json.make_htp_json(options, program.chip)
     return json.dumps(settings) if settings else None
 
 
@@ -35,8 +35,10 @@ def make_config_files(
 ) -> dict[str, bytes]:
     """Make the config files, by name. `extensions` is the library that reads the backend's."""
     settings = make_backend_json(program, options)
-    config = backend_json.config_file_json(
-        _BACKEND_FILE if settings else None, backend_json.context_json(options), library=extensions
+    config = backend_json.make_config_json(
+        _BACKEND_FILE if settings else None,
+        backend_json.make_context_json(options),
+        library=extensions,
     )
     files = {CONFIG_FILE: json.dumps(config) if config else None, _BACKEND_FILE: settings}
     return {name: text.encode() for name, text in files.items() if text}
@@ -127,7 +129,7 @@ def find_output_paths(graph: GraphSpec, first_results: Collection[str]) -> list[
         if path is None or path in chosen:
             raise ExecutionError(
                 f"qnn-net-run wrote no file of its own for the output {tensor.name!r}; it wrote "
-                f"{listed(first_results)}. Rename outputs that differ only in punctuation."
+                f"{cite(first_results)}. Rename outputs that differ only in punctuation."
             )
         chosen[path] = tensor.name
     return list(chosen)

@@ -7,7 +7,7 @@ from pathlib import Path
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import DeviceError, UnsupportedError
 from qairt._protocol.options import FileFormat
-from qairt._protocol.platforms import SDK_TARGETS, host_platform, library_name, list_sdk_targets
+from qairt._protocol.platforms import SDK_TARGETS, detect_platform, list_sdk_targets, name_library
 from qairt._targets.interface import Program
 from qairt._targets.libraries import read_sdk_version
 from qairt._targets.remote import wheels
@@ -99,7 +99,7 @@ def choose_worker_runtime(
 ) -> Runtime:
     """Choose the user's libraries, else the device's own, else this machine's wheel."""
     platform = survey.platform
-    name, system = library_name(backend.library_stem, platform), library_name("System", platform)
+    name, system = name_library(backend.library_stem, platform), name_library("System", platform)
     sdk = find_sdk_runtime(root, platform, survey.glibc) if root else None
     for runtime in (sdk, _from_wheel("the fetched runtime", wheels.find_fetched(platform))):
         if runtime and runtime.find(name):
@@ -108,7 +108,7 @@ def choose_worker_runtime(
         if name in names and system in names:
             return Runtime(f"the device's {folder}", None, on_device=folder)
     own = _from_wheel("this machine's onnxruntime-qnn", wheels.find_installed())
-    if platform == host_platform() and own and own.find(name):
+    if platform == detect_platform() and own and own.find(name):
         return own
     in_wheel = backend.in_wheel and not (backend.needs_adreno and platform == "windows-x86_64")
     fetch = f"Run `qairt fetch-runtime {platform}`, or set" if in_wheel else "Set"
@@ -131,7 +131,7 @@ def list_libraries(program: Program, survey: Survey) -> list[str]:
         stems.append(f"{stem}Stub")
         # The DSP runs ELF files, whatever the system beside it.
         skeleton = f"libQnn{stem}Skel.so"
-    return [*(library_name(stem, platform) for stem in stems), *filter(None, [skeleton])]
+    return [*(name_library(stem, platform) for stem in stems), *filter(None, [skeleton])]
 
 
 def find_arch(program: Program, survey: Survey) -> int:

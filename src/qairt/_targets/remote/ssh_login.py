@@ -11,7 +11,7 @@ from typing import Any
 
 import paramiko
 
-from qairt._core.errors import DeviceError, listed
+from qairt._core.errors import DeviceError, cite
 from qairt._targets.remote.address import SSH_PORT, SshAddress, split_host
 from qairt._targets.remote.host_keys import HostKeyCheck
 from qairt._targets.remote.ssh_config import read_settings
@@ -161,7 +161,7 @@ class Login:
             if password is None and self._log_in_without_secret(transport):
                 return
             means = {
-                f"the key {listed(key_files)}": bool(key_files),
+                f"the key {cite(key_files)}": bool(key_files),
                 "the password": password is not None,
                 "any key of ssh-agent or ~/.ssh": search,
             }

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from qairt._core.digests import digest_of, file_digest
+from qairt._core.digests import digest_bytes, digest_file
 from qairt._core.errors import ArgumentError, DeviceError
 from qairt._targets.remote.transport import COMMAND_SECONDS, Transport
 
@@ -36,11 +36,11 @@ def _measure(content: Content) -> int:
 
 
 def _digest(content: Content) -> str:
-    return digest_of(content) if isinstance(content, bytes) else file_digest(content)
+    return digest_bytes(content) if isinstance(content, bytes) else digest_file(content)
 
 
 def _make_key(*parts: str) -> str:
-    return digest_of("/".join(parts).encode())[:24]
+    return digest_bytes("/".join(parts).encode())[:24]
 
 
 class Store:

@@ -32,8 +32,8 @@ class RemoteTarget(Target):
             self._chosen = self._chosen or driver
         return self._chosen
 
-    def facts(self, backend: BackendSpec) -> TargetFacts:
-        return self._driver.facts(backend)
+    def find_facts(self, backend: BackendSpec) -> TargetFacts:
+        return self._driver.find_facts(backend)
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
         driver = self._driver if options.extension is None else NetRunTarget(self.device)
@@ -67,7 +67,7 @@ class RemoteTarget(Target):
         return store.root
 
 
-def remote_target(system: System, address: AdbAddress | SshAddress) -> RemoteTarget:
+def get_remote_target(system: System, address: AdbAddress | SshAddress) -> RemoteTarget:
     """Get the one target for a device, so that its connection and workers are shared."""
     settings = Settings.from_environment()
     key = (system, address, settings)

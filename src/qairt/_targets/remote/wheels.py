@@ -10,9 +10,9 @@ import zipfile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from qairt._core.digests import cache_folder
+from qairt._core.digests import find_cache_folder
 from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, suggest
-from qairt._targets.libraries import installed_wheel
+from qairt._targets.libraries import find_wheel
 from qairt._targets.remote.transport import take_last_lines
 
 PACKAGE = "onnxruntime-qnn"
@@ -51,7 +51,7 @@ class Unpacked(NamedTuple):
 
 
 def find_fetched(platform: str) -> Unpacked | None:
-    folder = cache_folder() / _RUNTIMES / platform
+    folder = find_cache_folder() / _RUNTIMES / platform
     try:
         version = (folder / _VERSION_FILE).read_text(encoding="utf-8")
     except OSError:
@@ -60,7 +60,7 @@ def find_fetched(platform: str) -> Unpacked | None:
 
 
 def find_installed() -> Unpacked | None:
-    if (wheel := installed_wheel()) is None:
+    if (wheel := find_wheel()) is None:
         return None
     support = sorted(wheel.folder.with_name(_SUPPORT_FOLDER).glob("*"))
     return Unpacked(wheel.folder, wheel.sdk_version, tuple(support))
@@ -123,12 +123,12 @@ def fetch(platform: str, version: str | None = None, source: Path | None = None)
         )
     if platform not in BUILDS:
         raise ArgumentError(f"Unknown platform {platform!r}. {suggest(platform, BUILDS)}")
-    if version is None and (own := installed_wheel()) is not None:
+    if version is None and (own := find_wheel()) is not None:
         version = own.version
     if version is not None and not re.fullmatch(r"\d[\w.]*", version):
         raise ArgumentError(f"{version!r} is not a version of {PACKAGE}. Write it like 2.7.0.")
     requirement = PACKAGE + (f"=={version}" if version else _TESTED_VERSIONS)
-    runtimes = cache_folder() / _RUNTIMES
+    runtimes = find_cache_folder() / _RUNTIMES
     runtimes.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=runtimes, prefix=".partial-") as name:
         work = Path(name)

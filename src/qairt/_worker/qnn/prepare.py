@@ -80,10 +80,10 @@ def _leave_cwd(needed: bool) -> Iterator[None]:
     if not needed:
         yield
         return
-    from ..._protocol.scratch import scratch_folder
+    from ..._protocol.scratch import make_scratch_folder
 
     previous = Path.cwd()
-    with scratch_folder() as folder:
+    with make_scratch_folder() as folder:
         os.chdir(folder)
         try:
             yield

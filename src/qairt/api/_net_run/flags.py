@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from qairt._core.backends import BACKENDS
 from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt._formats.text import read_text
-from qairt._protocol.platforms import library_name
+from qairt._protocol.platforms import name_library
 from qairt._version import __version__
 
 _SAME_NAMES = (
@@ -33,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
         raise ArgumentError(f"{message[0].upper()}{message[1:]}. `--help` lists the flags.")
 
 
-def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+def _make_number_parser(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             if least <= kind(text) < math.inf:
@@ -46,7 +46,7 @@ def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float
     return parse
 
 
-def _parser(program: str) -> _Parser:
+def _make_parser(program: str) -> _Parser:
     parser = _Parser(
         program,
         usage="%(prog)s --backend B (--retrieve_context | --dlc_path | --model) FILE "
@@ -55,7 +55,7 @@ def _parser(program: str) -> _Parser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"open-qairt {__version__}")
-    count, positive = _number(int, 1), _number(float, 1e-6)
+    count, positive = _make_number_parser(int, 1), _make_number_parser(float, 1e-6)
 
     def flag(name: str, value: str | None, text: str, **more: Any) -> None:
         kind: dict[str, Any] = {"metavar": value} if value else {"action": "store_true"}
@@ -77,16 +77,23 @@ def _parser(program: str) -> _Parser:
     flag("native_input_tensor_names", "NAMES", "the same for some inputs: graph:a,b;graph:c")
     flag("input_data_type", "TYPE", "float or native", choices=("float", "native"))
     flag("batch_multiplier", "K", "run K times the graph's batch at once", type=count)
-    sets = _number(int, -1)
+    sets = _make_number_parser(int, -1)
     flag("max_input_cache_tensor_sets", "N", "inputs kept between rounds; -1 is all", type=sets)
-    flag("max_input_cache_size_mb", "MB", "the same by size (default 64)", type=_number(float, 0))
+    flag(
+        "max_input_cache_size_mb",
+        "MB",
+        "the same by size (default 64)",
+        type=_make_number_parser(float, 0),
+    )
 
     group = parser.add_argument_group("outputs")
     flag("output_dir", "FOLDER", "default ./output", default="output")
     flag("use_native_output_files", None, "write the graph's own types, not float32")
     kinds = ("float_only", "native_only", "float_and_native")
     flag("output_data_type", "TYPE", "float_only or native_only", choices=kinds)
-    flag("keep_num_outputs", "N", "write only the first N results", type=_number(int, 0))
+    flag(
+        "keep_num_outputs", "N", "write only the first N results", type=_make_number_parser(int, 0)
+    )
     flag("debug", None, "write every layer's output")
     flag("set_output_tensors", "NAMES", "write these too: a,b or graph:a,b;graph:c or a .txt file")
 
@@ -119,7 +126,7 @@ def _parser(program: str) -> _Parser:
 
 def parse_flags(arguments: Sequence[str], program: str) -> argparse.Namespace:
     """Parse the flags, and check every rule about them alone."""
-    parser = _parser(program)
+    parser = _make_parser(program)
     flags, unknown = parser.parse_known_args(arguments or ["--help"])
     if unknown:
         word = unknown[0]
@@ -158,13 +165,13 @@ def parse_flags(arguments: Sequence[str], program: str) -> argparse.Namespace:
     return flags
 
 
-def items(text: str | None, separator: str = ",") -> list[str]:
+def split_items(text: str | None, separator: str = ",") -> list[str]:
     return [item for part in (text or "").split(separator) if (item := part.strip())]
 
 
-def model_paths(flags: argparse.Namespace) -> list[str]:
+def list_model_paths(flags: argparse.Namespace) -> list[str]:
     paths = [flags.retrieve_context] if flags.retrieve_context else []
-    for model in items(flags.model):
+    for model in split_items(flags.model):
         if "QnnModelDlc" in PureWindowsPath(model).name:
             continue
         if model.lower().endswith((".so", ".dll")):
@@ -173,7 +180,7 @@ def model_paths(flags: argparse.Namespace) -> list[str]:
                 "that it was built from, or give --dlc_path or --retrieve_context."
             )
         paths.append(model)
-    paths += items(flags.dlc_path)
+    paths += split_items(flags.dlc_path)
     if not paths:
         raise ArgumentError(
             "There is no model to run. Give --retrieve_context, --dlc_path or --model."
@@ -181,7 +188,7 @@ def model_paths(flags: argparse.Namespace) -> list[str]:
     return paths
 
 
-def backend_and_library(text: str) -> tuple[str, Path | None]:
+def parse_backend(text: str) -> tuple[str, Path | None]:
     """Parse --backend. A library's bare name is the installed one, unless it lies here."""
     name = PureWindowsPath(text).name
     short = re.sub(r"^(lib)?qnn|\.(so|dll)[.\d]*$|_", "", name.lower())
@@ -192,7 +199,7 @@ def backend_and_library(text: str) -> tuple[str, Path | None]:
         )
     stems = {spec.library_stem.lower(): spec.name for spec in BACKENDS.values()}
     if (backend := stems.get(short)) is None:
-        choices = [*BACKENDS, *(library_name(spec.library_stem) for spec in BACKENDS.values())]
+        choices = [*BACKENDS, *(name_library(spec.library_stem) for spec in BACKENDS.values())]
         raise ArgumentError(
             f"--backend {text} is no known backend. {suggest(name, choices)} For a library of "
             "another name, give its backend, and its path in QAIRT_<BACKEND>_LIBRARY."
@@ -207,18 +214,20 @@ def backend_and_library(text: str) -> tuple[str, Path | None]:
     return backend, None
 
 
-def names_by_graph(flag: str, text: str | None, graphs: Sequence[str]) -> dict[str, list[str]]:
+def parse_names_by_graph(
+    flag: str, text: str | None, graphs: Sequence[str]
+) -> dict[str, list[str]]:
     """Parse `a,b` for a single graph, `graph:a,b;graph:c`, or a .txt file that holds either."""
     if text and text.lower().endswith(".txt"):
         text = read_text(text).replace("\n", ";")
     names: dict[str, list[str]] = {}
-    for part in items(text, ";"):
+    for part in split_items(text, ";"):
         # Names of graphs and of tensors may both hold colons.
         graph = max((g for g in graphs if part.startswith(f"{g}:")), key=len, default=None)
         if graph is not None:
-            names.setdefault(graph, []).extend(items(part[len(graph) + 1 :]))
+            names.setdefault(graph, []).extend(split_items(part[len(graph) + 1 :]))
         elif len(graphs) == 1:
-            names.setdefault(graphs[0], []).extend(items(part))
+            names.setdefault(graphs[0], []).extend(split_items(part))
         else:
             raise ArgumentError(
                 f"--{flag}: {part!r} does not begin with a graph's name and a colon. "
@@ -227,14 +236,14 @@ def names_by_graph(flag: str, text: str | None, graphs: Sequence[str]) -> dict[s
     return names
 
 
-def execution_fields(flags: argparse.Namespace, backend: str) -> dict[str, Any]:
+def make_execution_fields(flags: argparse.Namespace, backend: str) -> dict[str, Any]:
     """Give the ExecutionConfig fields that hold for every graph. Flags beat the config file."""
-    from qairt.api._backend_json import fields_from_config_file
+    from qairt.api._backend_json import read_config_fields
     from qairt.api.common.backends.htp.config import HtpMemoryConfig
 
     fields: dict[str, Any] = {"backend": backend, "synchronous": not flags.asynchronous}
     if flags.config_file:
-        fields |= fields_from_config_file(flags.config_file, backend)
+        fields |= read_config_fields(flags.config_file, backend)
         # One file serves Qualcomm's compiler and its runner, and each reads its own part.
         fields.pop("compiler_custom_configs", None)
     for name in _SAME_NAMES:
@@ -247,7 +256,7 @@ def execution_fields(flags: argparse.Namespace, backend: str) -> dict[str, Any]:
     if flags.use_native_output_files:
         fields["use_native_output_data"] = True
     if flags.op_packages:
-        fields["op_packages"] = items(flags.op_packages)
+        fields["op_packages"] = split_items(flags.op_packages)
     if flags.timeout:
         fields["timeout"] = flags.timeout / 1e6
     if flags.shared_buffer:
@@ -263,7 +272,7 @@ def _set_device(fields: dict[str, Any], text: str, backend: str) -> None:
     if not BACKENDS[backend].per_chip:
         raise UnsupportedError(f"--device_options is for HTP, not {backend}. Leave it out.")
     device = fields.setdefault("device_custom_configs", [HtpDeviceConfig()])[0]
-    for pair in items(text, ";"):
+    for pair in split_items(text, ";"):
         option = re.fullmatch(r"(device_id|core_id)\s*:\s*(\d{1,9})", pair)
         if option is None:
             raise ArgumentError(f"--device_options has {pair!r}. Expected device_id:N;core_id:N.")

@@ -14,19 +14,19 @@ import yaml
 
 from qairt._backends.options import RunOptions
 from qairt._core.atomic import write_atomically
-from qairt._core.errors import ArgumentError, format_count, listed, warn
-from qairt._core.progress import tracked
+from qairt._core.errors import ArgumentError, cite, format_count, warn
+from qairt._core.progress import track
 from qairt._core.tensors import Array, TensorSpec, format_shape
 from qairt._formats.input_list import Batch, read_input_list
 from qairt._formats.profile_log import ProfileLog
-from qairt._formats.result_tree import ResultTree, file_names, writing_to
+from qairt._formats.result_tree import ResultTree, name_files, report_write_errors
 from qairt._formats.text import read_lines
 from qairt._runtime.record import ProfilingData, RunRecord
 from qairt._targets.local import LOCAL
 from qairt._version import __version__
 from qairt.api._load import load
 from qairt.api._net_run import flags as parsing
-from qairt.api._net_run.flags import items, names_by_graph
+from qairt.api._net_run.flags import parse_names_by_graph, split_items
 from qairt.api._runnable import Runnable
 from qairt.api.profiler.report import OpTraceReport, ProfilingReport
 
@@ -59,7 +59,7 @@ class _Feed:
         self._period = 1 / flags.fps if flags.fps else 0.0
         self._next_start = -math.inf
         self._repeats = job.options.schedule.repeats
-        self._most_kept, self._most_bytes = _cache_limits(flags)
+        self._most_kept, self._most_bytes = _read_cache_limits(flags)
         self._kept: list[Batch] | None = None
         self._fills: list[tuple[int, int]] = []
         self._multiplier = job.options.engine.batch_multiplier
@@ -85,17 +85,19 @@ class _Feed:
             yield batch
         self._kept = kept
 
-    def by_line(self, index: int, outputs: Mapping[str, Array]) -> Iterator[Mapping[str, Array]]:
+    def split_by_line(
+        self, index: int, outputs: Mapping[str, Array]
+    ) -> Iterator[Mapping[str, Array]]:
         """Part an inference's outputs as its inputs were joined."""
         lines, slots = self._fills[index % len(self._fills)]
         if slots == 1:
             yield outputs
             return
-        parts = {name: self._parted(name, array, slots) for name, array in outputs.items()}
+        parts = {name: self._split(name, array, slots) for name, array in outputs.items()}
         for line in range(lines):
             yield {name: parts[name][line] for name in outputs}
 
-    def _parted(self, name: str, array: Array, slots: int) -> Sequence[Array]:
+    def _split(self, name: str, array: Array, slots: int) -> Sequence[Array]:
         batch = (self._inputs[0].shape or (1,))[0]
         # With a multiplier, dimension 0 of every output is that many runs of the graph.
         if array.ndim and (len(array) == batch or not self._multiplier % slots):
@@ -110,7 +112,7 @@ class _Feed:
         return [array] * slots
 
 
-def _cache_limits(flags: argparse.Namespace) -> tuple[float, float]:
+def _read_cache_limits(flags: argparse.Namespace) -> tuple[float, float]:
     """Say how many batches, and how many bytes, may stay in memory between rounds."""
     sets, megabytes = flags.max_input_cache_tensor_sets, flags.max_input_cache_size_mb
     if sets is not None:
@@ -119,15 +121,15 @@ def _cache_limits(flags: argparse.Namespace) -> tuple[float, float]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    backend, library = parsing.backend_and_library(flags.backend)
-    fields = parsing.execution_fields(flags, backend)
+    backend, library = parsing.parse_backend(flags.backend)
+    fields = parsing.make_execution_fields(flags, backend)
     folder = Path(flags.output_dir)
     with contextlib.ExitStack() as stack:
-        models = [stack.enter_context(load(path)) for path in parsing.model_paths(flags)]
-        jobs = _jobs(flags, models, fields, library)
+        models = [stack.enter_context(load(path)) for path in parsing.list_model_paths(flags)]
+        jobs = _make_jobs(flags, models, fields, library)
         # Whatever cannot be loaded fails before anything is written.
-        feeds = [_Feed(job, _loaded_inputs(job, flags), flags) for job in jobs]
-        with writing_to(folder):
+        feeds = [_Feed(job, _load_job(job, flags), flags) for job in jobs]
+        with report_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             log = None
             if jobs[0].options.profiling_level:
@@ -138,11 +140,11 @@ def run(flags: argparse.Namespace) -> None:
                 _execute(job, feed, log)
             finished = True
         finally:
-            metadata = yaml.safe_dump(_metadata(jobs, finished), sort_keys=False)
+            metadata = yaml.safe_dump(_describe_jobs(jobs, finished), sort_keys=False)
             write_atomically(folder / "execution_metadata.yaml", metadata)
 
 
-def _jobs(
+def _make_jobs(
     flags: argparse.Namespace,
     models: Sequence[Runnable],
     fields: dict[str, Any],
@@ -152,24 +154,26 @@ def _jobs(
     graphs = [graph for model in models for graph in model.graph_names]
     if len(owners) < len(graphs):
         raise ArgumentError(
-            f"The models' graphs are named {listed(graphs)}, and each needs a folder of its own. "
+            f"The models' graphs are named {cite(graphs)}, and each needs a folder of its own. "
             "Run those of one name separately."
         )
-    lists = items(flags.input_list)
+    lists = split_items(flags.input_list)
     if len(lists) != len(graphs) or set(lists) == {_SKIP}:
         raise ArgumentError(
-            f"--input_list is {flags.input_list!r}, and the graphs are {listed(graphs)}. Give a "
+            f"--input_list is {flags.input_list!r}, and the graphs are {cite(graphs)}. Give a "
             f"list for each, in that order, with commas between them; {_SKIP} skips a graph."
         )
-    native = names_by_graph("native_input_tensor_names", flags.native_input_tensor_names, graphs)
-    extra = names_by_graph("set_output_tensors", flags.set_output_tensors, graphs)
-    folders = file_names(graphs, "Graph") if len(graphs) > 1 else {graphs[0]: ""}
+    native = parse_names_by_graph(
+        "native_input_tensor_names", flags.native_input_tensor_names, graphs
+    )
+    extra = parse_names_by_graph("set_output_tensors", flags.set_output_tensors, graphs)
+    folders = name_files(graphs, "Graph") if len(graphs) > 1 else {graphs[0]: ""}
     jobs = []
     for graph, input_list in zip(graphs, lists, strict=True):
         if input_list == _SKIP:
             continue
         next(read_lines(input_list), None)
-        own = _for_model(fields, owners[graph], graphs) | {
+        own = _select_fields(fields, owners[graph], graphs) | {
             "use_native_input_data": flags.use_native_input_files,
             "native_input_tensor_names": native.get(graph),
             "set_output_tensors": extra.get(graph),
@@ -182,7 +186,9 @@ def _jobs(
     return jobs
 
 
-def _for_model(fields: dict[str, Any], model: Runnable, graphs: Sequence[str]) -> dict[str, Any]:
+def _select_fields(
+    fields: dict[str, Any], model: Runnable, graphs: Sequence[str]
+) -> dict[str, Any]:
     """Leave out what a config file says about the graphs of the other models."""
     others, own = set(graphs) - set(model.graph_names), dict(fields)
     if configs := fields.get("graph_custom_configs"):
@@ -194,7 +200,7 @@ def _for_model(fields: dict[str, Any], model: Runnable, graphs: Sequence[str]) -
     return own
 
 
-def _loaded_inputs(job: _Job, flags: argparse.Namespace) -> Sequence[TensorSpec]:
+def _load_job(job: _Job, flags: argparse.Namespace) -> Sequence[TensorSpec]:
     limit = flags.retrieve_context_timeout and flags.retrieve_context_timeout / 1e6
     options = replace(job.options, timeout=limit)
     return job.model._judged.executor.load(job.graph, options, LOCAL).signature.tensors
@@ -208,9 +214,9 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
     schedule = job.options.schedule
     job.results = results = ResultTree(job.folder, job.options.native_outputs)
     outcomes = job.model._judged.map(feed, job.options, [LOCAL], job.graph, on_profile=report)
-    for index, outcome in enumerate(tracked(outcomes, job.graph, schedule.count)):
+    for index, outcome in enumerate(track(outcomes, job.graph, schedule.count)):
         if outcome.data is not None:
-            for outputs in feed.by_line(index, dict(outcome)):
+            for outputs in feed.split_by_line(index, dict(outcome)):
                 if schedule.keeps(results.count):
                     results.write(outputs)
         job.inferences, job.record = index + 1, outcome.run
@@ -227,7 +233,7 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
         )
 
 
-def _metadata(jobs: Sequence[_Job], finished: bool) -> dict[str, Any]:
+def _describe_jobs(jobs: Sequence[_Job], finished: bool) -> dict[str, Any]:
     def described(job: _Job) -> dict[str, Any]:
         run = job.record.to_dict() if job.record else {}
         return {

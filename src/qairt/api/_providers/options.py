@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, model_validator
 
-from qairt._core.chips import Chip, all_chips, chip_named, resolve_chip
+from qairt._core.chips import Chip, get_chips, require_chip, resolve_chip
 from qairt._core.errors import QairtError, suggest
 from qairt.api._base import AISWBaseModel
 
@@ -48,35 +48,35 @@ def as_text(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def _chosen(value: object, choices: Collection[str]) -> str:
+def _parse_choice(value: object, choices: Collection[str]) -> str:
     word = as_text(value).strip().lower()
     if word not in choices:
         raise ValueError(f"{as_text(value)!r} is not a valid value. {suggest(word, choices)}")
     return word
 
 
-def _word(literal: object) -> BeforeValidator:
-    return BeforeValidator(lambda value: _chosen(value, get_args(literal)))
+def _accept_words(literal: object) -> BeforeValidator:
+    return BeforeValidator(lambda value: _parse_choice(value, get_args(literal)))
 
 
-def _switch(value: object) -> bool:
-    return _chosen(value, ("0", "1", "false", "true")) in ("1", "true")
+def _parse_switch(value: object) -> bool:
+    return _parse_choice(value, ("0", "1", "false", "true")) in ("1", "true")
 
 
-def _count(value: object) -> int:
+def _parse_count(value: object) -> int:
     text = as_text(value).strip()
     if isinstance(value, bool) or not re.fullmatch("[0-9]{1,10}", text) or int(text) > _LARGEST:
         raise ValueError(f"{value!r} is not a whole number from 0 to {_LARGEST}.")
     return int(text)
 
 
-def _threads(value: object) -> int:
-    if _count(value) == 0:
+def _parse_threads(value: object) -> int:
+    if _parse_count(value) == 0:
         raise ValueError("At least 1 thread is needed.")
-    return _count(value)
+    return _parse_count(value)
 
 
-def _architecture(value: str) -> int:
+def _parse_architecture(value: str) -> int:
     choices = ("0", "68", "69", "73", "75", "79", "81")
     number = value.strip().lower().removeprefix("v")
     if number not in choices:
@@ -86,11 +86,11 @@ def _architecture(value: str) -> int:
     return int(number)
 
 
-def _soc_model(value: str) -> int:
-    return chip_named(value).soc_model if re.search("[A-Za-z]", value) else _count(value)
+def _parse_soc_model(value: str) -> int:
+    return require_chip(value).soc_model if re.search("[A-Za-z]", value) else _parse_count(value)
 
 
-def _for_each_chip(parse: Callable[[str], int]) -> BeforeValidator:
+def _accept_per_chip(parse: Callable[[str], int]) -> BeforeValidator:
     def parse_all(value: object) -> int | tuple[int, ...]:
         if isinstance(value, bool):
             raise ValueError(f"{value!r} is not a number.")
@@ -100,7 +100,7 @@ def _for_each_chip(parse: Callable[[str], int]) -> BeforeValidator:
     return BeforeValidator(parse_all)
 
 
-def _path(value: object) -> str | None:
+def _parse_path(value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike) or not as_text(value) or "\0" in as_text(value):
@@ -108,7 +108,7 @@ def _path(value: object) -> str | None:
     return as_text(value)
 
 
-def _op_packages(value: object) -> str | None:
+def _parse_op_packages(value: object) -> str | None:
     if value is None:
         return None
     entries = [entry.strip() for entry in as_text(value).split(",")]
@@ -118,12 +118,12 @@ def _op_packages(value: object) -> str | None:
     return ",".join(entries)
 
 
-_Switch = Annotated[bool, BeforeValidator(_switch)]
-_Count = Annotated[int, BeforeValidator(_count)]
-_Path = Annotated[str | None, BeforeValidator(_path)]
+_Switch = Annotated[bool, BeforeValidator(_parse_switch)]
+_Count = Annotated[int, BeforeValidator(_parse_count)]
+_Path = Annotated[str | None, BeforeValidator(_parse_path)]
 
 
-def each(value: int | tuple[int, ...]) -> tuple[int, ...]:
+def _to_tuple(value: int | tuple[int, ...]) -> tuple[int, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
@@ -158,22 +158,22 @@ class QnnOptions(_ProviderOptions):
     `docs/providers.md` describes each. Values may also be text, numbers or enums.
     """
 
-    backend_type: Annotated[BackendName, _word(BackendName)] = "htp"
+    backend_type: Annotated[BackendName, _accept_words(BackendName)] = "htp"
     backend_path: _Path = None
     skip_qnn_version_check: _Switch = False
-    op_packages: Annotated[str | None, BeforeValidator(_op_packages)] = None
+    op_packages: Annotated[str | None, BeforeValidator(_parse_op_packages)] = None
 
-    soc_model: Annotated[int | tuple[int, ...], _for_each_chip(_soc_model)] = 0
-    htp_arch: Annotated[int | tuple[int, ...], _for_each_chip(_architecture)] = 0
-    vtcm_mb: Annotated[int | tuple[int, ...], _for_each_chip(_count)] = 0
+    soc_model: Annotated[int | tuple[int, ...], _accept_per_chip(_parse_soc_model)] = 0
+    htp_arch: Annotated[int | tuple[int, ...], _accept_per_chip(_parse_architecture)] = 0
+    vtcm_mb: Annotated[int | tuple[int, ...], _accept_per_chip(_parse_count)] = 0
     device_id: _Count = 0
 
-    htp_performance_mode: Annotated[PerformanceMode, _word(PerformanceMode)] = "default"
+    htp_performance_mode: Annotated[PerformanceMode, _accept_words(PerformanceMode)] = "default"
     rpc_control_latency: _Count = 0
-    qnn_context_priority: Annotated[Priority, _word(Priority)] = "normal"
+    qnn_context_priority: Annotated[Priority, _accept_words(Priority)] = "normal"
 
     htp_graph_finalization_optimization_mode: Annotated[
-        Literal[0, 1, 2, 3], BeforeValidator(lambda mode: int(_chosen(mode, tuple("0123"))))
+        Literal[0, 1, 2, 3], BeforeValidator(lambda mode: int(_parse_choice(mode, tuple("0123"))))
     ] = 0
     enable_htp_fp16_precision: _Switch = True
     enable_htp_fp16_clamp_overflow: _Switch = False
@@ -185,7 +185,7 @@ class QnnOptions(_ProviderOptions):
     enable_htp_prepare_only: _Switch = False
     enable_htp_prepare_and_load: _Switch = False
     num_graph_prepare_threads: Annotated[
-        int | None, BeforeValidator(lambda count: None if count is None else _threads(count))
+        int | None, BeforeValidator(lambda count: None if count is None else _parse_threads(count))
     ] = None
 
     enable_htp_spill_fill_buffer: _Switch = False
@@ -197,7 +197,7 @@ class QnnOptions(_ProviderOptions):
     extended_udma: _Switch = False
     disable_file_mapped_weights: _Switch = False
 
-    profiling_level: Annotated[ProfilingName, _word(ProfilingName)] = "off"
+    profiling_level: Annotated[ProfilingName, _accept_words(ProfilingName)] = "off"
     profiling_file_path: _Path = None
     qnn_saver_path: _Path = None
     dump_qnn_ir_dlc: _Switch = False
@@ -210,7 +210,7 @@ class QnnOptions(_ProviderOptions):
     dump_qnn_ep_input_graph_dir: _Path = None
     enable_framework_op_trace: _Switch = False
     framework_op_trace_dir: _Path = None
-    genie_log_level: Annotated[GenieLogLevel, _word(GenieLogLevel)] = "error"
+    genie_log_level: Annotated[GenieLogLevel, _accept_words(GenieLogLevel)] = "error"
 
     def to_dict(self) -> dict[str, str]:
         options = super().to_dict()
@@ -232,8 +232,8 @@ class QnnOptions(_ProviderOptions):
 
     @model_validator(mode="after")
     def _check_against_chips(self) -> Self:
-        chips = self._chips()
-        sizes = each(self.vtcm_mb)
+        chips = self._list_chips()
+        sizes = _to_tuple(self.vtcm_mb)
         if len(sizes) not in (1, len(chips)):
             raise ValueError(
                 f"vtcm_mb lists {len(sizes)} sizes for {len(chips)} chip(s). "
@@ -246,7 +246,7 @@ class QnnOptions(_ProviderOptions):
                     f"htp_bf16_enable needs a soc_model of {_FIRST_BF16_SOC_MODEL} or more, not "
                     f"{as_text(self.soc_model)}. Name such a chip, or leave the option out."
                 )
-        arches = [chip.arch for chip in chips if chip] or each(self.htp_arch)
+        arches = [chip.arch for chip in chips if chip] or _to_tuple(self.htp_arch)
         for arch in filter(None, arches):
             if self.extended_udma and arch < _FIRST_EXTENDED_UDMA_ARCH:
                 raise ValueError(
@@ -255,9 +255,9 @@ class QnnOptions(_ProviderOptions):
                 )
         return self
 
-    def _chips(self) -> list[Chip | None]:
+    def _list_chips(self) -> list[Chip | None]:
         """List the chips that are compiled for, with None where no soc_model names one."""
-        models, arches = each(self.soc_model), each(self.htp_arch)
+        models, arches = _to_tuple(self.soc_model), _to_tuple(self.htp_arch)
         count = max(len(models), len(arches))
         models, arches = (ids * count if ids == (0,) else ids for ids in (models, arches))
         if len(models) != len(arches):
@@ -281,6 +281,6 @@ def _check_vtcm(chip: Chip | None, size: int) -> None:
     if chip is not None and chip.vtcm_mb is not None:
         most, owner = chip.vtcm_mb, f"{chip.name} has"
     else:
-        most, owner = max(known.vtcm_mb or 0 for known in all_chips()), "no known chip has over"
+        most, owner = max(known.vtcm_mb or 0 for known in get_chips()), "no known chip has over"
     if size > most:
         raise ValueError(f"vtcm_mb is {size}, but {owner} {most} MB. Lower it or leave it out.")

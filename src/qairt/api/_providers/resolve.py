@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from qairt._core.backends import BACKENDS, GPU, BackendSpec
 from qairt._core.chips import Chip, resolve_chip
-from qairt._core.errors import ArgumentError, listed, suggest, warn
+from qairt._core.errors import ArgumentError, cite, suggest, warn
 from qairt._protocol.options import EngineOptions
 from qairt._worker.ort_providers import PROVIDERS, QNN
 from qairt.api._providers.options import QnnOptions, XnnpackOptions, as_text
@@ -33,7 +33,7 @@ _BY_LABEL = BACKENDS | {"WebGPU": GPU}
 _HTP_ONLY = ("htp_", "vtcm_", "rpc_", "udma")
 
 
-def long_name(provider: object) -> str:
+def find_long_name(provider: object) -> str:
     """Give the name that ONNX Runtime knows, from a long or a short name in any letter case."""
     wanted = as_text(provider).strip().casefold()
     for name, facts in PROVIDERS.items():
@@ -49,33 +49,33 @@ def long_name(provider: object) -> str:
     raise ArgumentError(f"Unknown execution provider {provider!r}. {suggest(stem, short_names)}")
 
 
-def resolved(provider: str, options: Options) -> tuple[str, dict[str, str]]:
+def resolve_provider(provider: str, options: Options) -> tuple[str, dict[str, str]]:
     """Give the provider's long name and its options as text. Warn of options that mislead."""
-    name = long_name(provider)
+    name = find_long_name(provider)
     if name == QNN:
-        qnn = typed(QnnOptions, options)
+        qnn = validate_options(QnnOptions, options)
         # Windows can send profiles to its event tracing instead.
         if qnn.profiling_level != "off" and not qnn.profiling_file_path and sys.platform != "win32":
             raise ArgumentError(
                 f"QNN option profiling_level is {qnn.profiling_level!r}, but the profile has "
                 "nowhere to go. Set profiling_file_path to a .csv file."
             )
-        for caution in _cautions(qnn):
+        for caution in _list_cautions(qnn):
             warn(caution)
         return name, qnn.to_dict()
     if name == "XnnpackExecutionProvider":
-        return name, typed(XnnpackOptions, options).to_dict()
-    return name, _passed_through(PROVIDERS[name].short_name, options)
+        return name, validate_options(XnnpackOptions, options).to_dict()
+    return name, _pass_through(PROVIDERS[name].short_name, options)
 
 
-def typed(kind: type[_Typed], options: Options) -> _Typed:
+def validate_options(kind: type[_Typed], options: Options) -> _Typed:
     if isinstance(options, kind):
         return options
     label = kind.__name__.removesuffix("Options").upper()
-    fields = _mapping(label, options)
+    fields = _to_dict(label, options)
     for key in fields:
         if key not in kind.model_fields:
-            raise ArgumentError(f"Unknown {label} option {key!r}. {_nearest_key(key, kind)}")
+            raise ArgumentError(f"Unknown {label} option {key!r}. {_suggest_key(key, kind)}")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -85,7 +85,7 @@ def typed(kind: type[_Typed], options: Options) -> _Typed:
         raise ArgumentError(f"{label} {subject}: {reason}") from None
 
 
-def _nearest_key(key: str, kind: type[_Typed]) -> str:
+def _suggest_key(key: str, kind: type[_Typed]) -> str:
     """Suggest a key. They are long, so a part of one is a likelier slip than a misspelling."""
     wholes = sorted((name for name in kind.model_fields if key.lower() in name), key=len)
     if len(key) > 2 and wholes:
@@ -93,7 +93,7 @@ def _nearest_key(key: str, kind: type[_Typed]) -> str:
     return suggest(key, kind.model_fields)
 
 
-def _mapping(label: str, options: Options) -> dict[str, object]:
+def _to_dict(label: str, options: Options) -> dict[str, object]:
     if options is None:
         return {}
     if not isinstance(options, Mapping):
@@ -104,8 +104,8 @@ def _mapping(label: str, options: Options) -> dict[str, object]:
     return {as_text(key): value for key, value in options.items()}
 
 
-def _passed_through(label: str, options: Options) -> dict[str, str]:
-    fields = {key: value for key, value in _mapping(label, options).items() if value is not None}
+def _pass_through(label: str, options: Options) -> dict[str, str]:
+    fields = {key: value for key, value in _to_dict(label, options).items() if value is not None}
     for key, value in fields.items():
         if not isinstance(value, str | numbers.Real | enum.Enum | os.PathLike):
             raise ArgumentError(
@@ -115,7 +115,7 @@ def _passed_through(label: str, options: Options) -> dict[str, str]:
     return {key: as_text(value) for key, value in fields.items()}
 
 
-def backend_of(options: QnnOptions) -> str:
+def find_backend_type(options: QnnOptions) -> str:
     """Give `backend_type`, also where it shows only in the name of the library."""
     if options.backend_path is None:
         return options.backend_type
@@ -123,8 +123,8 @@ def backend_of(options: QnnOptions) -> str:
     return name.removeprefix("lib").removeprefix("qnn").partition(".")[0]
 
 
-def _cautions(options: QnnOptions) -> Iterator[str]:
-    backend = backend_of(options)
+def _list_cautions(options: QnnOptions) -> Iterator[str]:
+    backend = find_backend_type(options)
     recorders = {
         f"the {backend} backend": backend in ("saver", "ir"),
         "qnn_saver_path": options.qnn_saver_path is not None,
@@ -147,16 +147,18 @@ def _cautions(options: QnnOptions) -> Iterator[str]:
     if backend in ("cpu", "gpu") and (
         idle := [key for key in changed if any(mark in key for mark in _HTP_ONLY)]
     ):
-        yield f"QNN's {backend} backend ignores the HTP options {listed(idle)}. Leave them out."
+        yield f"QNN's {backend} backend ignores the HTP options {cite(idle)}. Leave them out."
 
 
 def apply_provider(
     provider: str, options: Options, chip: Chip | None, engine: EngineOptions
 ) -> tuple[BackendSpec, Chip | None, EngineOptions]:
     """Give the backend that a provider runs on, and a call's chip and options with its own."""
-    name, settings = resolved(provider, options)
+    name, settings = resolve_provider(provider, options)
     label = PROVIDERS[name].short_name
-    label = backend_of(typed(QnnOptions, options)).upper() if name == QNN else label
+    label = (
+        find_backend_type(validate_options(QnnOptions, options)).upper() if name == QNN else label
+    )
     backend = _BY_LABEL.get(label) or BackendSpec(label)
     if backend.per_chip:
         settings, chip = _join_hints(settings, chip, engine.perf_profile, engine.context_priority)

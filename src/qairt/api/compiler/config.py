@@ -52,7 +52,7 @@ class CompileConfig(BackendConfig):
     _filled_for: Any = PrivateAttr(default=None)
 
     @model_validator(mode="after")
-    def _completed(self) -> Self:
+    def _complete(self) -> Self:
         if self.debug and self.set_output_tensors:
             raise ValueError("debug and set_output_tensors exclude each other. Give one of them.")
         self._follow_the_chip()
@@ -62,10 +62,10 @@ class CompileConfig(BackendConfig):
         given = "device_custom_configs" in self.model_fields_set and self.device_custom_configs
         per_chip = get_backend_spec(self.backend).per_chip
         if per_chip and not given and self._filled_for != self.soc_details:
-            self.__dict__["device_custom_configs"] = self._devices()
+            self.__dict__["device_custom_configs"] = self._make_devices()
             self._filled_for = self.soc_details
 
-    def _devices(self) -> list[HtpDeviceConfig] | None:
+    def _make_devices(self) -> list[HtpDeviceConfig] | None:
         if self.soc_details is None:
             return None
         try:

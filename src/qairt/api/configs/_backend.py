@@ -23,7 +23,7 @@ class BackendType(ConfigEnum):
     @staticmethod
     def backend_to_id(backend_str: str) -> int:
         """Give QNN's number for a backend's name."""
-        return backend_named(backend_str).id
+        return parse_backend(backend_str).id
 
     @classmethod
     def from_id(cls, backend_id: int) -> "BackendType":
@@ -47,7 +47,7 @@ class BackendType(ConfigEnum):
         return [cls.CPU, cls.HTP, cls.HTP_MCP, cls.LPAI]
 
 
-def backend_named(name: object) -> BackendType:
+def parse_backend(name: object) -> BackendType:
     backend = BackendType._missing_(name)
     if backend is None:
         raise ArgumentError(f"Unknown backend {name!r}. {suggest(name, BACKENDS)}")
@@ -55,4 +55,4 @@ def backend_named(name: object) -> BackendType:
 
 
 def get_backend_spec(name: object) -> BackendSpec:
-    return BACKENDS[backend_named(name)]
+    return BACKENDS[parse_backend(name)]

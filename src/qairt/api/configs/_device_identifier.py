@@ -2,7 +2,7 @@
 
 from qairt._core.errors import ArgumentError
 from qairt._targets.remote.address import (
-    bracketed,
+    bracket_host,
     is_ip_address,
     split_adb_target,
     split_host,
@@ -40,7 +40,7 @@ def _uses_ssh(platform: DevicePlatformType, identifier: _Identifier, has_login: 
     return False
 
 
-def _with_login(
+def _add_login(
     credentials: DeviceCredentials | None, username: str, password: str | None
 ) -> DeviceCredentials:
     known = credentials or DeviceCredentials()
@@ -50,11 +50,11 @@ def _with_login(
     return known.model_copy(update={"username": username, "password": password or known.password})
 
 
-def _ssh_parts(
+def _split_ssh(
     identifier: str | RemoteDeviceIdentifier, credentials: DeviceCredentials | None
 ) -> tuple[RemoteDeviceIdentifier, DeviceCredentials | None]:
     if isinstance(identifier, RemoteDeviceIdentifier):
-        if identifier.serial_id or not split_host(bracketed(identifier.hostname or "")):
+        if identifier.serial_id or not split_host(bracket_host(identifier.hostname or "")):
             raise ArgumentError("A device reached over ssh has a valid hostname, and no serial_id.")
         return identifier, credentials
     text = identifier.strip().removeprefix(SSH_SCHEME)
@@ -62,7 +62,7 @@ def _ssh_parts(
         return RemoteDeviceIdentifier(hostname=place[0], port=place[1]), credentials
     username, password, hostname, port = split_login_identifier(text)
     parts = RemoteDeviceIdentifier(hostname=hostname, port=port)
-    return parts, _with_login(credentials, username, password)
+    return parts, _add_login(credentials, username, password)
 
 
 def describe(
@@ -74,7 +74,7 @@ def describe(
             identifier = RemoteDeviceIdentifier(serial_id=serial, hostname=hostname, port=port)
         return DeviceInfo(platform_type=platform, transport="adb", identifier=identifier)
     if identifier is not None:
-        parts, login = _ssh_parts(identifier, credentials)
+        parts, login = _split_ssh(identifier, credentials)
         return DeviceInfo(
             platform_type=platform, transport="ssh", identifier=parts, credentials=login
         )
@@ -83,7 +83,7 @@ def describe(
     return DeviceInfo(platform_type=platform, transport="local")
 
 
-def without_password(identifier: str) -> str:
+def remove_password(identifier: str) -> str:
     """Take the password out of a login identifier."""
     scheme = SSH_SCHEME if identifier.startswith(SSH_SCHEME) else ""
     login, at, server = identifier.removeprefix(scheme).rpartition("@")

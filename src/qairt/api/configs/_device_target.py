@@ -4,10 +4,10 @@ import os
 import platform
 
 from qairt._core.errors import ArgumentError
-from qairt._protocol.platforms import host_platform
+from qairt._protocol.platforms import detect_platform
 from qairt._targets.remote.address import ADB_SERVER_PORT, AdbAddress, SshAddress, System
-from qairt._targets.remote.device import RemoteDevice, Settings, host_system
-from qairt._targets.remote.target import RemoteTarget, remote_target
+from qairt._targets.remote.device import RemoteDevice, Settings, detect_system
+from qairt._targets.remote.target import RemoteTarget, get_remote_target
 from qairt.api.configs._device_types import (
     DeviceCredentials,
     DeviceInfo,
@@ -60,10 +60,10 @@ def _make_ssh_address(info: DeviceInfo) -> SshAddress:
 def find_remote_target(info: DeviceInfo) -> RemoteTarget | None:
     """Give None for this machine. Equal devices share one target, and so one connection."""
     if info.transport == "adb":
-        return remote_target(_SYSTEMS[info.platform_type], make_adb_address(info.identifier))
+        return get_remote_target(_SYSTEMS[info.platform_type], make_adb_address(info.identifier))
     if info.transport == "ssh":
-        return remote_target(_SYSTEMS[info.platform_type], _make_ssh_address(info))
-    if _HOST_TYPES.get(host_platform()) is not info.platform_type:
+        return get_remote_target(_SYSTEMS[info.platform_type], _make_ssh_address(info))
+    if _HOST_TYPES.get(detect_platform()) is not info.platform_type:
         raise ArgumentError(
             f"A {info.platform_type.name} device without an identifier is this machine, which is "
             f"{platform.system()} on {platform.machine()}. Give identifier='user@hostname', or "
@@ -75,4 +75,4 @@ def find_remote_target(info: DeviceInfo) -> RemoteTarget | None:
 def open_remote(info: DeviceInfo) -> RemoteDevice:
     """Give what can be asked about the device's chip and log, be it this machine."""
     target = find_remote_target(info)
-    return target.device if target else RemoteDevice(host_system(), None, Settings())
+    return target.device if target else RemoteDevice(detect_system(), None, Settings())

@@ -12,7 +12,7 @@ _SHORT_NAMES = {
 }
 
 
-def device_from_text(text: str) -> Device:
+def parse_device_text(text: str) -> Device:
     """Parse --device. Without a type, a login is Linux over ssh, and the rest an Android serial."""
     head, _, rest = text.strip().partition(":")
     platform = _SHORT_NAMES.get(head.lower()) or DevicePlatformType._missing_(head)

@@ -39,7 +39,7 @@ def hide_inputs(cls: Any, fields: Any, validate: ModelWrapValidatorHandler[Any])
     raise ValidationError.from_exception_data(title, details, hide_input=True)
 
 
-def _path_text(value: object) -> object:
+def _to_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -56,7 +56,7 @@ class DeviceCredentials(AISWBaseModel):
 
     username: str | None = None
     password: str | None = Field(default=None, repr=False, exclude=True)
-    key_file: Annotated[str | None, BeforeValidator(_path_text)] = None
+    key_file: Annotated[str | None, BeforeValidator(_to_text)] = None
     check_host_key: bool = True
 
     _hide_inputs = model_validator(mode="wrap")(hide_inputs)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, model_validator
 
 from qairt._runtime.record import ProfilingData
-from qairt.api._base import AISWBaseModel, ConfigEnum, uppercase
+from qairt.api._base import AISWBaseModel, ConfigEnum, to_uppercase
 
 __all__ = ["OpPackageIdentifier", "ProfilingData", "ProfilingLevel", "ProfilingOption"]
 
@@ -30,7 +30,7 @@ class OpPackageIdentifier(AISWBaseModel):
 
     package_path: Annotated[str, BeforeValidator(str)]
     interface_provider: str
-    target_name: Annotated[Literal["CPU", "HTP"] | None, BeforeValidator(uppercase)] = None
+    target_name: Annotated[Literal["CPU", "HTP"] | None, BeforeValidator(to_uppercase)] = None
 
     @model_validator(mode="before")
     @classmethod

@@ -46,12 +46,12 @@ class SocDetails(AISWBaseModel):
     supports_fp16: bool | None = None
 
 
-def arch_number(arch: DspArchitecture | None) -> int | None:
+def to_arch_number(arch: DspArchitecture | None) -> int | None:
     return None if arch is None else int(arch[1:])
 
 
-def chip_of(details: SocDetails) -> Chip:
-    return resolve_chip(details.chipset, details.soc_model, arch_number(details.dsp_arch))
+def find_described_chip(details: SocDetails) -> Chip:
+    return resolve_chip(details.chipset, details.soc_model, to_arch_number(details.dsp_arch))
 
 
 def _split_specs(text: str) -> list[dict[str, str]]:
@@ -77,13 +77,13 @@ def _split_specs(text: str) -> list[dict[str, str]]:
     return specs
 
 
-def _number(key: str, value: str) -> int:
+def _parse_number(key: str, value: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,8}", value.strip()):
         raise ArgumentError(f"{key} must be a positive whole number, not {value!r}. {_EXAMPLES}")
     return int(value.strip())
 
 
-def _architecture(value: str) -> DspArchitecture:
+def _parse_architecture(value: str) -> DspArchitecture:
     try:
         return DspArchitecture(value)
     except ValueError:
@@ -102,9 +102,9 @@ def get_soc_details(specs_str: str) -> list[SocDetails]:
     return [
         SocDetails(
             chipset=spec.get("chipset"),
-            dsp_arch=_architecture(spec["dsp_arch"]) if "dsp_arch" in spec else None,
-            soc_model=None if soc_model is None else _number("soc_model", soc_model),
-            cores=_number("cores", spec["cores"]) if "cores" in spec else None,
+            dsp_arch=_parse_architecture(spec["dsp_arch"]) if "dsp_arch" in spec else None,
+            soc_model=None if soc_model is None else _parse_number("soc_model", soc_model),
+            cores=_parse_number("cores", spec["cores"]) if "cores" in spec else None,
         )
         for spec in specs
         for soc_model in (spec["soc_model"].split("|") if "soc_model" in spec else [None])
@@ -122,7 +122,7 @@ def populate_soc_details_from_factory(soc_detail: SocDetails, backend: str = "HT
             soc_detail.chipset, None if soc_detail.chipset else soc_detail.soc_model
         )
     elif soc_detail.dsp_arch:
-        chip = chip_of(soc_detail)
+        chip = find_described_chip(soc_detail)
     else:
         raise ArgumentError("These SocDetails name no chip. Set chipset, soc_model or dsp_arch.")
     soc_detail.chipset, soc_detail.soc_model = chip.name, chip.soc_model
@@ -145,7 +145,7 @@ def soc_details_from_str(specs_str: str) -> list[SocDetails]:
     return completed
 
 
-def one_soc(details: str | SocDetails) -> SocDetails:
+def require_one_soc(details: str | SocDetails) -> SocDetails:
     """Give the single description that compiling or emulating needs."""
     found = [details] if isinstance(details, SocDetails) else get_soc_details(details)
     if len(found) != 1:
@@ -157,4 +157,4 @@ def one_soc(details: str | SocDetails) -> SocDetails:
 
 
 def find_one_chip(details: str | SocDetails) -> Chip:
-    return chip_of(one_soc(details))
+    return find_described_chip(require_one_soc(details))

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from qairt._core.tensors import Array
 from qairt._runtime.result import ExecutionResult
-from qairt.api._base import AISWBaseModel, ConfigEnum, lowercase
+from qairt.api._base import AISWBaseModel, ConfigEnum, to_lowercase
 from qairt.api.configs._backend import BackendType
 from qairt.api.configs._soc import DspArchitecture
 
@@ -56,10 +56,10 @@ class ContextExecuteConfig(AISWBaseModel):
 
     async_execute_queue_depth: NonNegativeInt = 0
     cache_compatibility_mode: Annotated[
-        Literal["permissive", "strict"], BeforeValidator(lowercase)
+        Literal["permissive", "strict"], BeforeValidator(to_lowercase)
     ] = "permissive"
     context_priority: Annotated[
-        Literal["low", "normal", "normal_high", "high"], BeforeValidator(lowercase)
+        Literal["low", "normal", "normal_high", "high"], BeforeValidator(to_lowercase)
     ] = "normal"
     enable_graphs: list[str] = Field(default_factory=list)
     is_persistent_binary: bool = False

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from qairt._core.errors import QairtError
 from qairt._targets.remote.address import split_adb_target, split_login_identifier
 from qairt.api._base import AISWBaseModel
-from qairt.api.configs._device_identifier import describe, without_password
+from qairt.api.configs._device_identifier import describe, remove_password
 from qairt.api.configs._device_types import (
     DeviceCredentials,
     DeviceInfo,
@@ -57,7 +57,7 @@ class Device(AISWBaseModel):
     def _move_password(self) -> Self:
         info = self.info
         if info.transport == "ssh" and isinstance(self.identifier, str):
-            identifier = without_password(self.identifier.strip())
+            identifier = remove_password(self.identifier.strip())
             self.__dict__.update(identifier=identifier, credentials=info.credentials)
             if info.credentials is not None:
                 self.__pydantic_fields_set__.add("credentials")
@@ -75,7 +75,7 @@ class Device(AISWBaseModel):
         """Ask the device for its chipset, such as "SM8650"."""
         from qairt.api.configs._device_target import open_remote
 
-        return open_remote(self.info).chipset()
+        return open_remote(self.info).read_chipset()
 
     def get_log(self, **kwargs: Any) -> bytes:
         """Read the device's log: logcat, the journal or dmesg, slog2info, or the event log.

@@ -19,9 +19,9 @@ from pydantic import (
 )
 
 from qairt._core.atomic import write_atomically
-from qairt._protocol.scratch import scratch_parent
+from qairt._protocol.scratch import find_scratch_parent
 from qairt._quantization.recipe import Method
-from qairt.api._base import BUILT_ON_IMPORT, AISWBaseModel, lowercase, uppercase
+from qairt.api._base import BUILT_ON_IMPORT, AISWBaseModel, to_lowercase, to_uppercase
 
 __all__ = ["CalibrationConfig", "ConverterConfig", "InputTensorConfig", "OutputTensorConfig"]
 
@@ -29,11 +29,11 @@ __all__ = ["CalibrationConfig", "ConverterConfig", "InputTensorConfig", "OutputT
 _OTHER_METHOD_NAMES = {"minmax": "min-max", "min_max": "min-max", "sqnr": "mse"}
 
 
-def _dtype(value: Any) -> np.dtype[Any] | None:
+def _parse_dtype(value: Any) -> np.dtype[Any] | None:
     if value is None:
         return None
     try:
-        dtype: np.dtype[Any] = np.dtype(lowercase(value))  # type: ignore[call-overload]
+        dtype: np.dtype[Any] = np.dtype(to_lowercase(value))  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
@@ -41,37 +41,37 @@ def _dtype(value: Any) -> np.dtype[Any] | None:
     return dtype.newbyteorder("=")
 
 
-def _text(value: object) -> object:
+def _spell_name(value: object) -> object:
     """Spell a name that is a number, as exporters give them and YAML reads them."""
     return str(value) if type(value) is int else value
 
 
-def _sizes(value: object) -> object:
+def _split_shape(value: object) -> object:
     """Split a shape that is text: `1,3,8,8`, `1x3x8x8` or `(1, 3, 8, 8)`."""
     return re.findall(r"[^\s,x]+", value.strip(" ()[]")) if isinstance(value, str) else value
 
 
-def _pairs(value: object) -> object:
+def _list_pairs(value: object) -> object:
     return list(value.items()) if isinstance(value, dict) else value
 
 
 _Datatype = Annotated[
     np.dtype[Any] | None,
-    PlainValidator(_dtype),
+    PlainValidator(_parse_dtype),
     PlainSerializer(lambda dtype: None if dtype is None else dtype.name, when_used="json"),
 ]
 _Layouts = Literal[
     "NCDHW", "NDHWC", "NCHW", "NHWC", "HWIO", "OIHW", "NFC", "NCF", "NTF", "TNF", "NF", "NC", "F"
 ]
-_Layout = Annotated[_Layouts | None, BeforeValidator(uppercase)]
-_Name = Annotated[str, BeforeValidator(_text)]
+_Layout = Annotated[_Layouts | None, BeforeValidator(to_uppercase)]
+_Name = Annotated[str, BeforeValidator(_spell_name)]
 
 
 class InputTensorConfig(AISWBaseModel):
     """An input as you will pass it. What is left at None stays as in the model."""
 
     name: _Name
-    shape: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(_sizes)] = None
+    shape: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(_split_shape)] = None
     layout: _Layout = None
     """If the model's convolutions show that it takes another, a transpose is added."""
     datatype: _Datatype = None
@@ -95,27 +95,29 @@ class ConverterConfig(AISWBaseModel):
     batch: PositiveInt | None = None
     create_custom_io: bool = False
     defer_loading: bool = False
-    define_symbol: Annotated[list[tuple[str, NonNegativeInt]] | None, BeforeValidator(_pairs)] = (
-        None
-    )
+    define_symbol: Annotated[
+        list[tuple[str, NonNegativeInt]] | None, BeforeValidator(_list_pairs)
+    ] = None
     input_tensor_config: list[InputTensorConfig] | None = None
     output_tensor_config: list[OutputTensorConfig] | None = None
     io_config: Path | None = None
     preserve_io_datatype: Annotated[
-        Literal["all"] | list[str] | None, BeforeValidator(lowercase)
+        Literal["all"] | list[str] | None, BeforeValidator(to_lowercase)
     ] = None
 
     def dump_json(self, output_path: str | os.PathLike[str] | None = None, indent: int = 2) -> str:
         """Write the config as JSON, to a temporary file if no path is given; return the path."""
         if output_path is None:
-            handle, output_path = tempfile.mkstemp(".json", "qairt-converter-", scratch_parent())
+            handle, output_path = tempfile.mkstemp(
+                ".json", "qairt-converter-", find_scratch_parent()
+            )
             os.close(handle)
         write_atomically(Path(output_path), self.model_dump_json(indent=indent))
         return os.fspath(output_path)
 
 
 def _unify_method(value: object) -> object:
-    name = lowercase(value)
+    name = to_lowercase(value)
     return _OTHER_METHOD_NAMES.get(name, name) if isinstance(name, str) else name
 
 

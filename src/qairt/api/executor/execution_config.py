@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from qairt.api._base import lowercase
+from qairt.api._base import to_lowercase
 from qairt.api._fields import Backend, BackendConfig, LogLevel, OpPackages, SocSpec
 from qairt.api.common.backends.aic.config import AicRuntimeConfig
 from qairt.api.common.backends.htp.config import (
@@ -22,7 +22,7 @@ __all__ = ["ExecutionConfig"]
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-def _multiplier(value: object) -> object:
+def _check_multiplier(value: object) -> object:
     if value is None:
         return None
     text = str(value).strip()
@@ -35,7 +35,7 @@ class ExecutionConfig(BackendConfig):
     """How a model runs. Each field can also be given to a call as a keyword, which then wins."""
 
     backend: Backend | None = None
-    batch_multiplier: Annotated[str | None, BeforeValidator(_multiplier)] = None
+    batch_multiplier: Annotated[str | None, BeforeValidator(_check_multiplier)] = None
     context_custom_configs: list[HtpContextConfig] | list[HtpMcpContextConfig] | None = None
     context_execute_custom_config: ContextExecuteConfig | None = None
     debug: bool | None = None
@@ -63,7 +63,7 @@ class ExecutionConfig(BackendConfig):
     soc_details: SocSpec = None
     """The chip to emulate."""
     allow_cpu_fallback: bool = False
-    verify: Annotated[Literal["auto", "first", "always", "off"], BeforeValidator(lowercase)] = (
+    verify: Annotated[Literal["auto", "first", "always", "off"], BeforeValidator(to_lowercase)] = (
         "auto"
     )
     provider: str | None = None
@@ -74,7 +74,7 @@ class ExecutionConfig(BackendConfig):
     """Seconds that loading, or one inference, may take."""
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
+    def _check_exclusions(self) -> Self:
         for first, second in (
             ("debug", "set_output_tensors"),
             ("use_native_input_data", "native_input_tensor_names"),

@@ -28,7 +28,7 @@ class Profiler:
         report_generator: ReportGenerator | None = None,
         event_name_prefix: str = "",
     ) -> None:
-        self._level, self._option = _settings(context or {})
+        self._level, self._option = _read_context(context or {})
         self._generator = report_generator or ReportGenerator()
         self._prefix = event_name_prefix
         self._events: list[ProfilerEvent] = []
@@ -85,7 +85,7 @@ class Profiler:
             )
 
 
-def _settings(context: Mapping[str, Any]) -> tuple[ProfilingLevel, ProfilingOption | None]:
+def _read_context(context: Mapping[str, Any]) -> tuple[ProfilingLevel, ProfilingOption | None]:
     if not isinstance(context, Mapping):
         raise ArgumentError(
             f"The Profiler's context is {context!r}. Expected a dict like {{'level': 'detailed'}}."
@@ -100,8 +100,8 @@ def _settings(context: Mapping[str, Any]) -> tuple[ProfilingLevel, ProfilingOpti
             "'linting' is HTP's own level. Use the level 'backend', with "
             "HtpDeviceConfig(profiling_level='linting') in the call or in the config file."
         )
-    option = _chosen(ProfilingOption, context, "option")
-    level = _chosen(ProfilingLevel, context, "level")
+    option = _read_choice(ProfilingOption, context, "option")
+    level = _read_choice(ProfilingLevel, context, "level")
     if option and level in (ProfilingLevel.CLIENT, ProfilingLevel.BASIC):
         raise ArgumentError(
             f"The profiling option 'optrace' needs the level 'detailed', not '{level}'. "
@@ -110,7 +110,7 @@ def _settings(context: Mapping[str, Any]) -> tuple[ProfilingLevel, ProfilingOpti
     return level or (ProfilingLevel.DETAILED if option else ProfilingLevel.BASIC), option
 
 
-def _chosen(choices: type[_Choice], context: Mapping[str, Any], key: str) -> _Choice | None:
+def _read_choice(choices: type[_Choice], context: Mapping[str, Any], key: str) -> _Choice | None:
     value = context.get(key)
     choice = choices._missing_(value)
     if choice is None and value is not None:

@@ -22,13 +22,13 @@ from qairt._compiler.legalize.numeric.homogeneity import (
     get_powers,
 )
 from qairt._compiler.legalize.numeric.masks import find_fed_masks, find_masked
-from qairt._compiler.legalize.numeric.measuring import tensors_on
+from qairt._compiler.legalize.numeric.measuring import run_samples
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import find_peak
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import find_nodes, get_constant, get_op, name_of
+from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op
 
 # All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
 # left as room for data that the samples did not show, and for a tensor's smaller elements.
@@ -113,9 +113,11 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
     fed = list(filter(is_float, graph.inputs))
     extents = dict.fromkeys([*constants, *fed, *made], Extent())
     off_centre: set[ir.Node] = set()
-    for tensors in tensors_on(model, samples, list(map(name_of, made))):
+    for tensors in run_samples(model, samples, list(map(get_name, made))):
         off_centre.update(node for node in graph if _is_off_centre(node, tensors))
-        sizes = constants | {value: _find_sizes(tensors[name_of(value)]) for value in [*fed, *made]}
+        sizes = constants | {
+            value: _find_sizes(tensors[get_name(value)]) for value in [*fed, *made]
+        }
         needs = _find_needs(graph, sizes)
         for value, extent in extents.items():
             extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
@@ -139,7 +141,7 @@ def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
 
 def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:
     axes = find_centred_axes(node)
-    data = tensors.get(name_of(node.inputs[0])) if axes and node.inputs[0] else None
+    data = tensors.get(get_name(node.inputs[0])) if axes and node.inputs[0] else None
     if data is None:
         return False
     with np.errstate(all="ignore"):

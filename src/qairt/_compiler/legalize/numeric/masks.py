@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.measuring import tensors_on
+from qairt._compiler.legalize.numeric.measuring import run_samples
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.builder import Builder, Tensor, build_on
@@ -23,8 +23,8 @@ from qairt._graph.graphs import (
     get_constant,
     get_input,
     get_inputs,
+    get_name,
     get_op,
-    name_of,
     tidy,
 )
 from qairt._graph.passes import Pass, PassContext
@@ -275,9 +275,9 @@ def _measure_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _G
     nodes = [node for node in probe.graph if node.name in clamped]
     if not nodes or any(get_op(node) != "Softmax" for node in nodes):
         return _Goal(_UNMEASURED_FLOOR, fed=fed)
-    readers = {name_of(node.inputs[0]): node for node in nodes if node.inputs[0] is not None}
+    readers = {get_name(node.inputs[0]): node for node in nodes if node.inputs[0] is not None}
     lead, width = -math.inf, 0.0
-    for tensors in tensors_on(probe, samples, list(readers)):
+    for tensors in run_samples(probe, samples, list(readers)):
         for name, node in readers.items():
             scores = tensors[name].astype(np.float64)
             lead = max(lead, _measure_lead(scores, node, floor))

@@ -8,16 +8,16 @@ from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import EvaluationError, find_peak, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import name_of
+from qairt._graph.graphs import get_name
 
 
-def tensors_on(
+def run_samples(
     model: ir.Model, samples: Iterable[Mapping[str, Array]], names: Sequence[str]
 ) -> Iterator[dict[str, Array]]:
     """For each sample, the graph's inputs, its outputs and the named tensors."""
     with open_on_cpu(model, names) as run:
         for index, sample in enumerate(samples):
-            inputs = {name_of(v): fit_input(sample[name_of(v)], v) for v in model.graph.inputs}
+            inputs = {get_name(v): fit_input(sample[get_name(v)], v) for v in model.graph.inputs}
             try:
                 yield inputs | run(inputs)
             except EvaluationError as error:
@@ -30,7 +30,7 @@ def measure_peaks(model: ir.Model, samples: Iterable[Mapping[str, Array]]) -> di
     """The largest magnitude that each float input and each computed float tensor reaches."""
     computed = [value for node in model.graph for value in node.outputs if is_float(value)]
     peaks = dict.fromkeys([*filter(is_float, model.graph.inputs), *computed], 0.0)
-    for tensors in tensors_on(model, samples, [name_of(value) for value in computed]):
+    for tensors in run_samples(model, samples, [get_name(value) for value in computed]):
         for value, peak in peaks.items():
-            peaks[value] = max(peak, find_peak(tensors[name_of(value)]))
+            peaks[value] = max(peak, find_peak(tensors[get_name(value)]))
     return peaks

@@ -32,8 +32,8 @@ from qairt._graph.graphs import (
     get_constant,
     get_input,
     get_inputs,
+    get_name,
     get_op,
-    name_of,
     replace_output,
     tidy,
 )
@@ -152,7 +152,7 @@ class _Rescaler:
     def _settle(self, node: ir.Node, shift: float) -> None:
         """Record that the results of `node` have `shift`, and undo it where they fit without."""
         for result in filter(is_float, node.outputs):
-            name, users, is_output = name_of(result), result.uses(), result.is_graph_output()
+            name, users, is_output = get_name(result), result.uses(), result.is_graph_output()
             fits = not self._extents[result].find_shift()
             self._shifts[result] = shift
             result.name = f"{name}/scaled"

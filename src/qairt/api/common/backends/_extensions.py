@@ -27,7 +27,7 @@ class Dialect(NamedTuple):
     """Makes its JSON of a config and the names of the graphs."""
 
 
-def extension_of(
+def write_extension(
     backend: BackendSpec, config: object, graph_names: Sequence[str]
 ) -> dict[str, object]:
     """Make a backend's JSON; it is empty for a backend whose options the C API takes."""

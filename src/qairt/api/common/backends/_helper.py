@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from qairt._core.backends import BACKENDS
-from qairt._protocol.platforms import extension_library
+from qairt._protocol.platforms import name_extension_library
 
 
 class ConfigHelper:
@@ -27,4 +27,4 @@ class ConfigHelper:
     @classmethod
     def shared_library_path(cls) -> str:
         """Name the SDK library through which Qualcomm's tools read the backend's JSON."""
-        return extension_library(BACKENDS[cls._BACKEND].library_stem)
+        return name_extension_library(BACKENDS[cls._BACKEND].library_stem)

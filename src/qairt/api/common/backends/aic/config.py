@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from qairt._core.errors import listed, warn
+from qairt._core.errors import cite, warn
 from qairt.api.common.backends._helper import ConfigHelper
 from qairt.api.common.backends._section import JsonSection
 
@@ -80,7 +80,7 @@ class AicConfigHelper(ConfigHelper):
             options |= compiler_config._as_json(_KEY_UNPUBLISHED - compiler_config.model_fields_set)
             if guessed := sorted(_KEY_UNPUBLISHED & compiler_config.model_fields_set):
                 warn(
-                    f"Qualcomm does not publish the JSON keys of {listed(guessed)}, so they are "
+                    f"Qualcomm does not publish the JSON keys of {cite(guessed)}, so they are "
                     "written as compiler_<field>, which the backend may ignore. If your SDK's "
                     "manual spells them otherwise, give them in AicCompilerConfig.extra_options."
                 )

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr
 
 from qairt._core.errors import ArgumentError
-from qairt._formats.backend_json import JSON_KEYS, OTHER_SPELLINGS, htp_entry
-from qairt.api._base import AISWBaseModel, lowercase
+from qairt._formats.backend_json import JSON_KEYS, OTHER_SPELLINGS, make_htp_entry
+from qairt.api._base import AISWBaseModel, to_lowercase
 from qairt.api.common.backends._helper import ConfigHelper
 from qairt.api.configs.common import DspArchitecture, PerfProfile
 
@@ -43,7 +43,7 @@ class _HtpConfig(AISWBaseModel):
                     f"{fields[name]!r}. Keep one of the two."
                 )
         if "cores" in fields:
-            cores = _objects(fields["cores"], "cores")
+            cores = _list_objects(fields["cores"], "cores")
             fields["cores"] = [HtpDeviceCoreConfig._from_json(core) for core in cores]
         config = cls(**fields)
         config._extras = extras
@@ -53,7 +53,7 @@ class _HtpConfig(AISWBaseModel):
         fields = self.model_dump(mode="json")
         if isinstance(self, HtpDeviceConfig):
             fields["cores"] = [core._to_json() for core in self.cores or ()]
-        return htp_entry(**fields) | self._extras
+        return make_htp_entry(**fields) | self._extras
 
 
 class HtpGraphConfig(_HtpConfig):
@@ -88,9 +88,11 @@ class HtpDeviceConfig(_HtpConfig):
     device_id: NonNegativeInt | None = None
     soc_model: NonNegativeInt | None = None
     dsp_arch: DspArchitecture | None = None
-    pd_session: Annotated[Literal["unsigned", "signed"] | None, BeforeValidator(lowercase)] = None
+    pd_session: Annotated[Literal["unsigned", "signed"] | None, BeforeValidator(to_lowercase)] = (
+        None
+    )
     profiling_level: Annotated[
-        Literal["basic", "detailed", "linting"] | None, BeforeValidator(lowercase)
+        Literal["basic", "detailed", "linting"] | None, BeforeValidator(to_lowercase)
     ] = None
     """The level that `profiling_level="backend"` stands for."""
     cores: list[HtpDeviceCoreConfig] | None = None
@@ -109,7 +111,7 @@ class HtpContextConfig(_HtpConfig):
 class HtpMemoryConfig(_HtpConfig):
     """Where a graph's inputs and outputs live."""
 
-    mem_type: Annotated[Literal["shared_buffer"] | None, BeforeValidator(lowercase)] = None
+    mem_type: Annotated[Literal["shared_buffer"] | None, BeforeValidator(to_lowercase)] = None
 
 
 class HtpGroupContextConfig(_HtpConfig):
@@ -155,14 +157,14 @@ class HtpConfigHelper(ConfigHelper):
             )
 
         def section(name: str) -> list[Mapping[str, Any]]:
-            return _objects(backend_ext.get(name), name)
+            return _list_objects(backend_ext.get(name), name)
 
         def single(name: str) -> Mapping[str, Any]:
             if len(section(name)) > 1:
                 raise ArgumentError(f"{name!r} is a list of several objects. Expected one object.")
             return section(name)[0]
 
-        graphs = [one for entry in section("graphs") for one in _one_per_graph(entry)]
+        graphs = [one for entry in section("graphs") for one in _split_by_graph(entry)]
         return (
             [HtpContextConfig._from_json(entry) for entry in section("context")],
             [HtpGraphConfig._from_json(entry) for entry in graphs],
@@ -195,7 +197,7 @@ class HtpConfigHelper(ConfigHelper):
         return {name: section for name, section in sections.items() if section} | dict(extras or {})
 
 
-def _objects(section: object, name: str) -> list[Mapping[str, Any]]:
+def _list_objects(section: object, name: str) -> list[Mapping[str, Any]]:
     """List a section's objects. Older SDKs wrote one object where newer ones write a list."""
     if section is None or section == {}:
         return []
@@ -208,7 +210,7 @@ def _objects(section: object, name: str) -> list[Mapping[str, Any]]:
     return [{str(key): value for key, value in entry.items()} for entry in entries]
 
 
-def _one_per_graph(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _split_by_graph(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     if "name" in entry and "graph_names" not in entry:
         return [entry]
     names = entry.get("graph_names")
