@@ -137,10 +137,10 @@ def test_credentials_given_to_one_device_are_not_changed():
     assert credentials == DeviceCredentials(key_file="key")
 
 
-def test_equal_devices_share_a_target_and_this_machine_has_none():
+def test_equal_devices_share_a_target_and_this_machine_is_the_local_one():
     first, second = (Device(type="QNX", identifier="root@board") for _ in range(2))
     assert find_target(first) is find_target(second)
-    assert find_target(Device(type="X86_64_LINUX")) is None
+    assert find_target(Device(type="X86_64_LINUX")).is_local
     for platform in ("WOS", "X86_64_WINDOWS_MSVC", "QNX"):
         with pytest.raises(ArgumentError, match="is this machine, which is Linux"):
             find_target(Device(type=platform))
