@@ -27,7 +27,7 @@ class BackendSpec:
 
     @property
     def library_stem(self) -> str:
-        """`HtpMcp`, of libQnnHtpMcp.so."""
+        """The middle of its library's name, such as `HtpMcp` in libQnnHtpMcp.so."""
         return self.name.title().replace("_", "")
 
     def __str__(self) -> str:

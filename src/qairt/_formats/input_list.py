@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qairt._core.errors import ArgumentError, QairtError, cite, suggest
+from qairt._core.errors import ArgumentError, QairtError, cite, format_count, suggest
 from qairt._core.tensors import Array, TensorSpec
 from qairt._formats.input_files import read_input_file
 from qairt._formats.text import find_file, read_lines
@@ -103,9 +103,8 @@ def _split_entries(text: str, inputs: Sequence[TensorSpec]) -> list[tuple[str | 
         entries = [entry for part in reading if (entry := part.strip().strip(",;").strip())]
         if len(entries) == len(inputs) and all(entry.count(":=") < 2 for entry in entries):
             return [_split_name(entry) for entry in entries]
-    count = len(readings[0])
     raise ArgumentError(
-        f"found {count} file{'' if count == 1 else 's'}, and expected {len(inputs)}, for "
+        f"found {format_count(len(readings[0]), 'file')}, and expected {len(inputs)}, for "
         f"{cite(spec.name for spec in inputs)}. Give one for each input, as `path` or "
         "`name:=path`, and put quotes around a path that has spaces."
     )

@@ -65,7 +65,7 @@ class OrtSession(Session):
                 yield inference._replace(events=its_events)
 
     def close(self) -> None:
-        """Nothing to do: the session ends with its last reference, after any run in progress."""
+        """Do nothing: the session ends with its last reference, after any run in progress."""
 
 
 class QnnSession(Session):

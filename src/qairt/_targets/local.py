@@ -54,12 +54,8 @@ class LocalTarget(WorkerTarget):
 
             return make_local_target(Settings.from_environment()).open(program, options, timeout)
         # ONNX Runtime prints its log, so only a worker's can be captured.
-        on_cpu = (
-            program.format is FileFormat.ONNX
-            and options.provider is None
-            and options.log_level is None
-        )
-        if on_cpu or os.environ.get("QAIRT_IN_PROCESS") == "1":
+        on_cpu = program.format is FileFormat.ONNX and options.provider is None
+        if (on_cpu and options.log_level is None) or os.environ.get("QAIRT_IN_PROCESS") == "1":
             from qairt._targets.in_process import OrtSession, QnnSession
 
             libraries = self.find_libraries(program, options)

@@ -113,5 +113,5 @@ class ProcessChannel(Pipes, Channel):
                 stream.close()
 
     def watch(self, check: Check) -> contextlib.AbstractContextManager[None]:
-        """Within the block, the worker is killed as soon as `check` raises."""
+        """Kill the worker, within the block, as soon as `check` raises."""
         return watch(self._process, check)

@@ -6,8 +6,8 @@ from pathlib import Path
 from .._protocol.errors import EngineError
 from .._protocol.messages import Lower, LowerResult
 from . import ort_library as library
-from .allocation import return_freed_memory
 from .ort_providers import QNN, attach
+from .process import return_freed_memory
 
 
 def lower(request: Lower, graph: bytes) -> LowerResult:

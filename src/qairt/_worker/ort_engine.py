@@ -56,7 +56,7 @@ def _make_session_options(options: EngineOptions) -> Any:
         entries["session.intra_op.allow_spinning"] = str(int(spins))
     if options.exact_quantization:
         entries["session.disable_quant_qdq"] = "1"
-    if options.provider not in (None, CPU_PROVIDER):
+    if options.provider is not None:
         entries |= library.RECORD_ASSIGNMENT
     settings = library.make_settings(severity, entries)
     settings.intra_op_num_threads = threads
@@ -85,12 +85,8 @@ class OrtProgram:
         self.report = self.report._replace(seconds=perf_counter() - start)
         self.optimized_graph = b""
         """With `traces`, on the CPU: the graph that really runs, whose names a profile has."""
-        self._untraced = self.session
-        if options.provider in (None, CPU_PROVIDER):
-            # Here the public wrapper only checks the inputs again, a tenth of a small call.
-            self._untraced = getattr(self.session, "_sess", self.session)
-            if self.traces:
-                self.optimized_graph = self._optimize()
+        if self.traces and options.provider is None:
+            self.optimized_graph = self._optimize()
 
     def _optimize(self) -> bytes:
         settings = _make_session_options(self._options)
@@ -122,12 +118,12 @@ class OrtProgram:
             settings = _make_session_options(options)
             if trace_prefix is not None:
                 settings.enable_profiling, settings.profile_file_prefix = True, trace_prefix
-            if options.provider in (None, CPU_PROVIDER):
+            if options.provider is None:
                 return self._open_on_cpu(settings)
             from .ort_providers import attach
 
             ort.set_default_logger_severity(settings.log_severity_level)
-            adapter = attach(settings, str(options.provider), dict(options.provider_options))
+            adapter = attach(settings, options.provider, dict(options.provider_options))
             session = ort.InferenceSession(self._path, settings, enable_fallback=False)
         except EngineError:
             raise
@@ -192,7 +188,7 @@ class OrtProgram:
             alarm = threading.Timer(timeout, setattr, (settings, "terminate", True))
             alarm.start()
         try:
-            session = self._get_traced_session(feed) if self.traces else self._untraced
+            session = self._get_traced_session(feed) if self.traces else self.session
             start = perf_counter()
             outputs = session.run(self.output_names, feed, settings)
             return outputs, perf_counter() - start

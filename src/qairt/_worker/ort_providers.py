@@ -89,6 +89,13 @@ class Adapter(NamedTuple):
     software: bool
 
 
+class _UnavailableError(EngineError):
+    """A provider that cannot run here. `rest` completes "The ... provider"."""
+
+    def __init__(self, provider: str, rest: str) -> None:
+        super().__init__(f"The {PROVIDERS[provider].short_name} provider {rest}", unavailable=True)
+
+
 def attach(session_options: Any, provider: str, provider_options: Mapping[str, str]) -> Adapter:
     """Append `provider`, given by its long name. After an error, nothing has been appended."""
     devices = _find_plugin_devices(provider)
@@ -113,13 +120,11 @@ def check_starts(provider: str, provider_options: Mapping[str, str]) -> Adapter:
             session = _make_trial_session(session_options, "float32")
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             remedy = _VULKAN_REMEDY if provider == WEBGPU else PROVIDERS[provider].remedy
-            raise _make_unavailable_error(
+            raise _UnavailableError(
                 provider, f"does not start: {_extract_reason(error)}. {remedy}"
             ) from error
         if provider not in session.get_providers():
-            raise _make_unavailable_error(
-                provider, "does not start. ONNX Runtime's log has the reason."
-            )
+            raise _UnavailableError(provider, "does not start. ONNX Runtime's log has the reason.")
     return adapter
 
 
@@ -144,10 +149,6 @@ def _append(
         ) from error
 
 
-def _make_unavailable_error(provider: str, rest: str) -> EngineError:
-    return EngineError(f"The {PROVIDERS[provider].short_name} provider {rest}", unavailable=True)
-
-
 def _extract_reason(error: Exception) -> str:
     """ONNX Runtime's message, without the codes and C++ names that precede it."""
     return " ".join(str(error).rpartition(" : ")[2].split())[-300:].rstrip(".")
@@ -158,16 +159,12 @@ def _find_plugin_devices(provider: str) -> list[Any]:
     with _registering:
         if devices := _list_devices(provider):
             return devices
-        if (
-            provider not in _registered
-            and provider in import_onnxruntime().get_available_providers()
-        ):
+        is_built_in = provider in import_onnxruntime().get_available_providers()
+        if is_built_in and provider not in _registered:
             return []
         _, plugin, remedy = PROVIDERS[provider]
         if plugin is None or importlib.util.find_spec(plugin) is None:
-            raise _make_unavailable_error(
-                provider, f"is not in the installed ONNX Runtime. {remedy}"
-            )
+            raise _UnavailableError(provider, f"is not in the installed ONNX Runtime. {remedy}")
         _register(provider, plugin)
         if provider == WEBGPU and not _list_devices(WEBGPU):
             _register_for_any_adapter(plugin)
@@ -177,7 +174,7 @@ def _find_plugin_devices(provider: str) -> list[Any]:
             remedy = "It needs a Snapdragon with its NPU driver, or x86-64 for the emulator."
         elif provider == WEBGPU:
             remedy = f"Install or update the GPU's driver, and leave {_ALLOW_SOFTWARE} unset."
-        raise _make_unavailable_error(provider, f"is installed, but finds no device here. {remedy}")
+        raise _UnavailableError(provider, f"is installed, but finds no device here. {remedy}")
 
 
 def _list_devices(provider: str) -> list[Any]:
@@ -197,7 +194,7 @@ def _register(provider: str, plugin: str) -> None:
         library = importlib.import_module(plugin).get_library_path()
         onnxruntime.register_execution_provider_library(provider, library)
     except Exception as error:
-        raise _make_unavailable_error(
+        raise _UnavailableError(
             provider,
             f"cannot be loaded from {plugin}: {_extract_reason(error)}. Reinstall that package.",
         ) from error
@@ -218,11 +215,9 @@ def _require_vulkan_adapters() -> tuple[vulkan.VulkanAdapter, ...]:
     try:
         adapters = vulkan.list_adapters()
     except OSError:
-        raise _make_unavailable_error(
-            WEBGPU, f"cannot load libvulkan.so.1. {_VULKAN_REMEDY}"
-        ) from None
+        raise _UnavailableError(WEBGPU, f"cannot load libvulkan.so.1. {_VULKAN_REMEDY}") from None
     if not adapters:
-        raise _make_unavailable_error(WEBGPU, f"finds no Vulkan adapter. {_VULKAN_REMEDY}")
+        raise _UnavailableError(WEBGPU, f"finds no Vulkan adapter. {_VULKAN_REMEDY}")
     return adapters
 
 
@@ -243,9 +238,7 @@ def _prepare_openvino(devices: list[Any], options: dict[str, str]) -> tuple[list
         # The plugin is given a device in place of this option.
         offered = [device.ep_metadata.get("ov_device") for device in devices]
         if wanted not in offered:
-            raise _make_unavailable_error(
-                OPENVINO, f"has no device {wanted!r}. Choose one of {offered}."
-            )
+            raise _UnavailableError(OPENVINO, f"has no device {wanted!r}. Choose one of {offered}.")
         devices = [devices[offered.index(options.pop("device_type"))]]
     name = devices[0].ep_metadata.get("ov_device") if devices else wanted
     return devices, Adapter(name, software=False)
@@ -261,12 +254,12 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     hardware = {"qnnhtp": "NPU", "qnngpu": "GPU"}.get(stem)
     matching = [device for device in devices if device.device.type.name == hardware]
     if stem == "qnngpu" and not (is_arm() or matching):
-        raise _make_unavailable_error(
+        raise _UnavailableError(
             QNN, "runs its gpu backend only on Adreno. Use the WebGPU provider."
         )
     shares_memory = options.get("enable_htp_shared_memory_allocator") == "1"
     if shares_memory and sys.platform != "win32" and not _can_load("libcdsprpc.so"):
-        raise _make_unavailable_error(
+        raise _UnavailableError(
             QNN,
             "needs libcdsprpc.so for enable_htp_shared_memory_allocator, and only a Snapdragon's "
             "NPU driver has it. Leave that option out here.",
@@ -291,7 +284,7 @@ def _find_qnn_library(name: str) -> str:
     """Find a library: a path as it is, and a bare name in the wheel, the SDK and the system."""
     if Path(name).name != name:
         if not Path(name).is_file():
-            raise _make_unavailable_error(
+            raise _UnavailableError(
                 QNN, f"cannot find the library {Path(name).absolute()}. Correct the path."
             )
         return str(Path(name).absolute())
@@ -309,7 +302,7 @@ def _find_qnn_library(name: str) -> str:
     for candidate in candidates:
         if _can_load(candidate):
             return candidate
-    raise _make_unavailable_error(
+    raise _UnavailableError(
         QNN,
         f"cannot find the library {name}, which was sought in "
         + " and ".join([*sought, "the system's library path"])
@@ -344,7 +337,7 @@ def _try_qnn(hardware: str | None, setup: tuple[tuple[str, str], ...]) -> None:
         if any(part.ep_name == QNN for part in parts):
             return
     given = ", ".join(f"{key}={value}" for key, value in setup)
-    raise _make_unavailable_error(
+    raise _UnavailableError(
         QNN,
         f"does not start with {given}, so everything would run on the CPU. Check those values "
         "and, on a device, the NPU's driver. ONNX Runtime's log has the reason; a model call shows "

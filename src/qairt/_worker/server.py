@@ -15,8 +15,7 @@ from .._protocol import frames, messages
 from .._protocol.errors import EngineError
 from .._protocol.messages import Done, Failure
 from .._protocol.options import FileFormat
-from .allocation import keep_freed_memory
-from .lifeline import follow_host
+from .process import follow_host, keep_freed_memory
 from .qnn import log
 from .qnn.backend import read_build_id
 from .qnn.program import QnnProgram

@@ -307,4 +307,4 @@ class NetRunSession(Session):
         return np.frombuffer(data, tensor.dtype).reshape(tensor.fixed_shape)
 
     def close(self) -> None:
-        """Nothing stays loaded between calls."""
+        """Do nothing, since nothing stays loaded between calls."""

@@ -86,10 +86,8 @@ class QnnProgram:
             seconds, events = self._execute_timed(name, graph, None), []
         else:
             with Profile(backend, self._options) as profile:
-                seconds, events = (
-                    self._execute_timed(name, graph, profile.handle),
-                    profile.read_events(),
-                )
+                seconds = self._execute_timed(name, graph, profile.handle)
+                events = profile.read_events()
         for index in range(graph.input_count, len(graph.shared_buffers)):
             ctypes.memmove(addresses[index], graph.shared_buffers[index], sizes[index])
         return seconds, events

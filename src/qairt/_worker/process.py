@@ -1,4 +1,4 @@
-"""Ends the worker when its host is gone, even in the middle of a long native call."""
+"""The worker's process: it ends with its host, even within a native call, and keeps its memory."""
 
 import _thread
 import ctypes
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 
 _SYNCHRONIZE, _INFINITE = 0x100000, -1
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def follow_host(requests: int, lifeline: int | None) -> None:
@@ -36,3 +37,21 @@ def _exit_after(wait: Callable[..., object], *arguments: int) -> None:
 
     # `threading` would add to every worker's start.
     _thread.start_new_thread(watch, ())
+
+
+def keep_freed_memory() -> None:
+    """Stop a young glibc process from giving the emulator's buffers back after each inference.
+
+    Fresh pages are slow to touch. glibc reaches these thresholds once it has freed a large block.
+    """
+    _tell_glibc("mallopt", _MMAP_THRESHOLD, 32 << 20)
+    _tell_glibc("mallopt", _TRIM_THRESHOLD, 64 << 20)
+
+
+def return_freed_memory() -> None:
+    _tell_glibc("malloc_trim", 0)
+
+
+def _tell_glibc(function: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (found := getattr(ctypes.CDLL(None), function, None)):
+        found(*arguments)
