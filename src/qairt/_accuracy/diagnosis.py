@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from qairt._accuracy.tolerances import FEW_ELEMENTS, INTEGERS, Tolerance
 from qairt._compiler.legalize.numeric.masks import MASK_SIZE
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, FP16_SMALLEST_NORMAL, LARGEST_DIVISOR
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.evaluation import EvaluationError, find_peak
 from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op
 
@@ -42,9 +41,9 @@ class Layers:
     def __init__(
         self,
         model: ir.Model,
-        inputs: Mapping[str, Array],
-        expected: Mapping[str, Array],
-        actual: Mapping[str, Array],
+        inputs: Values,
+        expected: Values,
+        actual: Values,
         tolerance: Tolerance,
     ) -> None:
         self._model, self._inputs, self._tolerance = model, inputs, tolerance
@@ -57,7 +56,7 @@ class Layers:
         }
 
     @functools.cached_property
-    def _replayed(self) -> Mapping[str, Array]:
+    def _replayed(self) -> Values:
         try:
             return replay(self._model, self._inputs, self._actual)
         except EvaluationError:
@@ -67,7 +66,7 @@ class Layers:
     def _get_reference(self, value: ir.Value) -> Array | None:
         return self._expected.get(get_name(value), get_constant(value))
 
-    def _find_defect(self, value: ir.Value, references: Mapping[str, Array]) -> Defect | None:
+    def _find_defect(self, value: ir.Value, references: Values) -> Defect | None:
         if value.name not in self._actual or value.name not in references:
             return None
         expected, actual = references[value.name], self._actual[value.name]
@@ -78,7 +77,7 @@ class Layers:
         return find_defect(expected, actual, self._tolerance, find_scaling_op(value))
 
     def _trace_defects(self, start: ir.Value) -> dict[ir.Value, bool]:
-        """The unbroken chain of suspect tensors up to `start`, each with whether it begins one."""
+        """Give the unbroken chain of suspect tensors up to `start`, and whether each begins it."""
         chain: dict[ir.Value, bool] = {}
         waiting = [start]
         while waiting:
@@ -91,7 +90,7 @@ class Layers:
         return chain
 
     def _list_visible(self, value: ir.Value) -> list[ir.Value]:
-        """The inputs of the node behind `value`, looking through tensors that were fused away."""
+        """List the inputs of the node behind `value`, looking through tensors fused away."""
         visible, seen, waiting = [], set(), get_inputs(value)
         while waiting:
             other = waiting.pop()
@@ -149,16 +148,15 @@ class Layers:
         return is_zero and cancels and find_peak(actual) <= self._tolerance.near_tie * size / 4
 
     def _measure_term(self, value: ir.Value) -> float:
-        """The size of the terms, if `value` is a sum of many."""
+        """Measure the size of the terms, if `value` is a sum of many."""
         given = get_inputs(value)
         if get_op(value) == "Add":
             return max(map(self._measure_term, given))
         arrays = [self._get_reference(operand) for operand in given[: _SUMS.get(get_op(value), 0)]]
-        if not arrays or not all(a is not None and a.dtype.kind == "f" and a.size for a in arrays):
+        floats = [a for a in arrays if a is not None and a.dtype.kind == "f" and a.size]
+        if not arrays or len(floats) < len(arrays):
             return 0.0
-        return math.prod(
-            float(np.sqrt(np.mean(np.square(a, dtype=float)))) for a in arrays if a is not None
-        )
+        return math.prod(float(np.sqrt(np.mean(np.square(a, dtype=float)))) for a in floats)
 
     def _measure_inputs(self, value: ir.Value) -> float:
         arrays = map(self._get_reference, get_inputs(value))
@@ -167,7 +165,8 @@ class Layers:
 
     def _advise(self, value: ir.Value) -> str:
         size, inputs = self._measure_inputs(value), get_inputs(value)
-        peak = find_peak(self._expected[get_name(value)].astype(np.float64))
+        expected = self._expected[get_name(value)]
+        peak = find_peak(expected.astype(np.float64))
         if self._tolerance.precision == INTEGERS.precision:
             is_scores = any(user.op_type == "Softmax" for user in value.consumers())
             if max(size, peak) >= (MASK_SIZE if is_scores else 1e9):
@@ -180,17 +179,15 @@ class Layers:
                 "Calibrate on data like this input, or give the layer more bits with "
                 "`act_precision=16` or `target_sqnr_db`."
             )
-        if self._expected[get_name(value)].dtype.kind in "iu" and peak >= 2**31:
+        if expected.dtype.kind in "iu" and peak >= 2**31:
             return f"It reaches {peak:.6g}, and integers have 32 bits there. Run it on the CPU."
-        if np.isnan(self._expected[get_name(value)]).any():
+        if np.isnan(expected).any():
             return "The CPU gives NaN here, and the NPU has none. Check the inputs."
         rescale = "Give `qairt.convert` typical `samples`, so that it is rescaled."
         if max(size, peak) > FP16_MAX:
             outside = [v for v in (*inputs, value) if v.is_graph_input() or v.is_graph_output()]
-            if any(
-                find_peak(self._expected[get_name(v)].astype(float)) > FP16_MAX for v in outside
-            ):
-                rescale = _OTHER_UNITS
+            peaks = (find_peak(self._expected[get_name(v)].astype(float)) for v in outside)
+            rescale = _OTHER_UNITS if max(peaks, default=0) > FP16_MAX else rescale
             return f"It reaches {max(size, peak):.6g}, and fp16 ends at {FP16_MAX:.0f}. {rescale}"
         divisor = self._get_reference(inputs[-1]) if get_op(value) in traits.DIVIDING else None
         if divisor is not None and find_peak(divisor) > LARGEST_DIVISOR:
@@ -210,7 +207,7 @@ class Layers:
         return bool(value and self._find_defect(value, self._expected))
 
     def find_culprit(self, tensor: str) -> Culprit | None:
-        """The first bad node behind a suspect tensor; None if close decisions explain it."""
+        """Find the first bad node behind a suspect tensor; None if close decisions explain it."""
         chain = self._trace_defects(self._values[tensor])
         ordered = [value for node in self._model.graph for value in node.outputs if value in chain]
         open_ended = [value for value in ordered if not self._is_explained(value)]

@@ -3,14 +3,14 @@
 import math
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from qairt._core.metrics import FP16_SMALLEST_NORMAL
 from qairt._core.range_proof import Interval, RangeProof, measure_peak
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 
 # How far outputs and watches may outgrow the verified ones: the most that the proof allows.
 _HEADROOMS = (4.0, 2.0, 1.25, 1.0)
@@ -43,9 +43,7 @@ class Guard:
         self._allowed: _Envelope | None = None
         self._extending = threading.Lock()
 
-    def read(
-        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], watches: list[float]
-    ) -> Reading:
+    def read(self, inputs: Values, outputs: Values, watches: list[float]) -> Reading:
         extremes = [*map(_find_extremes, inputs.values()), *map(_find_extremes, outputs.values())]
         return Reading(extremes, watches[: len(self._watched)], watches[len(self._watched) :])
 

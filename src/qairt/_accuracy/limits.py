@@ -1,6 +1,5 @@
 """Tells whether inputs keep to the ranges that a graph was calibrated or probed for."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from qairt._accuracy.tolerances import BADLY_CLIPPED_DB, CLIPPED_DB, CLIPPED_SHARE
 from qairt._core.fixed_point import find_real_range
 from qairt._core.metrics import measure_sqnr
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._formats.manifest import GraphManifest
 
 # From here down, a number beside zeros stands for minus infinity.
@@ -52,7 +51,7 @@ class Limits:
     def __bool__(self) -> bool:
         return bool(self._limits)
 
-    def find_breach(self, inputs: Mapping[str, Array]) -> Breach | None:
+    def find_breach(self, inputs: Values) -> Breach | None:
         for name, low, high, is_calibrated in self._limits:
             array = inputs[name]
             least, most = (array.min(), array.max()) if array.size else (low, high)

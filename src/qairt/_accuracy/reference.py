@@ -1,12 +1,12 @@
 """Runs the source behind a loaded graph, on the CPU or again on the accelerator."""
 
-from collections.abc import Mapping
+import contextlib
 from dataclasses import replace
 
 from qairt._backends.options import RunOptions
 from qairt._compiler.source import Source
 from qairt._core.backends import CPU
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._protocol.options import EngineOptions
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.sessions import SessionPool
@@ -44,27 +44,20 @@ class Runs:
         self._on_cpu: dict[str, LoadedGraph] = {}
 
     def load_on_cpu(self, source: Source) -> LoadedGraph:
-        if source.key not in self._on_cpu:
-            self._on_cpu[source.key] = LoadedGraph(
-                source, source.name, self._cpu, LOCAL, self._pool
-            )
-        return self._on_cpu[source.key]
+        if (key := source.key) not in self._on_cpu:
+            self._on_cpu[key] = LoadedGraph(source, source.name, self._cpu, LOCAL, self._pool)
+        return self._on_cpu[key]
 
-    def run_on_cpu(self, source: Source, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run_on_cpu(self, source: Source, inputs: Values) -> dict[str, Array]:
         return _run(self.load_on_cpu(source), inputs)
 
-    def run_layers(
-        self, source: Source, inputs: Mapping[str, Array], on_cpu: bool
-    ) -> dict[str, Array]:
+    def run_layers(self, source: Source, inputs: Values, on_cpu: bool) -> dict[str, Array]:
         """Give every layer's output."""
         options = replace(self._cpu, debug=True) if on_cpu else self._accelerator
-        pool = SessionPool()
-        try:
-            target = LOCAL if on_cpu else self._target
+        target = LOCAL if on_cpu else self._target
+        with contextlib.closing(SessionPool()) as pool:
             return _run(LoadedGraph(source, source.name, options, target, pool), inputs)
-        finally:
-            pool.close()
 
 
-def _run(graph: LoadedGraph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def _run(graph: LoadedGraph, inputs: Values) -> dict[str, Array]:
     return graph.run(inputs, graph.options.timeout).outputs or {}

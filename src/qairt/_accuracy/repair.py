@@ -1,16 +1,16 @@
 """Proposes compilations that may get right an input that a model got wrong."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from qairt._compiler.learnt import MAX_LEARNT, add_learnt_samples, remember_learnt_samples
 from qairt._compiler.lower.lowering import list_repairs
 from qairt._compiler.source import Source
 from qairt._core.errors import QairtError
-from qairt._core.tensors import Array, copy_values
+from qairt._core.tensors import Values, copy_values
 from qairt._runtime.loaded import LoadedGraph
 
 
-def load_repaired(graph: LoadedGraph, samples: list[Mapping[str, Array]]) -> Iterator[LoadedGraph]:
+def load_repaired(graph: LoadedGraph, samples: list[Values]) -> Iterator[LoadedGraph]:
     """Load the graph as rescaled for `samples` too, in each way worth a try. Only fp16 can be."""
     source, options = graph.model, graph.plan.artifact.options
     if not (isinstance(source, Source) and options and graph.backend.rescales):

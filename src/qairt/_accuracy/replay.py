@@ -1,6 +1,6 @@
 """What verification needs from a model's graph: single layers, joined outputs and a reference."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qairt._accuracy.defects import KEEPS_ELEMENTS, KEEPS_SCALE
 from qairt._core.fixed_point import find_real_range
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.builder import Tensor
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.expressions import look_behind
@@ -26,9 +26,7 @@ from qairt._graph.passes import PassContext
 from qairt._graph.site import Site
 
 
-def replay(
-    model: ir.Model, inputs: Mapping[str, Array], layers: Mapping[str, Array]
-) -> dict[str, Array]:
+def replay(model: ir.Model, inputs: Values, layers: Values) -> dict[str, Array]:
     """Recompute each of `layers` on the CPU from the given values of those before it.
 
     What then differs is a layer's own error, with nothing inherited.
@@ -58,12 +56,12 @@ class Part(NamedTuple):
 
 
 def find_origin(value: ir.Value) -> ir.Value:
-    """The tensor that `value` is a rearrangement of."""
+    """Find the tensor that `value` is a rearrangement of."""
     return look_behind(value, KEEPS_ELEMENTS)
 
 
 def find_scaling_op(value: ir.Value) -> str:
-    """The operator that gave a tensor its scale."""
+    """Find the operator that gave a tensor its scale."""
     return get_op(look_behind(value, KEEPS_SCALE))
 
 
@@ -89,7 +87,7 @@ def _split_parts(value: ir.Value, positions: Array) -> Iterator[Part]:
 
 
 def list_parts(output: ir.Value) -> list[Part]:
-    """The tensors that were joined into an output, each of which has a scale of its own."""
+    """List the tensors that were joined into an output, each of which has a scale of its own."""
     if (shape := get_shape(output)) is None:
         return []
     return list(_split_parts(output, np.arange(np.prod(shape)).reshape(shape)))

@@ -1,7 +1,7 @@
 """Checks a compiled model that is about to be saved, and completes its manifest."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
 from qairt._core.errors import AccuracyError, QairtError, format_count, warn
 from qairt._core.findings import Verification, find_least_sure
-from qairt._core.tensors import Array
+from qairt._core.tensors import Values
 from qairt._formats.manifest import GraphManifest
 from qairt._targets.local import LOCAL
 
@@ -95,7 +95,7 @@ def _verify(artifact: Artifact, graph: str, source: Source | None) -> Verificati
     return verdict
 
 
-def _pick_samples(samples: Sequence[Mapping[str, Array]]) -> list[Mapping[str, Array]]:
+def _pick_samples(samples: Sequence[Values]) -> list[Values]:
     """Pick the first, the largest and the smallest: each costs a run of the emulator."""
     sizes = [
         max((np.abs(a).max(initial=0) for a in sample.values() if a.dtype.kind == "f"), default=0)

@@ -24,7 +24,6 @@ from qairt._core.metrics import FEWEST_LEVELS, measure_error, measure_sqnr
 from qairt._core.tensors import Array, TensorSpec, Values
 
 if TYPE_CHECKING:
-    from qairt._accuracy.diagnosis import Layers
     from qairt._accuracy.replay import Part
 
 
@@ -117,12 +116,9 @@ class Verifier:
             return Verification("skipped", "none of the model's own outputs was asked for")
         # Noise that would do for 8 bits is no excuse for an input that was cut off.
         is_cut_off = breach is not None and self.is_quantized
-        case = _Case(
-            self, inputs, expected, FP16 if is_cut_off or not self.is_quantized else INTEGERS
-        )
-        deviations = [
-            deviation for item in outputs.items() for deviation in case.find_deviations(*item)
-        ]
+        tolerance = FP16 if is_cut_off or not self.is_quantized else INTEGERS
+        case = _Case(self, inputs, expected, tolerance)
+        deviations = [found for item in outputs.items() for found in case.find_deviations(*item)]
         deviations.sort(key=lambda deviation: not deviation.defect.is_severe)
         if deviations and any(n.op_type in traits.RANDOM for n in self.reference.source_map.graph):
             return Verification("skipped", "the model draws random numbers")
@@ -143,9 +139,8 @@ class Verifier:
         floats = (name for name in differing if expected[name].dtype.kind == "f")
         ratios = {name: measure_sqnr(expected[name], outputs[name]) for name in floats}
         if not ratios:
-            return (
-                f"{'only near ties differ from' if differing else 'equal to'} {self.reference_name}"
-            )
+            relation = "only near ties differ from" if differing else "equal to"
+            return f"{relation} {self.reference_name}"
         worst = min(ratios, key=ratios.__getitem__)
         if self.operators.get(worst) == "Sigmoid" and ratios[worst] < FP16.quiet_db:
             # A faint probability has a poor SQNR, and is right all the same.
@@ -165,11 +160,9 @@ class _Case:
 
     @functools.cached_property
     def _quantized_on_cpu(self) -> Values | None:
-        source = self._verifier.source
+        source, runs = self._verifier.source, self._verifier.runs
         try:
-            return (
-                self._verifier.runs.run_on_cpu(source, self._inputs) if source.quantized else None
-            )
+            return runs.run_on_cpu(source, self._inputs) if source.quantized else None
         except QairtError:
             return None
 
@@ -180,12 +173,6 @@ class _Case:
             raise UnsupportedError("only the float model is at hand, and not its quantized form.")
         expected = verifier.runs.run_layers(verifier.reference, self._inputs, on_cpu=True)
         return expected, verifier.runs.run_layers(verifier.source, self._inputs, on_cpu=False)
-
-    def _make_layers(self, tolerance: Tolerance) -> "Layers":
-        from qairt._accuracy.diagnosis import Layers
-
-        graph = load_graph(self._verifier.reference)
-        return Layers(graph, self._inputs, *self._every_layer, tolerance)
 
     @property
     def _has_faint_input(self) -> bool:
@@ -250,7 +237,10 @@ class _Case:
 
     def _find_cause(self, deviation: _Deviation) -> str | None:
         """Say where a deviation comes from and what to do; None if the precision explains it."""
-        layers, part = self._make_layers(deviation.tolerance), deviation.part
+        from qairt._accuracy.diagnosis import Layers
+
+        graph, part = load_graph(self._verifier.reference), deviation.part
+        layers = Layers(graph, self._inputs, *self._every_layer, deviation.tolerance)
         tensor = part.tensor if part else deviation.output
         if layers.is_suspect(tensor):
             culprit = layers.find_culprit(tensor)
@@ -273,15 +263,12 @@ class _Case:
         )
 
     def explain(self, deviation: _Deviation) -> str | None:
-        cause: str | None
         try:
             cause = self._find_cause(deviation)
         except QairtError as error:
-            cause = (
-                f"Its layers could not be inspected: {error}"
-                if deviation.defect.is_severe
-                else None
-            )
+            if not deviation.defect.is_severe:
+                return None
+            cause = f"Its layers could not be inspected: {error}"
         if cause is None:
             return None
         place = f"Output {deviation.output!r}"

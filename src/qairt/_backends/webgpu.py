@@ -31,10 +31,8 @@ class WebGpuBackend(ProviderBackend):
 
     def takes(self, model: AnyModel) -> bool:
         if self.spec == GPU and self.options.leaves_engine_open and isinstance(model, Source):
-            return (
-                choose_gpu_engine(self.target.find_facts(GPU).chip, self.target.is_local)
-                == "webgpu"
-            )
+            chip = self.target.find_facts(GPU).chip
+            return choose_gpu_engine(chip, self.target.is_local) == "webgpu"
         return self.options.engine.provider == _PROVIDER
 
     @property

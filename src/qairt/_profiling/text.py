@@ -3,12 +3,12 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from qairt._formats.profile_log import make_log, make_message
 from qairt._profiling.summary import GraphSummary, NodeCost
 from qairt._protocol.profile import MICROSECONDS
-from qairt._runtime.record import Latency, ProfilingData
+from qairt._runtime.record import Latency, ProfilingData, format_place
 
 EMULATED_NOTE = (
     "Emulated: these times and cycles are this machine's, and do not predict a device's."
@@ -20,23 +20,12 @@ _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 _WIDEST_CELL = 72
 
 
-class Table(NamedTuple):
-    """Rows of text. The first `text_columns` hold words, and the others figures."""
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: int = 1
-
-
 def format_title(data: ProfilingData) -> str:
-    place = " ".join(
-        filter(None, [data.backend, data.chipset, "(emulated)" if data.emulated else ""])
-    )
-    device = f" on {data.device}" if data.device else ""
-    return f"{data.model}: {data.stage}, {place}{device}, level {data.level}"
+    place = format_place(data.backend, data.chipset, data.emulated, data.device)
+    return f"{data.model}: {data.stage}, {place}, level {data.level}"
 
 
-def _measure_steady_state(latency: Latency) -> dict[str, float]:
+def measure_steady_state(latency: Latency) -> dict[str, float]:
     """Give statistics of the inferences after the first; none if there were none."""
     if latency.count < 2:
         return {}
@@ -50,13 +39,13 @@ def as_text(data: ProfilingData, graphs: Sequence[GraphSummary], top: int | None
     parts = ["\n".join([format_title(data), *([EMULATED_NOTE] if data.emulated else []), start])]
     if data.stage == "compile" and data.load_events:
         stages = [(e.name, e.unit, f"{e.value:,.0f}") for e in data.load_events if e.node is None]
-        parts.append(_align(Table(("Stage", "Unit", "Value"), stages, 2)))
+        parts.append(_align(("Stage", "Unit", "Value"), stages))
         if any(
             e.unit == MICROSECONDS and e.value > data.load_seconds * 1e6 for e in data.load_events
         ):
             parts.append("It came from the cache: the stages are those of its first compilation.")
     if graphs:
-        parts.append(_align(_tabulate_latency(graphs)))
+        parts.append(_tabulate_latency(graphs))
     if any(graph.latency.count == 1 for graph in graphs):
         parts.append(
             "One inference has no steady state: set num_inferences (--runs) to measure it."
@@ -69,38 +58,38 @@ def as_text(data: ProfilingData, graphs: Sequence[GraphSummary], top: int | None
         ]
         if counters and (top is None or not graph.nodes):
             header = (f"Counter{of_graph}", "Unit", "First", "Steady")
-            parts.append(_align(Table(header, counters, 2)))
+            parts.append(_align(header, counters))
         if graph.nodes:
-            parts.append(_align(_tabulate_nodes(graph, f"Source node{of_graph}", top)))
+            parts.append(_tabulate_nodes(graph, f"Source node{of_graph}", top))
     return "\n\n".join(parts)
 
 
-def _tabulate_latency(graphs: Sequence[GraphSummary]) -> Table:
+def _tabulate_latency(graphs: Sequence[GraphSummary]) -> str:
     names = ("mean", *_PERCENTILES)
     rows = []
-    for label, latency in ((graph.name, graph.latency) for graph in graphs):
-        steady = _measure_steady_state(latency)
+    for graph in graphs:
+        latency, steady = graph.latency, measure_steady_state(graph.latency)
         figures = [f"{steady[name] * 1e3:,.3f}" if steady else "-" for name in names]
-        rows.append((label, f"{latency.count:,}", f"{latency.first * 1e3:,.3f}", *figures))
+        rows.append((graph.name, f"{latency.count:,}", f"{latency.first * 1e3:,.3f}", *figures))
     header = ("Graph", "Runs", "First ms", "Steady ms: mean", *_PERCENTILES)
-    return Table(header, rows)
+    return _align(header, rows, text_columns=1)
 
 
-def _tabulate_nodes(graph: GraphSummary, subject: str, top: int | None) -> Table:
+def _tabulate_nodes(graph: GraphSummary, subject: str, top: int | None) -> str:
     ranked = sorted(graph.nodes, key=lambda cost: -cost.typical)
     shown, rest = (ranked, []) if top is None else (ranked[:top], ranked[top:])
 
-    def row(label: str, operators: str, costs: Sequence[NodeCost]) -> tuple[str, ...]:
+    def make_row(label: str, operators: str, costs: Sequence[NodeCost]) -> tuple[str, ...]:
         steady = None if costs[0].steady is None else sum(cost.typical for cost in costs)
         share = sum(graph.share(cost) for cost in costs)
         first = sum(cost.first for cost in costs)
         return (label, operators, _format_figure(first), _format_figure(steady), f"{share:.1%}")
 
-    rows = [row(_shorten_label(cost), _join_few(cost.op_types), [cost]) for cost in shown]
+    rows = [make_row(_shorten_label(cost), _join_few(cost.op_types), [cost]) for cost in shown]
     if rest:
-        rows.append(row(f"({len(rest)} more)", "", rest))
+        rows.append(make_row(f"({len(rest)} more)", "", rest))
     header = (subject, "Operators", f"First {graph.unit}", f"Steady {graph.unit}", "Share")
-    return Table(header, rows, 2)
+    return _align(header, rows)
 
 
 def _shorten_label(cost: NodeCost) -> str:
@@ -121,16 +110,14 @@ def _name_stage(data: ProfilingData) -> str:
     return "Compile" if data.stage == "compile" else "Load"
 
 
-def _align(table: Table) -> str:
+def _align(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 2) -> str:
+    """Format a table whose first `text_columns` hold words, and the others figures."""
     # A node's name is the model's text: it must not steer the terminal.
-    lines = [
-        [cell if cell.isprintable() else repr(cell)[1:-1] for cell in row]
-        for row in (table.header, *table.rows)
-    ]
+    lines = [[c if c.isprintable() else repr(c)[1:-1] for c in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(
-            cell.ljust(width) if index < table.text_columns else cell.rjust(width)
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(line, widths, strict=True))
         )
         for line in lines
@@ -161,7 +148,7 @@ def _describe_graph(graph: GraphSummary) -> dict[str, Any]:
         "name": graph.name,
         "inferences": graph.latency.count,
         "first_seconds": graph.latency.first,
-        "steady_seconds": _measure_steady_state(graph.latency) or None,
+        "steady_seconds": measure_steady_state(graph.latency) or None,
         "counters": [counter._asdict() for counter in graph.counters],
         "node_unit": graph.unit,
         "nodes": [
@@ -192,7 +179,7 @@ def _list_csv_rows(
     for graph in graphs:
         name = graph.name
         yield (name, "latency", "first", "", MICROSECONDS, graph.latency.first * 1e6, None, None)
-        for statistic, seconds in _measure_steady_state(graph.latency).items():
+        for statistic, seconds in measure_steady_state(graph.latency).items():
             yield (name, "latency", statistic, "", MICROSECONDS, None, seconds * 1e6, None)
         for counter in graph.counters:
             yield (name, "counter", counter.name, "", *counter[1:], None)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qairt._profiling.summary import GraphSummary
-from qairt._profiling.text import EMULATED_NOTE, _measure_steady_state, format_title
+from qairt._profiling.text import EMULATED_NOTE, format_title, measure_steady_state
 from qairt._protocol.profile import MICROSECONDS
 from qairt._runtime.record import ProfilingData
 
@@ -30,7 +30,7 @@ def as_trace(data: ProfilingData, graphs: Sequence[GraphSummary]) -> dict[str, A
     for track, graph in enumerate(graphs, start=2):
         events.append(_name("thread_name", track, graph.name))
         runs = [("first run", graph.latency.first, [cost.first for cost in graph.nodes])]
-        if steady := _measure_steady_state(graph.latency):
+        if steady := measure_steady_state(graph.latency):
             label = f"steady state (mean of {graph.latency.count - 1})"
             runs.append((label, steady["mean"], [cost.typical for cost in graph.nodes]))
         for label, seconds, costs in runs:

@@ -9,14 +9,13 @@ import numpy as np
 from qairt._backends.options import RunOptions
 from qairt._backends.selection import select_backend
 from qairt._compiler.artifact import AnyModel
-from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._core.findings import Rejection, make_placement_error
 from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array, TensorSpec, Values
-from qairt._formats.manifest import Binding
+from qairt._formats.manifest import Binding, GraphManifest
 from qairt._runtime.inputs import multiply_batch
-from qairt._runtime.outputs import select_outputs
 from qairt._runtime.record import Place
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.interface import Inference, Session, Target
@@ -44,7 +43,7 @@ class LoadedGraph:
         self.backend = select_backend(model, options, target)
         self.plan = plan = self.backend.plan(model, name)
         self.manifest, self.native_name = plan.graph, plan.graph.native.name
-        self._selected = select_outputs(self.manifest, options)
+        self._selected = _select_outputs(self.manifest, options)
         self._encoders = self._make_encoders()
         self._decoders = self._make_decoders(options.native_outputs)
         self.session = pool.open(plan, plan.engine, target, options.timeout)
@@ -209,3 +208,35 @@ def _make_constant(binding: Binding, multiplier: int) -> _Convert:
     if multiplier > 1:
         values = np.concatenate([values] * multiplier)
     return lambda _: values.copy()
+
+
+def _select_outputs(graph: GraphManifest, options: RunOptions) -> list[Binding]:
+    """Give the outputs that the options ask for, and refuse options that the graph cannot meet."""
+    for binding in (*graph.inputs, *graph.outputs) if options.engine.batch_multiplier > 1 else ():
+        if binding.source.shape == ():
+            raise UnsupportedError(
+                f"batch_multiplier multiplies dimension 0, and {binding.source} of graph "
+                f"{graph.name!r} has none. Pass a list of inputs instead."
+            )
+    available = {binding.source.name: binding for binding in graph.outputs}
+    wanted = options.get_optional_outputs(graph.name)
+    optional = [name for name, binding in available.items() if binding.source.optional]
+    for name in wanted or ():
+        if name not in available:
+            hint = suggest(name, optional) if optional else "It has no optional outputs."
+            raise ArgumentError(
+                f"optional_output_tensor_names has {name!r}, which is not an output of graph "
+                f"{graph.name!r}. {hint}"
+            )
+        if name not in optional:
+            raise ArgumentError(
+                f"optional_output_tensor_names has {name!r}, which graph {graph.name!r} always "
+                f"returns; its optional outputs are: {cite(optional)}. Mark outputs with "
+                "OutputTensorConfig(optional=True)."
+            )
+    return [
+        binding
+        for name, binding in available.items()
+        if (options.debug or not binding.debug_only or name in options.set_output_tensors)
+        and (wanted is None or name not in optional or name in (*wanted, *options.state_outputs))
+    ]

@@ -3,20 +3,25 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 from qairt._backends.options import RunOptions
+from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array, Values, copy_values
 from qairt._runtime import tuning
 from qairt._runtime.dispatch import Dispatcher
 from qairt._runtime.inputs import Signature
 from qairt._runtime.loaded import LoadedGraph, Step
-from qairt._runtime.restarts import Restart, make_restart
 from qairt._runtime.streams import Stream, open_streams, run_on_streams
 from qairt._targets.interface import Schedule
 
+Restart = Callable[[], Iterable[Any]]
+"""Starts a call's inputs afresh, for a schedule that goes round them."""
+
+_MAX_RECORDED = 4096
+_MAX_RECORDED_BYTES = 256 << 20
 # A batch's inputs stay in memory until its results are judged.
 _MAX_BATCH_BYTES = 512 << 20
 
@@ -35,12 +40,48 @@ class Clock:
         self._paused += self.read() - reading
 
 
+class Recorder:
+    """Copies of an iterator's items, to go through again. An endless one must not fill memory."""
+
+    def __init__(self, items: Iterator[Values]) -> None:
+        self._items = items
+        self._kept: list[Values] | None = []
+        self._bytes = 0
+
+    def __call__(self) -> Iterator[Values]:
+        if self._kept is None:
+            raise ArgumentError(
+                "The iterator of inputs ended before num_inferences or duration, and is too long "
+                f"to repeat: at most {_MAX_RECORDED:,} items and {_MAX_RECORDED_BYTES >> 20} MB "
+                "are kept. Pass a list or an input list."
+            )
+        yield from self._kept
+        for item in self._items:
+            self._bytes += sum(array.nbytes for array in item.values())
+            is_too_large = self._bytes > _MAX_RECORDED_BYTES
+            if self._kept is None or len(self._kept) == _MAX_RECORDED or is_too_large:
+                self._kept = None
+            else:
+                self._kept.append(copy_values(item))
+            yield item
+
+
+def _make_restart(signature: Signature, inputs: Any, repeats: bool) -> Restart:
+    """Make a function that gives the checked inputs afresh on each call."""
+    if repeats and isinstance(inputs, list | tuple):
+        checked = list(signature.check_each(inputs))
+        return lambda: checked
+    if repeats and isinstance(inputs, Iterator):
+        return Recorder(signature.check_each(inputs))
+    return lambda: signature.check_each(inputs)
+
+
 def run_steps(
     dispatcher: Dispatcher, inputs: Any, options: RunOptions, clock: Clock
 ) -> Iterator[Step]:
     """Run an iterable of inputs, or an input list, in the way that suits the session."""
     schedule, graph = options.schedule, dispatcher.only
-    start = make_restart(dispatcher.signature, inputs, schedule.repeats)
+    start = _make_restart(dispatcher.signature, inputs, schedule.repeats)
     streams = options.streams
     # An iterator may make each item from the last result, and a schedule is a measurement.
     if streams is None and (isinstance(inputs, Iterator) or schedule.repeats):
@@ -124,6 +165,6 @@ def _take_batch(items: Iterator[Values]) -> Iterator[Values]:
 def run_on_devices(
     signature: Signature, streams: Sequence[Stream], inputs: Any, options: RunOptions, clock: Clock
 ) -> Iterator[Step]:
-    start = make_restart(signature, inputs, options.schedule.repeats)
+    start = _make_restart(signature, inputs, options.schedule.repeats)
     ahead = _detach(options.schedule.cycle(start, clock.read), inputs)
     return run_on_streams(streams, ahead, options.timeout, options.queue_depth, spare_devices=True)

@@ -1,7 +1,8 @@
 """The account that comes with every result: where it ran, how fast, and how it was checked."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -100,21 +101,18 @@ class RunRecord(NamedTuple):
         }
 
     def __str__(self) -> str:
-        emulated = "(emulated)" if self.emulated else None
-        place = [
-            self.backend,
-            self.chipset,
-            self.adapter,
-            emulated,
-            self.device and f"on {self.device}",
-        ]
-        notes = [
-            " ".join(filter(None, place)),
-            format_count(self.inferences, "inference"),
-            *([f"{len(self.cpu_nodes)} nodes on the CPU"] if self.cpu_nodes else []),
-            f"verification {self.verified}",
-        ]
-        return ", ".join(notes)
+        place = format_place(self.backend, self.chipset, self.emulated, self.device, self.adapter)
+        notes = [place, format_count(self.inferences, "inference")]
+        if self.cpu_nodes:
+            notes.append(f"{len(self.cpu_nodes)} nodes on the CPU")
+        return ", ".join([*notes, f"verification {self.verified}"])
+
+
+def format_place(
+    backend: str, chip: str | None, emulated: bool, device: str | None, adapter: str | None = None
+) -> str:
+    words = [backend, chip, adapter, "(emulated)" if emulated else None, device and f"on {device}"]
+    return " ".join(filter(None, words))
 
 
 class Place(NamedTuple):
@@ -176,3 +174,14 @@ class ProfilingData:
     """The time to load the model, or to compile it."""
     load_events: Sequence[ProfileEvent] = ()
     graphs: list[GraphProfile] = field(default_factory=list)
+
+
+class Recording(NamedTuple):
+    """A profiler's `with` block: calls and compilations profile at `level`, and report to `add`."""
+
+    level: str
+    option: str | None
+    add: Callable[[ProfilingData], None]
+
+
+ACTIVE: ContextVar[Recording | None] = ContextVar("qairt_profiler", default=None)

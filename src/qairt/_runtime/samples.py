@@ -76,12 +76,12 @@ def make_rereadable(
             np.savez(Path(folder, f"{number}.npz"), *inputs.values())
             index.append((label, tuple(inputs)))
 
-        def spooled() -> Iterator[Sample]:
+        def read_again() -> Iterator[Sample]:
             for number, (label, names) in enumerate(index):
                 arrays = _read_npz(Path(folder, f"{number}.npz")).values()
                 yield Sample(label, dict(zip(names, arrays, strict=True)))
 
-        yield spooled
+        yield read_again
 
 
 def _make_zero_state(spec: GraphSpec, given: Mapping[str, Array]) -> dict[str, Array]:

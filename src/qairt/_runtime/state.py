@@ -14,8 +14,7 @@ from qairt._core.tensors import Array, GraphSpec, Values
 from qairt._runtime.dispatch import Dispatcher
 from qairt._runtime.inputs import multiply_batch
 from qairt._runtime.loaded import LoadedGraph, Step
-from qairt._runtime.loops import Clock, run_once
-from qairt._runtime.restarts import Recorder, Restart
+from qairt._runtime.loops import Clock, Recorder, Restart, run_once
 from qairt._targets.interface import Buffer
 
 
@@ -171,14 +170,12 @@ class Feedback:
                     f"The state input {tensor} has open dimensions, so it cannot start at zeros. "
                     "Give it in the first item."
                 )
-            zeros[tensor.name] = self._encode(
-                tensor.name, np.zeros(tensor.fixed_shape, tensor.dtype)
-            )
+            real = np.zeros(tensor.fixed_shape, tensor.dtype)
+            zeros[tensor.name] = self._encode(tensor.name, real)
         return zeros
 
     def _encode(self, name: str, real: Array) -> Array:
         """Give a real value as the caller would pass it: a copy, since results are the caller's."""
         native = self._signature.natives.get(name)
-        return (
-            quantize(real, native.quantization) if native and native.quantization else real.copy()
-        )
+        encoding = native and native.quantization
+        return quantize(real, encoding) if encoding else real.copy()

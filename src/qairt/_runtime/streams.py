@@ -95,13 +95,10 @@ class _Pool:
             try:
                 for step in stream.run(group[len(steps) :], self._timeout):
                     steps.append(step)
-            except (WorkerLostError, DeviceError) as error:
-                if self._spare_devices:
+            except Exception as error:  # noqa: BLE001 - raised again, in its place in the order.
+                if self._spare_devices and isinstance(error, WorkerLostError | DeviceError):
                     self._lose(stream, error)
                     continue
-                self._free.put(stream)
-                return steps, error
-            except Exception as error:  # noqa: BLE001 - raised again, in its place in the order.
                 self._free.put(stream)
                 return steps, error
             self._free.put(stream)
@@ -163,12 +160,9 @@ def run_on_streams(
     """
     pool, warned = _Pool(streams, timeout, spare_devices), 0
     groups = _group(inputs, lambda: 1 if queue_depth else pool.group_size)
-    threads = (
-        _DaemonThreads(len(streams))
-        if isolated
-        else ThreadPoolExecutor(len(streams), "qairt-stream")
-    )
-    window = queue_depth or 2 * len(streams)
+    count = len(streams)
+    threads = _DaemonThreads(count) if isolated else ThreadPoolExecutor(count, "qairt-stream")
+    window = queue_depth or 2 * count
     try:
         for steps, error in collect_in_order(
             lambda group: threads.submit(pool.run, group), groups, window

@@ -13,9 +13,8 @@ from qairt._compiler.lower.settings import list_ignored
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, suggest, warn
-from qairt._runtime.record import GraphProfile, ProfilingData
+from qairt._runtime.record import ACTIVE, GraphProfile, ProfilingData
 from qairt.api._options import make_compile_options
-from qairt.api._recording import ACTIVE
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.compiler.config import CompileConfig
 from qairt.api.configs._backend import parse_backend

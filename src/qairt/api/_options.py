@@ -14,9 +14,9 @@ from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip, resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError, cite, warn
 from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
+from qairt._runtime.record import Recording
 from qairt._targets.interface import Schedule
 from qairt.api._fields import parse_log_level
-from qairt.api._recording import Recording
 from qairt.api.common.backends._extensions import HTP_FIELDS, is_in_dialect, write_extension
 from qairt.api.common.backends.htp.config import (
     HtpContextConfig,

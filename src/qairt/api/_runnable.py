@@ -13,10 +13,10 @@ from qairt._core.progress import track
 from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._runtime.dispatch import make_room
 from qairt._runtime.graph_names import require_graph
+from qairt._runtime.record import ACTIVE
 from qairt._targets.interface import Target
 from qairt._targets.local import LOCAL
 from qairt.api._placement import find_target, place_stream
-from qairt.api._recording import ACTIVE
 from qairt.api.configs.common import ExecutionInputData, ExecutionResult
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ def _assume_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]]
     """Guess open sizes. A batch, which comes first in some input or is named so, is 1."""
     batches = {tensor.shape[0] for tensor in inputs if tensor.shape} - {None}
 
-    def size_of(axis: int, size: int | str | None) -> int:
+    def assume_size(axis: int, size: int | str | None) -> int:
         if isinstance(size, int):
             return size
         is_batch = axis == 0 or size in batches or "batch" in (size or "").lower()
@@ -32,7 +32,7 @@ def _assume_shapes(inputs: tuple[TensorSpec, ...]) -> dict[str, tuple[int, ...]]
     if unknown := [tensor.name for tensor in inputs if tensor.shape is None]:
         raise ArgumentError(f"The model gives no shape for {cite(unknown)}. {_GIVE_SHAPES}")
     return {
-        tensor.name: tuple(size_of(*dimension) for dimension in enumerate(tensor.shape or ()))
+        tensor.name: tuple(assume_size(*dimension) for dimension in enumerate(tensor.shape or ()))
         for tensor in inputs
         if not tensor.is_fixed
     }

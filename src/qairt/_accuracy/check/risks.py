@@ -1,6 +1,6 @@
 """Finds the numeric risks that remain in a model once it has been repaired."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -17,12 +17,10 @@ from qairt._compiler.source import Source
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FEWEST_LEVELS, FP16_MAX, LARGEST_DIVISOR
 from qairt._core.source_map import SourceMap
-from qairt._core.tensors import Array
+from qairt._core.tensors import Values
 from qairt._graph.evaluation import find_peak
 from qairt._graph.expressions import get_scalar
 from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op
-
-Samples = Sequence[Mapping[str, Array]]
 
 _FP16, _MASK, _INT64, _RANGES = "fp16 range", "mask constant", "int64", "unlike ranges"
 _INT32 = np.iinfo(np.int32)
@@ -32,12 +30,11 @@ _SMALLER_UNITS = "Change the model so that the tensor has smaller units."
 
 
 def _name_subject(value: ir.Value, source_map: SourceMap) -> str:
-    node = value.producer()
     if own := source_map.find_producer(get_name(value)):
         return own.name
-    return (
-        (get_name(node), *source_map.find_sources(get_name(node)))[-1] if node else get_name(value)
-    )
+    if (node := value.producer()) is None:
+        return get_name(value)
+    return (get_name(node), *source_map.find_sources(get_name(node)))[-1]
 
 
 def _check_constants(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
@@ -60,7 +57,7 @@ def _check_constants(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
 
 
 def _check_unmeasured(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
-    """The model's own powers and exponentials that no repair has made safe."""
+    """Warn of the model's own powers and exponentials that no repair has made safe."""
     own = {node.name for node in source_map.source}
     for node in model.graph:
         if node.name not in own or node.outputs[0].dtype != ir.DataType.FLOAT:
@@ -76,20 +73,22 @@ def _check_unmeasured(model: ir.Model, source_map: SourceMap) -> Iterator[Risk]:
             yield Risk(_FP16, "warning", get_name(node), found, remedy)
 
 
-def _check_measured(model: ir.Model, source_map: SourceMap, samples: Samples) -> Iterator[Risk]:
+def _check_measured(
+    model: ir.Model, source_map: SourceMap, samples: Sequence[Values]
+) -> Iterator[Risk]:
     peaks = measure_peaks(model, samples)
     beyond = {value for value, peak in peaks.items() if peak > FP16_MAX} - find_masked(peaks)
 
-    def matters(value: ir.Value) -> bool:
+    def is_felt(value: ir.Value) -> bool:
         return value.is_graph_output() or any(
             get_op(user) not in _SATURATING or user.outputs[0] in beyond
             for user in value.consumers()
-            if user.outputs[0] not in beyond or matters(user.outputs[0])
+            if user.outputs[0] not in beyond or is_felt(user.outputs[0])
         )
 
     for value, peak in peaks.items():
         inputs, subject = get_inputs(value), _name_subject(value, source_map)
-        if value in beyond and beyond.isdisjoint(inputs) and matters(value):
+        if value in beyond and beyond.isdisjoint(inputs) and is_felt(value):
             found = f"It reaches {peak:.6g} on the samples, and fp16 ends at {FP16_MAX:.0f}."
             yield Risk(_FP16, "error", subject, found, _SMALLER_UNITS)
         divisor = peaks.get(inputs[-1], 0) if get_op(value) in traits.DIVIDING else 0
@@ -128,7 +127,7 @@ def _check_integers(model: ir.Model, source: Source) -> Iterator[Risk]:
 
 
 def _find_span(value: ir.Value) -> float | None:
-    """The width of the range that a tensor was quantized for."""
+    """Find the width of the range that a tensor was quantized for."""
     encoding = find_quantization(value)
     return encoding.scale * (2 ** (8 * encoding.dtype.itemsize) - 1) if encoding else None
 

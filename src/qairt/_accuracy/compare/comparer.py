@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -19,11 +19,9 @@ from qairt._accuracy.replay import find_origin, find_scaling_op, remove_rounding
 from qairt._accuracy.tolerances import BEHIND_CPU_DB, FAR_WORSE_DB, FP16, INTEGERS
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import Node, SourceMap
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.graphs import get_inputs, get_name, get_op
 from qairt._graph.passes import PassContext
-
-Values: TypeAlias = Mapping[str, Array]
 
 _MAX_OPERATORS_NAMED = 3
 
@@ -92,7 +90,7 @@ class Comparer:
             self._tallies["total", stage, name].add(expected[name], actual)
             self._tallies["own", stage, name].add(alone.get(name, expected[name]), actual)
 
-    def outputs(self) -> Iterator[OutputComparison]:
+    def compare_outputs(self) -> Iterator[OutputComparison]:
         for name in self._output_names:
             if ("output", HTP, name) in self._tallies:
                 found = self._list_differences("output", name)
@@ -108,7 +106,7 @@ class Comparer:
         tolerance = INTEGERS if self._integers and operator == "Sigmoid" else FP16
         return tolerance.sigmoid_error if operator in PROBABILITIES else 0.0
 
-    def layers(self) -> Iterator[LayerComparison]:
+    def compare_layers(self) -> Iterator[LayerComparison]:
         for tensor, nodes in _group(self._nodes, self._tensors):
             main = _find_main_node(nodes)
             operators = [node.op_type for node in nodes]
@@ -126,7 +124,7 @@ class Comparer:
             )
 
     def list_changed_by_exposing(self) -> list[str]:
-        """Outputs that are wrong only when the layers are not exposed, or only when they are."""
+        """List the outputs that are wrong only with the layers exposed, or only without."""
         return [
             name
             for name in self._output_names
@@ -149,14 +147,14 @@ class Comparer:
 
 
 def _find_main_node(nodes: list[Node]) -> Node:
-    """The node after which a layer is named."""
+    """Find the node after which a layer is named."""
     with_weights = [node for node in nodes if node.op_type in traits.PRODUCTS]
     computing = [node for node in nodes if node.op_type not in traits.CLIPPING]
     return (with_weights or computing or nodes)[-1]
 
 
 def _restore_node_names(source_map: SourceMap) -> Iterator[Node]:
-    """The converted graph's nodes: the source also has those of branches that are never taken."""
+    """Yield the converted graph's nodes: the source also has those of branches never taken."""
     own = {node.name for node in source_map.source}
     for node in source_map.graph:
         names = [node.name] if node.name in own else source_map.find_sources(node.name)
@@ -164,7 +162,7 @@ def _restore_node_names(source_map: SourceMap) -> Iterator[Node]:
 
 
 def _group(nodes: Iterable[Node], tensors: Collection[str]) -> Iterator[tuple[str, list[Node]]]:
-    """Each tensor with the nodes, in order, that lie between it and the tensors before it."""
+    """Yield each tensor with the nodes, in order, between it and the tensors before it."""
     producers = {name: (index, node) for index, node in enumerate(nodes) for name in node.outputs}
     seen = set(tensors)
     for tensor in tensors:
@@ -180,7 +178,7 @@ def _group(nodes: Iterable[Node], tensors: Collection[str]) -> Iterator[tuple[st
 
 
 def make_float_form(model: ir.Model, context: PassContext) -> None:
-    """A float form of a quantized graph, in which a layer's name goes to its value after clipping.
+    """Turn a quantized graph into a float one, where a layer's name is on its clipped value.
 
     That is what a quantized run gives under the name, and the clipping may stand for a Relu.
     """

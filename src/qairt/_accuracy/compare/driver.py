@@ -88,8 +88,8 @@ def compare_models(
         device=run.device,
         samples=comparer.samples,
         stages=tuple(stages),
-        outputs={output.name: output for output in comparer.outputs()},
-        layers=tuple(comparer.layers()),
+        outputs={output.name: output for output in comparer.compare_outputs()},
+        layers=tuple(comparer.compare_layers()),
         notes=tuple(notes),
     )
 

@@ -5,13 +5,7 @@ from html import escape
 from pathlib import Path
 
 from qairt._accuracy.compare.plot import Series, plot
-from qairt._accuracy.compare.report import (
-    STAGE_TITLES,
-    Difference,
-    Findings,
-    describe_slice,
-    format_db,
-)
+from qairt._accuracy.compare.report import STAGE_TITLES, Findings, format_db
 
 
 def render_page(report: Findings) -> str:
@@ -58,11 +52,6 @@ def _render_cells(texts: Sequence[str], tag: str = "td") -> str:
     return f'<{tag} class="start">{first}</{tag}>' + "".join(f"<{tag}>{t}</{tag}>" for t in rest)
 
 
-def _format_figures(difference: Difference) -> list[str]:
-    sqnr_db, largest, worst = difference
-    return [format_db(sqnr_db), f"{largest:.3g}", describe_slice(worst)]
-
-
 def _render_row(
     label: str, names: Sequence[str], figures: Iterable[Sequence[str]], wrong: bool
 ) -> str:
@@ -76,7 +65,7 @@ def _render_outputs(report: Findings) -> str:
         _render_row(
             f"output-{index}",
             [output.name],
-            map(_format_figures, output.stages.values()),
+            (difference.format_cells() for difference in output.stages.values()),
             bool(output.wrong_in),
         )
         for index, output in enumerate(report.outputs.values())
@@ -114,7 +103,7 @@ def _render_layers(report: Findings) -> str:
             f"layer-{index}",
             [f"{index}. {layer.name}", layer.op_type],
             (
-                [format_db(layer.total[s].sqnr_db), *_format_figures(layer.own[s])]
+                [format_db(layer.total[s].sqnr_db), *layer.own[s].format_cells()]
                 for s in report.stages
             ),
             index in wrong,

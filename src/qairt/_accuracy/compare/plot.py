@@ -28,22 +28,23 @@ class _Axes:
         self.low = min(0, 10 * math.floor(min(shown) / 10))
         self.high = 10 * math.floor(max(*shown, 0) / 10) + 10
 
-    def x(self, index: float) -> float:
+    def to_x(self, index: float) -> float:
         return round(_LEFT + (index + 0.5) / self.count * (_WIDTH - _LEFT - _RIGHT), 1)
 
-    def y(self, value: float) -> float:
+    def to_y(self, value: float) -> float:
         share = (min(max(value, self.low), self.high) - self.low) / (self.high - self.low)
         return round(_HEIGHT - _BOTTOM - share * (_HEIGHT - _TOP - _BOTTOM), 1)
 
-    def grid(self, axis_title: str) -> list[str]:
+    def draw_grid(self, axis_title: str) -> list[str]:
         parts = []
         for level in range(self.low, self.high + 1, 10):
-            y = self.y(level)
+            y = self.to_y(level)
             parts.append(f'<path class="grid" d="M{_LEFT} {y}H{_WIDTH - _RIGHT}"/>')
             parts.append(f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{level}</text>')
         for index in range(0, self.count, math.ceil(self.count / 16)):
-            parts.append(f'<text x="{self.x(index)}" y="{_HEIGHT - _BOTTOM + 18}">{index}</text>')
-        middle = self.y((self.low + self.high) / 2)
+            x, y = self.to_x(index), _HEIGHT - _BOTTOM + 18
+            parts.append(f'<text x="{x}" y="{y}">{index}</text>')
+        middle = self.to_y((self.low + self.high) / 2)
         parts.append(f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 6}">{axis_title}</text>')
         parts.append(f'<text transform="translate(14 {middle}) rotate(-90)">SQNR, dB</text>')
         return parts
@@ -57,21 +58,21 @@ def plot(
 ) -> str:
     """Draw a figure with its legend. Each named position links to the element `layer-<index>`."""
     axes = _Axes(len(series[0].values), [value for one in series for value in one.values])
-    parts = axes.grid(axis_title)
+    parts = axes.draw_grid(axis_title)
     for one in series:
-        points = [(axes.x(index), axes.y(value)) for index, value in enumerate(one.values)]
+        points = [(axes.to_x(index), axes.to_y(value)) for index, value in enumerate(one.values)]
         if "line" in one.style and len(points) > 1:
             path = " ".join(f"{x},{y}" for x, y in points)
             parts.append(f'<polyline class="{one.style}" points="{path}"/>')
         else:
             parts += [f'<circle class="{one.style}" cx="{x}" cy="{y}" r="3"/>' for x, y in points]
-    width = round((_WIDTH - _LEFT - _RIGHT) / axes.count, 2)
+    width, height = round((_WIDTH - _LEFT - _RIGHT) / axes.count, 2), _HEIGHT - _TOP - _BOTTOM
     for index, name in enumerate(names):
         figures = "".join(f"\n{one.title}: {format_db(one.values[index])}" for one in series)
         parts.append(
             f'<a href="#layer-{index}" tabindex="-1"><title>{escape(name + figures)}</title>'
-            f'<rect class="{"wrong" if index in wrong else "column"}" x="{axes.x(index - 0.5)}" '
-            f'y="{_TOP}" width="{width}" height="{_HEIGHT - _TOP - _BOTTOM}"/></a>'
+            f'<rect class="{"wrong" if index in wrong else "column"}" '
+            f'x="{axes.to_x(index - 0.5)}" y="{_TOP}" width="{width}" height="{height}"/></a>'
         )
     legend = "".join(f'<span><i class="{one.style}"></i>{one.title}</span>' for one in series)
     return (

@@ -18,13 +18,11 @@ class Difference(NamedTuple):
     largest_error: float
     worst_slice: Slice | None
 
-    def to_dict(self) -> dict[str, Any]:
+    def format_cells(self) -> list[str]:
+        """Give the three figures as a table shows them."""
         worst = self.worst_slice
-        return {
-            "sqnr_db": _spell_infinity(self.sqnr_db),
-            "largest_error": _spell_infinity(self.largest_error),
-            "worst_slice": worst and worst._asdict() | {"sqnr_db": _spell_infinity(worst.sqnr_db)},
-        }
+        part = f"[{':,' * worst.axis}{worst.position}] {format_db(worst.sqnr_db)}" if worst else ""
+        return [format_db(self.sqnr_db), f"{self.largest_error:.3g}", part]
 
 
 class OutputComparison(NamedTuple):
@@ -102,51 +100,26 @@ class Findings:
 
     def to_dict(self) -> dict[str, Any]:
         """Give plain values for JSON, where infinity is the text "inf" or "-inf"."""
-        first = self.first_wrong_layer
-        return vars(self) | {
-            "ok": self.ok,
-            "summary": self.summary,
-            "first_wrong_layer": first and first.name,
-            "stages": list(self.stages),
-            "notes": list(self.notes),
-            "outputs": {
-                name: {
-                    "stages": _to_dicts(output.stages),
-                    "drift": {
-                        s: list(map(_spell_infinity, steps)) for s, steps in output.drift.items()
-                    },
-                    "wrong_in": output.wrong_in,
-                }
-                for name, output in self.outputs.items()
-            },
-            "layers": [
-                layer._asdict()
-                | {
-                    "nodes": list(layer.nodes),
-                    "total": _to_dicts(layer.total),
-                    "own": _to_dicts(layer.own),
-                }
-                for layer in self.layers
-            ],
-        }
+        plain: dict[str, Any] = _make_plain(vars(self))
+        for output in plain["outputs"].values():
+            del output["name"]
+        first = self.first_wrong_layer and self.first_wrong_layer.name
+        return plain | {"ok": self.ok, "summary": self.summary, "first_wrong_layer": first}
 
 
 def format_db(value: float) -> str:
     return "exact" if value == math.inf else f"{value:.1f}"
 
 
-def describe_slice(worst: Slice | None) -> str:
-    if worst is None:
-        return ""
-    return f"[{':,' * worst.axis}{worst.position}] {format_db(worst.sqnr_db)}"
-
-
-def _spell_infinity(value: float) -> float | str:
-    return value if math.isfinite(value) else str(value)
-
-
-def _to_dicts(differences: dict[str, Difference]) -> dict[str, Any]:
-    return {stage: difference.to_dict() for stage, difference in differences.items()}
+def _make_plain(value: Any) -> Any:
+    """Turn named tuples into dicts, other tuples into lists, and what is not finite into text."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _make_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_make_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _locate(stage: str) -> str:

@@ -8,14 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from qairt._accuracy.compare.report import (
-    HTP,
-    QUANTIZED,
-    Findings,
-    LayerComparison,
-    describe_slice,
-    format_db,
-)
+from qairt._accuracy.compare.report import HTP, QUANTIZED, Findings, LayerComparison, format_db
 
 _DRIFT_COLUMNS = 8
 
@@ -40,15 +33,8 @@ def _add(table: Table, cells: Sequence[str], wrong: bool) -> None:
 def _tabulate_outputs(report: Findings) -> Table:
     table = _make_table(["Output", "Stage"], ["SQNR dB", "Largest error", "Worst slice dB"])
     for output in report.outputs.values():
-        for stage, (sqnr_db, largest, worst) in output.stages.items():
-            cells = [
-                output.name,
-                stage,
-                format_db(sqnr_db),
-                f"{largest:.3g}",
-                describe_slice(worst),
-            ]
-            _add(table, cells, output.wrong_in == stage)
+        for stage, difference in output.stages.items():
+            _add(table, [output.name, stage, *difference.format_cells()], output.wrong_in == stage)
     return table
 
 
@@ -72,9 +58,8 @@ def _tabulate_layers(report: Findings, layers: Sequence[LayerComparison]) -> Tab
         cells = [layer.name, layer.op_type]
         for stage in report.stages:
             cells += [format_db(layer.total[stage].sqnr_db), format_db(layer.own[stage].sqnr_db)]
-        own = layer.own[layer.wrong_in or HTP]
-        cells += [f"{own.largest_error:.3g}", describe_slice(own.worst_slice)]
-        _add(table, cells, layer.wrong_in is not None)
+        _, largest, worst = layer.own[layer.wrong_in or HTP].format_cells()
+        _add(table, [*cells, largest, worst], layer.wrong_in is not None)
     return table
 
 
@@ -88,12 +73,12 @@ def _pick_worst(layers: Sequence[LayerComparison], count: int | None) -> list[La
     return [layers[index] for index in sorted(sorted(range(len(layers)), key=rank)[:count])]
 
 
-def as_text(report: Findings, most_layers: int | None = None, width: int | None = None) -> str:
+def as_text(report: Findings, max_layers: int | None, width: int | None) -> str:
     """Format the findings. Without a `width`, no line is wrapped."""
     parts: list[Table | Text] = [Text(report.title), _tabulate_outputs(report)]
     if any(output.drift for output in report.outputs.values()):
         parts.append(_tabulate_drift(report))
-    if shown := _pick_worst(report.layers, most_layers):
+    if shown := _pick_worst(report.layers, max_layers):
         parts.append(_tabulate_layers(report, shown))
     if len(shown) < len(report.layers):
         parts.append(Text(f"The {len(shown)} worst of {len(report.layers)} layers; --all has all."))

@@ -21,7 +21,7 @@ from qairt._formats.input_list import Batch, read_input_list
 from qairt._formats.profile_log import ProfileLog
 from qairt._formats.result_tree import ResultTree, name_files, report_write_errors
 from qairt._formats.text import read_lines
-from qairt._runtime.record import ProfilingData, RunRecord
+from qairt._runtime.record import ProfilingData, RunRecord, format_place
 from qairt._targets.local import LOCAL
 from qairt._version import __version__
 from qairt.api._load import load
@@ -224,9 +224,8 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
             if index == 0:
                 log.add("APP_CONTEXT_CREATE", profile.load_seconds, profile.load_events)
             log.add("BACKEND_EXECUTE", outcome.run.latency.first, profile.graphs[0].first_events)
-    if job.record is not None:
-        emulated = "(emulated)" if job.record.emulated else None
-        place = " ".join(filter(None, [job.record.backend, job.record.chipset, emulated]))
+    if (run := job.record) is not None:
+        place = format_place(run.backend, run.chipset, run.emulated, run.device)
         print(
             f"{job.graph}: {format_count(job.inferences, 'inference')} on {place}; "
             f"{format_count(results.count, 'result')} in {job.folder}"
@@ -234,7 +233,7 @@ def _execute(job: _Job, feed: _Feed, log: ProfileLog | None) -> None:
 
 
 def _describe_jobs(jobs: Sequence[_Job], finished: bool) -> dict[str, Any]:
-    def described(job: _Job) -> dict[str, Any]:
+    def describe(job: _Job) -> dict[str, Any]:
         run = job.record.to_dict() if job.record else {}
         return {
             "graph_name": job.graph,
@@ -249,5 +248,5 @@ def _describe_jobs(jobs: Sequence[_Job], finished: bool) -> dict[str, Any]:
         "tool": f"open-qairt {__version__}",
         "finished": finished,
         "inferences_completed": sum(job.inferences for job in jobs),
-        "graphs": [described(job) for job in jobs],
+        "graphs": [describe(job) for job in jobs],
     }

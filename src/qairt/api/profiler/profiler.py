@@ -5,8 +5,8 @@ from contextvars import Token
 from typing import Any, Self, TypeVar
 
 from qairt._core.errors import ArgumentError, suggest
+from qairt._runtime.record import ACTIVE, Recording
 from qairt.api._base import ConfigEnum
-from qairt.api._recording import ACTIVE, Recording
 from qairt.api.configs._profiling import ProfilingData, ProfilingLevel, ProfilingOption
 from qairt.api.profiler.report import EventType, ProfilerEvent, ProfilingReport, ReportGenerator
 
