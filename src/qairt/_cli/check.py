@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from qairt._cli import options
-from qairt._cli.quantize import make_dataset
+from qairt._cli import options, output
 
 # Apart from 1, so that a script can tell findings from a check that could not run.
 _NOT_READY = 3
@@ -29,10 +28,8 @@ def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.")],
     chip: options.Chip = None,
     samples: Samples = None,
-    dimensions: options.Dimensions = None,
-    shapes: options.Shapes = None,
-    constants: options.Constants = None,
-    batch: options.Batch = None,
+    *,
+    conversion: options.Conversion,
     strict: Strict = False,
     as_json: options.Json = False,
 ) -> None:
@@ -41,14 +38,13 @@ def command(
     The exit status is 0 if nothing would, 3 if something would, and 1 if the check cannot run.
     """
     import qairt
-    from qairt._cli import loading, output
+    from qairt._cli import loading
 
     with output.show_spinner(f"Checking {model.name}"):
-        fields = loading.make_conversion_fields(dimensions, shapes, constants, batch)
-        opened = loading.open_model(model, **fields)
-        inputs = make_dataset(samples, loading.pick_graph(opened, None)) if samples else None
+        opened = loading.open_model(model, conversion)
+        data = loading.make_dataset(samples, loading.pick_graph(opened, None)) if samples else None
         # `check` explains why it cannot take a compiled model.
-        report = qairt.check(opened, soc_details=chip, samples=inputs)  # type: ignore[arg-type]
+        report = qairt.check(opened, soc_details=chip, samples=data)  # type: ignore[arg-type]
     if as_json:
         output.print_json(report.to_dict())
     else:

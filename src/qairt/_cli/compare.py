@@ -7,8 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from qairt._cli import options
-from qairt._cli.quantize import Dataset, make_dataset
+from qairt._cli import options, output
 
 # Apart from 1, so that a script can tell findings from a comparison that could not run.
 _GOES_WRONG = 3
@@ -17,7 +16,7 @@ _LAYERS_SHOWN = 12
 
 def command(
     model: Annotated[Path, Argument(metavar="MODEL", help="The .onnx file, best in float.")],
-    inputs: Dataset = None,
+    inputs: options.Dataset = None,
     compiled: Annotated[
         Path | None,
         Option(
@@ -31,10 +30,8 @@ def command(
     device: options.Device = None,
     cluster: options.Cluster = None,
     state: options.State = None,
-    dimensions: options.Dimensions = None,
-    shapes: options.Shapes = None,
-    constants: options.Constants = None,
-    batch: options.Batch = None,
+    *,
+    conversion: options.Conversion,
     files: Annotated[
         list[Path] | None,
         Option("--output", "-o", metavar="FILE", help="Save an .html page or .json; repeatable."),
@@ -47,22 +44,20 @@ def command(
     The exit status is 0 if nothing goes wrong, 3 if something does, and 1 if it cannot run.
     """
     import qairt
-    from qairt._cli import loading, output
+    from qairt._cli import loading
     from qairt._core.paths import require_ending
 
     for path in files or ():
         require_ending(path, "comparison")
     with output.show_spinner(f"Converting {model.name}"):
-        opened = qairt.convert(
-            model, **loading.make_conversion_fields(dimensions, shapes, constants, batch)
-        )
+        opened = qairt.convert(model, **loading.make_conversion_fields(conversion))
     graph = loading.pick_graph(opened, None)
     if not inputs:
         print("No --input was given, so the data is random.", file=sys.stderr)
     with loading.open_cluster(cluster) as client:
         report = qairt.compare(
             opened,
-            make_dataset(inputs, graph) if inputs else loading.make_random_inputs(graph),
+            loading.make_dataset(inputs, graph) if inputs else loading.make_random_inputs(graph),
             compiled=compiled,
             state=loading.parse_pairs("--state", state),
             soc_details=chip,

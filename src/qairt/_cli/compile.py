@@ -2,18 +2,18 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from qairt._cli import options
+from qairt._cli import options, output
 
 
 def command(
     model_paths: Annotated[
         list[Path], Argument(metavar="MODEL...", help=".onnx or .dlc files, a graph for each.")
     ],
-    output: Annotated[
+    destination: Annotated[
         Path | None,
         Option(
             "--output",
@@ -24,10 +24,8 @@ def command(
     ] = None,
     chip: options.Chip = None,
     backend: options.Backend = "HTP",
-    dimensions: options.Dimensions = None,
-    shapes: options.Shapes = None,
-    constants: options.Constants = None,
-    batch: options.Batch = None,
+    *,
+    conversion: options.Conversion,
     samples: Annotated[
         list[str] | None,
         Option(
@@ -62,31 +60,29 @@ def command(
     """Compile ONNX models or DLCs for a chip, by default SM8650."""
     import qairt
     from qairt._cli import loading
-    from qairt._cli import output as printing
     from qairt._core.errors import ArgumentError
     from qairt.api.common.backends.htp.config import HtpContextConfig, HtpGraphConfig
 
-    conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
+    keywords = loading.make_conversion_fields(conversion)
     models = []
     for path in model_paths:
-        if output is not None and output.resolve() == path.resolve():
+        if destination is not None and destination.resolve() == path.resolve():
             raise ArgumentError(
-                f"--output {str(output)!r} would overwrite the model. Name another file."
+                f"--output {str(destination)!r} would overwrite the model. Name another file."
             )
-        with printing.show_spinner(f"Converting {path.name}"):
-            model = loading.open_model(path, **conversion)
+        with output.show_spinner(f"Converting {path.name}"):
+            model = loading.open_model(path, conversion)
             if not isinstance(model, qairt.Model):
                 raise ArgumentError(
                     f"{str(path)!r} is already compiled. Give an ONNX model or a DLC."
                 )
             if samples:
                 typical = loading.read_inputs(samples, loading.pick_graph(model, None))
-                model = qairt.convert(path, samples=typical, **conversion)
+                model = qairt.convert(path, samples=typical, **keywords)
         models.append(model)
 
-    fields: dict[str, Any] = (
-        loading.read_config_fields(qairt.CompileConfig, config, backend or "HTP") if config else {}
-    )
+    backend = backend or "HTP"
+    fields = loading.read_config_fields(qairt.CompileConfig, config, backend) if config else {}
     flags = {"optimization_type": optimization, "vtcm_size_in_mb": vtcm, "hvx_threads": hvx_threads}
     graphs = {graph.name: graph for graph in fields.get("graph_custom_configs", ())}
     for name in (name for model in models for name in model.graph_names):
@@ -95,7 +91,7 @@ def command(
                 setattr(graphs.setdefault(name, HtpGraphConfig(name=name)), field, value)
     contexts = [HtpContextConfig(weight_sharing_enabled=True)] if weight_sharing else []
     fields |= {
-        "backend": backend or "HTP",
+        "backend": backend,
         "graph_custom_configs": list(graphs.values()),
         "context_custom_configs": [*fields.get("context_custom_configs", ()), *contexts],
         "repairs": {"all": True, "none": False}.get(repairs.lower(), repairs.split(",")),
@@ -108,10 +104,10 @@ def command(
         sdk_root=sdk_root,
         **fields,
     )
-    with printing.show_spinner(f"Compiling {', '.join(model.name for model in models)}"):
+    with output.show_spinner(f"Compiling {', '.join(model.name for model in models)}"):
         compiled = qairt.compile(models, config=settings)
-        mixed = Path(f"{model_paths[0].stem}_ctx.onnx")
-        saved = compiled.save(output or (mixed if compiled.cpu_nodes else Path()), verify=verify)
+        default = Path(f"{model_paths[0].stem}_ctx.onnx") if compiled.cpu_nodes else Path()
+        saved = compiled.save(destination or default, verify=verify)
         verdicts = {graph["name"]: graph["verified"] for graph in compiled.describe()["graphs"]}
 
     facts = {
@@ -125,16 +121,16 @@ def command(
         "verified": verdicts,
     }
     if as_json:
-        printing.print_json(facts | {"repairs": [repair._asdict() for repair in compiled.repairs]})
+        output.print_json(facts | {"repairs": [repair._asdict() for repair in compiled.repairs]})
         return
     counts = Counter(repair.repair for repair in compiled.repairs)
-    printing.print_facts(
+    output.print_facts(
         {
             "saved": f"{saved} ({saved.stat().st_size / 1e6:.2f} MB)",
             "for": f"{compiled.backend} of {compiled.chipset}, QNN SDK {compiled.sdk_version}",
             "graphs": ", ".join(compiled.graph_names),
             "on the CPU": ", ".join(compiled.cpu_nodes) or "no node",
             "repairs": ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none",
-            "verified": "; ".join(dict.fromkeys(map(printing.format_verdict, verdicts.values()))),
+            "verified": "; ".join(dict.fromkeys(map(output.format_verdict, verdicts.values()))),
         }
     )

@@ -28,7 +28,8 @@ def command(
     if (platform is None) == (device is None):
         raise ArgumentError(f"Give either --device, or a platform: {_PLATFORMS}.")
     with output.show_spinner(f"Fetching onnxruntime-qnn for {platform or 'the device'}"):
-        found = tools.fetch_runtime(platform or tools.parse_device(str(device)), version, source)
+        wanted = str(platform) if device is None else tools.parse_device(device)
+        found = tools.fetch_runtime(wanted, version, source)
     if as_json:
         output.print_json(found)
     else:

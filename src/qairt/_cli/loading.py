@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import qairt
+from qairt._cli.options import Conversion
 from qairt._core.errors import (
     AccuracyError,
     ArgumentError,
@@ -40,24 +41,17 @@ def parse_pairs(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
     return pairs
 
 
-def make_conversion_fields(
-    dimensions: Sequence[str] | None = None,
-    shapes: Sequence[str] | None = None,
-    constants: Sequence[str] | None = None,
-    batch: int | None = None,
-) -> dict[str, Any]:
+def make_conversion_fields(flags: Conversion) -> dict[str, Any]:
     """Give the keywords of `qairt.convert` for --dim, --shape, --constant and --batch."""
-    sized = parse_pairs("--shape", shapes).items()
+    shapes = parse_pairs("--shape", flags.shapes)
+    constants = parse_pairs("--constant", flags.constants)
     fields = {
-        "define_symbol": list(parse_pairs("--dim", dimensions).items()),
-        "input_tensor_config": [{"name": n, "shape": s} for n, s in sized],
-        "constant_inputs": {
-            n: _parse_constant(n, v) for n, v in parse_pairs("--constant", constants).items()
-        },
+        "define_symbol": list(parse_pairs("--dim", flags.dimensions).items()),
+        "input_tensor_config": [{"name": name, "shape": shape} for name, shape in shapes.items()],
+        "constant_inputs": {name: _parse_constant(name, text) for name, text in constants.items()},
+        "batch": flags.batch,
     }
-    return {name: value for name, value in fields.items() if value} | (
-        {} if batch is None else {"batch": batch}
-    )
+    return {name: value for name, value in fields.items() if value or value == 0}
 
 
 def _parse_constant(name: str, text: str) -> Any:
@@ -69,16 +63,16 @@ def _parse_constant(name: str, text: str) -> Any:
         ) from None
 
 
-def open_model(path: Path, **conversion: Any) -> "qairt.Model | qairt.CompiledModel":
-    """Load a file, or convert it with these keywords."""
-    if not conversion:
+def open_model(path: Path, conversion: Conversion) -> "qairt.Model | qairt.CompiledModel":
+    """Load a file, or convert it as the flags say."""
+    if not (fields := make_conversion_fields(conversion)):
         return qairt.load(path)
     if path.suffix.lower() != ".onnx":
         raise ArgumentError(
             f"--dim, --shape, --constant and --batch apply to ONNX, but {str(path)!r} has fixed "
             "shapes. Leave them out."
         )
-    return qairt.convert(path, **conversion)
+    return qairt.convert(path, **fields)
 
 
 def open_device(text: str | None) -> "qairt.Device | None":
@@ -135,11 +129,11 @@ def pick_graph(model: "qairt.Model | qairt.CompiledModel", name: str | None) -> 
     return graphs[name or next(iter(graphs))]
 
 
-def make_random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
+def make_random_inputs(graph: GraphSpec) -> dict[str, Array]:
     """Make up inputs. Open dimensions are 1, and integers 0 or 1: a valid index or mask."""
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(0)
 
-    def values(tensor: TensorSpec) -> Array:
+    def draw(tensor: TensorSpec) -> Array:
         if tensor.shape is None or tensor.dtype.kind not in "biuf":
             raise ArgumentError(f"Cannot make up values for the input {tensor}. Give --input.")
         shape = [size if isinstance(size, int) else 1 for size in tensor.shape]
@@ -151,7 +145,7 @@ def make_random_inputs(graph: GraphSpec, seed: int = 0) -> dict[str, Array]:
             return np.asarray(np.clip(drawn, low, high), tensor.dtype)
         return np.asarray(generator.standard_normal(shape), tensor.dtype)
 
-    return {tensor.name: values(tensor) for tensor in graph.inputs}
+    return {tensor.name: draw(tensor) for tensor in graph.inputs}
 
 
 @contextlib.contextmanager
@@ -162,9 +156,8 @@ def blame_random_inputs(given: Sequence[str] | None, graph: GraphSpec) -> Iterat
     except (AccuracyError, CompileError, ExecutionError) as error:
         is_open = not all(tensor.is_fixed for tensor in graph.inputs)
         if not given and (is_open or isinstance(error, AccuracyError)):
-            sizes, flag = (
-                (", with 1 for each open dimension", " or --shape") if is_open else ("", "")
-            )
+            sizes = ", with 1 for each open dimension" if is_open else ""
+            flag = " or --shape" if is_open else ""
             error.args = (
                 f"{error}\nThe inputs were random{sizes}, which may not suit this model. "
                 f"Give --input{flag}.",
@@ -190,14 +183,11 @@ def read_inputs(texts: Sequence[str] | None, graph: GraphSpec) -> list[dict[str,
                 f"--input names {name!r}, which is no input. {suggest(name, tensors)}"
             )
         path = require_readable(Path(file))
+        first = next(iter(tensors), "")
         if path.suffix.lower() == ".npz":
-            arrays = _read_archive(
-                path, name or (next(iter(tensors)) if len(tensors) == 1 else None)
-            )
+            arrays = _read_archive(path, name or (first if len(tensors) == 1 else None))
         else:
-            name = name or next(
-                (n for n in tensors if n not in inferences[-1]), next(iter(tensors))
-            )
+            name = name or next((n for n in tensors if n not in inferences[-1]), first)
             arrays = {name: tools.read_input(path, tensors[name])}
         if arrays.keys() & inferences[-1].keys():
             inferences.append({})
@@ -215,3 +205,14 @@ def _read_archive(path: Path, only_input: str | None) -> dict[str, Array]:
             "numpy.savez(path, **inputs)."
         ) from None
     return {only_input: arrays["arr_0"]} if only_input and list(arrays) == ["arr_0"] else arrays
+
+
+def make_dataset(texts: Sequence[str], graph: GraphSpec) -> Any:
+    """Turn --input into a data set. Paths that hold whole samples are read one at a time."""
+    paths = [Path(text) for text in texts]
+    are_samples = (
+        len(paths) == 1 or len(graph.inputs) == 1 or all(p.suffix == ".npz" for p in paths)
+    )
+    if are_samples and all(path.exists() for path in paths):
+        return paths
+    return read_inputs(texts, graph)

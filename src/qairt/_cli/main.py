@@ -39,6 +39,7 @@ _FLAGS = {
     "soc_details": "--chip",
     "vtcm_size_in_mb": "--vtcm",
 }
+_UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _USAGE_ERROR, _INTERRUPTED = 2, 130
 
 
@@ -68,6 +69,8 @@ def make_app(name: str) -> "typer.Typer":
     """Make a command of its module's function `command`, and of any `subcommands`."""
     import typer
 
+    from qairt._cli import options
+
     module = importlib.import_module(f"qairt._cli.{name.replace('-', '_')}")
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     if hasattr(module, "subcommands"):
@@ -75,12 +78,8 @@ def make_app(name: str) -> "typer.Typer":
         for subcommand in module.subcommands:
             app.command()(subcommand)
     else:
-        unparsed = {
-            "allow_extra_args": True,
-            "ignore_unknown_options": True,
-            "help_option_names": [],
-        }
-        app.command(context_settings=unparsed if name == "net-run" else None)(module.command)
+        settings = _UNPARSED if name == "net-run" else None
+        app.command(context_settings=settings)(options.spread_groups(module.command))
     return app
 
 
@@ -88,12 +87,9 @@ def _translate_options(message: str, command: str) -> str:
     """Say what a command calls the options that an error names in Python's words."""
     import typer
 
-    own = {
-        flag for param in typer.main.get_command(make_app(command)).params for flag in param.opts
-    }
-    named = [
-        f"{word} is {flag}" for word, flag in _FLAGS.items() if word in message and flag in own
-    ]
+    parameters = typer.main.get_command(make_app(command)).params
+    own = {flag for parameter in parameters for flag in parameter.opts}
+    named = [f"{word} is {f}" for word, f in _FLAGS.items() if word in message and f in own]
     return f"\nOn the command line, {', '.join(named)}." if named else ""
 
 

@@ -1,34 +1,35 @@
-"""What `qairt profile` and `qairt bench` have in common."""
+"""The run that `qairt profile` and `qairt bench` measure."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-from typer import Option
-
-if TYPE_CHECKING:
-    from qairt._core.tensors import GraphSpec
-
-PerfProfile = Annotated[
-    str | None, Option(metavar="NAME", help="burst, balanced, power_saver and others.")
-]
+import qairt
+from qairt._cli import loading
+from qairt._cli.options import Conversion, Measurement
 
 
-def make_execution_fields(
-    model: object, backend: str | None, chip: str | None, device: str | None, config: Path | None
-) -> dict[str, Any]:
-    from qairt._cli import loading
-
-    return loading.make_placement_fields(model, backend, chip, bool(device), config) | {
-        "device": loading.open_device(device),
-        # Inferences that overlap would slow each other.
-        "streams": 1,
-    }
-
-
-def describe_inputs(inputs: Sequence[str] | None, graph: "GraphSpec") -> list[str]:
-    if inputs:
-        return []
-    if all(tensor.is_fixed for tensor in graph.inputs):
-        return ["The inputs were random."]
-    return ["The inputs were random, with every open dimension at 1 (see --dim)."]
+def measure(
+    path: Path, flags: Measurement, conversion: Conversion, **fields: Any
+) -> tuple[qairt.ExecutionResult, list[str]]:
+    """Run a model with these `fields` too. Give the result, and any note on its inputs."""
+    with loading.open_model(path, conversion) as model:
+        spec, device = loading.pick_graph(model, flags.graph), loading.open_device(flags.device)
+        fields |= loading.make_placement_fields(
+            model, flags.backend, flags.chip, device is not None, flags.config
+        )
+        with loading.blame_random_inputs(flags.inputs, spec):
+            result = model(
+                loading.read_inputs(flags.inputs, spec),
+                device=device,
+                graph_names=spec.name,
+                keep_num_outputs=0,
+                perf_profile=flags.perf_profile,
+                allow_cpu_fallback=flags.allow_cpu_fallback,
+                verify=flags.verify,
+                # Inferences that overlap would slow each other.
+                streams=1,
+                **fields,
+            )
+    is_fixed = all(tensor.is_fixed for tensor in spec.inputs)
+    sizes = "" if is_fixed else ", with every open dimension at 1 (see --dim)"
+    return result, [] if flags.inputs else [f"The inputs were random{sizes}."]

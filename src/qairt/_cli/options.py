@@ -1,7 +1,13 @@
-"""The flags that several commands share. `loading.py` turns their values into objects."""
+"""The flags that several commands share. `loading.py` turns their values into objects.
 
+A parameter whose type is one of the named tuples stands for a flag for each of its fields.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
@@ -14,6 +20,17 @@ Inputs = Annotated[
         metavar="[NAME=]FILE",
         help="An .npy or .npz file, an image or a .txt input list; repeat it for more inputs or "
         "more inferences. Without any, inputs are random.",
+    ),
+]
+Dataset = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "--dataset",
+        "--input-list",
+        "-i",
+        metavar="[NAME=]PATH",
+        help="Typical inputs: a folder, an input list, or .npy, .npz or image files; repeatable.",
     ),
 ]
 Backend = Annotated[
@@ -38,19 +55,6 @@ Device = Annotated[
         help="An adb serial, user@host for ssh, or TYPE:IDENTIFIER such as qnx:user@host.",
     ),
 ]
-Dimensions = Annotated[
-    list[str] | None,
-    Option("--dim", metavar="NAME=SIZE", help="Fix a named dimension; repeatable."),
-]
-Shapes = Annotated[
-    list[str] | None,
-    Option("--shape", metavar="INPUT=1,3,224,224", help="Fix an input's shape; repeatable."),
-]
-Constants = Annotated[
-    list[str] | None,
-    Option("--constant", metavar="INPUT=VALUE", help="Turn an input into a constant; repeatable."),
-]
-Batch = Annotated[int | None, Option("--batch", metavar="N", help="Dimension 0 of every input.")]
 Graph = Annotated[str | None, Option("--graph", metavar="NAME", help="One of several graphs.")]
 State = Annotated[
     list[str] | None,
@@ -72,3 +76,56 @@ Verify = Annotated[
     str,
     Option(metavar="WHEN", help="Compare results with the CPU's: auto, first, always or off."),
 ]
+
+
+class Conversion(NamedTuple):
+    """The flags that say how an ONNX model is converted."""
+
+    dimensions: Annotated[
+        list[str] | None,
+        Option("--dim", metavar="NAME=SIZE", help="Fix a named dimension; repeatable."),
+    ] = None
+    shapes: Annotated[
+        list[str] | None,
+        Option("--shape", metavar="INPUT=1,3,224,224", help="Fix an input's shape; repeatable."),
+    ] = None
+    constants: Annotated[
+        list[str] | None,
+        Option("--constant", metavar="INPUT=VALUE", help="Make an input a constant; repeatable."),
+    ] = None
+    batch: Annotated[int | None, Option(metavar="N", help="Dimension 0 of every input.")] = None
+
+
+class Measurement(NamedTuple):
+    """The flags that say what `bench` and `profile` run, and where."""
+
+    inputs: Inputs = None
+    backend: Backend = None
+    chip: Chip = None
+    device: Device = None
+    perf_profile: Annotated[
+        str | None, Option(metavar="NAME", help="burst, balanced, power_saver and others.")
+    ] = None
+    graph: Graph = None
+    allow_cpu_fallback: CpuFallback = False
+    verify: Verify = "auto"
+    config: ConfigFile = None
+
+
+def spread_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each named tuple of a command as its fields, and join them for the call."""
+    own = inspect.signature(command).parameters
+    groups = {n: p.annotation for n, p in own.items() if p.annotation in (Conversion, Measurement)}
+
+    @functools.wraps(command)
+    def call(**flags: Any) -> None:
+        for name, group in groups.items():
+            flags[name] = group(*map(flags.pop, group._fields))
+        command(**flags)
+
+    spread: list[inspect.Parameter] = []
+    for name, parameter in own.items():
+        fields = inspect.signature(groups[name]).parameters if name in groups else {name: parameter}
+        spread += (field.replace(kind=field.KEYWORD_ONLY) for field in fields.values())
+    call.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    return call

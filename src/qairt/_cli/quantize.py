@@ -2,34 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from qairt._cli import options
-
-if TYPE_CHECKING:
-    from qairt._core.tensors import GraphSpec
-
-Dataset = Annotated[
-    list[str] | None,
-    Option(
-        "--input",
-        "--dataset",
-        "--input-list",
-        "-i",
-        metavar="[NAME=]PATH",
-        help="Typical inputs: a folder, an input list, or .npy, .npz or image files; repeatable.",
-    ),
-]
+from qairt._cli import options, output
 
 
 def command(
     model: Annotated[Path, Argument(metavar="MODEL", help="A float .onnx file.")],
-    inputs: Dataset = None,
-    output: Annotated[
+    inputs: options.Dataset = None,
+    path: Annotated[
         Path | None,
         Option(
             "--output",
@@ -57,17 +42,14 @@ def command(
         Path | None, Option(metavar="FILE", help="Encodings exported by AIMET.")
     ] = None,
     state: options.State = None,
-    dimensions: options.Dimensions = None,
-    shapes: options.Shapes = None,
-    constants: options.Constants = None,
-    batch: options.Batch = None,
+    *,
+    conversion: options.Conversion,
     cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize an ONNX model with calibration data, AIMET encodings or both."""
     import qairt
     from qairt._cli import loading
-    from qairt._cli import output as printing
     from qairt._core.errors import ArgumentError
     from qairt._core.paths import choose_destination
 
@@ -80,15 +62,15 @@ def command(
         raise ArgumentError("Quantizing needs typical inputs (--input) or --encodings. Give one.")
     advice = "For a .bin, pass the result to `qairt compile`."
     name = f"{model.stem}_quantized"
-    file = choose_destination(output or Path(), name, (".onnx", ".dlc"), advice)
+    file = choose_destination(path or Path(), name, (".onnx", ".dlc"), advice)
     if file.resolve() == model.resolve():
         raise ArgumentError(f"--output '{file}' would overwrite the model. Name another file.")
 
-    conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
-    with loading.open_cluster(cluster) as client, printing.show_spinner(f"Quantizing {model.name}"):
-        graph = loading.pick_graph(qairt.convert(model, **conversion), None)
+    keywords = loading.make_conversion_fields(conversion)
+    with loading.open_cluster(cluster) as client, output.show_spinner(f"Quantizing {model.name}"):
+        graph = loading.pick_graph(qairt.convert(model, **keywords), None)
         fields: dict[str, Any] = {
-            "dataset": make_dataset(inputs, graph) if inputs else None,
+            "dataset": loading.make_dataset(inputs, graph) if inputs else None,
             "num_of_samples": num_samples,
             "weights_precision": int(bits[1]),
             "act_precision": int(bits[2]),
@@ -101,33 +83,20 @@ def command(
             "executor": client,
         }
         config = qairt.CalibrationConfig(**fields)
-        result = qairt.convert(model, calibration_config=config, encodings=encodings, **conversion)
+        result = qairt.convert(model, calibration_config=config, encodings=encodings, **keywords)
         saved = result.save(file)
 
     report = result.quantization_report or {}
     if as_json:
-        printing.print_json({"file": str(saved), **report})
+        output.print_json({"file": str(saved), **report})
         return
-    printing.print_facts(
+    output.print_facts(
         {"saved": f"{saved} ({saved.stat().st_size / 1e6:.2f} MB)"} | _summarize(report)
     )
     if widened := report["widened"]:
         print()
         rows = ((layer, *entry.values()) for layer, entry in widened.items())
-        printing.print_table(["Widened layer", "Operator", "Precision", "Reason"], rows)
-
-
-def make_dataset(texts: Sequence[str], graph: "GraphSpec") -> Any:
-    """Turn --input into a data set. Paths that hold whole samples are read one at a time."""
-    from qairt._cli import loading
-
-    paths = [Path(text) for text in texts]
-    are_samples = (
-        len(paths) == 1 or len(graph.inputs) == 1 or all(p.suffix == ".npz" for p in paths)
-    )
-    if are_samples and all(path.exists() for path in paths):
-        return paths
-    return loading.read_inputs(texts, graph)
+        output.print_table(["Widened layer", "Operator", "Precision", "Reason"], rows)
 
 
 def _summarize(report: Mapping[str, Any]) -> dict[str, object]:

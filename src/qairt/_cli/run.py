@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qairt._cli import options
+from qairt._cli import options, output
 from qairt._core.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def command(
     model_path: options.ModelPath,
     inputs: options.Inputs = None,
-    output: Annotated[
+    path: Annotated[
         Path | None,
         Option(
             "--output",
@@ -44,10 +44,8 @@ def command(
     provider_options: Annotated[
         list[str] | None, Option("--provider-option", metavar="KEY=VALUE", help="Repeatable.")
     ] = None,
-    dimensions: options.Dimensions = None,
-    shapes: options.Shapes = None,
-    constants: options.Constants = None,
-    batch: options.Batch = None,
+    *,
+    conversion: options.Conversion,
     graph: options.Graph = None,
     state: options.State = None,
     allow_cpu_fallback: options.CpuFallback = False,
@@ -64,12 +62,10 @@ def command(
     imply HTP.
     """
     from qairt._cli import loading
-    from qairt._cli import output as printing
     from qairt._core.tensors import merge_specs
 
-    with printing.show_spinner(f"Reading {model_path.name}"):
-        conversion = loading.make_conversion_fields(dimensions, shapes, constants, batch)
-        model = loading.open_model(model_path, **conversion)
+    with output.show_spinner(f"Reading {model_path.name}"):
+        model = loading.open_model(model_path, conversion)
     if graph is None and inputs and model.describe()["chosen_by_shape"]:
         spec = merge_specs(model.name, list(model.graphs.values()))
     else:
@@ -90,10 +86,10 @@ def command(
     with (
         model,
         loading.open_cluster(cluster) as client,
-        _open_archive(output) as archive,
+        _open_archive(path) as archive,
         loading.blame_random_inputs(inputs, spec),
     ):
-        with printing.show_spinner(f"Preparing {model.name}"):
+        with output.show_spinner(f"Preparing {model.name}"):
             results = model.map(
                 items,
                 state=feedback or None,
@@ -115,21 +111,21 @@ def command(
                 _store(archive, f"{index}/{name}" if several else name, array)
 
     if as_json:
-        printing.print_json(
+        output.print_json(
             {"run": record.to_dict(), "outputs": summaries, "random_inputs": not inputs}
         )
         return
     columns = ["output", "dtype", "shape", "min", "max", "mean"]
     rows = ([f"{v:.4g}" if isinstance(v, float) else v for v in row.values()] for row in summaries)
-    printing.print_table(columns, rows, right=columns[3:])
+    output.print_table(columns, rows, right=columns[3:])
     notes = [
         str(record),
         *(["On the CPU: " + ", ".join(record.cpu_nodes)] if record.cpu_nodes else []),
         *(["The table shows the first inference."] if several else []),
         *([] if inputs else ["The inputs were random; give real ones with --input."]),
-        *([f"Saved {output}"] if output else []),
+        *([f"Saved {path}"] if path else []),
     ]
-    print("\n" + printing.escape("\n".join(notes)))
+    print("\n" + output.escape("\n".join(notes)))
 
 
 def _summarize(name: str, array: "Array") -> dict[str, Any]:
