@@ -137,3 +137,36 @@ def test_native_state_on_two_scales_is_converted_on_the_host(backend):
             ones(4), state=STATE, backend=backend, native_input_tensor_names=["before"]
         )
         assert sums_of(results) == [1, 2, 3, 4]
+
+
+# `a` and `b` can stay in buffers. The host checks the int64 `n` against its limits.
+THREE_STATES = """
+g (float[1,4] x, float[1,4] a, float[1,4] b, int64[1] n)
+  => (float[1,4] y, float[1,4] a2, float[1,4] b2, int64[1] n2) <int64[1] one = {1}>
+{ a2 = Add(x, b)  b2 = Sub(a, x)  n2 = Add(n, one)  c = Cast<to=1>(n2)  y = Mul(a2, c) }"""
+DELAY_LINE = """
+g (float[1,4] x, float[1,4] a, float[1,4] b) => (float[1,4] y, float[1,4] x, float[1,4] a)
+{ y = Add(x, b) }"""
+
+
+@pytest.mark.parametrize("saving", [{}, LEFT_OUT | {"verify": "off"}], ids=["returned", "left out"])
+@pytest.mark.parametrize(
+    ("graph", "state", "fields"),
+    [
+        (THREE_STATES, {"a2": "a", "b2": "b", "n2": "n"}, {}),
+        (THREE_STATES, {"a2": "b", "b2": "a", "n2": "n"}, {"num_inferences": 7}),
+        (THREE_STATES, {"a2": "a", "b2": "b", "n2": "n"}, {"profiling_level": "basic"}),
+        (DELAY_LINE, {"x": "a", "a": "b"}, {"keep_num_outputs": 4}),
+        (DELAY_LINE, {"x": "a", "a": "b"}, {"batch_multiplier": 2}),
+    ],
+    ids=["partly held", "repeated", "profiled", "inputs as outputs", "multiplied"],
+)
+def test_several_states_give_what_the_cpu_gives(graph, state, fields, saving):
+    shape = (fields.get("batch_multiplier", 1), 4)
+    items = [{"x": np.full(shape, step, np.float32)} for step in range(1, 6)]
+    items[2]["b"] = np.full(shape, 10, np.float32)
+    optional = [{"name": name, "optional": True} for name in state]
+    with qairt.convert(parse(graph), output_tensor_config=optional) as model:
+        expected = [result["y"] for result in model.map(items, state=state, **fields)]
+        results = model.map(items, state=state, backend="HTP", **fields, **saving)
+        np.testing.assert_allclose([result["y"] for result in results], expected, atol=0.05)
