@@ -10,7 +10,6 @@ from pydantic import ValidationError
 
 from qairt._core.errors import ArgumentError
 from qairt.api._placement import find_target
-from qairt.api.configs._device_text import parse_device_text
 from qairt.api.configs.device import (
     Device,
     DeviceCredentials,
@@ -21,6 +20,7 @@ from qairt.api.configs.device import (
     split_adb_target,
     split_login_identifier,
 )
+from qairt.api.tools import parse_device
 
 SECRET = "hunter2"
 names = st.from_regex(r"[A-Za-z0-9][\w.-]{0,12}", fullmatch=True).filter(str.isascii)
@@ -80,7 +80,7 @@ def test_any_text_is_a_device_or_a_value_error(text, platform):
         device = Device(type=platform, identifier=text)
         assert Device(**device.model_dump()).info.model_dump() == device.info.model_dump()
     with contextlib.suppress(ArgumentError):
-        assert parse_device_text(text).info.transport in ("adb", "ssh")
+        assert parse_device(text).info.transport in ("adb", "ssh")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_equal_devices_share_a_target_and_this_machine_is_the_local_one():
     ],
 )
 def test_the_device_flag(text, platform, transport, label):
-    device = parse_device_text(text)
+    device = parse_device(text)
     assert (device.type.name, device.info.transport) == (platform, transport)
     assert find_target(device).label == label
 

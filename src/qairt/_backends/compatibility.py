@@ -99,13 +99,9 @@ def require_unchanged(artifact: Artifact, graph: GraphManifest, options: RunOpti
             "debug=True. Compile it again with CompileConfig(debug=True)."
         )
     anywhere = {binding.source.name for other in graphs.values() for binding in other.outputs}
-    for name in options.set_output_tensors:
-        if name in anywhere:
-            continue
-        source_map = graph.source_map
-        layers = (
-            [tensor for node in source_map.source for tensor in node.outputs] if source_map else []
-        )
+    if missing := [name for name in options.set_output_tensors if name not in anywhere]:
+        name, nodes = missing[0], graph.source_map.source if graph.source_map else ()
+        layers = [tensor for node in nodes for tensor in node.outputs]
         if layers and name not in layers:
             raise ArgumentError(
                 f"set_output_tensors names {name!r}, which no node computes. "

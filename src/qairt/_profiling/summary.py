@@ -106,14 +106,11 @@ def _summarize_graph(graph: GraphProfile) -> GraphSummary:
     per_node = [[e for e in run if e.node is not None and e.name == _NODE_EVENT] for run in runs]
     unit = next((event.unit for run in per_node for event in run), None)
     costs = [_sum_by_key((e.node or "", e) for e in run if e.unit == unit) for run in per_node]
-    nodes = _attribute_to_source(costs[0], costs[1], graph.source_map, unit == CYCLES)
+    nodes = list(_attribute_to_source(costs[0], costs[1], graph.source_map, unit == CYCLES))
     if extra := [e for e in runs[1] or runs[0] if e.node and e.name != _NODE_EVENT]:
-        nodes = [
-            cost._replace(
-                details=_sum_by_key((e.name, e) for e in extra if e.node in cost.executed)
-            )
-            for cost in nodes
-        ]
+        for index, cost in enumerate(nodes):
+            own = ((e.name, e) for e in extra if e.node in cost.executed)
+            nodes[index] = cost._replace(details=_sum_by_key(own))
     return GraphSummary(graph.name, graph.latency, tuple(counters), unit, tuple(nodes))
 
 

@@ -93,16 +93,14 @@ class Signature:
 
     def name_inputs(self, item: Any) -> dict[str, Any]:
         """Give a dict, an array or a list of arrays as a dict, unchecked."""
-        names = self._names
+        names, is_list = self._names, isinstance(item, list | tuple)
         if isinstance(item, Mapping):
             return dict(item)
         if len(names) == 1:
-            wrapped = (
-                isinstance(item, list | tuple) and len(item) == 1 and hasattr(item[0], "shape")
-            )
+            wrapped = is_list and len(item) == 1 and hasattr(item[0], "shape")
             return {names[0]: item[0] if wrapped else item}
-        count = len(item) if isinstance(item, list | tuple) else 1
-        if count != len(names) or not isinstance(item, list | tuple):
+        count = len(item) if is_list else 1
+        if count != len(names) or not is_list:
             raise ArgumentError(
                 f"Graph {self.graph.name!r} takes {len(names)} inputs, {cite(names, 16)}, but "
                 f"got {count}. Pass a dict by name, or a list in that order."

@@ -1,7 +1,7 @@
 """Configs to and from the backend-extension JSON of Qualcomm's command-line tools."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +11,8 @@ from qairt._core.backends import AIC, HTP, HTP_MCP, BackendSpec
 from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._formats.backend_json import JSON_KEYS
 from qairt._formats.text import find_file, read_config
+from qairt.api.common.backends._base import JsonSection
 from qairt.api.common.backends._extensions import DIALECTS, write_extension
-from qairt.api.common.backends._section import JsonSection
 from qairt.api.common.backends.aic.config import AicCompilerConfig, AicRuntimeConfig
 from qairt.api.common.backends.htp.config import (
     _SECTIONS,
@@ -35,6 +35,7 @@ _Config = TypeVar("_Config", bound=BaseModel)
 _Section = TypeVar("_Section", bound=JsonSection)
 _OUTER_SECTIONS = ("backend_extensions", "context_configs")
 _EXTENSION_KEYS = ("shared_library_path", "config_file_path")
+_HTP_MCP_SECTIONS = ("context", "graphs", "devices")
 _AIC_PREFIXES = (AicCompilerConfig._KEY_PREFIX, AicRuntimeConfig._KEY_PREFIX)
 
 
@@ -62,7 +63,8 @@ def read_config_fields(
             content = _read_object(source)
         library = str(extension.get("shared_library_path"))
         spec = get_backend_spec(backend) if backend else _guess_backend(library, content)
-        return fields | _READERS.get(spec, _read_htp)(source, content)
+        own = _READERS.get(spec, _read_htp)(source, content)
+        return fields | {name: value for name, value in own.items() if value}
     except ValidationError as error:
         raise ArgumentError(f"{source}: {_describe_fault(error)} Correct the file.") from None
     except ArgumentError as error:
@@ -133,48 +135,44 @@ def _read_htp(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
     cores = [core for device in devices for core in device.cores or ()]
     configs: list[_HtpConfig | None] = [*contexts, *graphs, *devices, *cores, memory, group]
     for config in filter(None, configs):
-        _warn_unknown(
-            source, config._extras, [JSON_KEYS.get(n, n) for n in type(config).model_fields]
-        )
+        keys = [JSON_KEYS.get(name, name) for name in type(config).model_fields]
+        _warn_unknown(source, config._extras, keys)
         config._extras = {}
     if group and group.share_resources:
         warn(
             f"{source}: 'share_resources' is not applied, since each context is loaded on its own. "
             "To share memory, compile the models together."
         )
-    return _drop_empty(
-        context_custom_configs=contexts,
-        graph_custom_configs=graphs,
-        device_custom_configs=devices,
-        memory_custom_config=memory,
-    )
+    return {
+        "context_custom_configs": contexts,
+        "graph_custom_configs": graphs,
+        "device_custom_configs": devices,
+        "memory_custom_config": memory,
+    }
 
 
 def _read_htp_mcp(source: Path, content: Mapping[str, Any]) -> dict[str, object]:
-    def entries(name: str) -> list[Mapping[str, Any]]:
-        return _list_objects(content.get(name), name)
-
-    def graphs() -> Iterator[HtpMcpGraphConfig]:
-        for entry in entries("graphs"):
-            for one in _split_by_graph(entry):
-                keys = {"name" if key == "graph_names" else key: v for key, v in one.items()}
-                yield _read_section(HtpMcpGraphConfig, keys)
-
-    _warn_unknown(source, content, ("context", "graphs", "devices"))
-    return _drop_empty(
-        context_custom_configs=[_read_section(HtpMcpContextConfig, e) for e in entries("context")],
-        graph_custom_configs=list(graphs()),
-        device_custom_configs=[_read_section(HtpMcpDeviceConfig, e) for e in entries("devices")],
-    )
+    _warn_unknown(source, content, _HTP_MCP_SECTIONS)
+    contexts, graphs, devices = (_list_objects(content.get(n), n) for n in _HTP_MCP_SECTIONS)
+    named = [
+        {"name" if key == "graph_names" else key: value for key, value in one.items()}
+        for entry in graphs
+        for one in _split_by_graph(entry)
+    ]
+    return {
+        "context_custom_configs": [_read_section(HtpMcpContextConfig, e) for e in contexts],
+        "graph_custom_configs": [_read_section(HtpMcpGraphConfig, e) for e in named],
+        "device_custom_configs": [_read_section(HtpMcpDeviceConfig, e) for e in devices],
+    }
 
 
 def _read_aic(_: Path, content: Mapping[str, Any]) -> dict[str, object]:
     runtime = {k: v for k, v in content.items() if k.startswith(AicRuntimeConfig._KEY_PREFIX)}
     compiler = {k: v for k, v in content.items() if k not in runtime and k != "graph_names"}
-    return _drop_empty(
-        compiler_custom_configs=compiler and _read_section(AicCompilerConfig, compiler),
-        runtime_custom_config=runtime and _read_section(AicRuntimeConfig, runtime),
-    )
+    return {
+        "compiler_custom_configs": compiler and _read_section(AicCompilerConfig, compiler),
+        "runtime_custom_config": runtime and _read_section(AicRuntimeConfig, runtime),
+    }
 
 
 def _read_section(config: type[_Section], entry: Mapping[str, Any]) -> _Section:
@@ -186,10 +184,6 @@ def _read_section(config: type[_Section], entry: Mapping[str, Any]) -> _Section:
     fields = {names[key]: value for key, value in entry.items() if key in names}
     extras = {key: value for key, value in entry.items() if key not in names}
     return config.model_validate(fields | {"extra_options": extras})
-
-
-def _drop_empty(**fields: object) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if value}
 
 
 def _warn_unknown(source: Path, keys: Iterable[str], known: Iterable[str]) -> None:

@@ -3,9 +3,9 @@
 import enum
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from qairt._core.errors import suggest
+from qairt._core.errors import ArgumentError, suggest
 
 
 class ConfigEnum(enum.StrEnum):
@@ -15,6 +15,13 @@ class ConfigEnum(enum.StrEnum):
     def _missing_(cls, value: object) -> Self | None:
         wanted = str(value).strip().casefold()
         return next((m for m in cls if wanted in (m.value.casefold(), m.name.casefold())), None)
+
+    @classmethod
+    def _parse(cls, value: object, what: str) -> Self:
+        """Give the member for a value, or raise an error that calls it a `what`."""
+        if (member := cls._missing_(value)) is None:
+            raise ArgumentError(f"Unknown {what} {value!r}. {suggest(value, map(str, cls))}")
+        return member
 
 
 def to_lowercase(value: object) -> object:
@@ -26,6 +33,7 @@ def to_uppercase(value: object) -> object:
     return value.strip().upper() if isinstance(value, str) else value
 
 
+ANY_CASE = BeforeValidator(to_lowercase)
 # For the configs that are used as soon as their module is imported.
 BUILT_ON_IMPORT = ConfigDict(defer_build=False)
 

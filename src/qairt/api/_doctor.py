@@ -33,7 +33,7 @@ _QUANTIZED = """q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  a = 
 _TOLERANCE = 0.07
 
 
-def examine(device: "Device | None") -> dict[str, dict[str, Any]]:
+def examine_machine(device: "Device | None") -> dict[str, dict[str, Any]]:
     wheel, chip = libraries.find_wheel(), detect_chip()
     report: dict[str, dict[str, Any]] = {
         "versions": {name: _find_version(name) for name in _PACKAGES}
@@ -50,11 +50,8 @@ def examine(device: "Device | None") -> dict[str, dict[str, Any]]:
     if target.is_device:
         report["device"], chip = target.describe(), target.device.survey.chip
     floats = chip is None or chip.fp16 is not False
-    tests = {
-        CPU.name: _run_self_test(CPU, None, True),
-        HTP.name: _run_self_test(HTP, device, floats),
-    }
-    return report | {"self_test": tests}
+    on_cpu, on_htp = _run_self_test(CPU, None, True), _run_self_test(HTP, device, floats)
+    return report | {"self_test": {CPU.name: on_cpu, HTP.name: on_htp}}
 
 
 def _find_version(package: str) -> str | None:

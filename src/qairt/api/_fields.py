@@ -4,12 +4,14 @@ import logging
 import os
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from qairt._core.errors import suggest
 from qairt.api._base import AISWBaseModel
+from qairt.api.common.backends.htp.config import HtpContextConfig, HtpDeviceConfig
+from qairt.api.common.backends.htp_mcp.config import HtpMcpContextConfig, HtpMcpDeviceConfig
 from qairt.api.configs._backend import parse_backend
-from qairt.api.configs._profiling import OpPackageIdentifier
+from qairt.api.configs._profiling import OpPackageIdentifier, ProfilingLevel, ProfilingOption
 from qairt.api.configs._soc import SocDetails, get_soc_details
 from qairt.api.configs.common import BackendType
 
@@ -28,8 +30,6 @@ def parse_log_level(level: str) -> int:
 
 
 def _check_log_level(value: object) -> object:
-    if value is None:
-        return None
     parse_log_level(str(value))
     return str(value)
 
@@ -45,13 +45,31 @@ def _split_commas(value: object) -> object:
 
 
 Backend = Annotated[BackendType | str, AfterValidator(parse_backend)]
-LogLevel = Annotated[str | None, BeforeValidator(_check_log_level)]
-OpPackages = Annotated[list[OpPackageIdentifier] | None, BeforeValidator(_split_commas)]
-SocSpec = Annotated[str | SocDetails | None, AfterValidator(_check_soc_spec)]
 
 
 class BackendConfig(AISWBaseModel):
-    """A config whose backend options also exist as backend-extension JSON."""
+    """The options that compiling and running share. The backend's also exist as its JSON."""
+
+    soc_details: Annotated[str | SocDetails | None, AfterValidator(_check_soc_spec)] = None
+    """The chip to compile for, or to emulate."""
+    device_custom_configs: list[HtpDeviceConfig] | list[HtpMcpDeviceConfig] | None = None
+    """A CompileConfig fills them in from `soc_details`, unless they are given."""
+    context_custom_configs: list[HtpContextConfig] | list[HtpMcpContextConfig] | None = None
+    op_packages: Annotated[list[OpPackageIdentifier] | None, BeforeValidator(_split_commas)] = None
+    log_level: Annotated[str, BeforeValidator(_check_log_level)] | None = None
+    profiling_level: ProfilingLevel | None = None
+    """A compilation is profiled too, and prepares the binary for a profile of that level."""
+    profiling_option: ProfilingOption | None = None
+    debug: bool | None = None
+    """Give every layer's output. A binary keeps them only if it was compiled with this."""
+    set_output_tensors: list[str] | None = None
+    allow_cpu_fallback: bool = False
+
+    @model_validator(mode="after")
+    def _check_outputs(self) -> Self:
+        if self.debug and self.set_output_tensors:
+            raise ValueError("debug and set_output_tensors exclude each other. Give one of them.")
+        return self
 
     @classmethod
     def from_backend_extensions(cls, path: str | os.PathLike[str], **fields: Any) -> Self:

@@ -16,7 +16,7 @@ from qairt._core.errors import ArgumentError, UnsupportedError, cite, warn
 from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
 from qairt._runtime.record import Recording
 from qairt._targets.interface import Schedule
-from qairt.api._fields import parse_log_level
+from qairt.api._fields import BackendConfig, parse_log_level
 from qairt.api.common.backends._extensions import HTP_FIELDS, is_in_dialect, write_extension
 from qairt.api.common.backends.htp.config import (
     HtpContextConfig,
@@ -33,13 +33,12 @@ from qairt.api.executor.execution_config import ExecutionConfig
 _DEFAULT_QUEUE_DEPTH = 8
 _NO_QUEUE = "there is no queue without synchronous=False"
 _HTP_CLASSES = (HtpGraphConfig, HtpDeviceConfig, HtpContextConfig)
-_Config = CompileConfig | ExecutionConfig
 
 
 class _HtpSettings:
     """The HTP configs of a CompileConfig or an ExecutionConfig, checked for what can be applied."""
 
-    def __init__(self, config: _Config, backend: BackendSpec) -> None:
+    def __init__(self, config: BackendConfig, backend: BackendSpec) -> None:
         entries = {
             field: [] if is_in_dialect(backend, field) else getattr(config, field) or []
             for field in HTP_FIELDS
@@ -64,29 +63,20 @@ class _HtpSettings:
         for entry in (*self.graphs, *self.contexts, self.device, self.core):
             unknown = list(entry._extras)
             if isinstance(entry, HtpContextConfig):
-                unknown += (
-                    name for name, value in entry if value and name != "weight_sharing_enabled"
-                )
+                unknown += (key for key, on in entry if on and key != "weight_sharing_enabled")
             if unknown:
                 raise UnsupportedError(
                     f"{type(entry).__name__} sets {cite(unknown)}, which open-qairt cannot pass "
                     "to HTP: its place in the C API is not public. Leave it out."
                 )
 
-    def chip(self, config: _Config) -> Chip | None:
-        device, named = self.device, None
-        if config.soc_details is not None:
-            named = find_one_chip(config.soc_details)
-        if named is not None:
-            # Refuses a device config that contradicts soc_details.
-            return resolve_chip(
-                named.name, device.soc_model or None, to_arch_number(device.dsp_arch)
-            )
-        if device.soc_model or device.dsp_arch:
-            return resolve_chip(None, device.soc_model or None, to_arch_number(device.dsp_arch))
-        return None
+    def find_chip(self, config: BackendConfig) -> Chip | None:
+        name = None if config.soc_details is None else find_one_chip(config.soc_details).name
+        soc_model, arch = self.device.soc_model or None, to_arch_number(self.device.dsp_arch)
+        # Refuses a device config that contradicts soc_details.
+        return resolve_chip(name, soc_model, arch) if name or soc_model or arch else None
 
-    def list_graph_options(self, config: _Config) -> tuple[GraphOptions, ...]:
+    def list_graph_options(self, config: BackendConfig) -> tuple[GraphOptions, ...]:
         cores = [graph.num_cores for graph in self.graphs]
         cores += [require_one_soc(config.soc_details).cores] if config.soc_details else []
         if (most := max(filter(None, cores), default=1)) > 1:
@@ -116,7 +106,9 @@ def _take_only(entries: Sequence[Any], what: str) -> Any:
     return entries[0] if entries else None
 
 
-def _choose_profiling(config: _Config, recording: Recording | None) -> tuple[str | None, bool]:
+def _choose_profiling(
+    config: BackendConfig, recording: Recording | None
+) -> tuple[str | None, bool]:
     """Give the user's level, and whether optrace is on. A call's settings beat a profiler's."""
     level = config.profiling_level or (recording and recording.level)
     optrace = bool(config.profiling_option or (recording and recording.option))
@@ -129,7 +121,7 @@ def _choose_profiling(config: _Config, recording: Recording | None) -> tuple[str
 
 
 def _make_engine_options(
-    config: _Config,
+    config: BackendConfig,
     htp: _HtpSettings,
     backend: BackendSpec,
     graphs: Sequence[str],
@@ -195,7 +187,7 @@ def make_compile_options(
         raise ArgumentError(f"sdk_root {str(config.sdk_root)!r} is not a folder. Give the SDK's.")
     repairs = config.repairs
     options = CompileOptions(
-        htp.chip(config) or resolve_chip(),
+        htp.find_chip(config) or resolve_chip(),
         backend,
         None if repairs is True else tuple(repairs or ()),
         config.allow_cpu_fallback,
@@ -246,7 +238,7 @@ def make_run_options(
     queued = config.synchronous is False or (depth and (config.streams or 1) > 1)
     options = RunOptions(
         backend=backend if config.backend else None,
-        chip=htp.chip(config),
+        chip=htp.find_chip(config),
         engine=engine,
         allow_cpu_fallback=config.allow_cpu_fallback,
         strict=context.cache_compatibility_mode == "strict",

@@ -28,6 +28,8 @@ __all__ = [
     "read_input",
 ]
 
+_SHORT_TYPE_NAMES = {"linux": "linux_embedded", "windows": "wos"}
+
 
 def list_chips(search: str = "") -> list[dict[str, Any]]:
     """Describe the known chips with `search` in a name or architecture. Raises if none has."""
@@ -47,10 +49,29 @@ def list_chips(search: str = "") -> list[dict[str, Any]]:
 
 
 def parse_device(text: str) -> "Device":
-    """Make a device of an adb serial, `user@host` for ssh, `TYPE` or `TYPE:IDENTIFIER`."""
-    from qairt.api.configs._device_text import parse_device_text
+    """Make a device of an adb serial, `user@host` for Linux over ssh, or `TYPE[:IDENTIFIER]`."""
+    from pydantic import ValidationError
 
-    return parse_device_text(text)
+    from qairt.api.configs._device_info import SSH_SCHEME
+    from qairt.api.configs.device import Device, DevicePlatformType
+
+    head, _, rest = text.strip().partition(":")
+    platform = DevicePlatformType._missing_(_SHORT_TYPE_NAMES.get(head.lower(), head))
+    if platform is not None:
+        identifier = rest or None
+    elif "@" in text or text.startswith(SSH_SCHEME):
+        platform = DevicePlatformType.LINUX_EMBEDDED
+        identifier = SSH_SCHEME + text.removeprefix(SSH_SCHEME)
+    else:
+        platform, identifier = DevicePlatformType.ANDROID, text
+    try:
+        return Device(type=platform, identifier=identifier)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise ArgumentError(
+            f"--device is not valid. {reason} Put the type first, as in android:SERIAL or "
+            f"qnx:user@host; the types are {', '.join(DevicePlatformType)}."
+        ) from None
 
 
 def list_devices(server: str | None = None) -> list[dict[str, str | None]]:
@@ -110,9 +131,9 @@ def fetch_runtime(
 
 def diagnose(device: "Device | None" = None) -> dict[str, dict[str, Any]]:
     """Give versions and libraries by section, and run a self-test on the CPU and on the NPU."""
-    from qairt.api._doctor import examine
+    from qairt.api._doctor import examine_machine
 
-    return examine(device)
+    return examine_machine(device)
 
 
 def read_input(path: str | os.PathLike[str], tensor: "TensorSpec") -> "Array":

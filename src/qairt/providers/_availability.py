@@ -32,12 +32,8 @@ def list_providers() -> list[Availability]:
         answers, ending = _ask_a_process(remaining)
         found += answers
         if len(answers) < len(remaining):
-            culprit = remaining[len(answers)]
-            found.append(
-                _mark_missing(
-                    culprit, f"A test of it {ending}. Reinstall its package and its driver."
-                )
-            )
+            reason = f"A test of it {ending}. Reinstall its package and its driver."
+            found.append(_mark_missing(remaining[len(answers)], reason))
     return found
 
 

@@ -100,17 +100,13 @@ def _accept_per_chip(parse: Callable[[str], int]) -> BeforeValidator:
     return BeforeValidator(parse_all)
 
 
-def _parse_path(value: object) -> str | None:
-    if value is None:
-        return None
+def _parse_path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not as_text(value) or "\0" in as_text(value):
         raise ValueError(f"{value!r} is not a path.")
     return as_text(value)
 
 
-def _parse_op_packages(value: object) -> str | None:
-    if value is None:
-        return None
+def _parse_op_packages(value: object) -> str:
     entries = [entry.strip() for entry in as_text(value).split(",")]
     for entry in entries:
         if not _OP_PACKAGE.fullmatch(entry):
@@ -120,7 +116,7 @@ def _parse_op_packages(value: object) -> str | None:
 
 _Switch = Annotated[bool, BeforeValidator(_parse_switch)]
 _Count = Annotated[int, BeforeValidator(_parse_count)]
-_Path = Annotated[str | None, BeforeValidator(_parse_path)]
+_Path = Annotated[str, BeforeValidator(_parse_path)] | None
 
 
 def _to_tuple(value: int | tuple[int, ...]) -> tuple[int, ...]:
@@ -161,7 +157,7 @@ class QnnOptions(_ProviderOptions):
     backend_type: Annotated[BackendName, _accept_words(BackendName)] = "htp"
     backend_path: _Path = None
     skip_qnn_version_check: _Switch = False
-    op_packages: Annotated[str | None, BeforeValidator(_parse_op_packages)] = None
+    op_packages: Annotated[str, BeforeValidator(_parse_op_packages)] | None = None
 
     soc_model: Annotated[int | tuple[int, ...], _accept_per_chip(_parse_soc_model)] = 0
     htp_arch: Annotated[int | tuple[int, ...], _accept_per_chip(_parse_architecture)] = 0
@@ -184,10 +180,7 @@ class QnnOptions(_ProviderOptions):
     enable_htp_graph_splitting: _Switch = False
     enable_htp_prepare_only: _Switch = False
     enable_htp_prepare_and_load: _Switch = False
-    num_graph_prepare_threads: Annotated[
-        int | None, BeforeValidator(lambda count: None if count is None else _parse_threads(count))
-    ] = None
-
+    num_graph_prepare_threads: Annotated[int, BeforeValidator(_parse_threads)] | None = None
     enable_htp_spill_fill_buffer: _Switch = False
     enable_htp_shared_memory_allocator: _Switch = False
     enable_dx12_shared_memory_allocator: _Switch = False

@@ -156,9 +156,8 @@ def apply_provider(
     """Give the backend that a provider runs on, and a call's chip and options with its own."""
     name, settings = resolve_provider(provider, options)
     label = PROVIDERS[name].short_name
-    label = (
-        find_backend_type(validate_options(QnnOptions, options)).upper() if name == QNN else label
-    )
+    if name == QNN:
+        label = find_backend_type(validate_options(QnnOptions, options)).upper()
     backend = _BY_LABEL.get(label) or BackendSpec(label)
     if backend.per_chip:
         settings, chip = _join_hints(settings, chip, engine.perf_profile, engine.context_priority)

@@ -7,16 +7,11 @@ from pydantic import PrivateAttr, model_validator
 
 from qairt._core.errors import QairtError
 from qairt.api._base import BUILT_ON_IMPORT
-from qairt.api._fields import Backend, BackendConfig, LogLevel, OpPackages, SocSpec
+from qairt.api._fields import Backend, BackendConfig
 from qairt.api.common.backends.aic.config import AicCompilerConfig
-from qairt.api.common.backends.htp.config import HtpContextConfig, HtpDeviceConfig, HtpGraphConfig
-from qairt.api.common.backends.htp_mcp.config import (
-    HtpMcpContextConfig,
-    HtpMcpDeviceConfig,
-    HtpMcpGraphConfig,
-)
+from qairt.api.common.backends.htp.config import HtpDeviceConfig, HtpGraphConfig
+from qairt.api.common.backends.htp_mcp.config import HtpMcpGraphConfig
 from qairt.api.configs._backend import get_backend_spec
-from qairt.api.configs._profiling import ProfilingLevel, ProfilingOption
 from qairt.api.configs._soc import DspArchitecture, find_one_chip
 
 __all__ = ["CompileConfig"]
@@ -28,22 +23,9 @@ class CompileConfig(BackendConfig):
     model_config = BUILT_ON_IMPORT
 
     backend: Backend
-    soc_details: SocSpec = None
     graph_custom_configs: list[HtpGraphConfig] | list[HtpMcpGraphConfig] | None = None
-    device_custom_configs: list[HtpDeviceConfig] | list[HtpMcpDeviceConfig] | None = None
-    """Filled in from `soc_details`, unless given."""
-    context_custom_configs: list[HtpContextConfig] | list[HtpMcpContextConfig] | None = None
     compiler_custom_configs: AicCompilerConfig | None = None
     backend_binary_path: str | None = None
-    op_packages: OpPackages = None
-    log_level: LogLevel = None
-    profiling_level: ProfilingLevel | None = None
-    """Profile the compilation, and prepare the binary for a profile of that level."""
-    profiling_option: ProfilingOption | None = None
-    debug: bool | None = None
-    """Keep every layer's output, for calls with `debug=True`."""
-    set_output_tensors: list[str] | None = None
-    allow_cpu_fallback: bool = False
     repairs: bool | list[str] = True
     """All the repairs, none, or those named."""
     sdk_root: Path | None = None
@@ -53,8 +35,6 @@ class CompileConfig(BackendConfig):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.debug and self.set_output_tensors:
-            raise ValueError("debug and set_output_tensors exclude each other. Give one of them.")
         self._follow_the_chip()
         return self
 

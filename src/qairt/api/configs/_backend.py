@@ -1,7 +1,7 @@
 """The backends, by name and by QNN's number."""
 
 from qairt._core.backends import BACKENDS, BackendSpec
-from qairt._core.errors import ArgumentError, suggest
+from qairt._core.errors import ArgumentError
 from qairt.api._base import ConfigEnum
 
 
@@ -48,10 +48,7 @@ class BackendType(ConfigEnum):
 
 
 def parse_backend(name: object) -> BackendType:
-    backend = BackendType._missing_(name)
-    if backend is None:
-        raise ArgumentError(f"Unknown backend {name!r}. {suggest(name, BACKENDS)}")
-    return backend
+    return BackendType._parse(name, "backend")
 
 
 def get_backend_spec(name: object) -> BackendSpec:

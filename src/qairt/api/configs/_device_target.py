@@ -8,7 +8,7 @@ from qairt._protocol.platforms import detect_platform
 from qairt._targets.remote.address import ADB_SERVER_PORT, AdbAddress, SshAddress, System
 from qairt._targets.remote.device import RemoteDevice, Settings, detect_system
 from qairt._targets.remote.target import RemoteTarget, get_remote_target
-from qairt.api.configs._device_types import (
+from qairt.api.configs._device_info import (
     DeviceCredentials,
     DeviceInfo,
     DevicePlatformType,

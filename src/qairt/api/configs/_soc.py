@@ -117,10 +117,10 @@ def populate_soc_details_from_factory(soc_detail: SocDetails, backend: str = "HT
     The chip is found by `chipset`, else by `soc_model`, else by `dsp_arch`.
     """
     has_npu = get_backend_spec(backend).in_npu
-    if soc_detail.chipset or soc_detail.soc_model:
-        chip = resolve_chip(
-            soc_detail.chipset, None if soc_detail.chipset else soc_detail.soc_model
-        )
+    if soc_detail.chipset:
+        chip = resolve_chip(soc_detail.chipset)
+    elif soc_detail.soc_model:
+        chip = resolve_chip(soc_model=soc_detail.soc_model)
     elif soc_detail.dsp_arch:
         chip = find_described_chip(soc_detail)
     else:

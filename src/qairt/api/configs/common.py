@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from qairt._core.tensors import Array
 from qairt._runtime.result import ExecutionResult
-from qairt.api._base import AISWBaseModel, ConfigEnum, to_lowercase
+from qairt.api._base import ANY_CASE, AISWBaseModel, ConfigEnum
 from qairt.api.configs._backend import BackendType
 from qairt.api.configs._soc import DspArchitecture
 
@@ -55,12 +55,10 @@ class ContextExecuteConfig(AISWBaseModel):
     """How a context is loaded and scheduled. `docs/options.md` gives each field's effect."""
 
     async_execute_queue_depth: NonNegativeInt = 0
-    cache_compatibility_mode: Annotated[
-        Literal["permissive", "strict"], BeforeValidator(to_lowercase)
-    ] = "permissive"
-    context_priority: Annotated[
-        Literal["low", "normal", "normal_high", "high"], BeforeValidator(to_lowercase)
-    ] = "normal"
+    cache_compatibility_mode: Annotated[Literal["permissive", "strict"], ANY_CASE] = "permissive"
+    context_priority: Annotated[Literal["low", "normal", "normal_high", "high"], ANY_CASE] = (
+        "normal"
+    )
     enable_graphs: list[str] = Field(default_factory=list)
     is_persistent_binary: bool = False
     memory_limit_hint: NonNegativeInt = 0

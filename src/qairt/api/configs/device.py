@@ -8,14 +8,15 @@ from pydantic import model_validator
 from qairt._core.errors import QairtError
 from qairt._targets.remote.address import split_adb_target, split_login_identifier
 from qairt.api._base import AISWBaseModel
-from qairt.api.configs._device_identifier import describe, remove_password
-from qairt.api.configs._device_types import (
+from qairt.api.configs._device_info import (
     DeviceCredentials,
     DeviceInfo,
     DeviceInterface,
     DevicePlatformType,
     RemoteDeviceIdentifier,
+    describe,
     hide_inputs,
+    remove_password,
 )
 from qairt.api.configs._soc import (
     SocDetails,

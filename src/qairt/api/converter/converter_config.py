@@ -21,7 +21,7 @@ from pydantic import (
 from qairt._core.atomic import write_atomically
 from qairt._protocol.scratch import find_scratch_parent
 from qairt._quantization.recipe import Method
-from qairt.api._base import BUILT_ON_IMPORT, AISWBaseModel, to_lowercase, to_uppercase
+from qairt.api._base import ANY_CASE, BUILT_ON_IMPORT, AISWBaseModel, to_lowercase, to_uppercase
 
 __all__ = ["CalibrationConfig", "ConverterConfig", "InputTensorConfig", "OutputTensorConfig"]
 
@@ -29,9 +29,7 @@ __all__ = ["CalibrationConfig", "ConverterConfig", "InputTensorConfig", "OutputT
 _OTHER_METHOD_NAMES = {"minmax": "min-max", "min_max": "min-max", "sqnr": "mse"}
 
 
-def _parse_dtype(value: Any) -> np.dtype[Any] | None:
-    if value is None:
-        return None
+def _parse_dtype(value: Any) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = np.dtype(to_lowercase(value))  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):
@@ -39,11 +37,6 @@ def _parse_dtype(value: Any) -> np.dtype[Any] | None:
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         raise ValueError(f"datatype {value!r} is not a numpy number type, such as 'float32'.")
     return dtype.newbyteorder("=")
-
-
-def _spell_name(value: object) -> object:
-    """Spell a name that is a number, as exporters give them and YAML reads them."""
-    return str(value) if type(value) is int else value
 
 
 def _split_shape(value: object) -> object:
@@ -56,15 +49,14 @@ def _list_pairs(value: object) -> object:
 
 
 _Datatype = Annotated[
-    np.dtype[Any] | None,
-    PlainValidator(_parse_dtype),
-    PlainSerializer(lambda dtype: None if dtype is None else dtype.name, when_used="json"),
+    np.dtype[Any], PlainValidator(_parse_dtype), PlainSerializer(str, when_used="json")
 ]
 _Layouts = Literal[
     "NCDHW", "NDHWC", "NCHW", "NHWC", "HWIO", "OIHW", "NFC", "NCF", "NTF", "TNF", "NF", "NC", "F"
 ]
 _Layout = Annotated[_Layouts | None, BeforeValidator(to_uppercase)]
-_Name = Annotated[str, BeforeValidator(_spell_name)]
+# Exporters give names that are numbers, and YAML reads them as such.
+_Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class InputTensorConfig(AISWBaseModel):
@@ -74,7 +66,7 @@ class InputTensorConfig(AISWBaseModel):
     shape: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(_split_shape)] = None
     layout: _Layout = None
     """If the model's convolutions show that it takes another, a transpose is added."""
-    datatype: _Datatype = None
+    datatype: _Datatype | None = None
 
 
 class OutputTensorConfig(AISWBaseModel):
@@ -82,7 +74,7 @@ class OutputTensorConfig(AISWBaseModel):
 
     name: _Name
     layout: _Layout = None
-    datatype: _Datatype = None
+    datatype: _Datatype | None = None
     optional: bool = False
     """Calls can leave it out, with `optional_output_tensor_names`."""
 
@@ -101,9 +93,7 @@ class ConverterConfig(AISWBaseModel):
     input_tensor_config: list[InputTensorConfig] | None = None
     output_tensor_config: list[OutputTensorConfig] | None = None
     io_config: Path | None = None
-    preserve_io_datatype: Annotated[
-        Literal["all"] | list[str] | None, BeforeValidator(to_lowercase)
-    ] = None
+    preserve_io_datatype: Annotated[Literal["all"] | list[str] | None, ANY_CASE] = None
 
     def dump_json(self, output_path: str | os.PathLike[str] | None = None, indent: int = 2) -> str:
         """Write the config as JSON, to a temporary file if no path is given; return the path."""

@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping
 from contextvars import Token
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from qairt._core.errors import ArgumentError, suggest
 from qairt._runtime.record import ACTIVE, Recording
-from qairt.api._base import ConfigEnum
 from qairt.api.configs._profiling import ProfilingData, ProfilingLevel, ProfilingOption
 from qairt.api.profiler.report import EventType, ProfilerEvent, ProfilingReport, ReportGenerator
 
 __all__ = ["Profiler"]
-
-_Choice = TypeVar("_Choice", bound=ConfigEnum)
 
 
 class Profiler:
@@ -100,21 +97,12 @@ def _read_context(context: Mapping[str, Any]) -> tuple[ProfilingLevel, Profiling
             "'linting' is HTP's own level. Use the level 'backend', with "
             "HtpDeviceConfig(profiling_level='linting') in the call or in the config file."
         )
-    option = _read_choice(ProfilingOption, context, "option")
-    level = _read_choice(ProfilingLevel, context, "level")
+    option, level = context.get("option"), context.get("level")
+    option = None if option is None else ProfilingOption._parse(option, "profiling option")
+    level = None if level is None else ProfilingLevel._parse(level, "profiling level")
     if option and level in (ProfilingLevel.CLIENT, ProfilingLevel.BASIC):
         raise ArgumentError(
             f"The profiling option 'optrace' needs the level 'detailed', not '{level}'. "
             "Change the level or leave it out."
         )
     return level or (ProfilingLevel.DETAILED if option else ProfilingLevel.BASIC), option
-
-
-def _read_choice(choices: type[_Choice], context: Mapping[str, Any], key: str) -> _Choice | None:
-    value = context.get(key)
-    choice = choices._missing_(value)
-    if choice is None and value is not None:
-        raise ArgumentError(
-            f"Unknown profiling {key} {value!r}. {suggest(value, map(str, choices))}"
-        )
-    return choice

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from qairt._core.errors import cite, warn
-from qairt.api.common.backends._helper import ConfigHelper
-from qairt.api.common.backends._section import JsonSection
+from qairt.api.common.backends._base import ConfigHelper, JsonSection
 
 __all__ = ["AicCompilerConfig", "AicConfigHelper", "AicRuntimeConfig"]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qairt._core.errors import ArgumentError, UnsupportedError, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt.api._base import ConfigEnum
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.model import Model
@@ -34,12 +34,7 @@ def get_report_details(profiler: Profiler, criteria: Criteria | str) -> tuple[in
 
     Latency is the median of the steady state in microseconds, summed over the graphs.
     """
-    chosen = Criteria._missing_(criteria)
-    if chosen is None:
-        raise ArgumentError(
-            f"Unknown criteria {criteria!r}. {suggest(criteria, map(str, Criteria))}"
-        )
-    if chosen is Criteria.BANDWIDTH:
+    if Criteria._parse(criteria, "criteria") is Criteria.BANDWIDTH:
         raise UnsupportedError(
             "Memory traffic is not among the figures that HTP reports: it comes from the analysis "
             "of Qualcomm's qnn-profile-viewer, on a device's log. Use Criteria.LATENCY."

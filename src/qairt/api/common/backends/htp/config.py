@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr
 
 from qairt._core.errors import ArgumentError
 from qairt._formats.backend_json import JSON_KEYS, OTHER_SPELLINGS, make_htp_entry
-from qairt.api._base import AISWBaseModel, to_lowercase
-from qairt.api.common.backends._helper import ConfigHelper
+from qairt.api._base import ANY_CASE, AISWBaseModel
+from qairt.api.common.backends._base import ConfigHelper
 from qairt.api.configs.common import DspArchitecture, PerfProfile
 
 __all__ = [
@@ -88,12 +88,8 @@ class HtpDeviceConfig(_HtpConfig):
     device_id: NonNegativeInt | None = None
     soc_model: NonNegativeInt | None = None
     dsp_arch: DspArchitecture | None = None
-    pd_session: Annotated[Literal["unsigned", "signed"] | None, BeforeValidator(to_lowercase)] = (
-        None
-    )
-    profiling_level: Annotated[
-        Literal["basic", "detailed", "linting"] | None, BeforeValidator(to_lowercase)
-    ] = None
+    pd_session: Annotated[Literal["unsigned", "signed"] | None, ANY_CASE] = None
+    profiling_level: Annotated[Literal["basic", "detailed", "linting"] | None, ANY_CASE] = None
     """The level that `profiling_level="backend"` stands for."""
     cores: list[HtpDeviceCoreConfig] | None = None
 
@@ -111,7 +107,7 @@ class HtpContextConfig(_HtpConfig):
 class HtpMemoryConfig(_HtpConfig):
     """Where a graph's inputs and outputs live."""
 
-    mem_type: Annotated[Literal["shared_buffer"] | None, BeforeValidator(to_lowercase)] = None
+    mem_type: Annotated[Literal["shared_buffer"] | None, ANY_CASE] = None
 
 
 class HtpGroupContextConfig(_HtpConfig):
@@ -156,23 +152,21 @@ class HtpConfigHelper(ConfigHelper):
                 "CompileConfig.from_backend_extensions."
             )
 
-        def section(name: str) -> list[Mapping[str, Any]]:
+        def list_section(name: str) -> list[Mapping[str, Any]]:
             return _list_objects(backend_ext.get(name), name)
 
-        def single(name: str) -> Mapping[str, Any]:
-            if len(section(name)) > 1:
+        def read_single(name: str) -> Any:
+            if len(entries := list_section(name)) > 1:
                 raise ArgumentError(f"{name!r} is a list of several objects. Expected one object.")
-            return section(name)[0]
+            return _SECTIONS[name]._from_json(entries[0]) if entries else None
 
-        graphs = [one for entry in section("graphs") for one in _split_by_graph(entry)]
+        graphs = [one for entry in list_section("graphs") for one in _split_by_graph(entry)]
         return (
-            [HtpContextConfig._from_json(entry) for entry in section("context")],
+            [HtpContextConfig._from_json(entry) for entry in list_section("context")],
             [HtpGraphConfig._from_json(entry) for entry in graphs],
-            [HtpDeviceConfig._from_json(entry) for entry in section("devices")],
-            HtpMemoryConfig._from_json(single("memory")) if section("memory") else None,
-            HtpGroupContextConfig._from_json(single("groupContext"))
-            if section("groupContext")
-            else None,
+            [HtpDeviceConfig._from_json(entry) for entry in list_section("devices")],
+            read_single("memory"),
+            read_single("groupContext"),
             {name: content for name, content in backend_ext.items() if name not in _SECTIONS},
         )
 

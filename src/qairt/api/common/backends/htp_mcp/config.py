@@ -5,8 +5,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
-from qairt.api.common.backends._helper import ConfigHelper
-from qairt.api.common.backends._section import JsonSection
+from qairt.api.common.backends._base import ConfigHelper, JsonSection
 
 __all__ = ["HtpMcpConfigHelper", "HtpMcpContextConfig", "HtpMcpDeviceConfig", "HtpMcpGraphConfig"]
 

@@ -1,4 +1,16 @@
-"""Which transport an identifier stands for, and what its parts are."""
+"""The parts of a device's description, and how an identifier is split into them."""
+
+import os
+from typing import Annotated, Any, Literal, Protocol, runtime_checkable
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import InitErrorDetails
 
 from qairt._core.errors import ArgumentError
 from qairt._targets.remote.address import (
@@ -8,14 +20,73 @@ from qairt._targets.remote.address import (
     split_host,
     split_login_identifier,
 )
-from qairt.api.configs._device_types import (
-    DeviceCredentials,
-    DeviceInfo,
-    DevicePlatformType,
-    RemoteDeviceIdentifier,
-)
+from qairt.api._base import AISWBaseModel, ConfigEnum
 
 SSH_SCHEME = "ssh://"
+
+
+class DevicePlatformType(ConfigEnum):
+    """A device's operating system and processor."""
+
+    ANDROID = "android"
+    LINUX_EMBEDDED = "linux_embedded"
+    QNX = "qnx"
+    WOS = "wos"
+    X86_64_LINUX = "x86_64_linux"
+    X86_64_WINDOWS_MSVC = "x86_64_windows_msvc"
+
+
+def hide_inputs(cls: Any, fields: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
+    """Validate, dropping an error's inputs: `errors()` shows them even if the message does not."""
+    try:
+        return validate(fields)
+    except ValidationError as error:
+        title, problems = error.title, error.errors(include_input=False)
+    details = [
+        InitErrorDetails(type=entry["type"], loc=entry["loc"], input=None, ctx=entry.get("ctx", {}))
+        for entry in problems
+    ]
+    raise ValidationError.from_exception_data(title, details, hide_input=True)
+
+
+def _to_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class RemoteDeviceIdentifier(AISWBaseModel):
+    """An identifier in parts. `hostname` and `port` are the adb server's, or the ssh server's."""
+
+    serial_id: Annotated[str, Field(min_length=1)] | None = None
+    hostname: Annotated[str, Field(min_length=1)] | None = None
+    port: Annotated[int, Field(gt=0, lt=65536)] | None = None
+
+
+class DeviceCredentials(AISWBaseModel):
+    """How to log in over ssh. `password` also unlocks a key, and is left out of dumps and reprs."""
+
+    username: str | None = None
+    password: str | None = Field(default=None, repr=False, exclude=True)
+    key_file: Annotated[str | None, BeforeValidator(_to_text)] = None
+    check_host_key: bool = True
+
+    _hide_inputs = model_validator(mode="wrap")(hide_inputs)
+
+
+class DeviceInfo(AISWBaseModel):
+    """A device's description, taken apart. Reading it does not connect."""
+
+    platform_type: DevicePlatformType
+    transport: Literal["local", "adb", "ssh"]
+    identifier: RemoteDeviceIdentifier | None = None
+    credentials: DeviceCredentials | None = None
+
+
+@runtime_checkable
+class DeviceInterface(Protocol):
+    """Anything that has a device's log, as `Device` does."""
+
+    def get_log(self, **kwargs: Any) -> bytes | str | None: ...
+
 
 _Identifier = str | RemoteDeviceIdentifier | None
 
@@ -28,11 +99,10 @@ def _holds_password(text: str) -> bool:
 
 def _uses_ssh(platform: DevicePlatformType, identifier: _Identifier, has_login: bool) -> bool:
     text = identifier if isinstance(identifier, str) else ""
-    if platform is DevicePlatformType.LINUX_EMBEDDED:
-        return has_login or text.startswith(SSH_SCHEME) or _holds_password(text)
+    asks_for_ssh = has_login or text.startswith(SSH_SCHEME) or _holds_password(text)
     if platform is not DevicePlatformType.ANDROID:
-        return True
-    if has_login or text.startswith(SSH_SCHEME) or _holds_password(text):
+        return asks_for_ssh or platform is not DevicePlatformType.LINUX_EMBEDDED
+    if asks_for_ssh:
         raise ArgumentError(
             "An Android device is reached over adb, which takes no login. Write its identifier as "
             "serial[@host][:port], or as RemoteDeviceIdentifier(serial_id=..., hostname=...)."
