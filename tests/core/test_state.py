@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qairt
-from qairt._core.errors import WorkerLostError
+from qairt._core.errors import ArgumentError, WorkerLostError
 from qairt._protocol import frames
 from tests.support.graphs import parse
 from tests.support.processes import is_gone, wait_until, worker_behind
@@ -170,3 +170,14 @@ def test_several_states_give_what_the_cpu_gives(graph, state, fields, saving):
         expected = [result["y"] for result in model.map(items, state=state, **fields)]
         results = model.map(items, state=state, backend="HTP", **fields, **saving)
         np.testing.assert_allclose([result["y"] for result in results], expected, atol=0.05)
+
+
+@pytest.mark.parametrize("fields", [{}, LEFT_OUT | {"verify": "off"}])
+def test_state_of_another_shape_is_refused_though_the_npu_holds_both_alike(fields):
+    graph = """g (float[1,1] x, float[1] before) => (float[1,1] y, float after)
+    { y = Add(x, before)  after = ReduceSum<keepdims=0>(y) }"""
+    optional = [{"name": "after", "optional": True}]
+    with qairt.convert(parse(graph), output_tensor_config=optional) as model:
+        results = model.map(ones(2), state=STATE, backend="HTP", **fields)
+        with pytest.raises(ArgumentError, match=r"'before' of 'g' has the shape \[\]"):
+            list(results)

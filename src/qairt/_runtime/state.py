@@ -49,17 +49,19 @@ class _DeviceState:
         self._order = [sources[tensor.name] for tensor in manifest.native.inputs]
         takers = dict(zip(self._order, manifest.native.inputs, strict=True))
         givers = {t.name: (index, t) for index, t in enumerate(manifest.native.outputs)}
-        limited = {binding.source.name for binding in manifest.inputs if binding.limit}
+        inputs = {binding.source.name: binding for binding in manifest.inputs}
         for binding in manifest.outputs if graph.session.has_buffers else ():
             name = state.get(binding.source.name, "")
             if name not in takers or binding.native not in givers:
                 continue
-            (index, given), taken = givers[binding.native], takers[name]
+            (index, given), taken, fed = givers[binding.native], takers[name], inputs[name]
             # Whatever the host would have to check or convert goes through the host.
             is_alike = replace(given, name=taken.name, optional=False, layout=taken.layout) == taken
+            left, wanted = binding.source, fed.source
+            fits = left.shape == wanted.shape and left.dtype == wanted.dtype
             is_shared = sum(other.native == binding.native for other in manifest.outputs) > 1
-            is_plain = binding.scale == 1 and name not in limited and not is_shared
-            if is_alike and is_plain and taken.is_fixed:
+            is_plain = binding.scale == 1 and not fed.limit and not is_shared
+            if is_alike and fits and is_plain and taken.is_fixed:
                 tensor = multiply_batch(taken, graph.options.engine.batch_multiplier)
                 self._pairs[name] = (index, [graph.session.allocate(tensor) for _ in range(2)])
         self.holds_all = len(self._pairs) == len(state)
