@@ -59,7 +59,7 @@ class _Feed:
         self._period = 1 / flags.fps if flags.fps else 0.0
         self._next_start = -math.inf
         self._repeats = job.options.schedule.repeats
-        self._most_kept, self._most_bytes = _read_cache_limits(flags)
+        self._max_kept, self._max_bytes = _read_cache_limits(flags)
         self._kept: list[Batch] | None = None
         self._fills: list[tuple[int, int]] = []
         self._multiplier = job.options.engine.batch_multiplier
@@ -78,7 +78,7 @@ class _Feed:
         for index, batch in enumerate(read_input_list(self._path, self._inputs, self._native)):
             self._fills[index : index + 1] = [(batch.lines, batch.slots)]
             size += sum(array.nbytes for array in batch.arrays.values())
-            if kept is None or index >= self._most_kept or size > self._most_bytes:
+            if kept is None or index >= self._max_kept or size > self._max_bytes:
                 kept = None
             else:
                 kept.append(batch)
