@@ -12,20 +12,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from qairt._core.tensors import Array
-from qairt._graph.encodings import (
-    dequantize,
-    get_dequantizer,
-    has_one_scale,
-    is_symmetric,
-    move_channels,
-)
+from qairt._core.tensors import Array, Quantization
+from qairt._graph import encodings
 from qairt._graph.graphs import (
     MICROSOFT,
     get_constant,
     get_inputs,
     get_op,
     get_shape,
+    read_encoding,
     replace_output,
 )
 from qairt._graph.inference import NoMatchError, infer_outputs
@@ -184,7 +179,30 @@ class Tensor:
     def constant(self) -> Array | None:
         """The contents, if known now. Quantized weights are given as floats."""
         contents = get_constant(self.value)
-        return dequantize(self.value) if contents is None else contents
+        return encodings.dequantize(self.value) if contents is None else contents
+
+    @property
+    def op_type(self) -> str:
+        """The operator that computes it, as `get_op` names it."""
+        return get_op(self.value)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """The inputs of the node that computes it."""
+        return [Tensor(self.builder, value) for value in get_inputs(self.value)]
+
+    @property
+    def encoding(self) -> Quantization | None:
+        """The encoding that it was dequantized from, if that has one scale and 8 or 16 bits."""
+        found = read_encoding(self.value.producer(), "DequantizeLinear")
+        return found if found and found.dtype.itemsize <= 2 and self.dtype == np.float32 else None
+
+    def require_encoding(self, bits: int | None = None) -> Quantization:
+        """Give its encoding, or end the rule with no match if it has none or one of other bits."""
+        found = self.encoding
+        if found is None or bits not in (None, encodings.count_bits(found)):
+            raise NoMatchError
+        return found
 
     def __add__(self, other: Operand) -> Tensor:
         return self if _is_all(other, 0) else self._combine("Add", np.add, other)
@@ -267,10 +285,8 @@ class Tensor:
         shape = [self.size // -math.prod(sizes) if size == -1 else size for size in sizes]
         if tuple(shape) == self.shape:
             return self
-        if get_op(self.value) == "Reshape":
-            earlier = get_inputs(self.value)[0]
-            if get_shape(earlier) is not None:
-                return Tensor(self.builder, earlier).reshape(*shape)
+        if self.op_type == "Reshape" and get_shape(self.operands[0].value) is not None:
+            return self.operands[0].reshape(*shape)
         return self._fold(lambda a: a.reshape(shape)) or self.builder("Reshape", self, shape)
 
     def unsqueeze(self, axis: int) -> Tensor:
@@ -348,7 +364,7 @@ class Tensor:
         pads = [*rest, *before, *rest, *after]
         if (contents := self.constant) is not None:
             amounts = np.reshape(pads, (2, -1)).T
-            if not fill and is_symmetric(self.value):
+            if not fill and encodings.is_symmetric(self.value):
                 return self._fold(lambda a: np.pad(a, amounts)) or self
             return self.builder.constant(np.pad(contents, amounts, constant_values=fill))
         return self.builder("Pad", self, pads, self.like(fill) if fill else None)
@@ -371,14 +387,13 @@ class Tensor:
 
     def _fold(self, move: Callable[[Array], Array]) -> Tensor | None:
         """Rearrange a constant now, and keep it quantized where its scales allow."""
-        build, dequantizer = self.builder, get_dequantizer(self.value)
-        if dequantizer is not None and has_one_scale(dequantizer):
+        build, dequantizer = self.builder, encodings.get_dequantizer(self.value)
+        if dequantizer is not None and encodings.has_one_scale(dequantizer):
             if (stored := get_constant(dequantizer.inputs[0])) is None:
                 return None
-            encoding = [Tensor(build, value) for value in dequantizer.inputs[1:] if value]
-            inputs = [build.constant(move(stored)), *encoding]
+            inputs = [build.constant(move(stored)), *self.operands[1:]]
             return build.add("DequantizeLinear", inputs, {}, domain=dequantizer.domain)[0]
-        if dequantizer is not None and (moved := move_channels(dequantizer, move)):
+        if dequantizer is not None and (moved := encodings.move_channels(dequantizer, move)):
             stored, scale, axis = moved
             inputs = list(map(build.constant, (stored, scale, np.zeros_like(scale, stored.dtype))))
             return build.add("DequantizeLinear", inputs, {"axis": axis}, 1, dequantizer.domain)[0]

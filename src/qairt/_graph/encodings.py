@@ -1,32 +1,23 @@
-"""Keeps a quantized node group (DequantizeLinear, operator, QuantizeLinear) quantized.
+"""Reads the QuantizeLinear and DequantizeLinear nodes of a graph, and what their encodings hold."""
 
-The NPU runs an operator on integers only if all its tensors have an encoding. Where a rewrite puts
-nodes that only move data around an operator, the encodings of the group carry over to them.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import TypeGuard
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._core.tensors import Array
-from qairt._graph.expressions import get_only_user, look_behind
-from qairt._graph.graphs import get_constant, get_inputs, get_op
+from qairt._core.fixed_point import find_real_range
+from qairt._core.tensors import Array, Quantization
+from qairt._graph.expressions import get_only_user
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_producer
 
-# Rules wrap a quantized node in none of these. They stay as an inlined body had them.
-_LEFT_ALONE = frozenset(
-    "DepthToSpace Flatten GatherND GlobalMaxPool SpaceToDepth Split Squeeze Unsqueeze".split()
-)
-# Each output element is an element of the first input, or padding.
-_SELECTING = traits.SELECTING - _LEFT_ALONE | {"Pad"}
-# Each element of the input is also in the output.
-_KEEPING_ALL = traits.REARRANGING - _LEFT_ALONE | {"Tile"}
+WITHIN_FP16 = 6e4
+"""Some integer kernels compute in fp16, and hold no larger magnitude."""
 
 
 def get_dequantizer(value: ir.Value | None) -> ir.Node | None:
-    return value.producer() if value and get_op(value) == "DequantizeLinear" else None
+    return get_producer(value, "DequantizeLinear")
 
 
 def get_quantizer(value: ir.Value) -> ir.Node | None:
@@ -96,87 +87,28 @@ def move_channels(
     return None
 
 
-def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
-    """New nodes with a quantizing pair after each tensor whose encoding follows from the group's.
-
-    `results` maps each new value that replaces an output to that output. A result that has to be
-    rounded before the activation that follows is taken out of it, and connected here.
-    """
-    encodings: dict[ir.Value, ir.Node] = {}
-    for node in nodes:
-        if (shared := _find_shared_encoding(node, encodings)) is not None:
-            encodings[node.outputs[0]] = shared
-    wanted = {new: find_quantizer_after(old) for new, old in results.items()}
-    for node in reversed(nodes):
-        quantizer = wanted.get(node.outputs[0])
-        if quantizer is None or not has_one_scale(quantizer):
-            continue
-        encodings.setdefault(node.outputs[0], quantizer)
-        source = node.inputs[0]
-        # What a Slice leaves out may saturate.
-        if source and (node.op_type in _KEEPING_ALL or _is_only_sliced(source)):
-            wanted[source] = quantizer
-
-    ordered = []
-    for node in nodes:
-        value = node.outputs[0]
-        if value not in encodings or node.op_type == "DequantizeLinear":
-            ordered.append(node)
-            continue
-        if node.op_type == "Concat":
-            for border in dict.fromkeys(filter(_is_border, node.inputs)):
-                ordered += _round_trip(border, encodings[value])
-        ordered.append(node)
-        old = results.get(value)
-        if old is None and not get_quantizer(value):
-            ordered += _round_trip(value, encodings[value])
-        elif (
-            old
-            and node.op_type not in traits.ABSORBING
-            and wanted[value]
-            and not get_quantizer(old)
-        ):
-            results.pop(value).replace_all_uses_with(value)
-            ordered += _round_trip(value, encodings[value])
-    return ordered
+def count_bits(encoding: Quantization) -> int:
+    return 8 * encoding.dtype.itemsize
 
 
-def _is_only_sliced(value: ir.Value) -> bool:
-    return all(user.op_type == "Slice" for user in value.consumers())
+def list_levels(encoding: Quantization) -> Array:
+    """Every value that the encoding holds, from the lowest."""
+    stored = np.iinfo(encoding.dtype)
+    steps = np.arange(stored.min, stored.max + 1) + encoding.offset
+    return np.asarray(steps.astype(np.float32) * np.float32(encoding.scale))
 
 
-def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:
-    """Whether a tensor is one float constant, repeated. Rewrites pad only with values in range."""
-    contents = get_constant(value and look_behind(value, {"Expand"}))
-    return contents is not None and contents.size == 1 and contents.dtype.kind == "f"
+def measure_peak(encoding: Quantization) -> float:
+    return max(map(abs, find_real_range(encoding)))
 
 
-def _find_shared_encoding(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
-    if node.op_type == "Concat":
-        sources = [value for value in node.inputs if not _is_border(value)]
-    elif node.op_type in ("Max", "Min"):
-        sources = list(node.inputs)
-    elif node.op_type in _SELECTING:
-        sources = list(node.inputs[:1])
-    else:
-        return None
-    found = {encodings.get(value) or get_dequantizer(value) for value in sources if value}
-    shared = found.pop() if found else None
-    return shared if not found and shared is not None and has_one_scale(shared) else None
+def span(low: float, high: float, dtype: np.dtype[Any]) -> Quantization:
+    """The encoding whose levels cover a range that holds zero."""
+    stored = np.iinfo(dtype)
+    scale = float(np.float32((high - low) / (stored.max - stored.min)))
+    return Quantization(scale, round(low / scale) - stored.min, dtype)
 
 
-def _round_trip(value: ir.Value, like: ir.Node) -> list[ir.Node]:
-    original = like.inputs[0] if like.op_type == "DequantizeLinear" else like.outputs[0]
-    assert original is not None
-    users = list(value.uses())
-    stored = ir.Value(name=f"{value.name}/quantized", type=original.type, shape=value.shape)
-    restored = ir.Value(name=f"{value.name}/dequantized", type=value.type, shape=value.shape)
-    encoding = like.inputs[1:]
-    steps = (("QuantizeLinear", value, stored), ("DequantizeLinear", stored, restored))
-    pair = [
-        ir.Node(like.domain, op_type, [source, *encoding], outputs=[target], name=target.name)
-        for op_type, source, target in steps
-    ]
-    for user, index in users:
-        user.replace_input_with(index, restored)
-    return pair
+def widen(encoding: Quantization) -> Quantization:
+    """The 16-bit encoding of the same range."""
+    return span(*find_real_range(encoding), np.dtype(np.uint16))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import get_constant, get_input, get_inputs, get_op
+from qairt._graph.graphs import get_constant, get_input, get_inputs, get_op, get_producer
 
 
 def is_float(value: ir.Value) -> bool:
@@ -52,8 +52,7 @@ def match_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
 
 def match_floor(value: ir.Value) -> tuple[ir.Value, float] | None:
     """The variable and the bound of `max(variable, bound)`."""
-    node = value.producer()
-    if node is None or get_op(value) not in traits.CLIPPING:
+    if (node := get_producer(value, *traits.CLIPPING)) is None:
         return match_scalar(value, "Max")
     low, high = get_input(node, 1), get_input(node, 2)
     floor = 0.0 if node.op_type == "Relu" else get_scalar(low)

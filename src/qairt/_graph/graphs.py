@@ -67,6 +67,11 @@ def get_inputs(item: ir.Node | ir.Value) -> list[ir.Value]:
     return [] if node is None else [operand for operand in node.inputs if operand is not None]
 
 
+def get_producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    """Give the node that computes a value, if it is one of these operators."""
+    return value.producer() if value and get_op(value) in operators else None
+
+
 def find_nodes(model: ir.Model, *operators: str) -> list[ir.Node]:
     return [node for node in model.graph if get_op(node) in operators]
 
@@ -100,6 +105,11 @@ def get_shape(value: ir.Value | None) -> tuple[int, ...] | None:
         return None
     sizes: tuple[Any, ...] = shape.dims
     return None if ir.SymbolicDim in map(type, sizes) else sizes
+
+
+def has_open_result(node: ir.Node) -> bool:
+    """Whether another node reads a result whose shape is not fully known."""
+    return any(value.uses() and get_shape(value) is None for value in node.outputs)
 
 
 def get_name(item: ir.Value | ir.Node) -> str:

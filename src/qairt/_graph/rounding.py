@@ -1,84 +1,53 @@
-"""Builds quantized tensors within a rewrite, so that its new nodes run on integers too."""
+"""Builds quantized tensors within a rewrite, so that its new nodes run on integers too.
 
+The NPU runs an operator on integers only if all its tensors have an encoding. Where a rewrite puts
+nodes that only move data around an operator, the encodings of its group (DequantizeLinear,
+operator, QuantizeLinear) carry over to them.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from qairt._core.fixed_point import find_real_range
+from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array, Quantization
 from qairt._graph.builder import Builder, Tensor
-from qairt._graph.encodings import find_quantizer_after, get_dequantizer
-from qairt._graph.graphs import MICROSOFT, read_encoding
-from qairt._graph.inference import NoMatchError
-from qairt._graph.site import Site
+from qairt._graph.encodings import (
+    count_bits,
+    find_quantizer_after,
+    get_dequantizer,
+    get_quantizer,
+    has_one_scale,
+)
+from qairt._graph.expressions import look_behind
+from qairt._graph.graphs import MICROSOFT, get_constant
 
-WITHIN_FP16 = 6e4
-"""Some integer kernels compute in fp16, and hold no larger magnitude."""
 MAX_SCALE_RATIO = 256
 """A conversion to steps that are finer by more than this may overflow."""
 _MAX_AXES = 4
 _FIRST_OPSET_WITH_16_BITS = 21
-
-
-def find_encoding(x: Tensor) -> Quantization | None:
-    """The encoding that a tensor was dequantized from, if it has one scale and 8 or 16 bits."""
-    found = read_encoding(get_dequantizer(x.value), "DequantizeLinear")
-    return found if found and found.dtype.itemsize <= 2 and x.dtype == np.float32 else None
-
-
-def require_encoding(x: Tensor, bits: int | None = None) -> Quantization:
-    """A tensor's encoding. A rule ends here, with no match, if it has none or one of other bits."""
-    found = find_encoding(x)
-    if found is None or bits not in (None, count_bits(found)):
-        raise NoMatchError
-    return found
-
-
-def require_result_encoding(op: Site) -> Quantization:
-    found = read_encoding(find_quantizer_after(op.node.outputs[0]), "QuantizeLinear")
-    if found is None:
-        raise NoMatchError
-    return found
-
-
-def require_encodings(op: Site, bits: int | None = None) -> tuple[Quantization, Quantization]:
-    """The encodings of the first input, which must have `bits` bits, and of the result."""
-    assert op.inputs[0] is not None
-    return require_encoding(op.inputs[0], bits), require_result_encoding(op)
-
-
-def count_bits(encoding: Quantization) -> int:
-    return 8 * encoding.dtype.itemsize
-
-
-def list_levels(encoding: Quantization) -> Array:
-    """Every value that the encoding holds, from the lowest."""
-    stored = np.iinfo(encoding.dtype)
-    steps = np.arange(stored.min, stored.max + 1) + encoding.offset
-    return np.asarray(steps.astype(np.float32) * np.float32(encoding.scale))
-
-
-def measure_peak(encoding: Quantization) -> float:
-    return max(map(abs, find_real_range(encoding)))
-
-
-def span(low: float, high: float, dtype: np.dtype[Any]) -> Quantization:
-    """The encoding whose levels cover a range that holds zero."""
-    stored = np.iinfo(dtype)
-    scale = float(np.float32((high - low) / (stored.max - stored.min)))
-    return Quantization(scale, round(low / scale) - stored.min, dtype)
+# Rules wrap a quantized node in none of these. They stay as an inlined body had them.
+_LEFT_ALONE = frozenset(
+    "DepthToSpace Flatten GatherND GlobalMaxPool SpaceToDepth Split Squeeze Unsqueeze".split()
+)
+# Each output element is an element of the first input, or padding.
+_SELECTING = traits.SELECTING - _LEFT_ALONE | {"Pad"}
+# Each element of the input is also in the output.
+_KEEPING_ALL = traits.REARRANGING - _LEFT_ALONE | {"Tile"}
 
 
 def quantize(x: Tensor, encoding: Quantization) -> Tensor:
     """The integers that stand for the result of a new node."""
-    return _add_quantizer(x.builder, "QuantizeLinear", x, encoding)
+    return _add_quantizer("QuantizeLinear", x, encoding)
 
 
 def round_to(x: Tensor, encoding: Quantization) -> Tensor:
     """The result of a new node, quantized and dequantized."""
-    return _add_quantizer(x.builder, "DequantizeLinear", quantize(x, encoding), encoding)
+    return _add_quantizer("DequantizeLinear", quantize(x, encoding), encoding)
 
 
 def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
@@ -86,12 +55,12 @@ def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
     limits = np.iinfo(encoding.dtype)
     steps = np.rint(np.nan_to_num(np.asarray(values, np.float64) / encoding.scale))
     stored = op.constant((steps - encoding.offset).clip(limits.min, limits.max), encoding.dtype)
-    return _add_quantizer(op, "DequantizeLinear", stored, encoding)
+    return _add_quantizer("DequantizeLinear", stored, encoding)
 
 
 def multiply(x: Tensor, factor: float) -> Tensor:
     """A quantized tensor times a positive number. The result has yet to be rounded."""
-    encoding = require_encoding(x)
+    encoding = x.require_encoding()
     # The 16-bit kernel loses precision unless the factor takes the highest level.
     step = factor / np.iinfo(encoding.dtype).max
     return x.builder("Mul", x, store(x.builder, factor, Quantization(step, 0, encoding.dtype)))
@@ -99,17 +68,12 @@ def multiply(x: Tensor, factor: float) -> Tensor:
 
 def copy(x: Tensor) -> Tensor:
     """A quantized tensor, through a node that no optimizer drops. It has yet to be rounded."""
-    return x + store(x.builder, 0, require_encoding(x))
-
-
-def widen(encoding: Quantization) -> Quantization:
-    """The 16-bit encoding of the same range."""
-    return span(*find_real_range(encoding), np.dtype(np.uint16))
+    return x + store(x.builder, 0, x.require_encoding())
 
 
 def requantize(x: Tensor, encoding: Quantization) -> Tensor:
     """A quantized tensor in another encoding."""
-    own = find_encoding(x)
+    own = x.encoding
     if own is None or own == encoding:
         return x
     if (contents := x.constant) is not None:
@@ -120,7 +84,7 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
 
 def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
     """The entry of `table` for each element of `x`. It has one for each level, from the lowest."""
-    own = require_encoding(x)
+    own = x.require_encoding()
     if x.rank > _MAX_AXES:
         flat = round_to(x.reshape(-1), own)
         return round_to(look_up(flat, table, result), result).reshape(*x.shape)
@@ -135,8 +99,90 @@ def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
     return store(x.builder, table, result).take(index)
 
 
-def _add_quantizer(op: Builder, op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
+def _add_quantizer(op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
+    op = x.builder
     is_standard = op.opset >= _FIRST_OPSET_WITH_16_BITS or count_bits(encoding) == 8
     scale = op.constant(encoding.scale, np.float32)
     zero_point = op.constant(-encoding.offset, encoding.dtype)
     return op.add(op_type, [x, scale, zero_point], {}, domain="" if is_standard else MICROSOFT)[0]
+
+
+def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
+    """New nodes with a quantizing pair after each tensor whose encoding follows from the group's.
+
+    `results` maps each new value that replaces an output to that output. A result that has to be
+    rounded before the activation that follows is taken out of it, and connected here.
+    """
+    encodings: dict[ir.Value, ir.Node] = {}
+    for node in nodes:
+        if (shared := _find_shared_encoding(node, encodings)) is not None:
+            encodings[node.outputs[0]] = shared
+    wanted = {new: find_quantizer_after(old) for new, old in results.items()}
+    for node in reversed(nodes):
+        quantizer = wanted.get(node.outputs[0])
+        if quantizer is None or not has_one_scale(quantizer):
+            continue
+        encodings.setdefault(node.outputs[0], quantizer)
+        source = node.inputs[0]
+        # What a Slice leaves out may saturate.
+        if source and (node.op_type in _KEEPING_ALL or _is_only_sliced(source)):
+            wanted[source] = quantizer
+
+    ordered = []
+    for node in nodes:
+        value = node.outputs[0]
+        if value not in encodings or node.op_type == "DequantizeLinear":
+            ordered.append(node)
+            continue
+        if node.op_type == "Concat":
+            for border in dict.fromkeys(filter(_is_border, node.inputs)):
+                ordered += _round_trip(border, encodings[value])
+        ordered.append(node)
+        old, absorbs = results.get(value), node.op_type in traits.ABSORBING
+        if old is None and not get_quantizer(value):
+            ordered += _round_trip(value, encodings[value])
+        elif old and not absorbs and wanted[value] and not get_quantizer(old):
+            results.pop(value).replace_all_uses_with(value)
+            ordered += _round_trip(value, encodings[value])
+    return ordered
+
+
+def _is_only_sliced(value: ir.Value) -> bool:
+    return all(user.op_type == "Slice" for user in value.consumers())
+
+
+def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:
+    """Whether a tensor is one float constant, repeated. Rewrites pad only with values in range."""
+    contents = get_constant(value and look_behind(value, {"Expand"}))
+    return contents is not None and contents.size == 1 and contents.dtype.kind == "f"
+
+
+def _find_shared_encoding(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> ir.Node | None:
+    if node.op_type == "Concat":
+        sources = [value for value in node.inputs if not _is_border(value)]
+    elif node.op_type in ("Max", "Min"):
+        sources = list(node.inputs)
+    elif node.op_type in _SELECTING:
+        sources = list(node.inputs[:1])
+    else:
+        return None
+    found = {encodings.get(value) or get_dequantizer(value) for value in sources if value}
+    shared = found.pop() if found else None
+    return shared if not found and shared is not None and has_one_scale(shared) else None
+
+
+def _round_trip(value: ir.Value, like: ir.Node) -> list[ir.Node]:
+    original = like.inputs[0] if like.op_type == "DequantizeLinear" else like.outputs[0]
+    assert original is not None
+    users = list(value.uses())
+    stored = ir.Value(name=f"{value.name}/quantized", type=original.type, shape=value.shape)
+    restored = ir.Value(name=f"{value.name}/dequantized", type=value.type, shape=value.shape)
+    encoding = like.inputs[1:]
+    steps = (("QuantizeLinear", value, stored), ("DequantizeLinear", stored, restored))
+    pair = [
+        ir.Node(like.domain, op_type, [source, *encoding], outputs=[target], name=target.name)
+        for op_type, source, target in steps
+    ]
+    for user, index in users:
+        user.replace_input_with(index, restored)
+    return pair

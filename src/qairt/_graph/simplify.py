@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from qairt._core import operator_traits as traits
-from qairt._graph.graphs import get_op, get_shape, infer_shapes, is_random, tidy
+from qairt._graph.graphs import get_op, get_shape, has_open_result, infer_shapes, is_random, tidy
 
 _MAX_ROUNDS = 8
 _MAX_FOLDED_ELEMENTS = 1 << 24
@@ -18,25 +18,14 @@ logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 
 def _should_fold(node: ir.Node) -> bool | None:
-    # Folding these would turn quantized weights back into floats.
-    if get_op(node) in traits.QUANTIZERS:
-        return False
-    if is_random(node):
+    # Folding a quantizer would turn quantized weights back into floats.
+    if get_op(node) in traits.QUANTIZERS or is_random(node):
         return False
     shapes = [get_shape(value) for value in node.outputs]
     if any(shape and math.prod(shape) > _MAX_FOLDED_ELEMENTS for shape in shapes):
         return False
     # Left alone by default, but exporters compute shapes with it.
     return True if get_op(node) == "ConstantOfShape" and None not in shapes else None
-
-
-def _has_open_values(model: ir.Model) -> bool:
-    return any(
-        value.shape is None or not value.shape.is_static()
-        for node in model.graph
-        for value in node.outputs
-        if value.uses()
-    )
 
 
 def _keep_weight_names(model: ir.Model) -> None:
@@ -57,7 +46,7 @@ def simplify(model: ir.Model) -> None:
             model, onnx_shape_inference=True, should_fold=_should_fold
         )
         common.RemoveUnusedNodesPass()(model)
-        if not folded.modified or not _has_open_values(model):
+        if not folded.modified or not any(map(has_open_result, model.graph)):
             break
         infer_shapes(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

@@ -5,10 +5,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Quantization
 from qairt._graph.builder import Builder, Input, Tensor
-from qairt._graph.encodings import get_dequantizer, get_quantizer, insert_quantizers
-from qairt._graph.graphs import get_shape
+from qairt._graph.encodings import find_quantizer_after, get_dequantizer, get_quantizer
+from qairt._graph.graphs import get_shape, read_encoding
+from qairt._graph.inference import NoMatchError
+from qairt._graph.rounding import insert_quantizers
 
 # On a node: the names of the repairs that led to it.
 ADDED_BY = "qairt.added_by"
@@ -47,6 +49,18 @@ class Site(Builder):
     def quantized(self) -> bool:
         """Whether the NPU would run the node on integers."""
         return bool(get_dequantizer(self.node.inputs[0]) and get_quantizer(self.node.outputs[0]))
+
+    def require_result_encoding(self) -> Quantization:
+        """Give the encoding of the result, or end the rule with no match if it has none."""
+        found = read_encoding(find_quantizer_after(self.node.outputs[0]), "QuantizeLinear")
+        if found is None:
+            raise NoMatchError
+        return found
+
+    def require_encodings(self, bits: int | None = None) -> tuple[Quantization, Quantization]:
+        """Give the encodings of the first input, which must have `bits` bits, and of the result."""
+        assert self.inputs[0] is not None
+        return self.inputs[0].require_encoding(bits), self.require_result_encoding()
 
     def was_added_by(self, repair: str) -> bool:
         """Whether a rule of that repair wrote the node, or one that the node stands for."""

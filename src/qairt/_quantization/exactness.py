@@ -10,8 +10,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
+from qairt._graph.encodings import WITHIN_FP16
 from qairt._graph.graphs import get_constant, get_name, get_op
-from qairt._graph.rounding import WITHIN_FP16
 from qairt._quantization.layers import Network, TensorGroup
 from qairt._quantization.ranges import Observed
 

@@ -10,7 +10,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
 from qairt._graph.expressions import get_scalar
-from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_shape
+from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_producer, get_shape
 from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
@@ -153,8 +153,8 @@ def _weigh(data: ir.Value, by_output: Array) -> _Step:
 
 
 def _is_along_rows(value: ir.Value, operator: str) -> bool:
-    node = value.producer()
-    if node is None or get_op(value) != operator or value is not node.outputs[0] or not value.shape:
+    node = get_producer(value, operator)
+    if node is None or value is not node.outputs[0] or not value.shape:
         return False
     return node.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1)
 
@@ -162,10 +162,10 @@ def _is_along_rows(value: ir.Value, operator: str) -> bool:
 def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
     """The peak of a product with a normalized row, whose length bounds it far better."""
     length = by_output.shape[-1]
-    while (
-        get_op(data) in traits.RESHAPES and (get_shape(get_inputs(data)[0]) or (0,))[-1] == length
-    ):
+    while get_op(data) in traits.RESHAPES:
         data = get_inputs(data)[0]
+        if (get_shape(data) or (0,))[-1] != length:
+            return None
     if not _is_along_rows(data, "LayerNormalization"):
         return None
     gain, shift, *_ = *map(get_constant, get_inputs(data)[1:]), np.zeros(length)

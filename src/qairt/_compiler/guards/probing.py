@@ -15,10 +15,10 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, measure_sqnr
 from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
-from qairt._graph.builder import Tensor, build_on
+from qairt._graph.builder import build_on
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import find_nodes, get_inputs, get_name, get_op, get_shape, is_random, tidy
+from qairt._graph.graphs import get_name, get_op, get_shape, has_open_result, is_random, tidy
 from qairt._graph.site import Site
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
@@ -55,17 +55,16 @@ def find_safe_ranges(
 
 def _can_probe(node: ir.Node) -> bool:
     """Whether huge inputs are safe to try: they must decide no size, nor how long a loop runs."""
-    is_fixed = all(get_shape(value) is not None for value in node.outputs if value.uses())
-    return is_fixed and get_op(node) not in traits.CONTROL_FLOW and not is_random(node)
+    return not (has_open_result(node) or get_op(node) in traits.CONTROL_FLOW or is_random(node))
 
 
 def _saturate(model: ir.Model) -> ir.Model:
     """A copy whose floats end where fp16 does, and whose large divisors give zero."""
     model = model.clone()
-    for node in find_nodes(model, *traits.DIVIDING):
-        if is_float(node.outputs[0]):
+    for node in list(model.graph):
+        if get_op(node) in traits.DIVIDING and is_float(node.outputs[0]):
             op = Site(model, node)
-            divisor = Tensor(op, get_inputs(node)[-1])
+            divisor = op.outputs[0].operands[-1]
             op.replace([op.where(abs(divisor) > LARGEST_DIVISOR, 0, op.again(*op.inputs))])
     for value in [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]:
         if is_float(value):

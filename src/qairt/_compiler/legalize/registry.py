@@ -43,7 +43,7 @@ from qairt._compiler.legalize.reasons import refuse_faults
 from qairt._compiler.legalize.shared_constants import SEPARATE_CONSTANTS
 from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
-from qairt._graph.graphs import get_op, get_shape, infer_shapes
+from qairt._graph.graphs import get_op, get_shape, has_open_result, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
 
@@ -152,5 +152,5 @@ def _can_fold(node: ir.Node) -> bool:
     return (
         get_op(node) in traits.SHAPE_READERS | {"CastLike"}
         or (_reads_only_constants(node) and _UNFOLDABLE not in node.meta)
-        or any(value.uses() and get_shape(value) is None for value in node.outputs)
+        or has_open_result(node)
     )

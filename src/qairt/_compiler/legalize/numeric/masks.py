@@ -25,6 +25,7 @@ from qairt._graph.graphs import (
     get_inputs,
     get_name,
     get_op,
+    get_producer,
     tidy,
 )
 from qairt._graph.passes import Pass, PassContext
@@ -55,8 +56,7 @@ _SCORES_INPUT = {"Softmax": 0, "Attention": 3}
 
 def _get_filling(value: ir.Value) -> Array | None:
     """The numbers in a constant, also in one whose shape is only known at run time."""
-    node = value.producer()
-    if node is not None and get_op(node) == "ConstantOfShape" and "value" in node.attributes:
+    if (node := get_producer(value, "ConstantOfShape")) and "value" in node.attributes:
         return node.attributes["value"].as_tensor().numpy()
     return get_constant(value)
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import get_inputs, get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 ANGLES = RuleSet("reduce-angles")
@@ -37,22 +36,17 @@ def reduce_angle(op: Site, angle: Tensor) -> Tensor:
     return op.again(_drop_whole(turns) * _TURN)
 
 
-def _find_operands(x: Tensor) -> list[Tensor]:
-    return [Tensor(x.builder, value) for value in get_inputs(x.value)]
-
-
 def _split_product(x: Tensor) -> tuple[Tensor, Array] | None:
     """The variable and the constant whose elementwise product is `x`."""
-    operator = get_op(x.value)
-    if operator not in ("Div", "Mul"):
+    if x.op_type not in ("Div", "Mul"):
         return None
-    first, second = _find_operands(x)
-    if operator == "Mul" and first.constant is not None:
+    first, second = x.operands
+    if x.op_type == "Mul" and first.constant is not None:
         first, second = second, first
     if (constant := second.constant) is None:
         return None
     with np.errstate(divide="ignore"):
-        factor = constant.astype(np.float64) ** (-1 if operator == "Div" else 1)
+        factor = constant.astype(np.float64) ** (-1 if x.op_type == "Div" else 1)
     return (first, factor) if np.isfinite(factor).all() and factor.any() else None
 
 
@@ -62,24 +56,22 @@ def _has_frequencies(angle: Tensor, depth: int) -> bool:
         return False
     if product := _split_product(angle):
         return product[0].size < angle.size or _has_frequencies(product[0], depth - 1)
-    is_passed_on = get_op(angle.value) in _REARRANGING | {"Add"}
-    return is_passed_on and any(_has_frequencies(x, depth - 1) for x in _find_operands(angle))
+    is_passed_on = angle.op_type in _REARRANGING | {"Add"}
+    return is_passed_on and any(_has_frequencies(x, depth - 1) for x in angle.operands)
 
 
 def _count_turns(x: Tensor, factor: Array, depth: int) -> Tensor:
     """`x * factor`, give or take whole numbers."""
-    operator, node = get_op(x.value) if depth else "", x.value.producer()
+    operator, node = x.op_type if depth else "", x.value.producer()
     if (constant := x.constant) is not None:
         return x.like(constant * factor - np.rint(constant * factor))
     if depth and (product := _split_product(x)):
         return _count_turns(product[0], factor * product[1], depth - 1)
     if operator == "Add":
-        first, second = (_count_turns(term, factor, depth - 1) for term in _find_operands(x))
+        first, second = (_count_turns(term, factor, depth - 1) for term in x.operands)
         return first + second
     if node is not None and operator in _REARRANGING and factor.ndim == 0:
-        inputs = [
-            _count_turns(y, factor, depth - 1) if y.is_float else y for y in _find_operands(x)
-        ]
+        inputs = [_count_turns(y, factor, depth - 1) if y.is_float else y for y in x.operands]
         return x.builder.add(operator, inputs, node.attributes)[0]
     step = 2.0 ** math.floor(math.log2(_LONGEST_STEP / _TURN / np.abs(factor).max()))
     steps = x.builder("Round", x / step)

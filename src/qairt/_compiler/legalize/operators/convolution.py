@@ -6,7 +6,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.layout import add_border
 from qairt._compiler.legalize.operators.windows import Window, list_pads, read_windows
-from qairt._graph.graphs import get_constant, get_input, get_op
+from qairt._graph.graphs import get_constant, get_input, get_producer
 from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
 
 CONVOLUTION = RuleSet("rewrite-convolution")
@@ -92,7 +92,7 @@ def _is_misplaced(w: Window) -> bool:
 
 def _look_behind_pad(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]:
     """The input of a Pad that puts zeros around the image `x`, and their amounts."""
-    node = x.value.producer() if get_op(x.value) == "Pad" else None
+    node = get_producer(x.value, "Pad")
     if node and node.attributes.get_string("mode", "constant") == "constant":
         source, pads, fill, axes = (get_input(node, index) for index in range(4))
         amounts, value = get_constant(pads), get_constant(fill) if fill else np.zeros(1)

@@ -8,7 +8,7 @@ from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import find_peak
 from qairt._graph.expressions import find_readers, look_ahead, look_behind, match_scalar
-from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_producer, get_shape
 from qairt._graph.inference import NoMatchError
 from qairt._graph.rules import RuleSet, Site, Tensor
 
@@ -46,7 +46,7 @@ def _subtract_offsets(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     results = (user.outputs[0] for user in find_readers(op.node.outputs[0], _DROPPABLE))
     scaled = [result for result in results if match_scalar(result, "Mul")]
     # A node on the CPU makes an output of any tensor. Only a bias is worth the risk: it is fused.
-    if get_op(variable.value) in ("Conv", "MatMul"):
+    if variable.op_type in ("Conv", "MatMul"):
         scaled = [v for each in scaled for v in look_ahead(each, _DROPPABLE) if v.is_graph_output()]
     return variable - -op.known(offsets) if scaled else None
 
@@ -68,7 +68,7 @@ def _repeat_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
         and user.attributes.get_int("axis", -1) in (-1, result.rank - 1)
         for user in readers
     )
-    if not readers or (is_last and factor > 0 and get_op(variable.value) == "MatMul"):
+    if not readers or (is_last and factor > 0 and variable.op_type == "MatMul"):
         return None
     axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
     shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
@@ -121,8 +121,7 @@ def _fence_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
 
 def _is_cropped(value: ir.Value, first_axis: int) -> bool:
     """Whether a tensor is cut along a side of the image, which is any axis from `first_axis`."""
-    node = value.producer()
-    if node is not None and get_op(value) == "ConvTranspose":
+    if node := get_producer(value, "ConvTranspose"):
         strides, pads = (node.attributes.get_ints(name, ()) for name in ("strides", "pads"))
         return any(pads) and max(strides, default=1) == 1
     if get_op(value) not in ("Slice", "Split"):
@@ -174,8 +173,8 @@ def _fence_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 def _select_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     shape = op.outputs[0].shape
     for switch, factor in ((a, b), (b, a)):
-        if get_op(switch.value) == "Cast" and factor.is_float and 1 < factor.size < switch.size:
-            condition = Tensor(op, get_inputs(switch.value)[0])
+        if switch.op_type == "Cast" and factor.is_float and 1 < factor.size < switch.size:
+            (condition,) = switch.operands
             if condition.dtype == bool and not op.quantized:
                 return op.where(condition, factor.expand(*shape), 0)
     return None

@@ -6,7 +6,6 @@ import numpy as np
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.graphs import get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 INDEXING = RuleSet("rewrite-indexing")
@@ -21,7 +20,7 @@ def _wrap_indices(op: Site, indices: Tensor, length: Array | int) -> Tensor:
     """Indices that count from the end, made to count from the start."""
     if (known := indices.constant) is not None:
         return indices.like(known % length) if (known < 0).any() else indices
-    if get_op(indices.value) in traits.RANKING:
+    if indices.op_type in traits.RANKING:
         return indices
     return op.where(indices < 0, indices + length, indices)
 

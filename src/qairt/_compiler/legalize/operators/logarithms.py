@@ -2,11 +2,9 @@
 
 import math
 
-import onnx_ir as ir
-
 from qairt._core.metrics import FP16_SMALLEST_NORMAL
 from qairt._graph.expressions import match_floor, match_scalar, match_square
-from qairt._graph.graphs import get_inputs, get_op
+from qairt._graph.graphs import get_producer
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.site import ADDED_BY
 
@@ -21,12 +19,13 @@ def _log(op: Site, x: Tensor) -> Tensor | None:
     # The formulas of repairs take the logarithm of positive numbers only.
     if op.quantized or ADDED_BY in op.node.meta:
         return None
-    source = x.value.producer()
-    if source is not None and get_op(x.value) == "Softmax":
-        return op.add("LogSoftmax", [Tensor(op, get_inputs(x.value)[0])], source.attributes)[0]
-    if get_op(x.value) == "Sigmoid":
-        return -op("Softplus", -Tensor(op, get_inputs(x.value)[0]))
-    added, bound = match_scalar(x.value, "Add"), _find_floor(x.value)
+    if source := get_producer(x.value, "Softmax"):
+        return op.add("LogSoftmax", x.operands, source.attributes)[0]
+    if x.op_type == "Sigmoid":
+        return -op("Softplus", -x.operands[0])
+    added, bound = match_scalar(x.value, "Add"), match_floor(x.value)
+    if bound and bound[0].shape != x.value.shape:
+        bound = None
     inner, floor = added or bound or (x.value, 0.0)
     if floor >= FP16_SMALLEST_NORMAL:  # fp16 holds such a floor with all its digits.
         return None
@@ -40,11 +39,6 @@ def _log(op: Site, x: Tensor) -> Tensor | None:
     # log(a + b) is the larger of the two logarithms, and a term for how near they are.
     log = _take_log(op, Tensor(op, inner), _LOG_OF_ZERO)
     return log.at_least(lowest) + op("Softplus", -abs(log - lowest))
-
-
-def _find_floor(value: ir.Value) -> tuple[ir.Value, float] | None:
-    found = match_floor(value)
-    return found if found and found[0].shape == value.shape else None
 
 
 def _take_log(op: Site, x: Tensor, of_zero: float) -> Tensor:

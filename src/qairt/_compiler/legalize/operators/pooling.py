@@ -9,7 +9,6 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.windows import Window, read_windows
 from qairt._core.tensors import Array
-from qairt._graph.graphs import get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 POOLING = RuleSet("rewrite-pooling")
@@ -63,7 +62,7 @@ def _average_pool(op: Site, x: Tensor) -> Tensor | None:
         any(w.stride > 1 for w in windows)
         and all(w.stride <= w.kernel <= _WIDEST_WINDOW for w in windows)
     )
-    if is_plain and get_op(x.value) != "Pad" and (is_sound or op.quantized):
+    if is_plain and x.op_type != "Pad" and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
     # The integer kernel pads rightly, as long as the image is no smaller than a window.
     is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)

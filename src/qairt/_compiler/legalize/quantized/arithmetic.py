@@ -4,18 +4,10 @@ import math
 
 from qairt._compiler.legalize.operators.reductions import read_axes
 from qairt._compiler.legalize.quantized.neighbours import find_origin
+from qairt._graph.encodings import widen
 from qairt._graph.expressions import find_readers
 from qairt._graph.graphs import get_op
-from qairt._graph.rounding import (
-    copy,
-    find_encoding,
-    requantize,
-    require_encoding,
-    require_encodings,
-    round_to,
-    store,
-    widen,
-)
+from qairt._graph.rounding import copy, requantize, round_to, store
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 ARITHMETIC = RuleSet("rewrite-quantized")
@@ -27,7 +19,7 @@ _MIXED_ROWS = 16
     "CumSum", "computed in 16 bits", fault="the NPU's 8-bit CumSum is wrong along most axes"
 )
 def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor:
-    own, result = map(widen, require_encodings(op, bits=8))
+    own, result = map(widen, op.require_encodings(bits=8))
     return round_to(op.again(requantize(x, own), axis), result)
 
 
@@ -37,7 +29,7 @@ def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor:
     fault="an axis of one element makes the NPU reduce along another, or mirror the values",
 )
 def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
-    require_encodings(op)
+    op.require_encodings()
     chosen = read_axes(op, x, axes)
     longer = [axis for axis in chosen if x.shape[axis] > 1]
     if longer == chosen:
@@ -52,8 +44,8 @@ def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None
     fault="the compiler fails on an 8-bit constant in the encoding of the other operand",
 )
 def _widen_extreme(op: Site, *operands: Tensor) -> Tensor | None:
-    _, result = require_encodings(op, bits=8)
-    is_alike = all(find_encoding(x) == result for x in operands)
+    _, result = op.require_encodings(bits=8)
+    is_alike = all(x.encoding == result for x in operands)
     if not is_alike or all(x.constant is None or x.size == 1 for x in operands):
         return None
     wide = widen(result)
@@ -66,7 +58,7 @@ def _widen_extreme(op: Site, *operands: Tensor) -> Tensor | None:
     fault="the NPU stops with an error if a 16-bit first choice comes from most other operators",
 )
 def _copy_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor | None:
-    own = require_encoding(chosen, bits=16)
+    own = chosen.require_encoding(bits=16)
     if find_origin(chosen) in ("", "Sub"):
         return None
     return op.again(condition, round_to(chosen - store(op, 0, own), own), other)
@@ -78,7 +70,7 @@ def _copy_choice(op: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> 
     fault="the compiler takes `a - b + b` for `a`, whatever their shapes and encodings",
 )
 def _fence_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    _, result = require_encodings(op)
+    _, result = op.require_encodings()
     readers = find_readers(op.node.outputs[0])
     is_undone = any(get_op(user) == "Add" and b.value in user.inputs for user in readers)
     return copy(round_to(op.again(a, b), result)) if is_undone else None
@@ -90,7 +82,7 @@ def _fence_difference(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     fault="the NPU's 16-bit Tanh mixes up the rows of a product that has 16 of them",
 )
 def _flatten_tanh(op: Site, x: Tensor) -> Tensor | None:
-    require_encodings(op, bits=16)
+    op.require_encodings(bits=16)
     is_mixed = math.prod(x.shape[:-1]) == _MIXED_ROWS
     return op.again(x.reshape(-1)).reshape(*x.shape) if is_mixed else None
 
@@ -101,7 +93,7 @@ def _flatten_tanh(op: Site, x: Tensor) -> Tensor | None:
     fault="the NPU mixes up a computed column that is combined with a row",
 )
 def _repeat_column(op: Site, *operands: Tensor) -> Tensor | None:
-    require_encodings(op)
+    op.require_encodings()
     result = op.outputs[0]
     if any(x.size == result.size for x in operands):
         return None

@@ -7,18 +7,9 @@ import onnx_ir as ir
 
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array, Quantization
+from qairt._graph.encodings import WITHIN_FP16, count_bits, list_levels, measure_peak
 from qairt._graph.evaluation import run_on_cpu
-from qairt._graph.rounding import (
-    MAX_SCALE_RATIO,
-    WITHIN_FP16,
-    copy,
-    count_bits,
-    list_levels,
-    look_up,
-    measure_peak,
-    require_encodings,
-    round_to,
-)
+from qairt._graph.rounding import MAX_SCALE_RATIO, copy, look_up, round_to
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 FUNCTIONS = RuleSet("fit-quantized-ranges")
@@ -56,7 +47,7 @@ FIXED_RESULTS = {
     fault="the NPU's integer kernel is wrong over the range of this input",
 )
 def _tabulate(op: Site, x: Tensor) -> Tensor | None:
-    own, result = require_encodings(op)
+    own, result = op.require_encodings()
     least, most = _SOUND_PEAKS[op.op_type][count_bits(own) == 16]
     if least <= measure_peak(own) <= most:
         return None
@@ -78,7 +69,7 @@ def _evaluate(op: Site, values: Array) -> Array:
     fault="the NPU's 16-bit Pow is wrong for most exponents",
 )
 def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
-    own, result = require_encodings(op, bits=16)
+    own, result = op.require_encodings(bits=16)
     if (power := exponent.constant) is None or power.size > 1:
         return None
     if power.item() == 2:
@@ -94,7 +85,7 @@ def _power(op: Site, x: Tensor, exponent: Tensor) -> Tensor | None:
     fault="the NPU rounds or ignores its bounds",
 )
 def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor | None:
-    own, result = require_encodings(op)
+    own, result = op.require_encodings()
     bounds = [bound.constant if bound else end for bound, end in ((low, -np.inf), (high, np.inf))]
     if bounds[0] is None or bounds[1] is None:
         return None
@@ -113,6 +104,6 @@ def _clip(op: Site, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tenso
     fault="the NPU's 16-bit kernel ignores the encoding of its result",
 )
 def _convert_result(op: Site, x: Tensor) -> Tensor | None:
-    result, fixed = require_encodings(op)[1], FIXED_RESULTS[op.op_type]
+    result, fixed = op.require_encodings()[1], FIXED_RESULTS[op.op_type]
     is_ignored = result.dtype == fixed.dtype and result != fixed
     return copy(round_to(op.again(x), fixed)) if is_ignored else None

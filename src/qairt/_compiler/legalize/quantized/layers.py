@@ -3,19 +3,8 @@
 from qairt._compiler.legalize.operators.windows import list_pads, read_windows
 from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
 from qairt._core import operator_traits as traits
-from qairt._graph.encodings import is_symmetric
-from qairt._graph.graphs import get_op
-from qairt._graph.rounding import (
-    WITHIN_FP16,
-    copy,
-    count_bits,
-    find_encoding,
-    measure_peak,
-    require_encoding,
-    require_encodings,
-    round_to,
-    store,
-)
+from qairt._graph.encodings import WITHIN_FP16, count_bits, is_symmetric, measure_peak
+from qairt._graph.rounding import copy, round_to, store
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 LAYERS = RuleSet("rewrite-quantized")
@@ -25,6 +14,10 @@ _STEEPEST_SLOPE = 8
 _FAINTEST_INPUT = 2.0**-10
 
 
+def _can_pad(weights: Tensor) -> bool:
+    return is_symmetric(weights.value) and weights.constant is not None
+
+
 @LAYERS.rule(
     "MatMul Gemm",
     "given a second term, with weights of zero",
@@ -32,9 +25,7 @@ _FAINTEST_INPUT = 2.0**-10
 )
 def _add_zero_term(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
     axis = 0 if op.attribute("transA", 0) else -1
-    if not find_encoding(x) or x.shape[axis] > 1 or weights.rank != 2:
-        return None
-    if not is_symmetric(weights.value) or weights.constant is None:
+    if not x.encoding or x.shape[axis] > 1 or weights.rank != 2 or not _can_pad(weights):
         return None
     padded = weights.pad([0, 0], [0, 1] if op.attribute("transB", 0) else [1, 0])
     return op.again(op.concat([x, x], axis), padded, bias)
@@ -46,7 +37,7 @@ def _add_zero_term(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) ->
     fault="the NPU takes few depthwise strides, and at 16 bits no dilation with a stride",
 )
 def _stride_afterwards(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
-    own, _ = require_encodings(op)
+    own, _ = op.require_encodings()
     if x.rank > 4:
         return None
     windows = read_windows(op, x.shape[2:], weights.shape[2:])
@@ -69,12 +60,8 @@ def _stride_afterwards(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None
     fault="the NPU's 16-bit Conv overflows if it has a single weight for each channel",
 )
 def _widen_kernel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
-    require_encodings(op, bits=16)
-    if (
-        weights.size > weights.shape[0]
-        or weights.constant is None
-        or not is_symmetric(weights.value)
-    ):
+    op.require_encodings(bits=16)
+    if weights.size > weights.shape[0] or not _can_pad(weights):
         return None
     pads = list_pads(read_windows(op, x.shape[2:], weights.shape[2:]))
     pads[-1] += 1
@@ -88,14 +75,12 @@ def _widen_kernel(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> 
     fault="the NPU misplaces an image that was cropped from the result of another Conv",
 )
 def _fence_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
-    own = require_encoding(x)
+    own = x.require_encoding()
     earlier = list_steps_back(x, TRANSPARENT | traits.CLIPPING | traits.SLICES)
-    source = earlier[-1].inputs[0] if earlier else None
-    if not source or find_origin(Tensor(op, source)) not in _FILTERS:
+    if not earlier or find_origin(earlier[-1].operands[0]) not in _FILTERS:
         return None
-    cuts = [node for node in earlier if get_op(node) in traits.SLICES]
-    ends = ([Tensor(op, v) for v in (cut.inputs[0], cut.outputs[0]) if v] for cut in cuts)
-    if all(whole.shape[2:] == part.shape[2:] for whole, part in ends):
+    cuts = [step for step in earlier if step.op_type in traits.SLICES]
+    if all(cut.shape[2:] == cut.operands[0].shape[2:] for cut in cuts):
         return None
     return op.again(round_to(copy(x), own), *others)
 
@@ -106,7 +91,7 @@ def _fence_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     fault="the NPU takes only one slope at 16 bits, and computes within the range of fp16",
 )
 def _prelu(op: Site, x: Tensor, slope: Tensor) -> Tensor | None:
-    (own, result), slopes = require_encodings(op), require_encoding(slope)
+    (own, result), slopes = op.require_encodings(), slope.require_encoding()
     is_moderate = _FAINTEST_INPUT <= measure_peak(own) <= WITHIN_FP16
     is_gentle = measure_peak(slopes) <= _STEEPEST_SLOPE
     if is_moderate and is_gentle and (count_bits(own) == 8 or slope.size == 1):

@@ -15,16 +15,10 @@ from qairt._compiler.legalize.quantized.neighbours import (
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
+from qairt._graph.encodings import span
 from qairt._graph.expressions import find_readers
-from qairt._graph.graphs import get_constant, get_inputs, get_op, read_encoding
-from qairt._graph.rounding import (
-    find_encoding,
-    requantize,
-    require_encoding,
-    require_encodings,
-    span,
-    store,
-)
+from qairt._graph.graphs import get_constant, get_op, get_producer, read_encoding
+from qairt._graph.rounding import requantize, store
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 MOVEMENT = RuleSet("rewrite-quantized")
@@ -44,7 +38,7 @@ _SHORT_ROWS = (2, 4, 8, 16)
 def _pad(
     op: Site, x: Tensor, pads: Tensor, fill: Tensor | None, axes: Tensor | None
 ) -> Tensor | None:
-    _, result = require_encodings(op)
+    _, result = op.require_encodings()
     if op.attribute("mode", "constant") != "constant":
         return None
     padding = read_padding(op, x, pads, axes)
@@ -53,9 +47,8 @@ def _pad(
         return None
     # Zeros around an image cost nothing, as the compiler gives them to the layer that follows.
     readers = set(map(get_op, find_readers(op.node.outputs[0])))
-    is_margin = (
-        readers and readers <= traits.IMAGE_FILTERS and not value and not np.any(padding[:2])
-    )
+    is_filtered = readers and readers <= traits.IMAGE_FILTERS
+    is_margin = is_filtered and not value and not np.any(padding[:2])
     if is_margin and find_origin(x) not in ("Concat", "Pad", "Slice", "Split"):
         return None
     border = np.clip(value, *find_real_range(result))
@@ -65,27 +58,27 @@ def _pad(
 @MOVEMENT.rule("Transpose", "joined with the Transpose before it")
 def _join_transposes(op: Site, x: Tensor) -> Tensor | None:
     # Where ONNX Runtime cancels two, it leaves quantizers that belong to no node.
-    (own, result), order = require_encodings(op), list(op.attribute("perm", range(x.rank)[::-1]))
+    (own, result), order = op.require_encodings(), list(op.attribute("perm", range(x.rank)[::-1]))
     if own != result:
         return None
     earlier = list_steps_back(x, TRANSPARENT)[2:3]
-    first = earlier[0] if earlier and get_op(earlier[0]) == "Transpose" else None
-    if first and first.inputs[0] and find_encoding(Tensor(op, first.inputs[0])) == own:
+    first = get_producer(earlier[0].value, "Transpose") if earlier else None
+    if first and (source := earlier[0].operands[0]).encoding == own:
         before = first.attributes.get_ints("perm", range(x.rank)[::-1])
-        return Tensor(op, first.inputs[0]).transpose(*(before[axis] for axis in order))
+        return source.transpose(*(before[axis] for axis in order))
     return x if order == sorted(order) else None
 
 
 @MOVEMENT.rule("QuantizeLinear", "removed, since it restores the integers before it")
 def _drop_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
-    is_same = require_encoding(x) == read_encoding(op.node, "QuantizeLinear")
-    return Tensor(op, get_inputs(x.value)[0]) if is_same and not is_output(x.value) else None
+    is_same = x.require_encoding() == read_encoding(op.node, "QuantizeLinear")
+    return x.operands[0] if is_same and not is_output(x.value) else None
 
 
 @MOVEMENT.rule("Transpose", "written as a swap of two merged axes")
 def _swap_merged_axes(op: Site, x: Tensor) -> Tensor | None:
     # ONNX Runtime takes these orders for changes of layout, and moves them past the last quantizer.
-    require_encodings(op)
+    op.require_encodings()
     order = list(op.attribute("perm", ()))
     is_from_input = order in ([0, 2, 3, 1], [0, 3, 1, 2]) and not find_origin(x)
     if not (order == [0, 2, 1] or is_from_input) or not is_output(op.node.outputs[0]):
@@ -100,7 +93,7 @@ def _swap_merged_axes(op: Site, x: Tensor) -> Tensor | None:
     fault="the NPU's Gather is wrong from the 32nd of short rows on",
 )
 def _gather_columns(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
-    if not find_encoding(x) or indices.size <= _LONGEST_SOUND_GATHER:
+    if not x.encoding or indices.size <= _LONGEST_SOUND_GATHER:
         return None
     axis = op.attribute("axis", 0) % x.rank
     if math.prod(x.shape[axis + 1 :]) not in _SHORT_ROWS:
@@ -115,7 +108,7 @@ def _gather_columns(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
     fault="the NPU multiplies wrongly by a column that is joined to itself",
 )
 def _tile_column(op: Site, *parts: Tensor) -> Tensor | None:
-    x, (_, result) = parts[0], require_encodings(op)
+    x, (_, result) = parts[0], op.require_encodings()
     if len(parts) < 3 or any(part.value is not x.value for part in parts):
         return None
     axis = op.attribute("axis") % x.rank
@@ -129,14 +122,14 @@ def _tile_column(op: Site, *parts: Tensor) -> Tensor | None:
     fault="the NPU skips or botches the conversion of a part that no layer has computed",
 )
 def _convert_parts(op: Site, *parts: Tensor) -> Tensor | None:
-    _, result = require_encodings(op)
+    _, result = op.require_encodings()
     converted = [requantize(x, result) if _is_only_moved(x) else x for x in parts]
     return op.again(*converted) if op.nodes else None
 
 
 def _is_only_moved(x: Tensor) -> bool:
     """Whether a tensor was picked, moved or converted, and has no layer that could convert it."""
-    operators = list(map(get_op, list_steps_back(x, TRANSPARENT)))
+    operators = [step.op_type for step in list_steps_back(x, TRANSPARENT)]
     if ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators):
         return True
     origin = find_origin(x)
@@ -151,11 +144,11 @@ def _is_only_moved(x: Tensor) -> bool:
     fault="the compiler makes a Pad of it, and leaves other values in the padding",
 )
 def _reencode_border(op: Site, *parts: Tensor) -> Tensor | None:
-    _, result = require_encodings(op)
+    _, result = op.require_encodings()
 
     def set_apart(x: Tensor) -> Tensor:
         values = _find_rounded_constant(x)
-        if values is None or find_encoding(x) != result or np.ptp(values):
+        if values is None or x.encoding != result or np.ptp(values):
             return x
         value = float(values.flat[0])
         # The range is three times what it must be, and so unlike the result's.
@@ -169,4 +162,4 @@ def _reencode_border(op: Site, *parts: Tensor) -> Tensor | None:
 def _find_rounded_constant(x: Tensor) -> Array | None:
     """The contents of a constant, which may be stored as floats and rounded by the graph."""
     earlier = list_steps_back(x, traits.QUANTIZERS)
-    return get_constant(earlier[1].inputs[0]) if len(earlier) == 2 else x.constant
+    return get_constant(earlier[1].operands[0].value) if len(earlier) == 2 else x.constant

@@ -13,12 +13,12 @@ from qairt._graph.graphs import get_op
 TRANSPARENT = traits.QUANTIZERS | traits.REARRANGING
 
 
-def list_steps_back(x: Tensor, operators: Set[str]) -> list[ir.Node]:
-    """The chain of such operators that leads to a tensor, last first."""
-    found, node = [], x.value.producer()
-    while node is not None and get_op(node) in operators:
-        found.append(node)
-        node = node.inputs[0].producer() if node.inputs[0] else None
+def list_steps_back(x: Tensor, operators: Set[str]) -> list[Tensor]:
+    """List a tensor and those before it, last first, as long as such operators compute them."""
+    found = []
+    while x.op_type in operators:
+        found.append(x)
+        x = x.operands[0]
     return found
 
 

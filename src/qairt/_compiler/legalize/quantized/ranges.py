@@ -8,24 +8,8 @@ import numpy as np
 from qairt._compiler.legalize.operators.reductions import read_axes, shape_result
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
-from qairt._graph.rounding import (
-    MAX_SCALE_RATIO,
-    WITHIN_FP16,
-    copy,
-    count_bits,
-    find_encoding,
-    list_levels,
-    look_up,
-    measure_peak,
-    multiply,
-    requantize,
-    require_encoding,
-    require_encodings,
-    require_result_encoding,
-    round_to,
-    span,
-    widen,
-)
+from qairt._graph.encodings import WITHIN_FP16, count_bits, list_levels, measure_peak, span, widen
+from qairt._graph.rounding import MAX_SCALE_RATIO, copy, look_up, multiply, requantize, round_to
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 RANGES = RuleSet("fit-quantized-ranges")
@@ -49,7 +33,7 @@ _FINEST_SOFTMAX_STEP = 2.0**-16
     fault="the NPU's 16-bit Softmax is wrong when all its inputs are close to zero",
 )
 def _softmax(op: Site, x: Tensor) -> Tensor | None:
-    own = require_encoding(x, bits=16)
+    own = x.require_encoding(bits=16)
     if own.scale >= _FINEST_SOFTMAX_STEP:
         return None
     return op.again(requantize(x, replace(own, scale=_FINEST_SOFTMAX_STEP)))
@@ -61,7 +45,7 @@ def _softmax(op: Site, x: Tensor) -> Tensor | None:
     fault="the NPU is wrong beyond fp16, for two classes, and for a result of a narrow range",
 )
 def _log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
-    own, result = require_encodings(op)
+    own, result = op.require_encodings()
     is_softmax = op.op_type == "LogSoftmax"
     chosen = [op.attribute("axis", -1) % x.rank] if is_softmax else read_axes(op, x, axes)
     count = math.prod(x.shape[axis] for axis in chosen)
@@ -86,7 +70,7 @@ def _log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
 
 @RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
 def _scale_for_fp16(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
-    (own, result), degree = require_encodings(op), _DEGREES[op.op_type]
+    (own, result), degree = op.require_encodings(), _DEGREES[op.op_type]
     peak = max(measure_peak(own), measure_peak(result) ** (1 / degree) if degree else 0)
     least, most = (2**-3, 2**7) if op.op_type in _SQUARING else (2**-6, 2**13)
     if least <= peak <= most:
@@ -105,7 +89,7 @@ def _scale_for_fp16(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | Non
     fault="the NPU's 16-bit kernel wraps around at the ends of its result's range",
 )
 def _lp_normalization(op: Site, x: Tensor) -> Tensor | None:
-    _, result = require_encodings(op)
+    _, result = op.require_encodings()
     if count_bits(result) == 8 or op.attribute("p", 2) != 2:
         return None
     return copy(round_to(op.again(x), span(-_ABOVE_ONE, _ABOVE_ONE, result.dtype)))
@@ -115,8 +99,8 @@ def _lp_normalization(op: Site, x: Tensor) -> Tensor | None:
 def _sum(op: Site, *terms: Tensor) -> Tensor | None:
     if len(terms) < 3:
         return None
-    result = require_result_encoding(op)
-    lows, highs = np.cumsum([find_real_range(require_encoding(x)) for x in terms], axis=0).T
+    result = op.require_result_encoding()
+    lows, highs = np.cumsum([find_real_range(x.require_encoding()) for x in terms], axis=0).T
     total = terms[0]
     for term, low, high in zip(terms[1:-1], lows[1:], highs[1:], strict=False):
         total = round_to(total + term, span(low, high, result.dtype))
@@ -125,7 +109,7 @@ def _sum(op: Site, *terms: Tensor) -> Tensor | None:
 
 @RANGES.rule("Max Min", "taken two at a time, in the encoding of its result")
 def _take_in_pairs(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
-    _, result = require_encodings(op)
+    _, result = op.require_encodings()
     if len(others) < 2:
         return None
     for other in others[:-1]:
@@ -139,10 +123,10 @@ def _take_in_pairs(op: Site, first: Tensor, *others: Tensor) -> Tensor | None:
     fault="the NPU overflows when it converts between such scales",
 )
 def _convert_distant(op: Site, *operands: Tensor) -> Tensor | None:
-    result = require_result_encoding(op)
+    result = op.require_result_encoding()
 
     def convert(x: Tensor) -> Tensor:
-        own = find_encoding(x)
+        own = x.encoding
         if not own or x.constant is not None:
             return x
         is_faint = measure_peak(own) < _MIN_STEPS * result.scale
@@ -160,7 +144,7 @@ def _convert_distant(op: Site, *operands: Tensor) -> Tensor | None:
     fault="the NPU compares 8-bit operands in the steps of the coarser one",
 )
 def _compare_wide(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    first, second = require_encoding(a, bits=8), require_encoding(b, bits=8)
+    first, second = a.require_encoding(bits=8), b.require_encoding(bits=8)
     if max(first.scale / second.scale, second.scale / first.scale) <= _MIN_STEPS:
         return None
     return op.again(requantize(a, widen(first)), requantize(b, widen(second)))
