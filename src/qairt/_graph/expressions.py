@@ -16,6 +16,10 @@ def is_float(value: ir.Value) -> bool:
     return value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
+def find_float_inputs(node: ir.Node) -> dict[int, ir.Value]:
+    return {index: value for index, value in enumerate(node.inputs) if value and is_float(value)}
+
+
 def get_only_user(value: ir.Value) -> ir.Node | None:
     users = value.consumers()
     return users[0] if len(users) == 1 and not value.is_graph_output() else None

@@ -7,7 +7,8 @@ A pass changes the model in place and keeps these rules:
 - Graph inputs and outputs keep their names and their order of elements. A repair may change their
   dtype or shape: the host casts, with a range check, and reshapes.
 - New nodes come from a `Builder`, which names them after their anchor and infers their shapes.
-- It returns whether it modified the graph, which is then tidied: sorted, and rid of dead nodes.
+- It reports each rewrite, or returns True for a change that it does not report. The graph is then
+  tidied: sorted, and rid of dead nodes.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -47,23 +48,31 @@ class PassContext:
         self.rejected.append(Rejection(node.name or "", node.op_type, reason, remedy))
 
 
+_Apply = Callable[[ir.Model, PassContext], bool | None]
+
+
 @dataclass(eq=False)
 class Pass:
-    """A named change to a model. `apply` returns whether it modified the graph."""
+    """A named change to a model."""
 
     name: str
-    apply: Callable[[ir.Model, PassContext], bool]
+    apply: _Apply
     is_repair: bool = True
     """Whether `repairs` lists it and can leave it out."""
+
+
+def make_pass(name: str, is_repair: bool = True) -> Callable[[_Apply], Pass]:
+    """Make a decorator that turns a function into a pass."""
+    return lambda apply: Pass(name, apply, is_repair)
 
 
 def run_passes(model: ir.Model, passes: Iterable[Pass], context: PassContext) -> bool:
     """Run each pass once, and return whether any modified the graph."""
     modified = False
     for step in passes:
-        context.current_pass = step.name
+        context.current_pass, reported = step.name, len(context.applied)
         try:
-            if step.apply(model, context):
+            if step.apply(model, context) or len(context.applied) > reported:
                 tidy(model)
                 modified = True
         except (QairtError, MemoryError):

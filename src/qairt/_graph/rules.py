@@ -1,7 +1,7 @@
 """Passes made of rules, each of which replaces one kind of node.
 
 A rule is a function of a `Site` and the node's inputs, with None for those that the node leaves
-out. It returns the node's new outputs, or None to leave it alone, or raises `UnrepairableError`.
+out. It returns the node's new outputs, or None to leave it alone, or raises an `Obstacle`.
 Other rules may rewrite the nodes that it adds.
 """
 
@@ -17,9 +17,9 @@ from qairt._graph.builder import Tensor
 from qairt._graph.graphs import get_shape
 from qairt._graph.inference import NoMatchError, infer_outputs
 from qairt._graph.passes import Pass, PassContext
-from qairt._graph.site import ADDED_BY, Site, UnrepairableError
+from qairt._graph.site import ADDED_BY, Obstacle, Site
 
-__all__ = ["ANY_OPERATOR", "RuleSet", "Site", "Tensor", "UnrepairableError"]
+__all__ = ["ANY_OPERATOR", "Obstacle", "RuleSet", "Site", "Tensor"]
 
 # Rules write operators as this opset and later ones define them.
 OLDEST_OPSET = 13
@@ -86,7 +86,7 @@ class RuleSet(Pass):
                 site = Site(model, node)
                 try:
                     results = _attempt(rule, site)
-                except UnrepairableError:
+                except Obstacle:
                     continue  # A later round may fold what is missing; `find_fault` is asked last.
                 if results is not None:
                     self._record(site, rule, context)
@@ -105,7 +105,7 @@ class RuleSet(Pass):
             if added.op_type == node.op_type:
                 added.meta[_SETTLED] = {rule, *node.meta.get(_SETTLED, ())}
 
-    def find_fault(self, model: ir.Model, node: ir.Node) -> UnrepairableError | None:
+    def find_fault(self, model: ir.Model, node: ir.Node) -> Obstacle | None:
         """Why a node that is still there after the repairs must not reach the provider."""
         for rule in self._list_rules(node):
             site = Site(model, node)
@@ -113,9 +113,9 @@ class RuleSet(Pass):
                 if _attempt(rule, site) is not None:
                     remedy = f"Add {self.name!r} to `repairs`, or leave `repairs=True`."
                     if rule.fault:
-                        return UnrepairableError(rule.fault, remedy)
+                        return Obstacle(rule.fault, remedy)
                     node.meta.setdefault(REMEDY, remedy)
-            except UnrepairableError as error:
+            except Obstacle as error:
                 return error
             finally:
                 site.discard()

@@ -1,6 +1,7 @@
 """The place of one node in a graph, where its replacement is built."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -16,17 +17,18 @@ from qairt._graph.rounding import insert_quantizers
 ADDED_BY = "qairt.added_by"
 
 
-class UnrepairableError(Exception):
-    """The node cannot be made to run rightly on the NPU."""
+@dataclass(eq=False)
+class Obstacle(Exception):
+    """Why a node cannot be made to run rightly on the NPU, and what the user can do about it."""
 
-    def __init__(self, reason: str, remedy: str = "") -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.remedy = remedy
+    reason: str
+    remedy: str = (
+        "Compute it outside the model, or pass `allow_cpu_fallback=True` to run it on the CPU."
+    )
 
 
-def explain_unknown(parameter: ir.Value) -> UnrepairableError:
-    return UnrepairableError(
+def explain_unknown(parameter: ir.Value) -> Obstacle:
+    return Obstacle(
         f"the NPU needs {parameter.name!r} when it compiles, but it is known only at run time",
         "Fix the input that it follows from with `constant_inputs`.",
     )

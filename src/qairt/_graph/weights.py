@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qairt._core.tensors import Array
 from qairt._graph.expressions import get_only_user
 from qairt._graph.graphs import get_constant, get_input, get_op
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 
 
 def set_constant(node: ir.Node, index: int, array: Array, role: str) -> ir.Value:
@@ -58,8 +58,8 @@ def find_affine(norm: ir.Node, dtype: type[np.floating[Any]]) -> tuple[Array, Ar
     return factor, shift - mean * factor
 
 
-def _fold_batch_norms(model: ir.Model, context: PassContext) -> bool:
-    count = len(model.graph)
+@make_pass("fold-batch-norm")
+def fold_batch_norms(model: ir.Model, context: PassContext) -> None:
     for norm in model.graph:
         if (affine := find_affine(norm, np.float32)) is None or not (between := norm.inputs[0]):
             continue
@@ -81,7 +81,3 @@ def _fold_batch_norms(model: ir.Model, context: PassContext) -> bool:
         norm.outputs[0].replace_all_uses_with(between, replace_graph_outputs=True)
         model.graph.remove(norm, safe=True)
         between.name = norm.outputs[0].name
-    return len(model.graph) < count
-
-
-FOLD_BATCH_NORMS = Pass("fold-batch-norm", _fold_batch_norms)

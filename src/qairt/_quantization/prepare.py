@@ -5,18 +5,17 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.activations import FUSE_GELU, FUSE_SOFTMAX
-from qairt._compiler.legalize.numeric.masks import CLAMP_MASKS_FOR_INTEGERS
-from qairt._compiler.legalize.numeric.norms import FUSE_NORMS
+from qairt._compiler.legalize.numeric.activations import fuse_gelus, fuse_softmaxes
+from qairt._compiler.legalize.numeric.masks import clamp_masks_for_integers
+from qairt._compiler.legalize.numeric.norms import fuse_norms
 from qairt._compiler.legalize.opset import upgrade_opset
-from qairt._core import operator_traits as traits
 from qairt._graph.graphs import find_nodes, get_constant, get_name, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import (
-    FOLD_BATCH_NORMS,
     find_affine,
     find_output_axis,
+    fold_batch_norms,
     get_float_constant,
     has_pinned_weights,
     set_constant,
@@ -26,7 +25,7 @@ from qairt._quantization.layers import ORIGINAL_NAME
 # The first with 4-bit and 16-bit integers.
 _OPSET = 21
 
-BEFORE_QUANTIZATION = (FUSE_GELU, FUSE_NORMS, FUSE_SOFTMAX, CLAMP_MASKS_FOR_INTEGERS)
+BEFORE_QUANTIZATION = (fuse_gelus, fuse_norms, fuse_softmaxes, clamp_masks_for_integers)
 
 
 def normalize_graph(model: ir.Model, context: PassContext) -> None:
@@ -37,7 +36,7 @@ def normalize_graph(model: ir.Model, context: PassContext) -> None:
         *BEFORE_QUANTIZATION,
         Pass("fold-transposed-weights", _fold_transposes),
         Pass("plain-gemm", _fold_gemm_factors),
-        FOLD_BATCH_NORMS,
+        fold_batch_norms,
         Pass("batch-norm-as-layer", _replace_batch_norms),
         _arrange_products(context.pinned),
         Pass("subtract-by-adding", _add_negated_constants),
@@ -88,10 +87,9 @@ def _add_negated_constants(model: ir.Model, context: PassContext) -> bool:
     return any(node.op_type == "Add" for node in free)
 
 
-def _replace_batch_norms(model: ir.Model, context: PassContext) -> bool:
+def _replace_batch_norms(model: ir.Model, context: PassContext) -> None:
     """Write a batch norm as a layer with weights, since the NPU gets a quantized one wrong."""
-    norms = find_nodes(model, "BatchNormalization")
-    for norm in norms:
+    for norm in find_nodes(model, "BatchNormalization"):
         affine, data = find_affine(norm, np.float32), norm.inputs[0]
         if affine is None or not (data and data.shape and data.dtype == ir.DataType.FLOAT):
             continue
@@ -110,7 +108,6 @@ def _replace_batch_norms(model: ir.Model, context: PassContext) -> bool:
         set_constant(norm, 1, weight, "weight")
         set_constant(norm, 2, shift, "bias")
         context.report(norm, f"computed as a {norm.op_type}")
-    return any(norm.op_type in traits.PRODUCTS for norm in norms)
 
 
 def _arrange_products(pinned: Collection[str]) -> Pass:

@@ -42,7 +42,7 @@ from qairt._graph.graphs import (
     tidy,
 )
 from qairt._graph.passes import PassContext, run_passes
-from qairt._graph.weights import FOLD_BATCH_NORMS
+from qairt._graph.weights import fold_batch_norms
 
 _TYPICAL: Interval = (-16.0, 16.0)
 # From here fp16 rounds an angle by a sixtieth of a radian.
@@ -55,7 +55,7 @@ _MAGNIFYING = traits.DIVIDING | {"Log", "Sign", "LpNormalization"}
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
     """Add the watches. Returns the proof, and the binding of the new output if there is one."""
     # ONNX Runtime folds these too, unless a watch is in between.
-    run_passes(model, [FOLD_BATCH_NORMS], PassContext())
+    run_passes(model, [fold_batch_norms], PassContext())
     placer = _Placer(model.graph)
     for node in model.graph:
         placer.visit(node)

@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 
 from qairt._graph.inference import get_schema, serialize_type
 from qairt._graph.inlining import inline
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor
 
 STANDARD_FUNCTIONS = RuleSet("inline-functions")
@@ -24,14 +24,12 @@ _KEPT_WHOLE = frozenset(
 )
 
 
-def _inline_local_functions(model: ir.Model, context: PassContext) -> bool:
+@make_pass(STANDARD_FUNCTIONS.name)
+def inline_local_functions(model: ir.Model, context: PassContext) -> bool:
     for node in model.graph.all_nodes():
         if node.op_identifier() in model.functions:
             context.report(node, f"replaced with the body of the function {node.op_type}")
     return bool(model.functions) and common.InlinePass()(model).modified
-
-
-LOCAL_FUNCTIONS = Pass(STANDARD_FUNCTIONS.name, _inline_local_functions)
 
 
 @STANDARD_FUNCTIONS.rule(ANY_OPERATOR, "replaced with the operators that define it in ONNX")

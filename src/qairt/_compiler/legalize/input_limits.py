@@ -18,7 +18,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.findings import InputLimit
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_shape
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 
 Range = tuple[float, float]
 
@@ -46,7 +46,8 @@ class _Need(NamedTuple):
     """False if the need is checked only on an input that arrives unchanged."""
 
 
-def _limit_inputs(model: ir.Model, context: PassContext) -> bool:
+@make_pass("limit-inputs", is_repair=False)
+def limit_inputs(model: ir.Model, context: PassContext) -> None:
     limits, nodes = context.input_limits, list(model.graph)
     indirect = []
     for need in (need for node in nodes for need in _list_needs(node)):
@@ -59,10 +60,6 @@ def _limit_inputs(model: ir.Model, context: PassContext) -> bool:
         if not _is_within(ranges.get(need.value), need.range):
             _tighten_behind(limits, need)
             ranges = _compute_ranges(nodes, limits)
-    return False
-
-
-LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs, is_repair=False)
 
 
 def _list_needs(node: ir.Node) -> Iterator[_Need]:

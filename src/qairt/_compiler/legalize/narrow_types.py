@@ -13,8 +13,8 @@ from qairt._core import operator_traits as traits
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op, has_subgraph
 from qairt._graph.inference import get_schema
-from qairt._graph.passes import Pass, PassContext
-from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.passes import PassContext, make_pass
+from qairt._graph.rules import ANY_OPERATOR, Obstacle, RuleSet, Site, Tensor
 
 NARROW_TYPES = RuleSet("narrow-types")
 
@@ -119,7 +119,7 @@ def _narrow(op: Site, x: Tensor) -> Tensor:
             return x.cast(np.float32)
     low, high = int(contents.min(initial=0)), int(contents.max(initial=0))
     if op.op_type not in _BOUNDING and not _INT32.min <= low <= high <= _INT32.max:
-        raise UnrepairableError(
+        raise Obstacle(
             f"its constant {x.value.name!r} holds {max(low, high, key=abs)}, beyond the NPU's "
             "32-bit integers",
             "Compute this part outside the model, or with smaller numbers.",
@@ -147,7 +147,8 @@ def _wrap_around(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return op.where(x > limits.max, x - period, op.where(x < limits.min, x + period, x))
 
 
-def _cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
+@make_pass(NARROW_TYPES.name)
+def cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
     casts = find_nodes(model, "Cast")
     for node in casts:
         (source,), result = get_inputs(node), node.outputs[0]
@@ -192,6 +193,3 @@ def _bypass(graph: ir.Graph, cast: ir.Node) -> None:
     graph.remove(cast, safe=True)
     if can_take_name:
         source.name = result.name
-
-
-CAST_AT_BOUNDARY = Pass(NARROW_TYPES.name, _cast_at_boundary)

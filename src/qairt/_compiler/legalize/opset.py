@@ -8,7 +8,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.errors import CompileError
 from qairt._graph.graphs import get_op, tidy
 from qairt._graph.inference import get_schema
-from qairt._graph.passes import Pass
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rules import OLDEST_OPSET
 from qairt._graph.simplify import simplify
 from qairt._graph.weights import set_constant
@@ -20,6 +20,11 @@ _ASIDE = "qairt.aside"
 _NOW_INPUTS = {"ReduceSum": "axes", "Split": "split", "Squeeze": "axes", "Unsqueeze": "axes"}
 # Before opset 13, these also covered every axis after their own.
 _FLATTENING = frozenset({"Hardmax", "LogSoftmax", "Softmax"})
+
+
+@make_pass("upgrade-opset", is_repair=False)
+def upgrade_for_rules(model: ir.Model, _: PassContext) -> bool:
+    return upgrade_opset(model, OLDEST_OPSET, "checked for the NPU")
 
 
 def upgrade_opset(model: ir.Model, target: int, purpose: str) -> bool:
@@ -69,10 +74,3 @@ def _upgrade_in_place(graph: ir.Graph) -> None:
         elif (key := _NOW_INPUTS.get(get_op(node), "")) in node.attributes:
             set_constant(node, 1, np.array(node.attributes.pop(key).as_ints(), np.int64), key)
     graph.opset_imports[""] = 13
-
-
-UPGRADE_OPSET = Pass(
-    "upgrade-opset",
-    lambda model, _: upgrade_opset(model, OLDEST_OPSET, "checked for the NPU"),
-    is_repair=False,
-)

@@ -19,7 +19,7 @@ from qairt._core.source_map import TensorOrigin
 from qairt._graph.encodings import has_one_scale
 from qairt._graph.expressions import look_ahead
 from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op, get_shape
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import set_constant
 
@@ -242,7 +242,8 @@ def _merge_planes(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
     return op.again(planes, *weights).reshape(*op.outputs[0].shape)
 
 
-def _merge_reshaped(model: ir.Model, context: PassContext) -> bool:
+@make_pass(RANK.name)
+def merge_reshaped(model: ir.Model, context: PassContext) -> bool:
     """Give a shape of rank 4 to each tensor of too high a rank that only Reshapes read."""
     graph, modified = model.graph, False
     reshaped = (node.outputs[0] for node in find_nodes(model, "Reshape"))
@@ -274,6 +275,3 @@ def _is_only_reshaped(forms: list[ir.Value]) -> bool:
         for value in forms
         for user in value.consumers()
     )
-
-
-MERGE_RESHAPED = Pass(RANK.name, _merge_reshaped)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -14,24 +13,16 @@ from qairt._graph.graphs import get_op, get_shape, is_random
 from qairt._graph.parameters import find_runtime_parameters
 from qairt._graph.passes import PassContext
 from qairt._graph.rules import REMEDY, RuleSet
-from qairt._graph.site import ADDED_BY, explain_unknown
+from qairt._graph.site import ADDED_BY, Obstacle, explain_unknown
 
 HIGHEST_RANK = 5
-FALL_BACK = "Compute it outside the model, or pass `allow_cpu_fallback=True` to run it on the CPU."
-
-
-class Obstacle(NamedTuple):
-    """Why a node cannot run on the NPU, and what the user can do about it."""
-
-    reason: str
-    remedy: str = FALL_BACK
 
 
 _SIZED_BY_DATA = Obstacle(
     "the size of its result depends on the data, and the NPU's tensors have fixed sizes",
     "End the model before this node and do the rest in Python, or pass `allow_cpu_fallback=True`.",
 )
-_QUANTIZED_ELSEWHERE = Obstacle(
+_DYNAMIC = Obstacle(
     "it belongs to dynamic quantization, and the NPU needs its scales when it compiles",
     "Start from the float model, and quantize it with `calibration_config`.",
 )
@@ -41,9 +32,7 @@ _RANDOM = Obstacle(
 )
 _OBSTACLES = {
     **dict.fromkeys(["Compress", "NonMaxSuppression", "NonZero", "Unique"], _SIZED_BY_DATA),
-    **dict.fromkeys(
-        ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"], _QUANTIZED_ELSEWHERE
-    ),
+    **dict.fromkeys(["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"], _DYNAMIC),
     **dict.fromkeys(
         ["BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"],
         Obstacle("the NPU has no operations on bits"),
@@ -67,7 +56,7 @@ def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[Rul
     for node in model.graph:
         faults = (rules.find_fault(model, node) for rules in rule_sets)
         if obstacle := find_obstacle(node):
-            context.refuse(node, *obstacle)
+            context.refuse(node, obstacle.reason, obstacle.remedy)
         elif context.chip and ADDED_BY in node.meta and lacks_floats(context.chip, node):
             context.refuse(
                 node,
@@ -75,7 +64,7 @@ def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[Rul
                 "Choose a newer chip, or pass `allow_cpu_fallback=True`.",
             )
         elif fault := next(filter(None, faults), None):
-            context.refuse(node, fault.reason, fault.remedy or FALL_BACK)
+            context.refuse(node, fault.reason, fault.remedy)
 
 
 def find_obstacle(node: ir.Node) -> Obstacle | None:
@@ -128,8 +117,7 @@ def _list_tensors(node: ir.Node) -> list[ir.Value]:
 def _explain_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
     tensors = _list_tensors(node)
     if parameters := find_runtime_parameters(node):
-        error = explain_unknown(parameters[0])
-        return Obstacle(error.reason, error.remedy)
+        return explain_unknown(parameters[0])
     for value in tensors:
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             return Obstacle(f"{value.name!r} is a {value.type}, and the NPU has only tensors")

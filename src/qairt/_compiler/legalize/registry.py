@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qairt._compiler.legalize.functions import LOCAL_FUNCTIONS, STANDARD_FUNCTIONS
-from qairt._compiler.legalize.input_limits import LIMIT_INPUTS
-from qairt._compiler.legalize.narrow_types import CAST_AT_BOUNDARY, NARROW_TYPES
-from qairt._compiler.legalize.numeric.activations import FUSE_GELU, FUSE_SOFTMAX
-from qairt._compiler.legalize.numeric.masks import CLAMP_MASKS
-from qairt._compiler.legalize.numeric.norms import FUSE_NORMS
-from qairt._compiler.legalize.numeric.ranges import RESCALE_MEASURED
+from qairt._compiler.legalize.functions import STANDARD_FUNCTIONS, inline_local_functions
+from qairt._compiler.legalize.input_limits import limit_inputs
+from qairt._compiler.legalize.narrow_types import NARROW_TYPES, cast_at_boundary
+from qairt._compiler.legalize.numeric.activations import fuse_gelus, fuse_softmaxes
+from qairt._compiler.legalize.numeric.masks import clamp_masks
+from qairt._compiler.legalize.numeric.norms import fuse_norms
+from qairt._compiler.legalize.numeric.ranges import rescale_measured
 from qairt._compiler.legalize.numeric.scaling import SCALE_ROOTS, SCALE_SUMS, SPLIT_FACTORS
 from qairt._compiler.legalize.operators.angles import ANGLES
 from qairt._compiler.legalize.operators.attention import ATTENTION
@@ -32,15 +32,15 @@ from qairt._compiler.legalize.operators.recurrent import RECURRENT
 from qairt._compiler.legalize.operators.reductions import REDUCTIONS
 from qairt._compiler.legalize.operators.resize import RESIZE
 from qairt._compiler.legalize.operators.sampling import SAMPLING
-from qairt._compiler.legalize.opset import UPGRADE_OPSET
+from qairt._compiler.legalize.opset import upgrade_for_rules
 from qairt._compiler.legalize.quantized.arithmetic import ARITHMETIC
 from qairt._compiler.legalize.quantized.functions import FUNCTIONS
 from qairt._compiler.legalize.quantized.layers import LAYERS
 from qairt._compiler.legalize.quantized.movement import MOVEMENT
 from qairt._compiler.legalize.quantized.ranges import RANGES
-from qairt._compiler.legalize.rank import MERGE_RESHAPED, RANK
+from qairt._compiler.legalize.rank import RANK, merge_reshaped
 from qairt._compiler.legalize.reasons import refuse_faults
-from qairt._compiler.legalize.shared_constants import SEPARATE_CONSTANTS
+from qairt._compiler.legalize.shared_constants import separate_constants
 from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
 from qairt._graph.graphs import get_op, get_shape, has_open_result, infer_shapes
@@ -85,19 +85,19 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "inline": Stage([LOCAL_FUNCTIONS], repeats=True),
-    "upgrade": Stage([UPGRADE_OPSET, LIMIT_INPUTS]),
+    "inline": Stage([inline_local_functions], repeats=True),
+    "upgrade": Stage([upgrade_for_rules, limit_inputs]),
     # Fusions come first, while an Erf is still an Erf.
-    "fuse": Stage([FUSE_GELU, FUSE_NORMS, FUSE_SOFTMAX]),
+    "fuse": Stage([fuse_gelus, fuse_norms, fuse_softmaxes]),
     "decompose": Stage(_DECOMPOSITIONS, repeats=True),
     # Decompositions spell out norms and masks of their own. Measuring sees what is left, and
     # leaves no factor to split.
     "rescale": Stage(
-        [FUSE_NORMS, CLAMP_MASKS, SCALE_ROOTS, SCALE_SUMS, RESCALE_MEASURED, SPLIT_FACTORS]
+        [fuse_norms, clamp_masks, SCALE_ROOTS, SCALE_SUMS, rescale_measured, SPLIT_FACTORS]
     ),
-    "limit": Stage([LIMIT_INPUTS]),
+    "limit": Stage([limit_inputs]),
     "fit kernels": Stage([*_DECOMPOSITIONS, *_KERNEL_LIMITS], repeats=True),
-    "finish": Stage([CAST_AT_BOUNDARY, MERGE_RESHAPED, SEPARATE_CONSTANTS]),
+    "finish": Stage([cast_at_boundary, merge_reshaped, separate_constants]),
 }
 
 # Folding constants may let rules apply that could not. Few rounds are needed.

@@ -13,11 +13,12 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import get_inputs, get_op, get_shape
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site
 
 
-def _separate_constants(model: ir.Model, _: PassContext) -> bool:
+@make_pass("separate-constants", is_repair=False)
+def separate_constants(model: ir.Model, _: PassContext) -> bool:
     first_roles: dict[ir.Value, Hashable] = {}
     copies: dict[tuple[ir.Value, Hashable], ir.Value] = {}
     for node in list(model.graph):
@@ -55,6 +56,3 @@ def _copy(model: ir.Model, value: ir.Value, suffix: str) -> ir.Value:
     twin.name = f"{value.name}/{suffix}"  # This names the tensor too.
     model.graph.register_initializer(twin)
     return twin
-
-
-SEPARATE_CONSTANTS = Pass("separate-constants", _separate_constants, is_repair=False)

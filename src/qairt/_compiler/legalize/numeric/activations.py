@@ -24,7 +24,7 @@ from qairt._graph.expressions import (
     skip_reshapes,
 )
 from qairt._graph.graphs import find_nodes, get_inputs, get_op
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site, find_site
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
@@ -105,15 +105,14 @@ def _match_gelu(curve: ir.Value) -> tuple[ir.Value, ir.Value] | None:
     return None
 
 
-def _fuse_gelus(model: ir.Model, context: PassContext) -> bool:
-    modified = False
+# The fusions are no rules: they also run before quantizing, where a batch size may be open.
+@make_pass("fuse-gelu")
+def fuse_gelus(model: ir.Model, context: PassContext) -> None:
     for node in find_nodes(model, *_GELU):
         if is_float(node.outputs[0]) and (found := _match_gelu(node.outputs[0])):
             op, form = find_site(model, found[1]), "none" if node.op_type == "Erf" else "tanh"
             op.replace([op.gelu(Tensor(op, found[0]), form)])
             context.report(node, "fused into one GELU")
-            modified = True
-    return modified
 
 
 def _match_statistic(value: ir.Value, op_type: str) -> Reduction | None:
@@ -139,17 +138,10 @@ def _match_softmax(quotient: ir.Value) -> tuple[ir.Value, int] | None:
     return scores, over.axes[0]
 
 
-def _fuse_softmaxes(model: ir.Model, context: PassContext) -> bool:
-    modified = False
+@make_pass("fuse-softmax")
+def fuse_softmaxes(model: ir.Model, context: PassContext) -> None:
     for node in find_nodes(model, "Div"):
         if found := _match_softmax(node.outputs[0]):
             op = Site(model, node)
             op.replace([op("Softmax", Tensor(op, found[0]), axis=found[1])])
             context.report(node, "fused into one Softmax, whose exponentials cannot overflow")
-            modified = True
-    return modified
-
-
-# These are no rules, since they also run before quantizing, where a batch size may be open.
-FUSE_GELU = Pass("fuse-gelu", _fuse_gelus)
-FUSE_SOFTMAX = Pass("fuse-softmax", _fuse_softmaxes)

@@ -14,20 +14,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.homogeneity import (
-    INVARIANT,
-    LINEAR,
-    find_float_inputs,
-    find_scaling_inputs,
-    get_powers,
-)
+from qairt._compiler.legalize.numeric import homogeneity
 from qairt._compiler.legalize.numeric.masks import find_fed_masks, find_masked
 from qairt._compiler.legalize.numeric.measuring import run_samples
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import find_peak
-from qairt._graph.expressions import is_float
+from qairt._graph.expressions import find_float_inputs, is_float
 from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op
 
 # All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
@@ -187,7 +181,7 @@ def _pass_back(
 ) -> Iterator[tuple[ir.Value, float]]:
     """What a node needs of its inputs, if its result is needed down to `need`."""
     operator, inputs, result = get_op(node), find_float_inputs(node), node.outputs[0]
-    powers = get_powers(node)
+    powers = homogeneity.get_powers(node)
     if powers and all(index in inputs for index in range(len(powers))):
         factors = [inputs[index] for index in range(len(powers))]
         is_mixed = operator in traits.PRODUCTS and any(sizes[v].has_both_signs for v in factors)
@@ -199,10 +193,10 @@ def _pass_back(
     elif operator == "PRelu" and len(inputs) == 2:
         yield inputs[0], need - max(sizes[inputs[1]].peak, 0)
         yield inputs[1], max(need - sizes[inputs[0]].peak, sizes[inputs[1]].peak)
-    elif operator in LINEAR or operator in INVARIANT:
-        data = find_scaling_inputs(node)
+    elif operator in homogeneity.LINEAR or operator in homogeneity.INVARIANT:
+        data = homogeneity.find_scaling_inputs(node)
         for index, value in inputs.items():
-            is_term = operator in LINEAR and operator != "TopK" and index in data
+            is_term = operator in homogeneity.LINEAR and operator != "TopK" and index in data
             yield value, need if is_term else sizes[value].peak
     elif operator == "Log":
         yield from ((value, -math.inf) for value in inputs.values())

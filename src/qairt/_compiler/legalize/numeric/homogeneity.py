@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._graph.expressions import get_scalar, is_float
+from qairt._graph.expressions import find_float_inputs, get_scalar
 from qairt._graph.graphs import get_op
 
 # Operators whose output scales as these inputs do, if they all scale alike. None stands for all.
@@ -36,10 +36,6 @@ def get_powers(node: ir.Node) -> tuple[float, ...] | None:
         exponent = get_scalar(node.inputs[1])
         return (exponent,) if exponent else None
     return _POWERS.get(get_op(node))
-
-
-def find_float_inputs(node: ir.Node) -> dict[int, ir.Value]:
-    return {index: value for index, value in enumerate(node.inputs) if value and is_float(value)}
 
 
 def find_scaling_inputs(node: ir.Node) -> dict[int, ir.Value]:

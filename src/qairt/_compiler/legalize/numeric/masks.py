@@ -5,7 +5,6 @@ real scores round to one value. The nodes between the constant and the Softmax a
 than changed, so any other reader of the mask still sees the source's numbers.
 """
 
-import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -28,7 +27,7 @@ from qairt._graph.graphs import (
     get_producer,
     tidy,
 )
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import find_site
 
 MASK_SIZE = 1e4
@@ -242,8 +241,9 @@ class _Clamp:
 
 
 def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
+    """Clamp the masks, and report that. Returns whether any was factored, which is not reported."""
     factored = [_factor_out(model, value, goal.size) for value in _trace_scores(model.graph)]
-    clamp, modified = _Clamp(model, goal), any(factored)
+    clamp = _Clamp(model, goal)
     for node in find_nodes(model, *_SCORES_INPUT):
         index = _SCORES_INPUT[node.op_type]
         if (scores := get_input(node, index)) and is_float(scores):
@@ -251,8 +251,7 @@ def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
             if clamped is not scores:
                 node.replace_input_with(index, clamped)
                 context.report(node, f"the constant of its mask is clamped to {goal.floor:g}")
-                modified = True
-    return modified
+    return any(factored)
 
 
 def _measure_lead(scores: Array, node: ir.Node, floor: float) -> float:
@@ -269,7 +268,8 @@ def _measure_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _G
     """The goal with the floor nearest to zero that hides every masked score of the samples."""
     fed = find_fed_masks(samples)
     probe, trial, floor = model.clone(), PassContext(), -MASK_SIZE + 1
-    if samples and _clamp(probe, trial, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)):
+    if samples:
+        _clamp(probe, trial, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True))
         tidy(probe)
     clamped = {applied.node for applied in trial.applied}
     nodes = [node for node in probe.graph if node.name in clamped]
@@ -293,8 +293,11 @@ def _holds_mask(array: Array) -> bool:
     return len(large) > 0 and bool(np.min(large) == np.max(large) < 0)
 
 
-CLAMP_MASKS = Pass("clamp-masks", functools.partial(_clamp, goal=_Goal(_FP16_FLOOR)))
-CLAMP_MASKS_FOR_INTEGERS = Pass(
-    CLAMP_MASKS.name,
-    lambda model, context: _clamp(model, context, _measure_goal(model, context.samples)),
-)
+@make_pass("clamp-masks")
+def clamp_masks(model: ir.Model, context: PassContext) -> bool:
+    return _clamp(model, context, _Goal(_FP16_FLOOR))
+
+
+@make_pass("clamp-masks")
+def clamp_masks_for_integers(model: ir.Model, context: PassContext) -> bool:
+    return _clamp(model, context, _measure_goal(model, context.samples))

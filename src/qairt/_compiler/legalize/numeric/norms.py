@@ -11,14 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.moments import (
-    NEGLIGIBLE_SQUARE,
-    ROOTS,
-    Moment,
-    get_root_power,
-    match_centring,
-    match_root,
-)
+from qairt._compiler.legalize.numeric import moments
+from qairt._compiler.legalize.numeric.moments import Moment
 from qairt._compiler.legalize.operators.normalization import normalize
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
@@ -31,7 +25,7 @@ from qairt._graph.expressions import (
     match_scalar,
 )
 from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site, find_site
 
 _HIGHEST_RANK = 4
@@ -63,7 +57,7 @@ def _follow_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
         return step._replace(power=-power, weight=1 / weight)
     if (guard := match_scalar(result, "Add") or match_floor(result)) and is_bare and power == 1:
         added = (guard[1] / weight.item()) ** 2
-        if added <= NEGLIGIBLE_SQUARE:
+        if added <= moments.NEGLIGIBLE_SQUARE:
             epsilon = moment.epsilon + added / moment.gain
             return step._replace(moment=moment._replace(epsilon=epsilon))
     if op_type not in ("Mul", "Div"):
@@ -83,7 +77,7 @@ def _follow_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
 def _match_numerator(numerator: ir.Value, moment: Moment) -> Array | None:
     """The constant by which `numerator` is a multiple of the data whose moment was taken."""
     for value, weight in filter(None, [(numerator, np.ones(())), match_constant(numerator, "Mul")]):
-        is_centred_data = moment.centred and match_centring(value) == moment.over
+        is_centred_data = moment.centred and moments.match_centring(value) == moment.over
         if is_centred_data or (not moment.centred and value is moment.over.data):
             return weight
     return None
@@ -148,11 +142,11 @@ def _fuse(model: ir.Model, result: ir.Value, moment: Moment, weight: Array) -> N
     op.replace([fused * weight if scale is None else fused])
 
 
-def _fuse_norms(model: ir.Model, context: PassContext) -> bool:
-    modified = False
-    for node in find_nodes(model, *ROOTS):
+@make_pass("fuse-norms")
+def fuse_norms(model: ir.Model, context: PassContext) -> None:
+    for node in find_nodes(model, *moments.ROOTS):
         root = node.outputs[0]
-        moment, power = match_root(root), get_root_power(root)
+        moment, power = moments.match_root(root), moments.get_root_power(root)
         if not moment or not power or (_needs_rows(moment.over) and None in moment.over.sizes):
             continue
         if found := list(_find_normalized(_Divisor(root, root, moment, power, np.ones(())))):
@@ -160,8 +154,3 @@ def _fuse_norms(model: ir.Model, context: PassContext) -> bool:
                 _fuse(model, *normalized)
             kind = "LayerNorm" if moment.centred else "RMSNorm"
             context.report(node, f"fused into one {kind}, whose squares cannot overflow")
-            modified = True
-    return modified
-
-
-FUSE_NORMS = Pass("fuse-norms", _fuse_norms)

@@ -12,21 +12,15 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from qairt._compiler.legalize.numeric import homogeneity
 from qairt._compiler.legalize.numeric.extents import Extent, Measurements, measure
-from qairt._compiler.legalize.numeric.homogeneity import (
-    INVARIANT,
-    LINEAR,
-    find_float_inputs,
-    find_scaling_inputs,
-    get_powers,
-)
 from qairt._compiler.legalize.numeric.refinements import refine
 from qairt._compiler.legalize.numeric.scaling import multiply_in_steps
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.builder import build_on
-from qairt._graph.expressions import is_float
+from qairt._graph.expressions import find_float_inputs, is_float
 from qairt._graph.graphs import (
     find_nodes,
     get_constant,
@@ -37,7 +31,7 @@ from qairt._graph.graphs import (
     replace_output,
     tidy,
 )
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site
 
 # The NPU multiplies by the reciprocal, which it flushes to zero from 2**14 on.
@@ -72,7 +66,7 @@ class _Rescaler:
 
     def _choose_shift(self, node: ir.Node, data: Sequence[ir.Value]) -> float:
         """One shift that suits a node's data, and that some of it has already if it can."""
-        if get_op(node) in INVARIANT:
+        if get_op(node) in homogeneity.INVARIANT:
             # A constant that is compared with may lie far outside the data.
             seen = [self._extents[value] for value in data if get_constant(value) is None]
             extent = max(seen, key=lambda each: each.high, default=Extent())
@@ -120,11 +114,11 @@ class _Rescaler:
             return {}, 0
         if (1 if operator == "Where" else 0) not in inputs:
             return {}, 0
-        if operator in LINEAR or operator in INVARIANT:
-            data = find_scaling_inputs(node)
+        if operator in homogeneity.LINEAR or operator in homogeneity.INVARIANT:
+            data = homogeneity.find_scaling_inputs(node)
             shift = self._choose_shift(node, list(data.values()))
-            return dict.fromkeys(data, shift), shift if operator in LINEAR else 0
-        if powers := get_powers(node):
+            return dict.fromkeys(data, shift), shift if operator in homogeneity.LINEAR else 0
+        if powers := homogeneity.get_powers(node):
             factors = [inputs[index] for index in range(len(powers))]
             shifts = self._shift_factors(factors, powers, self._extents[result])
             shift = float(np.dot(powers, shifts))
@@ -167,8 +161,8 @@ class _Rescaler:
                 origin = self._context.renamed.pop(name, TensorOrigin(name))
                 self._context.renamed[result.name] = origin._replace(scale=origin.scale * 2**shift)
 
-    def rescale(self, node: ir.Node) -> bool:
-        """Shift a node's inputs and results as they need. Returns whether any is shifted."""
+    def rescale(self, node: ir.Node) -> None:
+        """Shift a node's inputs and results as they need."""
         peak = 2 ** self._extents.get(node.outputs[0], Extent()).high
         if not self._rescale_logarithm(node):
             shifts, shift = self._plan(node)
@@ -180,23 +174,20 @@ class _Rescaler:
             if shift == 0:
                 if any(shifts.values()):
                     self._context.report(node, "its inputs are rescaled to fit in fp16")
-                return any(shifts.values())
+                return
             self._settle(node, shift)
         self._context.report(node, f"rescaled to fit in fp16: the samples take it to {peak:.3g}")
-        return True
 
 
-def _rescale_measured(model: ir.Model, context: PassContext) -> bool:
+@make_pass("rescale-measured")
+def rescale_measured(model: ir.Model, context: PassContext) -> None:
     # A quantized graph has ranges of its own, and a branch or loop reads tensors unannounced.
     if not context.samples or find_nodes(model, "QuantizeLinear", *traits.CONTROL_FLOW):
-        return False
+        return
     measured = measure(model, context.samples)
-    if is_refined := refine(model, context, measured):
+    if refine(model, context, measured):
         tidy(model)
         measured = measure(model, context.samples)
     rescaler = _Rescaler(model, context, measured)
-    rescaled = [node for node in list(model.graph) if rescaler.rescale(node)]
-    return is_refined or bool(rescaled)
-
-
-RESCALE_MEASURED = Pass("rescale-measured", _rescale_measured)
+    for node in list(model.graph):
+        rescaler.rescale(node)

@@ -7,7 +7,7 @@ import operator
 
 import numpy as np
 
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 ATTENTION = RuleSet("rewrite-attention")
 
@@ -157,8 +157,8 @@ def _attend(
     return _join_heads(_multiply_groups(op("Softmax", scores, axis=-1), v))
 
 
-def _refuse(feature: str) -> UnrepairableError:
-    return UnrepairableError(
+def _refuse(feature: str) -> Obstacle:
+    return Obstacle(
         f"ONNX Runtime's fused attention is not rewritten when it has {feature}",
         "Use the model as exported, before ONNX Runtime's optimizer fused it.",
     )

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._graph.inlining import inline
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 CONTROL_FLOW = RuleSet("unroll-control-flow")
 
@@ -13,7 +13,7 @@ MAX_UNROLLED_NODES = 50_000
 
 def require_affordable(steps: int, nodes_per_step: int) -> None:
     if steps * nodes_per_step > MAX_UNROLLED_NODES:
-        raise UnrepairableError(
+        raise Obstacle(
             f"the NPU has no loops, and its {steps} steps would unroll to about "
             f"{steps * nodes_per_step} nodes, above the limit of {MAX_UNROLLED_NODES}",
             "Export a model of fewer steps, and feed its state back with `map(..., state=...)`.",
@@ -29,7 +29,7 @@ def _if(op: Site, condition: Tensor) -> list[Tensor | None] | None:
         value.shape is None or not value.shape.is_static() or value.shape != other.shape
         for value, other in zip(branches[0].outputs, branches[1].outputs, strict=True)
     ):
-        raise UnrepairableError(
+        raise Obstacle(
             f"its branch depends on {condition.value.name!r} at run time, and the branches do not "
             "give results of one fixed shape",
             "Fix the input that decides it with `constant_inputs`.",
@@ -71,7 +71,7 @@ def _loop(
     op: Site, count: Tensor | None, condition: Tensor | None, *initial: Tensor
 ) -> list[Tensor] | None:
     body = op.attribute("body")
-    endless = UnrepairableError(
+    endless = Obstacle(
         "the NPU has no loops, and the number of this one's steps depends on the data",
         "Export the loop's body as the model, and run the loop in Python.",
     )

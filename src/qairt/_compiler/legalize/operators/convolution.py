@@ -7,7 +7,7 @@ import numpy as np
 from qairt._compiler.legalize.operators.layout import add_border
 from qairt._compiler.legalize.operators.windows import Window, list_pads, read_windows
 from qairt._graph.graphs import get_constant, get_input, get_producer
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 CONVOLUTION = RuleSet("rewrite-convolution")
 
@@ -126,7 +126,7 @@ def _fill_dilation(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) ->
         return None
     dense = _interleave_zeros(weights, dilations)
     if dense.size > _MAX_GROWTH * weights.size and x.rank == 5:
-        raise UnrepairableError(
+        raise Obstacle(
             f"the NPU cannot dilate a Conv of volumes, and dilations of {list(dilations)} are too "
             "large to fill with zeros"
         )

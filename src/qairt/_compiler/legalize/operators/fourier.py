@@ -3,7 +3,7 @@
 import numpy as np
 
 from qairt._core.tensors import Array
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 FOURIER = RuleSet("rewrite-fourier")
 
@@ -14,7 +14,7 @@ _LONGEST = 4096
 def _make_basis(samples: int, bins: int, length: int, sign: int) -> Array:
     """A real matrix that does the complex product: [samples, 2, bins, 2]."""
     if length > _LONGEST:
-        raise UnrepairableError(
+        raise Obstacle(
             f"its length is {length}, and the NPU, which has no FFT, can afford {_LONGEST}",
             "Compute this transform before or after the model.",
         )

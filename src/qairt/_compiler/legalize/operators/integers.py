@@ -6,7 +6,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.elementwise import raise_to
 from qairt._compiler.legalize.operators.reductions import read_axes
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 INTEGERS = RuleSet("rewrite-integers")
 
@@ -64,7 +64,7 @@ def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
         return None
     shape = op.outputs[0].shape
     if math.prod(shape) * a.shape[-1] > _LARGEST_PRODUCT:
-        raise UnrepairableError(
+        raise Obstacle(
             "the NPU has no MatMul of plain integers, and this one is too large to spell out",
             "Cast its inputs to float.",
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.control_flow import require_affordable
 from qairt._core.metrics import FP16_MAX
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 RECURRENT = RuleSet("unroll-recurrent")
 
@@ -108,7 +108,7 @@ def _read_activations(op: Site, directions: int) -> Iterator[_Activation]:
     given = {field: iter(op.attribute(f"activation_{field}", ())) for field in ("alpha", "beta")}
     for name in op.attribute("activations", _DEFAULT_ACTIVATIONS[op.op_type] * directions):
         if (op_type := known.get(name.lower())) is None:
-            raise UnrepairableError(
+            raise Obstacle(
                 f"its activation {name} has no counterpart on the NPU",
                 f"Use one of {', '.join(_ACTIVATIONS)}.",
             )

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 REDUCTIONS = RuleSet("rewrite-reductions")
 
@@ -164,7 +164,7 @@ def _take_largest(op: Site, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, from_end = op.add("TopK", [rows.flip(1), [k]], {"axis": 1}, outputs=2)
         return values, length - 1 - from_end
     if 2 * k > _LONGEST_TOP_K:
-        raise UnrepairableError(
+        raise Obstacle(
             f"it takes {k} of {length} elements, and the NPU's TopK is wrong on so long an axis",
             f"Take at most {_LONGEST_TOP_K // 2} elements.",
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._core.tensors import Array
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 RESIZE = RuleSet("rewrite-resize")
 
@@ -62,7 +62,7 @@ def _resize(
             return op.again(x, None, None, shape, axes=None, keep_aspect_ratio_policy=None)
 
     if mode != "nearest" and not x.is_float:
-        raise UnrepairableError("the NPU interpolates only floats", "Cast its input to float.")
+        raise Obstacle("the NPU interpolates only floats", "Cast its input to float.")
     # Shrinking first keeps the tensors in between small.
     for axis in sorted(axes, key=lambda axis: axis.scale):
         if mode == "nearest":
