@@ -9,7 +9,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
-from qairt._formats.manifest import Binding
+from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
 from qairt._graph.builder import build_on
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
@@ -53,12 +53,6 @@ def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
     return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))
 
 
-def _list_layer_outputs(source_map: SourceMap) -> list[str]:
-    """What the source's nodes compute, quantizing and dequantizing aside."""
-    layers = (node for node in source_map.source if node.op_type not in traits.QUANTIZERS)
-    return [tensor for node in layers for tensor in node.outputs if tensor]
-
-
 def expose(model: ir.Model, names: Iterable[str], source_map: SourceMap) -> list[Binding]:
     """Make outputs of intermediate tensors that the user has named."""
     values = {get_name(v): v for node in model.graph for v in node.outputs}
@@ -83,7 +77,7 @@ def expose(model: ir.Model, names: Iterable[str], source_map: SourceMap) -> list
 def expose_layers(
     model: ir.Model,
     source_map: SourceMap,
-    taken: Iterable[Binding],
+    given: Iterable[TensorSpec],
     specs: Mapping[str, TensorSpec],
     fixed_only: bool,
 ) -> list[Binding]:
@@ -92,16 +86,16 @@ def expose_layers(
     for name, origin in source_map.tensors.items():
         if name in holders:
             holders.setdefault(origin.source, (holders[name][0], origin))
-    done = {binding.source.name for binding in taken}
+    done = {tensor.name for tensor in given}
+    layers = (node for node in source_map.source if node.op_type not in traits.QUANTIZERS)
     added = []
-    for name in _list_layer_outputs(source_map):
+    for name in (tensor for node in layers for tensor in node.outputs if tensor):
         if name in done or name not in holders:
             continue
         value, origin = holders[name]
         shape = get_shape(value)
-        if not isinstance(value.type, ir.TensorType) or (
-            fixed_only and (shape is None or 0 in shape)
-        ):
+        is_unfit = fixed_only and (shape is None or 0 in shape)
+        if is_unfit or not isinstance(value.type, ir.TensorType):
             continue
         # ONNX Runtime would move an exposed Transpose out of its quantizers. It is exact anyway.
         quantized_transpose = get_op(value) == "Transpose" and find_quantization(value)
@@ -212,12 +206,15 @@ def _give_integers(graph: ir.Graph, value: ir.Value) -> ir.Value:
     return stored
 
 
-def describe_native(model: ir.Model, name: str, bindings: Iterable[Binding]) -> GraphSpec:
-    """The graph's tensors as ONNX Runtime has them."""
-    encodings = {binding.native: binding.source.quantization for binding in bindings}
+def make_manifest(
+    model: ir.Model, name: str, inputs: list[Binding], outputs: list[Binding], source_map: SourceMap
+) -> GraphManifest:
+    """Make the manifest of a bound graph, with its native tensors as ONNX Runtime has them."""
+    encodings = {binding.native: binding.source.quantization for binding in inputs + outputs}
 
     def describe(value: ir.Value) -> TensorSpec:
         return replace(get_spec(value), quantization=encodings.get(value.name))
 
-    graph = model.graph
-    return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))
+    sides = (tuple(map(describe, side)) for side in (model.graph.inputs, model.graph.outputs))
+    native, stored_map = GraphSpec(name, *sides), source_map_to_json(source_map)
+    return GraphManifest(name, tuple(inputs), tuple(outputs), native, stored_map=stored_map)

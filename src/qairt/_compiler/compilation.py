@@ -6,37 +6,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qairt._compiler.artifact import Artifact, make_facts
+from qairt._compiler.artifact import AnyModel, Artifact, make_facts
 from qairt._compiler.conversion import load_graph
 from qairt._compiler.lower import settings
 from qairt._compiler.lower.binding import bind_to_built
-from qairt._compiler.lower.toolchain import BACKEND_BINARY, Toolchain, describe, require_compilable
-from qairt._compiler.request import CompileOptions
+from qairt._compiler.lower.toolchain import Toolchain, describe, require_compilable
+from qairt._compiler.request import BACKEND_BINARY, CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.atomic import copy_into, replace_atomically
 from qairt._core.backends import CPU, HTP
 from qairt._core.cache import find_or_build, make_key
 from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
-from qairt._formats.manifest import Binding, GraphManifest, Manifest
+from qairt._formats.manifest import GraphManifest, Manifest
 from qairt._protocol.messages import Dlc
 from qairt._protocol.options import FileFormat
 from qairt._targets.libraries import require_wheel
 
 
 def compile_sources(
-    models: Sequence[Source | Artifact], options: CompileOptions, chosen_by_shape: bool = False
+    models: Sequence[AnyModel], options: CompileOptions, chosen_by_shape: bool = False
 ) -> Artifact:
     """Compile one binary with a graph for each source and for each graph of a DLC."""
-    names = [name for model in models for name in _list_graph_names(model)]
+    names = [name for model in models for name in model.graphs]
     options = settings.fit_to_chip(options, names)
     toolchain = Toolchain(options)
     sources = {model.name: model for model in models if isinstance(model, Source)}
     for model in models:
-        if isinstance(model, Source):
-            require_compilable(model, options)
-        else:
-            _require_floats_fit(model, options)
+        require_compilable(model, options)
 
     def build(folder: Path) -> dict[str, Any]:
         scratch = folder / "scratch"
@@ -62,23 +59,16 @@ def compile_sources(
         by_name = {graph.name: graph for graph in binary.graphs}
         # The SDK's own generator keeps the DLCs' names for the graphs.
         described = [by_name.get(g.name, b) for g, b in zip(graphs, binary.graphs, strict=True)]
-        finished = replace(
-            manifest,
-            graphs=tuple(
-                bind_to_built(g, d, options) for g, d in zip(graphs, described, strict=True)
-            ),
-            chip=settings.complete_chip(options, binary.arch),
-            sdk_version=binary.sdk_version,
-        )
+        bound = tuple(bind_to_built(g, d, options) for g, d in zip(graphs, described, strict=True))
+        chip = settings.complete_chip(options, binary.arch)
+        finished = replace(manifest, graphs=bound, chip=chip, sdk_version=binary.sdk_version)
         return make_facts(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
 
     manifest = Manifest(
         options.backend,
         (),
         options.chip,
-        quantized=any(
-            m.quantized if isinstance(m, Source) else m.manifest.quantized for m in models
-        ),
+        quantized=any(model.quantized for model in models),
         weight_sharing=options.engine.weight_sharing,
         debug=options.debug,
         chosen_by_shape=chosen_by_shape,
@@ -134,18 +124,12 @@ def prepare_for_onnx_runtime(
         infer_shapes(model)
         exposed = boundary.expose(model, set_output_tensors, source_map)
         if debug:
-            taken = [*(Binding(tensor, tensor.name) for tensor in source.spec.outputs), *exposed]
+            taken = [*source.spec.outputs, *(binding.source for binding in exposed)]
             exposed += boundary.expose_layers(model, source_map, taken, {}, fixed_only=False)
         inputs, outputs = boundary.bind(model, source.spec, integers=True, host_constants=False)
         tidy(model)
         save_model(model, folder / GRAPH_FILE)
-        graph = GraphManifest(
-            source.name,
-            tuple(inputs),
-            (*outputs, *exposed),
-            boundary.describe_native(model, source.name, [*inputs, *outputs, *exposed]),
-            stored_map=source.entry.facts["source_map"],
-        )
+        graph = boundary.make_manifest(model, source.name, inputs, outputs + exposed, source_map)
         return make_facts(FileFormat.ONNX, Manifest(CPU, (graph,), quantized=source.quantized))
 
     key = make_key("expose", source.key, source.name, debug, tuple(set_output_tensors))
@@ -158,24 +142,10 @@ def _drop_log_level(options: CompileOptions) -> CompileOptions:
     return replace(options, engine=options.engine._replace(log_level=None))
 
 
-def _identify(model: Source | Artifact) -> object:
+def _identify(model: AnyModel) -> object:
     if isinstance(model, Source):
         return (model.name, model.key, model.samples_key)
-    return (model.entry.key, _list_graph_names(model))
-
-
-def _list_graph_names(model: Source | Artifact) -> list[str]:
-    return [model.name] if isinstance(model, Source) else [g.name for g in model.manifest.graphs]
-
-
-def _require_floats_fit(dlc: Artifact, options: CompileOptions) -> None:
-    tensors = (t for g in dlc.manifest.graphs for t in (*g.native.inputs, *g.native.outputs))
-    floats = not dlc.manifest.quantized and any(tensor.dtype.kind == "f" for tensor in tensors)
-    if floats and options.backend.per_chip and options.chip.fp16 is False:
-        raise UnsupportedError(
-            f"Cannot compile the DLC {dlc.name!r} for {options.chip}. This chip has no floating "
-            "point: quantize the ONNX model with `qairt.convert(..., calibration_config=...)`."
-        )
+    return (model.entry.key, list(model.graphs))
 
 
 def _select_outputs(

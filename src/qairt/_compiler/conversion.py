@@ -6,7 +6,7 @@ The modules that rewrite graphs are imported only after a miss: they take over a
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from qairt._compiler.origin import add_step
 from qairt._compiler.request import ConvertOptions, TensorRequest
@@ -24,14 +24,10 @@ if TYPE_CHECKING:
 
     from qairt._graph.passes import PassContext
 
+Rewritten: TypeAlias = "tuple[ir.Model, Mapping[str, Any]]"
+"""A new model and its report. A rewrite that changes the model in place returns None."""
+
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear")
-
-
-class Rewritten(NamedTuple):
-    """What a rewrite may return; None stands for a model changed in place, with no report."""
-
-    model: "ir.Model | None" = None
-    report: Mapping[str, Any] | None = None
 
 
 def make_conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
@@ -92,11 +88,7 @@ def derive(
         from qairt._graph.passes import PassContext
 
         model, context = load_graph(source), PassContext(samples=source.samples())
-        result = rewrite(model, context) or Rewritten()
-        if result.model is not None:
-            model, notes = result.model, model.metadata_props
-            model.metadata_props.update(notes)
-        report = source.report if result.report is None else result.report
+        model, report = rewrite(model, context) or (model, source.report)
         facts = _store(model, folder, follow_source_map(source.source_map, model, context), report)
         origin = add_step(source.origin, conversion) if conversion else source.origin
         return facts | {"origin": origin}

@@ -12,6 +12,9 @@ from qairt._core.chips import Chip
 from qairt._core.tensors import Array
 from qairt._protocol.options import EngineOptions
 
+BACKEND_BINARY = "backend.bin"
+"""The name in a cache entry of the file that `backend_binary` asks for."""
+
 
 class TensorRequest(NamedTuple):
     """How the caller has an input or wants an output. None keeps the model's own."""

@@ -39,9 +39,9 @@ class OnnxFile(Frontend):
     @functools.cached_property
     def _outline(self) -> dict[str, Any]:
         def build(_: Path) -> dict[str, Any]:
-            from qairt._frontends.onnx_reader import outline
+            from qairt._frontends.onnx_reader import summarize
 
-            return outline(self.proto)
+            return summarize(self.proto)
 
         return find_or_build(make_key("outline", self._digest), build).facts
 
@@ -79,11 +79,8 @@ class OnnxProto(Frontend):
                 f"The model cannot be serialized ({error}); past 2 GB that is expected. Save it "
                 "with `onnx.save(..., save_as_external_data=True)` and pass the path."
             ) from error
-        self.name, self.origin, self.size = (
-            proto.graph.name or "model",
-            "the model",
-            len(self._data),
-        )
+        self.name, self.origin = proto.graph.name or "model", "the model"
+        self.size = len(self._data)
 
     @property
     def content_key(self) -> tuple[str, ...]:

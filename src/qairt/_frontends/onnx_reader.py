@@ -48,7 +48,7 @@ def parse(data: bytes, origin: str) -> onnx.ModelProto:
     )
 
 
-def outline(proto: onnx.ModelProto) -> dict[str, Any]:
+def summarize(proto: onnx.ModelProto) -> dict[str, Any]:
     """The other files that a model needs, and whether it is an EPContext model."""
     bodies: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     files = {

@@ -66,15 +66,13 @@ def quantize_source(
             nodes = source.source_map.source
             require_known_names(model, given, {name for node in nodes for name in node.outputs})
             data = None if dataset is None else samples
-            return Rewritten(*quantize(model, context, recipe, data, given, executor))
+            return quantize(model, context, recipe, data, given, executor)
 
         data_key = [make_arrays_key(sample.inputs) for sample in samples()]
         file_key = None if encodings is None else digest_file(Path(encodings))
         result = derive(source, ("quantize", recipe, data_key, file_key), rewrite)
         # With `state`, only the first sample has every input.
-        first = [
-            copy_values(sample.inputs) for sample in itertools.islice(samples(), _KEPT_SAMPLES)
-        ]
+        first = [copy_values(inputs) for _, inputs in itertools.islice(samples(), _KEPT_SAMPLES)]
     _warn_about(result.report)
     whole = [sample for sample in first if len(sample) == len(source.spec.inputs)]
     return replace(result, calibration_samples=whole)

@@ -1,7 +1,7 @@
 """Repairs a source graph for a chip and lowers it to QNN, or says which nodes cannot go there."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,11 +22,12 @@ from qairt._compiler.lower.qnn_names import use_qnn_names
 from qairt._compiler.lower.toolchain import Toolchain, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
+from qairt._core.chips import Chip
 from qairt._core.errors import CompileError
 from qairt._core.findings import AppliedRepair, InputLimit, Rejection, make_placement_error
 from qairt._core.range_proof import RangeProof
 from qairt._core.source_map import SourceMap, TensorOrigin
-from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
+from qairt._formats.manifest import Binding, GraphManifest
 from qairt._graph.graphs import get_name, get_spec, infer_shapes, save_model, tidy
 from qairt._graph.passes import PassContext
 from qairt._protocol.messages import LowerResult
@@ -166,7 +167,7 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
         join_projections(model)
     source_map = follow_source_map(source.source_map, model, context)
     if options.debug:
-        taken = [*(Binding(tensor, tensor.name) for tensor in source.spec.outputs), *exposed]
+        taken = [*source.spec.outputs, *(binding.source for binding in exposed)]
         exposed += boundary.expose_layers(model, source_map, taken, specs, fixed_only=True)
     return _Draft(source, model, context, source_map, exposed)
 
@@ -186,14 +187,8 @@ def _lower_draft(
             [b._replace(native=names.get(b.native or "", b.native)) for b in side]
             for side in (inputs, outputs)
         )
-    graph = GraphManifest(
-        source.name,
-        tuple(inputs),
-        tuple(outputs),
-        boundary.describe_native(model, source.name, [*inputs, *outputs]),
-        repairs=tuple(draft.applied),
-        stored_map=source_map_to_json(draft.source_map),
-    )
+    graph = boundary.make_manifest(model, source.name, inputs, outputs, draft.source_map)
+    graph = replace(graph, repairs=tuple(draft.applied))
     if not model.graph.outputs:
         return graph, []
 
@@ -210,7 +205,7 @@ def _lower_draft(
             break
         refused[late[1]] = explain(nodes[late[1]], "", options.chip)
         _pin(model, [nodes[late[1]]])
-    rejected = [*refused.values(), *_explain_rejections(reply, nodes, refused, options)]
+    rejected = [*refused.values(), *_explain_rejections(reply, nodes, refused, options.chip)]
     if reply.failure and not rejected:
         raise CompileError(
             f"Cannot compile {source.name!r} for {options.chip}: {reply.failure} Try it with "
@@ -240,17 +235,14 @@ def _require_floating_point(source: Source, options: CompileOptions) -> None:
 
 
 def _explain_rejections(
-    reply: LowerResult,
-    nodes: Mapping[str, ir.Node],
-    refused: Mapping[str, Rejection],
-    options: CompileOptions,
+    reply: LowerResult, nodes: Mapping[str, ir.Node], refused: Container[str], chip: Chip
 ) -> list[Rejection]:
     rejections = []
     for name, op_type, reason in reply.rejected:
         if not name or name.rpartition("/")[0] in refused:
             continue
         if name in nodes:
-            rejections.append(explain(nodes[name], reason, options.chip))
+            rejections.append(explain(nodes[name], reason, chip))
         else:
             rejections.append(Rejection(name, op_type, reason or "The provider did not take it."))
     return rejections

@@ -7,16 +7,18 @@ read. The generator does, and comes with the QAIRT SDK.
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qairt._core.atomic import copy_into, replace_atomically
+from qairt._compiler.request import BACKEND_BINARY, CompileOptions
 from qairt._core.backends import BackendSpec
 from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, cite
 from qairt._formats.backend_json import make_config_json
+from qairt._protocol.messages import Dlc
 from qairt._protocol.platforms import (
     list_sdk_folders,
     name_extension_library,
@@ -44,16 +46,11 @@ def rename_graphs(extension: str, names: Mapping[str, str]) -> str:
 
 
 def generate_binary(
-    dlcs: Sequence[Path],
-    backend: BackendSpec,
-    library: Path,
-    extension: Mapping[str, object],
-    destination: Path,
-    backend_binary: Path | None,
-    sdk_root: Path | None,
+    dlcs: Sequence[Dlc], names: Mapping[str, str], options: CompileOptions, library: Path, to: Path
 ) -> None:
-    """Write the context binary of `dlcs`, and the backend's own binary (AIC's QPC) if asked."""
-    generator, libraries = _find_generator(backend, library, sdk_root)
+    """Write the context binary of `dlcs`, and beside it the backend's own (AIC's QPC) if asked."""
+    backend, extension = options.backend, rename_graphs(options.engine.extension or "{}", names)
+    generator, libraries = _find_generator(backend, library, options.sdk_root)
     folders = list(dict.fromkeys([library.absolute().parent, libraries]))
     with make_scratch_folder() as name:
         scratch = Path(name).absolute()
@@ -65,13 +62,13 @@ def generate_binary(
             "binary_file": "context",
             "log_level": "error",
         }
-        products = {scratch / "context.bin": destination}
-        if extension:
+        products = {scratch / "context.bin": to}
+        if json.loads(extension):
             reader = _find_library(name_extension_library(backend.library_stem), folders, backend)
             arguments["config_file"] = _write_config(scratch, reader, extension)
-        if backend_binary is not None:
+        if options.backend_binary is not None:
             arguments["backend_binary"] = "backend"
-            products[scratch / "backend.bin"] = backend_binary
+            products[scratch / "backend.bin"] = to.with_name(BACKEND_BINARY)
         log = _run(generator, arguments, folders, backend)
         for product, target in products.items():
             if not product.is_file():
@@ -79,9 +76,7 @@ def generate_binary(
                     f"{_GENERATOR} reported success for {backend} but wrote nothing for {target}. "
                     f"Check that this SDK supports the backend and its options.{log}"
                 )
-        for product, target in products.items():
-            with replace_atomically(target) as file:
-                copy_into(file, product)
+            shutil.copyfile(product, target)
 
 
 def _find_generator(
@@ -115,8 +110,8 @@ def _find_library(name: str, folders: Sequence[Path], backend: BackendSpec) -> P
     )
 
 
-def _join_paths(paths: Sequence[Path]) -> str:
-    texts = [str(path.absolute()) for path in paths]
+def _join_paths(dlcs: Sequence[Dlc]) -> str:
+    texts = [str(Path(dlc.path).absolute()) for dlc in dlcs]
     for text in texts:
         if "," in text:
             raise ArgumentError(
@@ -126,9 +121,9 @@ def _join_paths(paths: Sequence[Path]) -> str:
     return ",".join(texts)
 
 
-def _write_config(folder: Path, reader: Path, extension: Mapping[str, object]) -> Path:
+def _write_config(folder: Path, reader: Path, extension: str) -> Path:
     options, config = folder / "options.json", folder / "config.json"
-    options.write_text(json.dumps(dict(extension), indent=2), encoding="utf-8")
+    options.write_text(extension, encoding="utf-8")
     content = make_config_json(str(options), library=str(reader))
     config.write_text(json.dumps(content, indent=2), encoding="utf-8")
     return config

@@ -1,12 +1,12 @@
 """Qualcomm's compiler, driven through a worker: lowering, finalizing and reading its files."""
 
 import contextlib
-import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from qairt._compiler.artifact import AnyModel
 from qairt._compiler.lower.budget import Budget, ModelSize
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
@@ -30,12 +30,24 @@ from qairt._targets.worker import Worker
 
 _MAX_TENSOR_BYTES = (1 << 32) - 1
 _READING_SECONDS = 120.0
-BACKEND_BINARY = "backend.bin"
 _Reply = TypeVar("_Reply", LowerResult, Description)
 
 
-def require_compilable(source: Source, options: CompileOptions) -> None:
-    """Refuse what a model's inputs alone show cannot be compiled."""
+def require_compilable(model: AnyModel, options: CompileOptions) -> None:
+    """Refuse a model or a DLC whose inputs and outputs alone show that it cannot be compiled."""
+    if isinstance(model, Source):
+        _require_sizes(model)
+    tensors = (t for graph in model.graphs.values() for t in (*graph.inputs, *graph.outputs))
+    floats = not model.quantized and any(tensor.dtype.kind == "f" for tensor in tensors)
+    if floats and options.backend.per_chip and options.chip.fp16 is False:
+        what, whose = ("", "the") if isinstance(model, Source) else ("the DLC ", "the ONNX")
+        raise UnsupportedError(
+            f"Cannot compile {what}{model.name!r} for {options.chip}. This chip has no floating "
+            f"point: quantize {whose} model with `qairt.convert(..., calibration_config=...)`."
+        )
+
+
+def _require_sizes(source: Source) -> None:
     inputs = source.spec.inputs
     if unfixed := [tensor for tensor in inputs if not tensor.is_fixed]:
         symbols = dict.fromkeys(s for t in unfixed for s in t.shape or () if isinstance(s, str))
@@ -53,12 +65,6 @@ def require_compilable(source: Source, options: CompileOptions) -> None:
                 f"Input {tensor} has {tensor.nbytes} bytes, and a QNN tensor holds less than 4 GB. "
                 "Use a smaller batch."
             )
-    floats = any(tensor.dtype.kind == "f" for tensor in (*inputs, *source.spec.outputs))
-    if options.backend.per_chip and options.chip.fp16 is False and floats and not source.quantized:
-        raise UnsupportedError(
-            f"Cannot compile {source.name!r} for {options.chip}. This chip has no floating point: "
-            "quantize the model with `qairt.convert(..., calibration_config=...)`."
-        )
 
 
 def describe(path: Path, format: FileFormat) -> Description:
@@ -194,22 +200,14 @@ class Toolchain:
         """Write the DLCs' graphs as one context binary, and describe it."""
         options, libraries = self._options, self._libraries
         if options.engine.extension is not None or options.backend_binary is not None:
-            from qairt._compiler.lower.sdk_tools import generate_binary, rename_graphs
+            from qairt._compiler.lower.sdk_tools import generate_binary
 
             own_names = {
                 dlc.graph_name: describe(Path(dlc.path), FileFormat.DLC).graphs[0].name
                 for dlc in dlcs
                 if dlc.graph_name is not None
             }
-            generate_binary(
-                [Path(dlc.path) for dlc in dlcs],
-                options.backend,
-                Path(libraries.backend),
-                json.loads(rename_graphs(options.engine.extension or "{}", own_names)),
-                path,
-                options.backend_binary and path.with_name(BACKEND_BINARY),
-                options.sdk_root,
-            )
+            generate_binary(dlcs, own_names, options, Path(libraries.backend), path)
             return describe(path, FileFormat.BINARY)
         engine = options.engine._replace(enable_graphs=())
         request = messages.Compile(tuple(dlcs), libraries, self._soc_model, engine, str(path))

@@ -138,9 +138,7 @@ def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Ma
             f"{_WORDS[format]}, or is from a newer SDK. Copy it again, or compile the model again. "
             f"{error}"
         ) from error
-    backend = _BACKENDS_BY_ID.get(
-        HTP.qnn_id if described.backend_id is None else described.backend_id
-    )
+    backend = HTP if described.backend_id is None else _BACKENDS_BY_ID.get(described.backend_id)
     if backend is None:
         raise ArgumentError(
             f"{str(path)!r} is for QNN backend number {described.backend_id}, which is none of "

@@ -49,11 +49,10 @@ def _find_remembered(artifact: Artifact, graph: str) -> Source | None:
     pointer = find_entry(make_key("sources of", artifact.manifest.sha256))
     if pointer is None or graph not in pointer.facts:
         return None
-    sources = [find_entry(key) for key in pointer.facts[graph] if key is not None]
-    if None in sources:
-        return None
     found = None
-    for entry in filter(None, reversed(sources)):
+    for key in filter(None, reversed(pointer.facts[graph])):
+        if (entry := find_entry(key)) is None:
+            return None
         found = Source(graph, entry, float_source=found)
     return found
 
