@@ -40,14 +40,18 @@ _SELECTING = traits.SELECTING - _LEFT_ALONE | {"Pad"}
 _KEEPING_ALL = traits.REARRANGING - _LEFT_ALONE | {"Tile"}
 
 
-def quantize(x: Tensor, encoding: Quantization) -> Tensor:
-    """The integers that stand for the result of a new node."""
-    return _add_quantizer("QuantizeLinear", x, encoding)
+def add_quantizer(op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
+    """Add a QuantizeLinear or a DequantizeLinear, in a domain that has it for these bits."""
+    op = x.builder
+    is_standard = op.opset >= _FIRST_OPSET_WITH_16_BITS or count_bits(encoding) == 8
+    scale = op.constant(encoding.scale, np.float32)
+    zero_point = op.constant(-encoding.offset, encoding.dtype)
+    return op.add(op_type, [x, scale, zero_point], {}, domain="" if is_standard else MICROSOFT)[0]
 
 
 def round_to(x: Tensor, encoding: Quantization) -> Tensor:
     """The result of a new node, quantized and dequantized."""
-    return _add_quantizer("DequantizeLinear", quantize(x, encoding), encoding)
+    return add_quantizer("DequantizeLinear", add_quantizer("QuantizeLinear", x, encoding), encoding)
 
 
 def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
@@ -55,7 +59,7 @@ def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
     limits = np.iinfo(encoding.dtype)
     steps = np.rint(np.nan_to_num(np.asarray(values, np.float64) / encoding.scale))
     stored = op.constant((steps - encoding.offset).clip(limits.min, limits.max), encoding.dtype)
-    return _add_quantizer("DequantizeLinear", stored, encoding)
+    return add_quantizer("DequantizeLinear", stored, encoding)
 
 
 def multiply(x: Tensor, factor: float) -> Tensor:
@@ -93,18 +97,10 @@ def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
     steps = multiply(requantize(x, replace(counting, scale=own.scale)), 1 / own.scale)
     # The NPU casts 8 bits as they are stored, and 16 bits only by the values that they stand for.
     if count_bits(own) == 8:
-        index = quantize(steps, counting).cast(np.int32)
+        index = add_quantizer("QuantizeLinear", steps, counting).cast(np.int32)
     else:
         index = round_to(steps, counting).cast(np.int32) - lowest
     return store(x.builder, table, result).take(index)
-
-
-def _add_quantizer(op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
-    op = x.builder
-    is_standard = op.opset >= _FIRST_OPSET_WITH_16_BITS or count_bits(encoding) == 8
-    scale = op.constant(encoding.scale, np.float32)
-    zero_point = op.constant(-encoding.offset, encoding.dtype)
-    return op.add(op_type, [x, scale, zero_point], {}, domain="" if is_standard else MICROSOFT)[0]
 
 
 def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:

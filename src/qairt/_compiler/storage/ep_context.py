@@ -18,9 +18,12 @@ from qairt._core.digests import digest_bytes
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._formats.external_data import find_beside
-from qairt._formats.manifest import Binding, GraphManifest, Manifest
+from qairt._formats.manifest import GraphManifest, Manifest
 from qairt._frontends.onnx_models import OnnxFile
 from qairt._frontends.onnx_reader import MANIFEST_KEY, locate_binary, read_attributes
+from qairt._graph.builder import Builder, Tensor
+from qairt._graph.graphs import MICROSOFT
+from qairt._graph.rounding import add_quantizer
 from qairt._protocol.options import FileFormat
 
 _OPSET = 21
@@ -67,95 +70,61 @@ def _embed_binaries(proto: onnx.ModelProto, path: Path) -> None:
                     attribute.s = find_beside(path, location).read_bytes()
 
 
-class _Adapters:
-    """Nodes that turn the source's tensors into the binary's and back, as the host would."""
-
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-
-    def add(self, op_type: str, value: str, *constants: Any, **attributes: Any) -> str:
-        name = f"{value}/{op_type}{len(self.nodes)}"
-        names = [f"{name}.{index}" for index in range(len(constants))]
-        self.constants += map(onnx.numpy_helper.from_array, map(np.asarray, constants), names)
-        self.nodes.append(helper.make_node(op_type, [value, *names], [name], name, **attributes))
-        return name
-
-    def adapt(self, value: str, have: TensorSpec, want: TensorSpec, scale: float = 1.0) -> str:
-        encoding = have.quantization or want.quantization
-        if encoding and (have.dtype.kind == "f") != (want.dtype.kind == "f"):
-            op_type = "QuantizeLinear" if have.dtype.kind == "f" else "DequantizeLinear"
-            zero_point = np.array(-encoding.offset, encoding.dtype)
-            value = self.add(op_type, value, np.float32(encoding.scale), zero_point)
-        elif have.dtype != want.dtype:
-            value = self.add("Cast", value, to=helper.np_dtype_to_tensor_dtype(want.dtype))
-        if have.shape != want.shape:
-            value = self.add("Reshape", value, np.array(want.fixed_shape, np.int64))
-        return value if scale == 1 else self.add("Mul", value, np.array(scale, want.dtype))
+def _adapt(x: Tensor, have: TensorSpec, want: TensorSpec) -> Tensor:
+    """Turn one of the source's tensors into the binary's, or back, as the host would."""
+    encoding = have.quantization or want.quantization
+    if encoding and x.is_float != (want.dtype.kind == "f"):
+        x = add_quantizer("QuantizeLinear" if x.is_float else "DequantizeLinear", x, encoding)
+    return x.cast(want.dtype).reshape(*want.fixed_shape)
 
 
-def _make_value_info(name: str, tensor: TensorSpec) -> onnx.ValueInfoProto:
-    element = helper.np_dtype_to_tensor_dtype(tensor.dtype)
-    return helper.make_tensor_value_info(name, element, tensor.fixed_shape)
+def _declare(op: Builder, name: str, tensor: TensorSpec) -> Tensor:
+    return Tensor(op, ir.val(name, ir.DataType.from_numpy(tensor.dtype), tensor.fixed_shape))
 
 
 def _wrap_binary(binary: bytes, manifest: Manifest) -> onnx.ModelProto:
-    """A graph with the source's inputs and outputs, in the source's order."""
+    """Make a graph with the source's inputs and outputs, in the source's order."""
     (graph,) = manifest.graphs
-    native, adapters = graph.native, _Adapters()
-    sources = {binding.native: binding.source for binding in graph.inputs}
-    inputs = {adapters.adapt(sources[t.name].name, sources[t.name], t): t for t in native.inputs}
-    before = len(adapters.nodes)
+    body = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name=graph.name)
+    op = Builder(ir.Model(body, ir_version=10, producer_name="open-qairt"), ir.val(graph.name))
+    outer = {tensor.name: _declare(op, tensor.name, tensor) for tensor in graph.spec.inputs}
+    body.inputs.extend(x.value for x in outer.values())
 
-    given = {tensor.name: tensor for tensor in native.outputs}
-    shown = [binding for binding in graph.outputs if not binding.debug_only]
-    passed_through = {binding.source.name for binding in graph.inputs}
-    computed = [binding for binding in shown if binding.source.name not in passed_through]
-    direct = {b.native: b.source.name for b in computed if _needs_no_adapter(b, given)}
-    names = {name: direct.get(name, f"{name}/native") for name in given}
-    for binding in computed:
+    native, sources = graph.native, {binding.native: binding.source for binding in graph.inputs}
+    fed = [_adapt(outer[sources[t.name].name], sources[t.name], t).value for t in native.inputs]
+    given = {t.name: (_declare(op, f"{t.name}/native", t), t) for t in native.outputs}
+    results = [y.value for y, _ in given.values()]
+    op.nodes.append(ir.Node(MICROSOFT, "EPContext", fed, outputs=results, name=native.name))
+    op.commit()
+
+    for binding in graph.outputs:
         source = binding.source
+        if binding.debug_only or source.name in outer:
+            continue
         if binding.native is None:
-            values = np.array(binding.constant, source.dtype).reshape(source.fixed_shape)
-            adapters.constants.append(onnx.numpy_helper.from_array(values, source.name))
-        elif names[binding.native] != source.name:
-            last = adapters.adapt(
-                names[binding.native], given[binding.native], source, binding.scale
-            )
-            adapters.nodes.append(helper.make_node("Identity", [last], [source.name]))
+            y = op.constant(np.array(binding.constant, source.dtype).reshape(source.fixed_shape))
+        else:
+            y = _adapt(*given[binding.native], source) * binding.scale
+        outer[source.name] = op("Identity", y) if y in outer.values() else y
+        outer[source.name].insert().name = source.name
+    body.outputs.extend(outer[tensor.name].value for tensor in graph.spec.outputs)
 
-    inner = inputs | {names[name]: tensor for name, tensor in given.items()}
-    renamed = {name: tensor.name for name, tensor in inner.items() if name != tensor.name}
-    context = helper.make_node(
-        "EPContext",
-        list(inputs),
-        list(names.values()),
-        native.name,
-        domain="com.microsoft",
-        embed_mode=1,
-        ep_cache_context=binary,
-        ep_sdk_version=f"v{manifest.sdk_version}",
-        main_context=1,
-        partition_name=native.name,
-        source="QNNExecutionProvider",
-        io_name_overrides="".join(f"{name}={own};" for name, own in renamed.items()) or None,
-    )
-    body = helper.make_graph(
-        [*adapters.nodes[:before], context, *adapters.nodes[before:]],
-        graph.name,
-        [_make_value_info(binding.source.name, binding.source) for binding in graph.inputs],
-        [_make_value_info(binding.source.name, binding.source) for binding in shown],
-        adapters.constants,
-        value_info=[_make_value_info(name, inner[name]) for name in renamed],
-    )
-    opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(body, opset_imports=opsets, ir_version=10, producer_name="open-qairt")
-
-
-def _needs_no_adapter(binding: Binding, given: dict[str, TensorSpec]) -> bool:
-    native, source = given.get(binding.native or ""), binding.source
-    same = native is not None and (native.dtype, native.shape) == (source.dtype, source.shape)
-    return same and binding.scale == 1
+    # The attributes go into the proto, since onnx-ir takes a string of bytes for a mistake.
+    proto = ir.to_proto(op.model)
+    context = next(node for node in proto.graph.node if node.op_type == "EPContext")
+    names = zip([*context.input, *context.output], native.inputs + native.outputs, strict=True)
+    overrides = "".join(f"{name}={own.name};" for name, own in names if name != own.name)
+    fields = {
+        "embed_mode": 1,
+        "ep_cache_context": binary,
+        "ep_sdk_version": f"v{manifest.sdk_version}",
+        "io_name_overrides": overrides,
+        "main_context": 1,
+        "partition_name": native.name,
+        "source": "QNNExecutionProvider",
+    }
+    context.attribute.extend(helper.make_attribute(*item) for item in fields.items() if item[1])
+    return proto
 
 
 def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]) -> dict[str, Any]:
@@ -190,23 +159,13 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
     elif main is None:
         raise ArgumentError(f"Damaged file: {file.origin} has an EPContext node but no binary.")
     else:
-        manifest = read_binary(binary)
+        manifest, nodes = read_binary(binary), proto.graph.node
         spec = describe_graph(ir.from_proto(proto), file.path.stem)
-        others = [
-            node.name or node.op_type for node in proto.graph.node if node.op_type != "EPContext"
-        ]
-        lone = len(proto.graph.node) == len(manifest.graphs) == 1
-        if lone and not main.get("io_name_overrides"):
-            return make_facts(
-                FileFormat.BINARY, replace(manifest, graphs=(_reorder(manifest.graphs[0], spec),))
-            )
-        floats = GraphSpec(
-            spec.name, *(_drop_quantization(side) for side in (spec.inputs, spec.outputs))
-        )
-        graph = GraphManifest.as_is(floats, cpu_nodes=tuple(others))
-        manifest = replace(
-            manifest, graphs=(replace(graph, inputs=limit_to_32_bits(graph.inputs, floats)),)
-        )
+        if len(nodes) == len(manifest.graphs) == 1 and not main.get("io_name_overrides"):
+            graph = _reorder(manifest.graphs[0], spec)
+            return make_facts(FileFormat.BINARY, replace(manifest, graphs=(graph,)))
+        others = [node.name or node.op_type for node in nodes if node.op_type != "EPContext"]
+        manifest = replace(manifest, graphs=(_describe_mixed(spec, others),))
 
     binary.unlink(missing_ok=True)
     onnx.load_external_data_for_model(proto, str(file.path.parent))
@@ -215,8 +174,12 @@ def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]
     return make_facts(FileFormat.ONNX, manifest)
 
 
-def _drop_quantization(tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-    return tuple(replace(tensor, quantization=None) for tensor in tensors)
+def _describe_mixed(spec: GraphSpec, cpu_nodes: list[str]) -> GraphManifest:
+    """Describe a model that ONNX Runtime runs whole, so that its quantizers stay inside."""
+    sides = (spec.inputs, spec.outputs)
+    inputs, outputs = (tuple(replace(t, quantization=None) for t in side) for side in sides)
+    graph = GraphManifest.as_is(GraphSpec(spec.name, inputs, outputs), cpu_nodes=tuple(cpu_nodes))
+    return replace(graph, inputs=limit_to_32_bits(graph.inputs, spec))
 
 
 def _reorder(graph: GraphManifest, spec: GraphSpec) -> GraphManifest:
