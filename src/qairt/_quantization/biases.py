@@ -7,7 +7,7 @@ import numpy as np
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
 from qairt._graph.graphs import get_name
-from qairt._quantization.layers import Constant, Layer, get_source_name
+from qairt._quantization.layers import Constant, Layer
 from qairt._quantization.plan import FILE, Choice, Chooser, find_extremes, get_values
 from qairt._quantization.ranges import encode_range
 
@@ -44,7 +44,7 @@ def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice 
     if layer.weight and weight and weight.origin != FILE and mean is not None:
         values = values - _compute_mean_shift(layer.weight, weight, mean)
         limits = float(values.min()), float(values.max())
-    encoding = chooser.network.given.get(get_source_name(bias.value))
+    encoding = chooser.network.given.get(bias.source_name)
     if encoding is None and chooser.recipe.bias_bits == 8:
         encoding = encode_range(*limits, 8)
     if encoding is not None and encoding.bits < 32 and encoding.scale.size in (1, values.size):

@@ -41,10 +41,9 @@ def widen_concats(chooser: Chooser, widths: dict[Layer, Precision]) -> dict[Laye
             layer, reason = waiting.pop()
             if layer in widths and widths[layer].activations == 8 and not chooser.is_pinned(layer):
                 widths[layer], reasons[layer] = widths[layer]._replace(activations=16), reason
-                readers = layer.outputs[0].readers if layer.node.op_type == "Concat" else []
-                waiting += [
-                    (r, f"reads {concat.name!r}, which joins unlike ranges") for r in readers
-                ]
+                if layer.node.op_type == "Concat":
+                    reason = f"reads {concat.name!r}, which joins unlike ranges"
+                    waiting += [(reader, reason) for reader in layer.outputs[0].readers]
     return reasons
 
 

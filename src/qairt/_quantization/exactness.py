@@ -5,7 +5,6 @@ in floating point from the model's inputs to the node that tests them.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -24,14 +23,6 @@ _ARITHMETIC = frozenset(
 _SMALL = 1e-3
 
 
-class Exactness(NamedTuple):
-    """What stays in floating point to keep comparisons exact, and what even that cannot keep."""
-
-    unrounded: set[ir.Node]
-    """The nodes that read their inputs from before any rounding, and compute in floats."""
-    warnings: list[str]
-
-
 def list_tested_groups(network: Network) -> Iterator[TensorGroup]:
     """The tensors that a comparison, a cast to integers or another step function reads."""
     for node in network.model.graph:
@@ -39,9 +30,11 @@ def list_tested_groups(network: Network) -> Iterator[TensorGroup]:
             yield from _list_groups(network, node)
 
 
-def keep_exact(network: Network, observed: Mapping[str, Observed], bits: int) -> Exactness:
-    """Find what must stay in floating point if activations have `bits` bits."""
-    found = Exactness(set(), [])
+def keep_exact(
+    network: Network, observed: Mapping[str, Observed], bits: int
+) -> tuple[set[ir.Node], list[str]]:
+    """Find the nodes that must compute on unrounded floats, and warn where even that fails."""
+    unrounded, warnings = set(), []
     for node in network.model.graph:
         if get_op(node) != "Equal" and not _casts_to_integers(node):
             continue
@@ -59,15 +52,15 @@ def keep_exact(network: Network, observed: Mapping[str, Observed], bits: int) ->
         unfit = [s for s, peak in peaks.items() if peak and not _SMALL <= peak <= WITHIN_FP16]
         # fp16 is still the best that a small input can get. Other layers may read the rest too.
         if all(peaks[group] < _SMALL and not group.producer for group in unfit):
-            found.unrounded.update(feeders)
+            unrounded.update(feeders)
         if unfit:
             worst = min(unfit, key=lambda group: group.name)
-            found.warnings.append(
+            warnings.append(
                 f"The {node.op_type} {get_name(node)!r} needs exact values, but {worst.name!r} "
                 f"reaches {peaks[worst]:.3g}, and the NPU keeps floats apart only from {_SMALL:g} "
                 f"to {WITHIN_FP16:g}. Scale it into that range, or give the model integers."
             )
-    return found
+    return unrounded, warnings
 
 
 def _casts_to_integers(node: ir.Node) -> bool:

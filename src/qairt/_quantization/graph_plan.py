@@ -38,8 +38,7 @@ def plan_graph(chooser: Chooser, widths: Widths) -> EncodingPlan:
         if (bits := chooser.find_bits(group, widths)) is not None:
             _plan_group(plan, chooser, group, bits)
     for layer, precision in widths.items():
-        read = _plan_reads(plan, chooser, layer, widths)
-        _plan_constants(plan, chooser, layer, precision, read)
+        _plan_layer(plan, chooser, layer, precision)
         if layer.activation and not chooser.absorbs_activation(layer, precision.activations):
             output = plan.activations[layer.outputs[0].name]
             plan.activations[get_name(layer.node.outputs[0])] = output._replace(origin="shared")
@@ -50,10 +49,8 @@ def _plan_group(plan: EncodingPlan, chooser: Chooser, group: TensorGroup, bits: 
     choice = chooser.encode_group(group, bits)
     chosen_for = chooser.network.find_given(group) or group.tensors[0]
     for value in group.tensors:
-        is_own = value is chosen_for or (
-            choice.origin == FILE and value.name in chooser.network.given
-        )
-        chosen = choice if is_own else choice._replace(origin="shared")
+        is_given = choice.origin == FILE and value.name in chooser.network.given
+        chosen = choice if value is chosen_for or is_given else choice._replace(origin="shared")
         if value.is_initializer() and not value.is_graph_input():
             for node, position in value.uses():
                 if position == 0 and node in chooser.network.movers:
@@ -63,19 +60,17 @@ def _plan_group(plan: EncodingPlan, chooser: Chooser, group: TensorGroup, bits: 
 
 
 def _plan_reads(
-    plan: EncodingPlan, chooser: Chooser, layer: Layer, widths: Widths
+    plan: EncodingPlan, chooser: Chooser, layer: Layer, precision: Precision
 ) -> dict[int, Choice]:
     """Plan the conversions of a layer's activations. Returns what it reads, by position."""
     read = {}
     for position, value in enumerate(layer.node.inputs):
-        group = chooser.network.group_at.get(value) if value is not None else None
-        if value is None or group not in layer.inputs or value.name not in plan.activations:
+        if value is None or (stored := plan.activations.get(get_name(value))) is None:
             continue
-        assert group is not None
-        stored = plan.activations[get_name(value)]
+        if (group := chooser.network.group_at.get(value)) is None or group not in layer.inputs:
+            continue
         is_weight = position == 1 and layer.computed_weight is not None
-        choice = _choose_read(chooser, group, widths[layer], is_weight)
-        read[position] = choice
+        choice = read[position] = _choose_read(chooser, group, precision, is_weight)
         if choice.signed or choice.encoding.bits != stored.encoding.bits:
             plan.conversions[layer.name, position] = choice
     return read
@@ -93,13 +88,8 @@ def _choose_read(
     return Choice(encode_weight(limits, 16, None), "shared", signed=True)
 
 
-def _plan_constants(
-    plan: EncodingPlan,
-    chooser: Chooser,
-    layer: Layer,
-    precision: Precision,
-    read: dict[int, Choice],
-) -> None:
+def _plan_layer(plan: EncodingPlan, chooser: Chooser, layer: Layer, precision: Precision) -> None:
+    read = _plan_reads(plan, chooser, layer, precision)
     for constant in layer.constants:
         if constant.role != "bias":
             choice = chooser.encode_constant(layer, constant, precision)

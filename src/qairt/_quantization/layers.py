@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._formats.encodings import GivenEncodings
-from qairt._graph.graphs import get_constant, get_name
+from qairt._formats.encodings import Encoding, GivenEncodings
+from qairt._graph.expressions import get_only_user, get_scalar
+from qairt._graph.graphs import get_input, get_name
 from qairt._graph.weights import find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
@@ -44,9 +45,8 @@ class TensorGroup:
         if len(self.readers) != 1 or any(value.is_graph_output() for value in self.tensors):
             return None
         (reader,) = self.readers
-        return (
-            reader.outputs[0] if reader.node.op_type == "Max" and len(reader.inputs) == 1 else None
-        )
+        is_floor = reader.node.op_type == "Max" and len(reader.inputs) == 1
+        return reader.outputs[0] if is_floor else None
 
 
 class Constant(NamedTuple):
@@ -56,6 +56,10 @@ class Constant(NamedTuple):
     value: ir.Value
     role: Literal["weight", "bias", "operand"]
     axis: int | None = None
+
+    @property
+    def source_name(self) -> str:
+        return get_source_name(self.value)
 
 
 @dataclass(eq=False)
@@ -119,6 +123,11 @@ class Network:
         """The tensor of a group for which the encodings file has an entry."""
         return next((v for v in group.tensors if get_source_name(v) in self.given), None)
 
+    def get_given(self, group: TensorGroup) -> Encoding | None:
+        """Give the file's encoding of a group; None if it has none, or asks for floats."""
+        value = self.find_given(group)
+        return None if value is None else self.given[get_source_name(value)]
+
     def _get_group(self, value: ir.Value) -> TensorGroup:
         if value not in self.group_at:
             self.group_at[value] = TensorGroup([value])
@@ -130,7 +139,7 @@ class Network:
         if node.op_type == "Resize":
             moves = node.attributes.get_string("mode", "nearest") != "cubic"
         elif node.op_type == "Pad":
-            moves = len(node.inputs) < 3 or node.inputs[2] is None
+            moves = get_input(node, 2) is None
         if not moves or node.inputs[0] is None or not _is_float(node.inputs[0]):
             return False
         # Where a file gives other encodings on the two sides, the node has to convert.
@@ -167,22 +176,18 @@ class Network:
 
     def _find_activation(self, node: ir.Node) -> ir.Node | None:
         output = node.outputs[0]
-        if node.op_type not in traits.ABSORBING:
+        if node.op_type not in traits.ABSORBING or output.name in self.given:
             return None
-        if len(output.uses()) != 1 or output.is_graph_output() or output.name in self.given:
-            return None
-        ((user, index),) = output.uses()
-        if user.graph is not node.graph or index != 0:
+        user = get_only_user(output)
+        if user is None or user.graph is not node.graph or user.inputs[0] is not output:
             return None
         return user if user.op_type == "Relu" or get_upper_limit(user) is not None else None
 
 
 def get_upper_limit(node: ir.Node) -> float | None:
     """The top of a Clip that starts at zero, such as ReLU6."""
-    if node.op_type != "Clip" or len(node.inputs) < 3:
-        return None
-    low, high = get_constant(node.inputs[1]), get_constant(node.inputs[2])
-    return None if low is None or high is None or low.item() != 0 else float(high.item())
+    starts_at_zero = node.op_type == "Clip" and get_scalar(get_input(node, 1)) == 0
+    return get_scalar(get_input(node, 2)) if starts_at_zero else None
 
 
 def _describe_constant(node: ir.Node, index: int, value: ir.Value) -> Constant:

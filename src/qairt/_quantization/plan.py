@@ -14,15 +14,7 @@ from qairt._formats.encodings import Encoding
 from qairt._graph.graphs import get_constant, get_name
 from qairt._graph.rounding import MAX_SCALE_RATIO
 from qairt._quantization.calibration import Calibration
-from qairt._quantization.layers import (
-    NORMS,
-    Constant,
-    Layer,
-    Network,
-    TensorGroup,
-    get_source_name,
-    get_upper_limit,
-)
+from qairt._quantization.layers import NORMS, Constant, Layer, Network, TensorGroup, get_upper_limit
 from qairt._quantization.ranges import NARROWEST_RANGE, encode_range, encode_weight, encode_whole
 from qairt._quantization.recipe import Recipe
 
@@ -117,11 +109,11 @@ class Chooser:
 
     def _choose_bits(self, layer: Layer, widths: Widths) -> int | None:
         """The bits that the file gives the output; else the recipe's, or else the inputs'."""
-        if any(self.network.find_given(s) and not self.get_given(s) for s in layer.inputs):
+        if any(self.network.find_given(s) and not self.network.get_given(s) for s in layer.inputs):
             return None
         for group in layer.outputs or layer.inputs:
             if self.network.find_given(group) is not None:
-                given = self.get_given(group)
+                given = self.network.get_given(group)
                 return given.bits if given else None
         if self.observed:
             return self.recipe.activation_bits
@@ -130,7 +122,7 @@ class Chooser:
     def _choose_weight_bits(self, layer: Layer) -> int | None:
         if layer.weight is None:
             return max(self.recipe.weight_bits, 8)
-        if (name := get_source_name(layer.weight.value)) in self.network.given:
+        if (name := layer.weight.source_name) in self.network.given:
             given = self.network.given[name]
             return given.bits if given else None
         return max(self.recipe.weight_bits, 8 if layer.weight.axis is None else 4)
@@ -141,7 +133,7 @@ class Chooser:
 
     def find_bits(self, group: TensorGroup, widths: Widths) -> int | None:
         """The width in which a group is written; None for floating point."""
-        given = self.get_given(group)
+        given = self.network.get_given(group)
         if group.producer is not None and group.producer in widths:
             return given.bits if given else widths[group.producer].activations
         readers = [widths[reader].activations for reader in group.readers if reader in widths]
@@ -151,13 +143,9 @@ class Chooser:
             return self.recipe.activation_bits
         return max(readers, default=None)
 
-    def get_given(self, group: TensorGroup) -> Encoding | None:
-        value = self.network.find_given(group)
-        return None if value is None else self.network.given[get_source_name(value)]
-
     def has_range(self, group: TensorGroup) -> bool:
         return (
-            self.get_given(group) is not None
+            self.network.get_given(group) is not None
             or group.name in self.observed
             or (group.floored is not None and self.has_range(group.floored))
             or group.tensors[0].is_initializer()
@@ -173,7 +161,7 @@ class Chooser:
         op_type = group.producer.node.op_type if group.producer else ""
         if bits == 16 and op_type in _TABLE_ENCODINGS:
             return Choice(_TABLE_ENCODINGS[op_type], "operator")
-        if given := self.get_given(group):
+        if given := self.network.get_given(group):
             if given.bits not in (8, 16) or given.scale.size > 1:
                 raise ArgumentError(
                     f"The encoding given for {group.name!r} has {given.bits} bits and "
@@ -228,7 +216,7 @@ class Chooser:
 
     def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
         """The encoding of what a constant is compared with, in which equal values stay equal."""
-        is_free = get_source_name(constant.value) not in self.network.given
+        is_free = constant.source_name not in self.network.given
         if layer.node.op_type not in traits.COMPARISONS or not layer.inputs or not is_free:
             return None
         choice = self.encode_group(layer.inputs[0], bits)
@@ -241,7 +229,7 @@ class Chooser:
         return choice._replace(origin="shared") if error <= allowed else None
 
     def _choose_for_constant(self, op_type: str, constant: Constant, bits: int) -> Choice:
-        if given := self.network.given.get(get_source_name(constant.value)):
+        if given := self.network.given.get(constant.source_name):
             return _take_from_file(constant, given, signed=op_type not in NORMS or given.bits == 16)
         encoding = encode_range(*find_extremes(constant.value), bits)
         if op_type == "Pow" and constant.position == 1:

@@ -9,6 +9,7 @@ from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._formats.encodings import GivenEncodings
 from qairt._graph.graphs import get_name, list_skeleton
 from qairt._graph.passes import PassContext
+from qairt._quantization import report
 from qairt._quantization.biases import find_averaged_input
 from qairt._quantization.calibration import Calibration, Samples, calibrate
 from qairt._quantization.concat import warn_of_concats, widen_concats
@@ -19,12 +20,6 @@ from qairt._quantization.plan import Chooser, Widths
 from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
-from qairt._quantization.report import (
-    describe_tensors,
-    describe_widened,
-    find_usual_precision,
-    list_float_nodes,
-)
 from qairt._quantization.search import search
 
 _SAMPLES_FOR_PASSES = 8
@@ -55,47 +50,38 @@ def quantize(
         )
     calibration = Calibration()
     if samples is not None:
-        computed = [
-            s.name for s in network.groups if not (s.floored or s.tensors[0].is_initializer())
-        ]
+        variables = (group for group in network.groups if not group.tensors[0].is_initializer())
+        computed = [group.name for group in variables if not group.floored]
         averaged = set(filter(None, map(find_averaged_input, network.layers)))
         tested = {group.name for group in list_tested_groups(network)}
         calibration = calibrate(model, computed, averaged, tested, samples, recipe)
 
-    exactness = keep_exact(network, calibration.observed, recipe.activation_bits)
-    chooser = Chooser(network, calibration, recipe, exactness.unrounded)
+    unrounded, warnings = keep_exact(network, calibration.observed, recipe.activation_bits)
+    chooser = Chooser(network, calibration, recipe, unrounded)
     base = chooser.choose_widths()
     _require_ranges(chooser, base)
     start = dict(base)
     reasons = widen_concats(chooser, start)
     widths: Widths = start
-    target, warnings = None, exactness.warnings
+    target = None
     if recipe.target_sqnr_db is not None:
-        found = search(chooser, start, calibration.kept, recipe.target_sqnr_db, executor)
-        widths = found.widths
-        target = {
-            "sqnr_db": recipe.target_sqnr_db,
-            "met": found.reached_db >= recipe.target_sqnr_db,
-            "before_db": round(found.before_db, 2),
-            "reached_db": round(found.reached_db, 2),
-            "worst_output": found.worst_output,
-        }
+        widths, target = search(chooser, start, calibration.kept, recipe.target_sqnr_db, executor)
         if not target["met"]:
             warnings.append(
                 f"The target of {recipe.target_sqnr_db:g} dB is out of reach: the best is "
-                f"{found.reached_db:.1f} dB, on output {found.worst_output!r}, and that is the "
-                "model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
+                f"{target['reached_db']:.1f} dB, on output {target['worst_output']!r}, and that is "
+                "the model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
             )
 
     plan = plan_graph(chooser, widths)
-    tensors = describe_tensors(network, plan)
+    tensors = report.describe_tensors(network, plan)
     return write_plan(model, plan), {
-        "precision": find_usual_precision(base) or recipe.precision,
+        "precision": report.find_usual_precision(base) or recipe.precision,
         "method": recipe.method if samples else None,
         "samples": calibration.count,
         "layers": len(widths),
-        "widened": describe_widened(base, widths, reasons),
-        "float_nodes": list_float_nodes(network, widths),
+        "widened": report.describe_widened(base, widths, reasons),
+        "float_nodes": report.list_float_nodes(network, widths),
         "target": target,
         "tensors": tensors,
         "unused_encodings": [
@@ -109,9 +95,7 @@ def quantize(
 
 def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]) -> None:
     """Refuse encodings of unknown tensors. `others` are those that conversion has removed."""
-    known = (
-        others | {get_name(value) for value in model.graph.inputs} | set(model.graph.initializers)
-    )
+    known = {*others, *map(get_name, model.graph.inputs), *model.graph.initializers}
     known |= {name for node in list_skeleton(model.graph) for name in node.outputs}
     if unknown := [name for name in given if name not in known]:
         raise ArgumentError(

@@ -1,6 +1,6 @@
 """The parts of `Model.quantization_report`."""
 
-from collections import Counter
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,12 +40,8 @@ def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str
 
 def find_usual_precision(widths: Widths) -> str | None:
     """The precision of most layers with weights, which an encodings file may have decided."""
-    found = Counter(
-        p for layer, p in widths.items() if layer.weight and layer.weight.axis is not None
-    )
-    return next(
-        (f"w{weights}a{activations}" for (weights, activations), _ in found.most_common()), None
-    )
+    found = [p for layer, p in widths.items() if layer.weight and layer.weight.axis is not None]
+    return "w{}a{}".format(*statistics.mode(found)) if found else None
 
 
 def describe_widened(

@@ -41,22 +41,14 @@ class _Widening(NamedTuple):
         return any(precision.weights == 16 for precision in self.needs.values())
 
 
-class SearchResult(NamedTuple):
-    """The widths that were chosen, and the SQNR of the worst output before and with them."""
-
-    widths: Widths
-    before_db: float
-    reached_db: float
-    worst_output: str
-
-
 def search(
     chooser: Chooser,
     base: Widths,
     samples: Sequence[Mapping[str, Array]],
     target_db: float,
     executor: Any,
-) -> SearchResult:
+) -> tuple[Widths, dict[str, Any]]:
+    """Find the widths that meet a target, or else come nearest, and report how they do."""
     model = chooser.network.model
     outputs = {
         index: get_name(value)
@@ -101,7 +93,14 @@ def search(
             chosen = steps[bisect.bisect_left(steps, True, hi=len(steps) - 1, key=meets)]
         else:
             chosen = max(base, chosen, key=measure)
-    return SearchResult(chosen, measure(base)[0], *measure(chosen))
+    reached_db, worst_output = measure(chosen)
+    return chosen, {
+        "sqnr_db": target_db,
+        "met": meets(chosen),
+        "before_db": round(measure(base)[0], 2),
+        "reached_db": round(reached_db, 2),
+        "worst_output": worst_output,
+    }
 
 
 def _list_widenings(chooser: Chooser, base: Widths) -> Iterator[_Widening]:
@@ -113,7 +112,7 @@ def _list_widenings(chooser: Chooser, base: Widths) -> Iterator[_Widening]:
             if layer is not None and layer in base
         }
         needs = {layer: p for layer, p in needs.items() if base[layer].at_least(p) != base[layer]}
-        if needs and free.issuperset(needs) and chooser.get_given(group) is None:
+        if needs and free.issuperset(needs) and chooser.network.get_given(group) is None:
             yield _Widening(Rounding(group.name, chooser.encode_group(group, 8)), needs)
     for layer, precision in base.items():
         for constant in layer.constants:
