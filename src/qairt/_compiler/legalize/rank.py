@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.legalize.operators.layout import read_padding
-from qairt._compiler.legalize.operators.reductions import read_axes, shape_result
+from qairt._compiler.legalize.operators.reductions import read_axes
 from qairt._compiler.legalize.reasons import HIGHEST_RANK
 from qairt._core import operator_traits as traits
 from qairt._core.source_map import TensorOrigin
@@ -47,13 +47,9 @@ def _get_limit(op: Site) -> int:
     return HIGHEST_RANK if op.op_type in _OF_RANK_5 and in_floats else _USUAL_RANK
 
 
-def _fits(op: Site, limit: int | None = None) -> bool:
+def _has_too_many_axes(op: Site, limit: int | None = None) -> bool:
     ranks = (x.rank for x in (*op.inputs, *op.outputs) if x and x.value.name)
-    return max(ranks) <= (limit or _get_limit(op))
-
-
-def _has_too_many_axes(op: Site) -> bool:
-    return not _fits(op)
+    return max(ranks) > (limit or _get_limit(op))
 
 
 def _merge_shapes(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
@@ -76,7 +72,8 @@ def _elementwise(op: Site, *inputs: Tensor | None) -> Tensor | None:
     shape = op.outputs[0].shape
     operands = [x for x in inputs if x and x.rank]
     # The kernels of rank 5 fail on some broadcasts.
-    if _fits(op, _USUAL_RANK if any(x and x.shape != shape for x in inputs) else None):
+    broadcasts = any(x and x.shape != shape for x in inputs)
+    if not _has_too_many_axes(op, _USUAL_RANK if broadcasts else None):
         return None
     shapes = _merge_shapes([x.shape for x in operands])
     if shapes is None:
@@ -89,7 +86,7 @@ def _elementwise(op: Site, *inputs: Tensor | None) -> Tensor | None:
 @RANK.rule("Reshape Flatten Squeeze Unsqueeze", _MERGED)
 def _reshape(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
     limit = HIGHEST_RANK if x.is_float else None
-    return None if _fits(op, limit) else x.reshape(*op.outputs[0].shape)
+    return x.reshape(*op.outputs[0].shape) if _has_too_many_axes(op, limit) else None
 
 
 @RANK.rule("Transpose", _MERGED, when=_has_too_many_axes)
@@ -143,17 +140,16 @@ def _cumulative_sum(op: Site, x: Tensor, axis: Tensor) -> Tensor:
 
 @RANK.rule("Gather", _MERGED)
 def _gather(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
-    if _fits(op, _USUAL_RANK if indices.rank > 1 else None):
+    if not _has_too_many_axes(op, _USUAL_RANK if indices.rank > 1 else None):
         return None
     taken = op.again(x.around(op.attribute("axis", 0)), indices.reshape(-1), axis=1)
     return taken.reshape(*op.outputs[0].shape)
 
 
-@RANK.rule("GatherElements ScatterElements", _MERGED)
+@RANK.rule("GatherElements ScatterElements", _MERGED, when=_has_too_many_axes)
 def _index_elements(op: Site, x: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
     axis = op.attribute("axis", 0) % x.rank
-    differing = {i for i in range(x.rank) if x.shape[i] != indices.shape[i]}
-    if _fits(op) or differing - {axis}:
+    if any(x.shape[i] != indices.shape[i] for i in range(x.rank) if i != axis):
         return None
     lines = (tensor.around(axis) for tensor in (x, indices, *updates))
     return op.again(*lines, axis=1).reshape(*op.outputs[0].shape)
@@ -161,7 +157,7 @@ def _index_elements(op: Site, x: Tensor, indices: Tensor, *updates: Tensor) -> T
 
 @RANK.rule("ScatterND", _MERGED)
 def _scatter_nd(op: Site, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor | None:
-    if _fits(op, HIGHEST_RANK):
+    if not _has_too_many_axes(op, HIGHEST_RANK):
         return None
     depth = indices.shape[-1]
     tuples = indices.reshape(-1, depth).split(1, depth)
@@ -181,7 +177,7 @@ def _reduce(op: Site, x: Tensor, axes: Tensor | None) -> Tensor:
         lines = result.reshape(math.prod(shape[:start]), math.prod(shape[start:stop]), -1)
         result = lines.reduce(op.op_type.removeprefix("Reduce"), [1])
         shape[start:stop] = [1] * len(run)
-    return shape_result(op, result, x, chosen)
+    return result.reshape(*op.outputs[0].shape)
 
 
 def _restore_axes(x: Tensor, lines: Tensor, axis: int) -> Tensor:
@@ -236,7 +232,7 @@ def _matmul(op: Site, a: Tensor, b: Tensor) -> Tensor:
 
 @RANK.rule("BatchNormalization InstanceNormalization GlobalAveragePool GlobalMaxPool", _MERGED)
 def _merge_planes(op: Site, x: Tensor, *weights: Tensor) -> Tensor | None:
-    if _fits(op) or op.attribute("training_mode", 0):
+    if not _has_too_many_axes(op) or op.attribute("training_mode", 0):
         return None
     planes = x.reshape(*x.shape[:2], -1, x.shape[-1])
     return op.again(planes, *weights).reshape(*op.outputs[0].shape)

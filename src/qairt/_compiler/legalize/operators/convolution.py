@@ -183,11 +183,6 @@ def _find_crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:
     return crops
 
 
-def _pad_and_add(y: Tensor, missing: list[int], bias: Tensor | None) -> Tensor:
-    y = y.pad([0] * len(missing), missing)
-    return y + bias.reshape(-1, *[1] * len(missing)) if bias else y
-
-
 @CONVOLUTION.rule(
     "ConvTranspose",
     "written as Conv over an input with zeros between its elements",
@@ -197,9 +192,8 @@ def _write_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) ->
     rank, groups, kernel = x.rank - 2, op.attribute("group", 1), weights.shape[2:]
     strides, dilations = (op.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     crops = _find_crops(op, x, weights)
-    is_usual = (
-        len({*zip(strides, kernel, crops, strict=True)}) == 1 and strides[0] <= kernel[0] <= 4
-    )
+    is_uniform = len({*zip(strides, kernel, crops, strict=True)}) == 1
+    is_usual = is_uniform and strides[0] <= kernel[0] <= 4
     if groups > 1 and weights.shape[1] == 1:
         is_sound = is_usual and strides[0] <= 2 and rank < 3
     else:
@@ -210,15 +204,8 @@ def _write_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) ->
     mirrored = grouped.transpose(0, 2, 1, 3).flip(3).reshape(groups * weights.shape[1], -1, *kernel)
     reach = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
     pads = reach + [size + max(-end, 0) for size, (_, end) in zip(reach, crops, strict=True)]
-    y = op(
-        "Conv",
-        _interleave_zeros(x, strides),
-        mirrored,
-        bias,
-        group=groups,
-        dilations=dilations,
-        pads=pads,
-    )
+    spread = _interleave_zeros(x, strides)
+    y = op("Conv", spread, mirrored, bias, group=groups, dilations=dilations, pads=pads)
     for axis, (start, end) in enumerate(crops, start=2):
         y = y.slice(axis, start, y.shape[axis] - max(end, 0))
     return y
@@ -237,9 +224,10 @@ def _pad_output(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Te
         return None
     pads = [start for start, _ in crops] + [max(end, 0) for _, end in crops]
     changes = {"pads": pads, "auto_pad": None, "output_padding": None, "output_shape": None}
-    if any(missing):
-        return _pad_and_add(op.again(x, weights, **changes), missing, bias)
-    return op.again(x, weights, bias, **changes)
+    if not any(missing):
+        return op.again(x, weights, bias, **changes)
+    y = op.again(x, weights, **changes).pad([0] * len(missing), missing)
+    return y + bias.reshape(-1, *[1] * len(missing)) if bias else y
 
 
 @CONVOLUTION.rule("Col2Im", "written as ConvTranspose")
@@ -247,16 +235,11 @@ def _col2im(op: Site, columns: Tensor, image: Tensor, block: Tensor) -> Tensor:
     lengths, kernel = tuple(op.integers(image)), tuple(op.integers(block))
     windows, area = read_windows(op, lengths, kernel), math.prod(kernel)
     blocks = columns.reshape(-1, area, *(w.outputs for w in windows))
-    placed = op(
-        "ConvTranspose",
-        blocks,
-        columns.like(np.eye(area).reshape(area, 1, *kernel)),
-        strides=[w.stride for w in windows],
-        dilations=[w.dilation for w in windows],
-    )
-    unreached = [
-        max(0, w.before + w.length - n) for w, n in zip(windows, placed.shape[2:], strict=True)
-    ]
+    identity = columns.like(np.eye(area).reshape(area, 1, *kernel))
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    placed = op("ConvTranspose", blocks, identity, strides=strides, dilations=dilations)
+    reached = placed.shape[2:]
+    unreached = [max(0, w.before + w.length - n) for w, n in zip(windows, reached, strict=True)]
     placed = placed.pad([0] * len(windows), unreached)
     for axis, w in enumerate(windows, start=2):
         placed = placed.slice(axis, w.before, w.before + w.length)

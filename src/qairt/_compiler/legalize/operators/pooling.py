@@ -33,14 +33,9 @@ def _average(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
     before, after = [w.before for w in windows], [w.reach for w in windows]
     if len(windows) <= 2 and all(w.stride == 1 for w in windows):
         channels, kernel = x.shape[1], [w.kernel for w in windows]
-        return op(
-            "Conv",
-            x,
-            x.like(np.full((channels, 1, *kernel), 1 / math.prod(kernel))),
-            group=channels,
-            pads=before + after,
-            dilations=[w.dilation for w in windows],
-        )
+        weights = x.like(np.full((channels, 1, *kernel), 1 / math.prod(kernel)))
+        dilations = [w.dilation for w in windows]
+        return op("Conv", x, weights, group=channels, pads=before + after, dilations=dilations)
     x = x.pad(before, after)
     for axis, window in enumerate(windows, start=2):
         share = x / window.kernel
@@ -129,9 +124,8 @@ def _locate_maxima(op: Site, x: Tensor, largest: Tensor, windows: list[Window]) 
     for columns in reversed(list(itertools.product(*(_clamp_positions(w).T for w in windows)))):
         grid = np.ix_(*columns)
         element = planes.take(np.ravel_multi_index(grid, lengths).ravel(), 1)
-        index = op.constant(
-            np.ravel_multi_index(grid, lengths, order=stored_order).ravel(), np.int64
-        )
+        stored = np.ravel_multi_index(grid, lengths, order=stored_order)
+        index = op.constant(stored.ravel(), np.int64)
         found = index if found is None else op.where(element.equals(wanted), index, found)
     assert found is not None
     starts = np.arange(planes.shape[0])[:, None] * planes.shape[1]

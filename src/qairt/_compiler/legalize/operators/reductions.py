@@ -22,13 +22,6 @@ def read_axes(op: Site, x: Tensor, axes: Tensor | None) -> list[int]:
     return list(range(x.rank))
 
 
-def shape_result(op: Site, result: Tensor, x: Tensor, axes: list[int]) -> Tensor:
-    """`result` in the shape that the node gives to `x` reduced over `axes`."""
-    if op.attribute("keepdims", 1):
-        return result.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape)))
-    return result.reshape(*(n for axis, n in enumerate(x.shape) if axis not in axes))
-
-
 @REDUCTIONS.rule(
     "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL2 ReduceLogSumExp",
     "removed, since it has no axes to reduce",
@@ -49,15 +42,15 @@ def _take_magnitude(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
 def _reduce_prod(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if x.size == 0:
         return None
-    chosen, result = read_axes(op, x, axes), x
-    for axis in chosen:
+    result = x
+    for axis in read_axes(op, x, axes):
         while (length := result.shape[axis]) > 1:
             half = length // 2
             parts = [result.slice(axis, 0, half) * result.slice(axis, half, 2 * half)]
             if length % 2:
                 parts.append(result.slice(axis, length - 1, length))
             result = op.concat(parts, axis)
-    return shape_result(op, result, x, chosen)
+    return result.reshape(*op.outputs[0].shape)
 
 
 def _log_sum_exp(op: Site, shifted: Tensor, axes: list[int]) -> Tensor:
@@ -75,7 +68,7 @@ def _reduce_log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | No
         return None
     chosen = read_axes(op, x, axes)
     largest = x.reduce("Max", chosen)
-    return shape_result(op, largest + _log_sum_exp(op, x - largest, chosen), x, chosen)
+    return (largest + _log_sum_exp(op, x - largest, chosen)).reshape(*op.outputs[0].shape)
 
 
 @REDUCTIONS.rule(

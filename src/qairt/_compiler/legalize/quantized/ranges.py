@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qairt._compiler.legalize.operators.reductions import read_axes, shape_result
+from qairt._compiler.legalize.operators.reductions import read_axes
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._graph.encodings import WITHIN_FP16, count_bits, list_levels, measure_peak, span, widen
@@ -65,7 +65,7 @@ def _log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     terms = round_to(look_up(shifted, np.exp(list_levels(gaps)), shares), shares)
     total = round_to(terms.reduce("Sum", chosen), sums)
     log = round_to(look_up(total, np.log(list_levels(sums).clip(1)), logs), logs)
-    return shifted - log if is_softmax else shape_result(op, largest + log, x, chosen)
+    return shifted - log if is_softmax else (largest + log).reshape(*op.outputs[0].shape)
 
 
 @RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
