@@ -38,12 +38,8 @@ class Artifact:
 
     @classmethod
     def from_entry(cls, name: str, entry: Entry) -> "Artifact":
-        return cls(
-            name,
-            FileFormat(entry.facts["file"]),
-            entry,
-            Manifest.from_json(entry.facts["manifest"]),
-        )
+        manifest = Manifest.from_json(entry.facts["manifest"])
+        return cls(name, FileFormat(entry.facts["file"]), entry, manifest)
 
     @property
     def graphs(self) -> dict[str, GraphSpec]:

@@ -1,5 +1,6 @@
 """Shapes the boundary of the graph that an engine gets, and ties it to the source's tensors."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -148,8 +149,8 @@ def bind(
     inputs = []
     for tensor in spec.inputs:
         value = by_name.get(tensor.name)
-        if value is not None and integers and tensor.quantization and find_quantization(value):
-            _take_integers(graph, value)
+        if value and integers and tensor.quantization and (encoding := find_quantization(value)):
+            _take_integers(graph, value, encoding)
         else:
             tensor = replace(tensor, quantization=None)
         inputs.append(Binding(tensor, None if value is None else tensor.name))
@@ -184,9 +185,7 @@ def _copy_input(model: ir.Model, value: ir.Value) -> ir.Value:
     return copy
 
 
-def _take_integers(graph: ir.Graph, value: ir.Value) -> None:
-    encoding = find_quantization(value)
-    assert encoding is not None
+def _take_integers(graph: ir.Graph, value: ir.Value, encoding: Quantization) -> None:
     value.type = ir.TensorType(ir.DataType.from_numpy(encoding.dtype))
     for quantizer in value.consumers():
         quantizer.outputs[0].replace_all_uses_with(value, replace_graph_outputs=True)
@@ -218,3 +217,29 @@ def make_manifest(
     sides = (tuple(map(describe, side)) for side in (model.graph.inputs, model.graph.outputs))
     native, stored_map = GraphSpec(name, *sides), source_map_to_json(source_map)
     return GraphManifest(name, tuple(inputs), tuple(outputs), native, stored_map=stored_map)
+
+
+def use_qnn_names(model: ir.Model) -> dict[str, str]:
+    """Rename the inputs, the outputs and any tensors that would merge; return the new names."""
+    graph = model.graph
+    outer = [*graph.inputs, *graph.outputs]
+    inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    values = [value for value in dict.fromkeys([*outer, *inner]) if value.name]
+    taken = {name for value in values if _spell_for_qnn(name := get_name(value)) == name}
+    renamed = {}
+    for value in values:
+        old = get_name(value)
+        if (plain := _spell_for_qnn(old)) == old:
+            continue
+        new = plain
+        while new in taken:
+            new += "_"
+        taken.add(new)
+        if new != plain or value.is_graph_input() or value.is_graph_output():
+            renamed[old] = value.name = new
+    return renamed
+
+
+def _spell_for_qnn(name: str) -> str:
+    """Spell a name as a DLC does, with `_` for all but letters and digits."""
+    return re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)

@@ -13,7 +13,7 @@ from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._compiler.source import Source, make_arrays_key
 from qairt._core.cache import find_or_build, make_key
 from qairt._core.errors import warn
-from qairt._core.source_map import SourceMap
+from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import Array
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import source_map_to_json, spec_to_json
@@ -61,15 +61,13 @@ def load_graph(source: Source) -> "ir.Model":
 
 
 def follow_source_map(
-    source_map: SourceMap, model: "ir.Model", context: "PassContext | None" = None
+    source_map: SourceMap, model: "ir.Model", renamed: Mapping[str, TensorOrigin] | None = None
 ) -> SourceMap:
     """Give the source map of a graph that has been rewritten."""
     from qairt._graph.graphs import get_name, list_skeleton
 
     inputs = map(get_name, model.graph.inputs)
-    return source_map.follow(
-        list_skeleton(model.graph), inputs, context.renamed if context else None
-    )
+    return source_map.follow(list_skeleton(model.graph), inputs, renamed)
 
 
 def derive(
@@ -89,9 +87,9 @@ def derive(
 
         model, context = load_graph(source), PassContext(samples=source.samples())
         model, report = rewrite(model, context) or (model, source.report)
-        facts = _store(model, folder, follow_source_map(source.source_map, model, context), report)
+        source_map = follow_source_map(source.source_map, model, context.renamed)
         origin = add_step(source.origin, conversion) if conversion else source.origin
-        return facts | {"origin": origin}
+        return _store(model, folder, source_map, report) | {"origin": origin}
 
     derived = replace(source, entry=find_or_build(make_key("derive", source.key, key_parts), build))
     if derived.quantized and not source.quantized:

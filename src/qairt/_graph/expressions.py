@@ -153,3 +153,11 @@ def match_mean(value: ir.Value) -> tuple[Reduction, float] | None:
     if reduction is None:
         return None
     return reduction, gain * (reduction.length if get_op(value) == "ReduceSum" else 1)
+
+
+def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
+    """The axes over which a norm subtracts the mean; none for any other node."""
+    rank = len(node.outputs[0].shape or ())
+    if rank and get_op(node) == "LayerNormalization":
+        return tuple(range(node.attributes.get_int("axis", -1) % rank, rank))
+    return tuple(range(2, rank)) if get_op(node) == "InstanceNormalization" else ()

@@ -121,10 +121,10 @@ def encode_weight(weight: Array, bits: int, axis: int | None) -> Encoding:
     scale = np.maximum(peak, (peak.max() or 1) * 1e-4) / top
     if bits == 4:
         # With 16 levels, clipping the largest values costs less than the coarse steps they force.
-        def noise(step: Array) -> Array:
+        def measure_noise(step: Array) -> Array:
             error = np.rint(weight / step).clip(-top - 1, top) * step - weight
             return np.asarray(np.square(error, out=error).sum(others, keepdims=True))
 
-        noises = [noise(scale * fraction) for fraction in _WEIGHT_FRACTIONS]
+        noises = [measure_noise(scale * fraction) for fraction in _WEIGHT_FRACTIONS]
         scale = scale * _WEIGHT_FRACTIONS[np.argmin(noises, axis=0)]
     return Encoding.of(bits, scale, -top - 1)

@@ -67,20 +67,22 @@ def fix_shapes(
                         )
         wanted[name] = shape
 
-    def sized(shape: Shape | None) -> Shape | None:
+    def apply_sizes(shape: Shape | None) -> Shape | None:
         return shape and tuple(sizes.get(s, s) if isinstance(s, str) else s for s in shape)
 
-    if all(sized(shape) == declared[name] for name, shape in wanted.items()):
+    if all(apply_sizes(shape) == declared[name] for name, shape in wanted.items()):
         return {}
     for value in graph.inputs:
-        shape = sized(wanted[get_name(value)])
+        shape = apply_sizes(wanted[get_name(value)])
         value.shape = None if shape is None else ir.Shape(shape)
-    outputs = {get_name(v): sized(get_spec(v).shape) for v in graph.outputs if v.type is not None}
+    outputs = {
+        get_name(v): apply_sizes(get_spec(v).shape) for v in graph.outputs if v.type is not None
+    }
     for node in graph.all_nodes():
         for value in node.outputs:
             # Nothing else knows what a custom operator returns.
             custom = node.domain != "" and isinstance(value.type, ir.TensorType)
-            shape = sized(get_spec(value).shape) if custom and not overrides_fixed else None
+            shape = apply_sizes(get_spec(value).shape) if custom and not overrides_fixed else None
             value.shape = None if shape is None else ir.Shape(shape)
     return {} if overrides_fixed else outputs
 
@@ -93,13 +95,11 @@ def require_consistent(model: ir.Model) -> None:
     try:
         onnx.shape_inference.infer_shapes(make_outline(model), strict_mode=True)
     except onnx.shape_inference.InferenceError as error:
-        first = (
-            str(error).removeprefix("[ShapeInferenceError] Inference error(s): ").splitlines()[0]
-        )
+        message = str(error).removeprefix("[ShapeInferenceError] Inference error(s): ")
         inputs = ", ".join(str(get_spec(value)) for value in model.graph.inputs)
         raise ArgumentError(
-            f"The model cannot take the inputs {inputs}: {first}. Give sizes that it was made "
-            "for, or export it again with open dimensions."
+            f"The model cannot take the inputs {inputs}: {message.splitlines()[0]}. Give sizes "
+            "that it was made for, or export it again with open dimensions."
         ) from None
 
 

@@ -78,9 +78,8 @@ def _list_needs(node: ir.Node) -> Iterator[_Need]:
     if get_op(node) in ("Gather", "GatherElements", "ScatterElements"):
         if shape := get_shape(first):
             size = shape[node.attributes.get_int("axis", 0)]
-            yield _Need(
-                inputs[1], (-size, size - 1), f"{where} indexes {size} entries with it", False
-            )
+            reason = f"{where} indexes {size} entries with it"
+            yield _Need(inputs[1], (-size, size - 1), reason, False)
     elif _is_float(first) and (bounds := _find_float_bounds(node)):
         reason = f"the NPU computes {where} ({node.op_type}) with 16-bit floats"
         for value in filter(_is_float, inputs):
@@ -149,18 +148,18 @@ def _tighten_behind(limits: dict[str, InputLimit], need: _Need) -> None:
     """Limit the inputs behind a tensor to the largest magnitude that meets its need."""
     nodes, inputs = _trace_back(need.value)
 
-    def limited(bound: int) -> dict[str, InputLimit]:
+    def limit_to(bound: int) -> dict[str, InputLimit]:
         trial = dict(limits)
         for value in inputs:
             _tighten(trial, value, (-bound, bound), need.reason)
         return trial
 
-    def fails(bound: int) -> bool:
-        return not _is_within(_compute_ranges(nodes, limited(bound)).get(need.value), need.range)
+    def is_too_large(bound: int) -> bool:
+        return not _is_within(_compute_ranges(nodes, limit_to(bound)).get(need.value), need.range)
 
-    largest = bisect.bisect_left(range(2**31), True, key=fails) - 1
+    largest = bisect.bisect_left(range(2**31), True, key=is_too_large) - 1
     if largest > 0:
-        limits.update(limited(largest))
+        limits.update(limit_to(largest))
 
 
 def _trace_back(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
@@ -192,7 +191,7 @@ def _compute_ranges(
     """The range of each integer result, before a short type wraps it around."""
     ranges: dict[ir.Value, Range] = {}
 
-    def range_of(value: ir.Value) -> Range | None:
+    def find_range(value: ir.Value) -> Range | None:
         if not _is_integer(value):
             return (0, 1) if _get_kind(value) == "b" else None
         if value.is_graph_input():
@@ -204,7 +203,7 @@ def _compute_ranges(
 
     for node in nodes:
         if _is_integer(node.outputs[0]) and get_op(node) != "QuantizeLinear":
-            operands = [range_of(value) for value in _list_data_inputs(node)]
+            operands = [find_range(value) for value in _list_data_inputs(node)]
             if (result := _compute_range(node, operands)) is not None:
                 ranges.update(dict.fromkeys(node.outputs, result))
     return ranges

@@ -38,11 +38,9 @@ def _narrow_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _is_wide(x: Tensor | None) -> bool:
-    return (
-        x is not None
-        and isinstance(x.value.type, ir.TensorType)
-        and _narrow_dtype(x.dtype) != x.dtype
-    )
+    if x is None or not isinstance(x.value.type, ir.TensorType):
+        return False
+    return _narrow_dtype(x.dtype) != x.dtype
 
 
 @NARROW_TYPES.rule("Cast", "computed in int32 or float32")
@@ -109,8 +107,8 @@ def _narrow(op: Site, x: Tensor) -> Tensor:
     if not _is_wide(x):
         return x
     producer = x.value.producer()
-    if producer is not None and _RESTORES in producer.meta and (source := producer.inputs[0]):
-        return Tensor(op, source)
+    if producer is not None and _RESTORES in producer.meta:
+        return x.operands[0]
     contents = get_constant(x.value)
     if contents is None:
         return _mark(x.cast(_narrow_dtype(x.dtype)), _NARROWS)
@@ -152,7 +150,7 @@ def cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
     casts = find_nodes(model, "Cast")
     for node in casts:
         (source,), result = get_inputs(node), node.outputs[0]
-        if _npu_casts(source, result):
+        if _is_kept_on_npu(source, result):
             continue
         dtype = result.dtype.numpy() if result.dtype else "another type"
         if _NARROWS in node.meta and source.is_graph_input():
@@ -169,7 +167,7 @@ def cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
     return find_nodes(model, "Cast") != casts
 
 
-def _npu_casts(source: ir.Value, result: ir.Value) -> bool:
+def _is_kept_on_npu(source: ir.Value, result: ir.Value) -> bool:
     """Whether the NPU keeps a Cast: uint8 images are small, and int64 then needs no CPU node."""
     types = {source.dtype, result.dtype}
     is_plain = result.shape is not None and 1 <= len(result.shape) <= 4

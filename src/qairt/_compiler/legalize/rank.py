@@ -100,18 +100,18 @@ def _transpose(op: Site, x: Tensor) -> Tensor:
         else:
             runs.append([axis])
 
-    def size(groups: list[list[int]]) -> int:
+    def count(groups: list[list[int]]) -> int:
         return math.prod(x.shape[axis] for group in groups for axis in group)
 
     result, current = x, sorted(runs)
     if len(runs) <= _get_limit(op):
-        result = x.reshape(*(size([run]) for run in current)).transpose(*map(current.index, runs))
+        result = x.reshape(*(count([run]) for run in current)).transpose(*map(current.index, runs))
     else:
         # Each step brings one run to its place, which takes four axes.
         for place, run in enumerate(runs):
             found = current.index(run)
             blocks = current[:place], current[place:found], [run], current[found + 1 :]
-            result = result.reshape(*map(size, blocks)).transpose(0, 2, 1, 3)
+            result = result.reshape(*map(count, blocks)).transpose(0, 2, 1, 3)
             current.insert(place, current.pop(found))
     return result.reshape(*op.outputs[0].shape)
 

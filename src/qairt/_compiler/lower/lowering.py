@@ -1,7 +1,7 @@
 """Repairs a source graph for a chip and lowers it to QNN, or says which nodes cannot go there."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,6 @@ from qairt._compiler.legalize.reasons import explain
 from qairt._compiler.legalize.registry import repair
 from qairt._compiler.lower.pin_to_cpu import pin_to_cpu
 from qairt._compiler.lower.projections import join_projections
-from qairt._compiler.lower.qnn_names import use_qnn_names
 from qairt._compiler.lower.toolchain import Toolchain, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
@@ -28,7 +27,7 @@ from qairt._core.findings import AppliedRepair, InputLimit, Rejection, make_plac
 from qairt._core.range_proof import RangeProof
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._formats.manifest import Binding, GraphManifest
-from qairt._graph.graphs import get_name, get_spec, infer_shapes, save_model, tidy
+from qairt._graph.graphs import get_name, get_spec, save_model
 from qairt._graph.passes import PassContext
 from qairt._protocol.messages import LowerResult
 from qairt._protocol.options import FileFormat
@@ -165,7 +164,7 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
     # Joining would hide the products before their biases, which `debug` shows.
     if not options.debug:
         join_projections(model)
-    source_map = follow_source_map(source.source_map, model, context)
+    source_map = follow_source_map(source.source_map, model, context.renamed)
     if options.debug:
         taken = [*source.spec.outputs, *(binding.source for binding in exposed)]
         exposed += boundary.expose_layers(model, source_map, taken, specs, fixed_only=True)
@@ -182,7 +181,7 @@ def _lower_draft(
     outputs += draft.exposed
     common.RemoveUnusedNodesPass()(model)
     if not mixed:
-        names = use_qnn_names(model)
+        names = boundary.use_qnn_names(model)
         inputs, outputs = (
             [b._replace(native=names.get(b.native or "", b.native)) for b in side]
             for side in (inputs, outputs)
@@ -194,7 +193,7 @@ def _lower_draft(
 
     nodes = {get_name(node): node for node in model.graph.all_nodes()}
     refused = {r.node: r for r in context.rejected if r.node in nodes}
-    _pin(model, [nodes[name] for name in refused])
+    pin_to_cpu(model, [nodes[name] for name in refused])
     while True:
         serialized = ir.to_proto(model).SerializeToString()
         reply = Toolchain(options).lower(source, serialized, folder, mixed)
@@ -204,7 +203,7 @@ def _lower_draft(
         if not late or late[1] not in nodes or late[1] in refused:
             break
         refused[late[1]] = explain(nodes[late[1]], "", options.chip)
-        _pin(model, [nodes[late[1]]])
+        pin_to_cpu(model, [nodes[late[1]]])
     rejected = [*refused.values(), *_explain_rejections(reply, nodes, refused, options.chip)]
     if reply.failure and not rejected:
         raise CompileError(
@@ -212,15 +211,6 @@ def _lower_draft(
             "backend='CPU': if that fails too, the model itself is at fault."
         )
     return graph, _trace_rejections(rejected, draft)
-
-
-def _pin(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
-    for node in nodes:
-        if node.graph is model.graph:
-            pin_to_cpu(model, node)
-    if nodes:
-        tidy(model)
-        infer_shapes(model)
 
 
 def _require_floating_point(source: Source, options: CompileOptions) -> None:

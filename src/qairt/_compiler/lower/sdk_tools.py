@@ -37,12 +37,12 @@ _log = logging.getLogger("qairt.compile")
 def rename_graphs(extension: str, names: Mapping[str, str]) -> str:
     """Give graphs the SDK's names in backend JSON: options for any other name go unread."""
 
-    def renamed(section: dict[str, Any]) -> dict[str, Any]:
+    def rename(section: dict[str, Any]) -> dict[str, Any]:
         if "graph_names" in section:
             section["graph_names"] = [names.get(name, name) for name in section["graph_names"]]
         return section
 
-    return json.dumps(json.loads(extension, object_hook=renamed), sort_keys=True)
+    return json.dumps(json.loads(extension, object_hook=rename), sort_keys=True)
 
 
 def generate_binary(

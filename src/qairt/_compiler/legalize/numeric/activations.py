@@ -80,9 +80,7 @@ def _list_nearby(
 ) -> Iterator[ir.Value]:
     level = [start]
     for _ in range(steps):
-        elementwise = (
-            value for value in map(_skip_rounding, level) if get_op(value) in _ELEMENTWISE
-        )
+        elementwise = [x for x in map(_skip_rounding, level) if get_op(x) in _ELEMENTWISE]
         level = list(dict.fromkeys(other for value in elementwise for other in neighbours(value)))
         yield from level
 

@@ -21,7 +21,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import find_peak
-from qairt._graph.expressions import find_float_inputs, is_float
+from qairt._graph.expressions import find_centred_axes, find_float_inputs, is_float
 from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op
 
 # All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
@@ -100,18 +100,14 @@ class Measurements(NamedTuple):
 def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurements:
     graph = model.graph
     made = [value for node in graph for value in node.outputs if is_float(value)]
-    read = (value for node in graph for value in find_float_inputs(node).values())
-    constants = {
-        v: _find_sizes(c) for v in dict.fromkeys(read) if (c := get_constant(v)) is not None
-    }
-    fed = list(filter(is_float, graph.inputs))
-    extents = dict.fromkeys([*constants, *fed, *made], Extent())
+    variables = [*filter(is_float, graph.inputs), *made]
+    read = dict.fromkeys(value for node in graph for value in find_float_inputs(node).values())
+    constants = {v: _find_sizes(c) for v in read if (c := get_constant(v)) is not None}
+    extents = dict.fromkeys([*constants, *variables], Extent())
     off_centre: set[ir.Node] = set()
     for tensors in run_samples(model, samples, list(map(get_name, made))):
         off_centre.update(node for node in graph if _is_off_centre(node, tensors))
-        sizes = constants | {
-            value: _find_sizes(tensors[get_name(value)]) for value in [*fed, *made]
-        }
+        sizes = constants | {value: _find_sizes(tensors[get_name(value)]) for value in variables}
         needs = _find_needs(graph, sizes)
         for value, extent in extents.items():
             extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
@@ -119,18 +115,10 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
     for value in {v for n in convolutions for v in (*n.inputs[:2], *n.outputs) if v in extents}:
         assert value is not None
         extents[value] = extents[value]._replace(low=extents[value].low - _FLUSHED_BITS)
-    peaks = {value: 2 ** extents[value].high for value in [*fed, *made]}
+    peaks = {value: 2 ** extents[value].high for value in variables}
     masked = find_masked(peaks, find_fed_masks(samples))
     masked -= {value for value in masked if FP16_MAX < peaks[value] < _LARGEST_DATA}
     return Measurements(extents, masked, off_centre)
-
-
-def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
-    """The axes over which a norm subtracts the mean; none for any other node."""
-    rank = len(node.outputs[0].shape or ())
-    if rank and get_op(node) == "LayerNormalization":
-        return tuple(range(node.attributes.get_int("axis", -1) % rank, rank))
-    return tuple(range(2, rank)) if get_op(node) == "InstanceNormalization" else ()
 
 
 def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:

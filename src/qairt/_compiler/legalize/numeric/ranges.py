@@ -21,16 +21,7 @@ from qairt._core.metrics import FP16_MAX
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.builder import build_on
 from qairt._graph.expressions import find_float_inputs, is_float
-from qairt._graph.graphs import (
-    find_nodes,
-    get_constant,
-    get_input,
-    get_inputs,
-    get_name,
-    get_op,
-    replace_output,
-    tidy,
-)
+from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op, replace_output, tidy
 from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site
 
@@ -127,9 +118,9 @@ class _Rescaler:
 
     def _rescale_logarithm(self, node: ir.Node) -> bool:
         """Turn the shift of an Exp or a Log into an offset. Returns whether `node` needed that."""
-        value, result = get_input(node, 0), node.outputs[0]
+        result = node.outputs[0]
         extent = self._extents.get(result, Extent())
-        if get_op(node) == "Log" and value in self._shifts:
+        if get_op(node) == "Log" and (value := node.inputs[0]) in self._shifts:
             op = Site(self._model, node)
             corrected = op.again(*op.inputs) + self._shifts[value] * math.log(2)
             op.replace([corrected])
@@ -137,7 +128,7 @@ class _Rescaler:
             return True
         if get_op(node) == "Exp" and (shift := extent.find_shift()):
             self._feed(node, 0, 0)
-            lowered = build_on(self._model, get_inputs(result)[0], node) - shift * math.log(2)
+            lowered = build_on(self._model, result, node).operands[0] - shift * math.log(2)
             node.replace_input_with(0, lowered.insert())
             self._settle(node, shift)
             return True

@@ -11,18 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.extents import (
-    BY_SIGN,
-    Extent,
-    Measurements,
-    find_centred_axes,
-)
+from qairt._compiler.legalize.numeric.extents import BY_SIGN, Extent, Measurements
 from qairt._compiler.legalize.operators.angles import reduce_angle
 from qairt._compiler.legalize.operators.elementwise import spell_out_prelu
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import get_scalar
+from qairt._graph.expressions import find_centred_axes, get_scalar
 from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape
 from qairt._graph.passes import PassContext
 from qairt._graph.site import Site
@@ -93,10 +88,10 @@ def _subtract_largest(op: Site, x: Tensor) -> Tensor:
 
 
 def _centre_first(formula: _Formula) -> _Formula:
-    def centred(op: Site, x: Tensor, *weights: Tensor) -> Tensor:
+    def centre_and_apply(op: Site, x: Tensor, *weights: Tensor) -> Tensor:
         return formula(op, x - x.reduce("Mean", find_centred_axes(op.node)), *weights)
 
-    return centred
+    return centre_and_apply
 
 
 def _find_step_from_one(value: ir.Value) -> tuple[ir.Value, int] | None:

@@ -26,9 +26,8 @@ def _make_basis(samples: int, bins: int, length: int, sign: int) -> Array:
 @FOURIER.rule("DFT", "written as a product with its basis")
 def _dft(op: Site, x: Tensor, size: Tensor | None, axis_input: Tensor | None) -> Tensor:
     default_axis = -2 if op.opset >= 20 else 1
-    axis = (
-        op.integers(axis_input)[0] if axis_input else op.attribute("axis", default_axis)
-    ) % x.rank
+    axis = op.integers(axis_input)[0] if axis_input else op.attribute("axis", default_axis)
+    axis %= x.rank
     inverse, one_sided = op.attribute("inverse", 0), op.attribute("onesided", 0)
     given, to_real = x.shape[axis], inverse and one_sided
     length = op.integers(size)[0] if size else 2 * (given - 1) if to_real else given

@@ -116,11 +116,11 @@ def _fused_matmul(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     if op.quantized:
         return None
 
-    def arranged(x: Tensor, side: str) -> Tensor:
+    def arrange(x: Tensor, side: str) -> Tensor:
         x = x.move_axis(0, -2) if op.attribute(f"transBatch{side}", 0) else x
         return x.move_axis(-1, -2) if op.attribute(f"trans{side}", 0) and x.rank > 1 else x
 
-    return (arranged(a, "A") * float(op.attribute("alpha", 1.0))) @ arranged(b, "B")
+    return (arrange(a, "A") * float(op.attribute("alpha", 1.0))) @ arrange(b, "B")
 
 
 @FUSED.rule("com.microsoft:QuickGelu", _DESCRIPTION)

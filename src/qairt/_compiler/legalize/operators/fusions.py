@@ -1,5 +1,7 @@
 """Pairs of nodes that are each right alone, and that the provider or the compiler fuses wrongly."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -81,9 +83,7 @@ def _repeat_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 def _clip_product(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized or len(x.value.uses()) > 1:
         return None
-    source = x.value
-    while (earlier := _step_towards_product(source)) is not None:
-        source = earlier
+    source = _trace_towards_product(x.value)[-1]
     return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if get_op(source) in traits.PRODUCTS else None
 
 
@@ -150,11 +150,8 @@ def _fence_pad(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
 )
 def _fence_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     variable, factor = _split_constant(op, a, b)
-    source, gain = op.node.outputs[0], 1.0
-    while (earlier := _step_towards_product(source)) is not None:
-        if get_op(source) == "Mul":
-            gain *= find_peak(_find_constants(source)[0])
-        source = earlier
+    *steps, source = _trace_towards_product(op.node.outputs[0])
+    gain = math.prod(find_peak(_find_constants(v)[0]) for v in steps if get_op(v) == "Mul")
     factors = get_inputs(source)[:2] if get_op(source) in traits.PRODUCTS else []
     weights = [contents for x in factors[::-1] if (contents := get_constant(x)) is not None]
     if not weights:
@@ -180,12 +177,15 @@ def _select_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     return None
 
 
-def _step_towards_product(value: ir.Value) -> ir.Value | None:
-    """The one variable behind a node that could be folded into a product before it."""
-    if get_op(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
-        return None
-    variables = [x for x in get_inputs(value) if get_constant(x) is None]
-    return variables[0] if len(variables) == 1 and len(variables[0].uses()) == 1 else None
+def _trace_towards_product(value: ir.Value) -> list[ir.Value]:
+    """List a tensor and those behind it, over nodes that could be folded into a product."""
+    chain = [value]
+    while get_op(chain[-1]) in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+        variables = [x for x in get_inputs(chain[-1]) if get_constant(x) is None]
+        if len(variables) != 1 or len(variables[0].uses()) != 1:
+            break
+        chain += variables
+    return chain
 
 
 def _fence(x: Tensor) -> Tensor:

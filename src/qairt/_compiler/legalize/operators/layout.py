@@ -133,9 +133,7 @@ def _split(op: Site, x: Tensor, *_: Tensor | None) -> list[Tensor | None] | None
 
 
 @LAYOUT.rule(
-    "SpaceToDepth",
-    "written as Transpose",
-    fault="the NPU's SpaceToDepth ignores the mode CRD",
+    "SpaceToDepth", "written as Transpose", fault="the NPU's SpaceToDepth ignores the mode CRD"
 )
 def _space_to_depth(op: Site, x: Tensor) -> Tensor | None:
     if op.attribute("mode", "DCR") == "DCR":

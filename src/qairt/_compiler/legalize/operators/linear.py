@@ -98,11 +98,11 @@ def _contract(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple
     rows = [label for label in left if label not in right]
     columns = [label for label in right if label not in left]
 
-    def matrices(x: Tensor, labels: str, *axes: list[str]) -> Tensor:
+    def make_matrices(x: Tensor, labels: str, *axes: list[str]) -> Tensor:
         groups = [batch, *axes] if batch else axes
         flat = _arrange(x, labels, [label for group in groups for label in group])
         return flat.reshape(*(math.prod(sizes[label] for label in group) for group in groups))
 
-    a, b = matrices(a, left, rows, inner), matrices(b, right, inner, columns)
+    a, b = make_matrices(a, left, rows, inner), make_matrices(b, right, inner, columns)
     labels = "".join(batch + rows + columns)
     return (a @ b if inner else a * b).reshape(*(sizes[label] for label in labels)), labels

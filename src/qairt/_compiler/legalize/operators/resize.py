@@ -37,11 +37,7 @@ class _Axis(NamedTuple):
     fault="the NPU's Resize samples at other positions than ONNX's for these settings",
 )
 def _resize(
-    op: Site,
-    x: Tensor,
-    region: Tensor | None,
-    scales: Tensor | None,
-    sizes: Tensor | None,
+    op: Site, x: Tensor, region: Tensor | None, scales: Tensor | None, sizes: Tensor | None
 ) -> Tensor | None:
     axes = _list_axes(op, x, region, scales, sizes)
     mode, coordinates = op.attribute("mode", "nearest"), _get_coordinates(op)
@@ -172,7 +168,7 @@ def _blend(op: Site, x: Tensor, axis: _Axis) -> Tensor:
     else:
         weights = np.maximum(1 - distance, 0)
     if op.attribute("exclude_outside", 0):
-        weights = weights * ((taps >= 0) & (taps < axis.old))
+        weights = np.where((taps >= 0) & (taps < axis.old), weights, 0)
     total = weights.sum(axis=0)
     weights /= np.where(total == 0, 1, total)
     terms = [

@@ -6,17 +6,12 @@ import math
 import numpy as np
 
 from qairt._compiler.legalize.operators.layout import add_border, read_padding
-from qairt._compiler.legalize.quantized.neighbours import (
-    TRANSPARENT,
-    find_origin,
-    is_output,
-    list_steps_back,
-)
+from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
 from qairt._graph.encodings import span
-from qairt._graph.expressions import find_readers
+from qairt._graph.expressions import find_readers, look_ahead
 from qairt._graph.graphs import get_constant, get_op, get_producer, read_encoding
 from qairt._graph.rounding import requantize, store
 from qairt._graph.rules import RuleSet, Site, Tensor
@@ -72,7 +67,12 @@ def _join_transposes(op: Site, x: Tensor) -> Tensor | None:
 @MOVEMENT.rule("QuantizeLinear", "removed, since it restores the integers before it")
 def _drop_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
     is_same = x.require_encoding() == read_encoding(op.node, "QuantizeLinear")
-    return x.operands[0] if is_same and not is_output(x.value) else None
+    return x.operands[0] if is_same and not _is_output(x) else None
+
+
+def _is_output(x: Tensor) -> bool:
+    """Whether the graph gives a tensor out in a quantized form."""
+    return any(each.is_graph_output() for each in look_ahead(x.value, traits.QUANTIZERS)[1:])
 
 
 @MOVEMENT.rule("Transpose", "written as a swap of two merged axes")
@@ -81,7 +81,7 @@ def _swap_merged_axes(op: Site, x: Tensor) -> Tensor | None:
     op.require_encodings()
     order = list(op.attribute("perm", ()))
     is_from_input = order in ([0, 2, 3, 1], [0, 3, 1, 2]) and not find_origin(x)
-    if not (order == [0, 2, 1] or is_from_input) or not is_output(op.node.outputs[0]):
+    if not (order == [0, 2, 1] or is_from_input) or not _is_output(op.outputs[0]):
         return None
     merged = x.reshape(1, x.shape[0], math.prod(x.shape[1 : order[1]]), -1)
     return merged.transpose(0, 1, 3, 2).reshape(*op.outputs[0].shape)
@@ -133,9 +133,8 @@ def _is_only_moved(x: Tensor) -> bool:
     if ("QuantizeLinear", "DequantizeLinear") in itertools.pairwise(operators):
         return True
     origin = find_origin(x)
-    return origin in _PICKING or not (
-        traits.QUANTIZERS.issuperset(operators) or origin in _CONVERTING
-    )
+    is_direct = traits.QUANTIZERS.issuperset(operators)
+    return origin in _PICKING or not (is_direct or origin in _CONVERTING)
 
 
 @MOVEMENT.rule(

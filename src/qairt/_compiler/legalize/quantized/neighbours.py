@@ -2,11 +2,9 @@
 
 from collections.abc import Set
 
-import onnx_ir as ir
-
 from qairt._core import operator_traits as traits
 from qairt._graph.builder import Tensor
-from qairt._graph.expressions import look_ahead, look_behind
+from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import get_op
 
 # The compiler may drop any of these from between two nodes, and then merge the two.
@@ -25,8 +23,3 @@ def list_steps_back(x: Tensor, operators: Set[str]) -> list[Tensor]:
 def find_origin(x: Tensor) -> str:
     """The operator that computed the values of a tensor; empty for an input of the model."""
     return get_op(look_behind(x.value, TRANSPARENT))
-
-
-def is_output(value: ir.Value) -> bool:
-    """Whether the graph gives a tensor out in a quantized form."""
-    return any(each.is_graph_output() for each in look_ahead(value, traits.QUANTIZERS)[1:])
