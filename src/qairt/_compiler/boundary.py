@@ -29,7 +29,7 @@ _MAX_CONSTANT_ELEMENTS = 1 << 20
 
 
 def find_quantization(value: ir.Value) -> Quantization | None:
-    """The encoding of a float tensor that is quantized at once, or that was just dequantized."""
+    """Find the encoding of a float tensor that is quantized at once, or was just dequantized."""
     if value.is_graph_input() or get_op(value) != _DEQUANTIZE:
         encodings = {read_encoding(node, _QUANTIZE) for node in value.consumers()}
         encoding = encodings.pop() if len(encodings) == 1 and not value.is_graph_output() else None
@@ -39,7 +39,7 @@ def find_quantization(value: ir.Value) -> Quantization | None:
 
 
 def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
-    """The graph's tensors as its user sees them."""
+    """Describe the graph's tensors as its user sees them."""
     notes = TensorNotes.of(model)
 
     def describe(value: ir.Value) -> TensorSpec:
@@ -139,7 +139,7 @@ def _get_stored_form(value: ir.Value) -> ir.Value:
 def bind(
     model: ir.Model, spec: GraphSpec, integers: bool, host_constants: bool
 ) -> tuple[list[Binding], list[Binding]]:
-    """Bindings for the source's own inputs and outputs, which are the graph's first ones.
+    """Bind the source's own inputs and outputs, which are the graph's first ones.
 
     With `integers`, quantizing inputs and dequantizing outputs is left to the host. With
     `host_constants`, so are the outputs that depend on no input.
@@ -220,7 +220,7 @@ def make_manifest(
 
 
 def use_qnn_names(model: ir.Model) -> dict[str, str]:
-    """Rename the inputs, the outputs and any tensors that would merge; return the new names."""
+    """Rename the boundary, and tensors that would merge in a DLC; return the new names."""
     graph = model.graph
     outer = [*graph.inputs, *graph.outputs]
     inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]

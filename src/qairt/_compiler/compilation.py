@@ -110,7 +110,7 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
 def prepare_for_onnx_runtime(
     source: Source, debug: bool, set_output_tensors: Sequence[str]
 ) -> Artifact:
-    """The source as ONNX Runtime runs it: with the outputs asked for, and integers if quantized."""
+    """Give a source the outputs that were asked for, and integers at a quantized boundary."""
     if not (source.quantized or debug or set_output_tensors):
         graph = GraphManifest.as_is(source.spec, stored_map=source.entry.facts["source_map"])
         manifest = Manifest(CPU, (graph,))

@@ -49,7 +49,7 @@ def parse(data: bytes, origin: str) -> onnx.ModelProto:
 
 
 def summarize(proto: onnx.ModelProto) -> dict[str, Any]:
-    """The other files that a model needs, and whether it is an EPContext model."""
+    """List the other files that a model needs, and say whether it is an EPContext model."""
     bodies: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     files = {
         entry.value
@@ -78,7 +78,7 @@ def read_attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def locate_binary(context: Mapping[str, Any]) -> str | None:
-    """The file in which an EPContext node keeps its binary, unless it is embedded."""
+    """Locate the file in which an EPContext node keeps its binary, unless it is embedded."""
     if context.get("embed_mode", 1) or not context.get("ep_cache_context"):
         return None
     return str(context["ep_cache_context"].decode(errors="replace"))
@@ -108,7 +108,7 @@ def relocate_tensors(model: ir.Model, locate: Callable[[ir.ExternalTensor], Path
 
 
 def deserialize(proto: onnx.ModelProto, path: Path | None, origin: str) -> ir.Model:
-    """The graph with every node and value named. `path` is None for a model in memory."""
+    """Give the graph with every node and value named. `path` is None for a model in memory."""
     try:
         model = ir.from_proto(proto)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:

@@ -1,1 +1,1 @@
-"""The means to read and rewrite an onnx-ir graph: one builder, operator traits and passes."""
+"""The means to read and rewrite an onnx-ir graph: readers, one builder, rules and passes."""

@@ -271,7 +271,7 @@ class Tensor:
         return self.builder("Clip", self, self.like(low), self.like(high))
 
     def like(self, other: Operand) -> Tensor:
-        """A number or an array as a constant of this tensor's type."""
+        """Give a number or an array as a constant of this tensor's type."""
         return other if isinstance(other, Tensor) else self.builder.constant(other, self.dtype)
 
     def cast(self, dtype: DTypeLike) -> Tensor:
@@ -309,7 +309,7 @@ class Tensor:
         return self.permute(order)
 
     def permute(self, order: Sequence[int]) -> Tensor:
-        """As `transpose`, for a tensor whose sizes may be open."""
+        """Transpose a tensor whose sizes may be open."""
         if list(order) == sorted(order):
             return self
         turned = self._fold(lambda a: a.transpose(order))
@@ -321,7 +321,7 @@ class Tensor:
         return self.transpose(*order)
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
-        """The positions `range(start, stop, step)` along an axis."""
+        """Take the positions `range(start, stop, step)` along an axis."""
         positions = range(start, stop, step)
         if positions == range(self.shape[axis]):
             return self
@@ -330,7 +330,7 @@ class Tensor:
         return known or self.builder("Slice", self, [start], [stop], [axis % self.rank], [step])
 
     def pick(self, axis: int, position: int) -> Tensor:
-        """One position along an axis, without that axis."""
+        """Take one position along an axis, without that axis."""
         axis %= self.rank
         part = self.slice(axis, position, position + 1)
         return part.reshape(*self.shape[:axis], *self.shape[axis + 1 :])
@@ -402,7 +402,7 @@ class Tensor:
 
 
 def build_on(model: ir.Model, value: ir.Value, anchor: ir.Node | None = None) -> Tensor:
-    """A value as the tensor of a new builder, which is anchored at the value by default."""
+    """Give a value as the tensor of a new builder, which is anchored at the value by default."""
     return Tensor(Builder(model, anchor or value), value)
 
 

@@ -21,7 +21,7 @@ def get_dequantizer(value: ir.Value | None) -> ir.Node | None:
 
 
 def get_quantizer(value: ir.Value) -> ir.Node | None:
-    """The QuantizeLinear through which all users read the value."""
+    """Get the QuantizeLinear through which all users read the value."""
     users = value.consumers()
     if users and all(get_op(user) == "QuantizeLinear" for user in users):
         return users[0]
@@ -29,7 +29,7 @@ def get_quantizer(value: ir.Value) -> ir.Node | None:
 
 
 def find_quantizer_after(value: ir.Value) -> ir.Node | None:
-    """The QuantizeLinear of a node's result, even behind an activation that the node absorbs."""
+    """Find the QuantizeLinear of a node's result, even behind an activation that it absorbs."""
     user = get_only_user(value) if get_op(value) in traits.ABSORBING else None
     if user and get_op(user) in traits.CLIPPING and user.inputs[0] is value:
         value = user.outputs[0]
@@ -49,7 +49,7 @@ def is_symmetric(value: ir.Value) -> bool:
 
 
 def dequantize(value: ir.Value) -> Array | None:
-    """The floats that a constant stands for, if it is quantized by tensor or by channel."""
+    """Give the floats that a constant stands for, if it is quantized by tensor or by channel."""
     node = get_dequantizer(value)
     if node is None or node.attributes.get_int("block_size"):
         return None
@@ -68,7 +68,7 @@ def dequantize(value: ir.Value) -> Array | None:
 def move_channels(
     dequantizer: ir.Node, move: Callable[[Array], Array]
 ) -> tuple[Array, Array, int] | None:
-    """The integers, scales and axis of symmetric weights, after rearranging or padding them.
+    """Give the integers, scales and axis of symmetric weights, after rearranging or padding them.
 
     None unless each channel still has an index of its own along one axis.
     """
@@ -92,7 +92,7 @@ def count_bits(encoding: Quantization) -> int:
 
 
 def list_levels(encoding: Quantization) -> Array:
-    """Every value that the encoding holds, from the lowest."""
+    """List every value that the encoding holds, from the lowest."""
     stored = np.iinfo(encoding.dtype)
     steps = np.arange(stored.min, stored.max + 1) + encoding.offset
     return np.asarray(steps.astype(np.float32) * np.float32(encoding.scale))
@@ -103,12 +103,12 @@ def measure_peak(encoding: Quantization) -> float:
 
 
 def span(low: float, high: float, dtype: np.dtype[Any]) -> Quantization:
-    """The encoding whose levels cover a range that holds zero."""
+    """Give the encoding whose levels cover a range that holds zero."""
     stored = np.iinfo(dtype)
     scale = float(np.float32((high - low) / (stored.max - stored.min)))
     return Quantization(scale, round(low / scale) - stored.min, dtype)
 
 
 def widen(encoding: Quantization) -> Quantization:
-    """The 16-bit encoding of the same range."""
+    """Give the 16-bit encoding of the same range."""
     return span(*find_real_range(encoding), np.dtype(np.uint16))

@@ -87,7 +87,7 @@ def fit_input(array: Array, value: ir.Value) -> Array:
 
 
 def find_peak(array: Array) -> float:
-    """The largest magnitude, NaN aside."""
+    """Find the largest magnitude, NaN aside."""
     if array.size == 0:
         return 0.0
     return float(np.nan_to_num(np.fmax.reduce(np.abs(array), axis=None), posinf=np.inf))

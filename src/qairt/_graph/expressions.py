@@ -31,7 +31,7 @@ def get_scalar(value: ir.Value | None) -> float | None:
 
 
 def match_constant(value: ir.Value, op_type: str) -> tuple[ir.Value, Array] | None:
-    """The variable and the constant of `op_type(variable, constant)`, or of its mirror image."""
+    """Find the variable and the constant of `op_type(variable, constant)`, or its mirror image."""
     pair = get_inputs(value)
     if get_op(value) != op_type or len(pair) != 2:
         return None
@@ -47,7 +47,7 @@ def match_scalar(value: ir.Value, op_type: str) -> tuple[ir.Value, float] | None
 
 
 def match_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """The variable and the factor of a multiplication or a division by one finite number."""
+    """Find the variable and the factor of a multiplication or a division by one finite number."""
     found = match_scalar(value, "Mul") or match_scalar(value, "Div")
     if found is None or found[1] == 0 or not math.isfinite(found[1]):
         return None
@@ -55,7 +55,7 @@ def match_multiple(value: ir.Value) -> tuple[ir.Value, float] | None:
 
 
 def match_floor(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """The variable and the bound of `max(variable, bound)`."""
+    """Find the variable and the bound of `max(variable, bound)`."""
     if (node := get_producer(value, *traits.CLIPPING)) is None:
         return match_scalar(value, "Max")
     low, high = get_input(node, 1), get_input(node, 2)
@@ -65,14 +65,14 @@ def match_floor(value: ir.Value) -> tuple[ir.Value, float] | None:
 
 
 def look_behind(value: ir.Value, operators: Container[str]) -> ir.Value:
-    """The tensor at the start of a chain of such operators, going back through first inputs."""
+    """Find the tensor at the start of a chain of such operators, through their first inputs."""
     while get_op(value) in operators:
         value = get_inputs(value)[0]
     return value
 
 
 def look_ahead(value: ir.Value, operators: Container[str]) -> list[ir.Value]:
-    """A tensor, and all that such operators make of it as their first input."""
+    """List a tensor, and all that such operators make of it as their first input."""
     found = [value]
     for each in found:
         for user, index in each.uses():
@@ -82,7 +82,7 @@ def look_ahead(value: ir.Value, operators: Container[str]) -> list[ir.Value]:
 
 
 def find_readers(value: ir.Value, through: Container[str] = traits.QUANTIZERS) -> list[ir.Node]:
-    """The nodes that read a tensor, looking through some operators."""
+    """Find the nodes that read a tensor, looking through some operators."""
     users = (user for each in look_ahead(value, through) for user in each.consumers())
     return [user for user in users if get_op(user) not in through]
 
@@ -92,7 +92,7 @@ def skip_reshapes(value: ir.Value) -> ir.Value:
 
 
 def skip_factors(value: ir.Value) -> tuple[ir.Value, float]:
-    """What `value` is a reshaped multiple of, and the factor."""
+    """Find what `value` is a reshaped multiple of, and the factor."""
     value, gain = skip_reshapes(value), 1.0
     while multiple := match_multiple(value):
         value, gain = skip_reshapes(multiple[0]), gain * multiple[1]
@@ -133,7 +133,7 @@ def _get_sizes(value: ir.Value) -> list[int | None]:
 
 
 def match_reduction(value: ir.Value) -> Reduction | None:
-    """What the Reduce node behind `value` reduces, if that is two or more floats at a time."""
+    """Find what the Reduce node behind `value` reduces, if that is two or more floats at once."""
     node, (data, *given) = value.producer(), get_inputs(value)
     assert node is not None
     axes = get_constant(given[0]) if given else np.array(node.attributes.get_ints("axes", ()))
@@ -147,7 +147,7 @@ def match_reduction(value: ir.Value) -> Reduction | None:
 
 
 def match_mean(value: ir.Value) -> tuple[Reduction, float] | None:
-    """The mean that `value` is a multiple of, and the factor."""
+    """Find the mean that `value` is a multiple of, and the factor."""
     value, gain = skip_factors(value)
     reduction = match_reduction(value) if get_op(value) in ("ReduceMean", "ReduceSum") else None
     if reduction is None:
@@ -156,7 +156,7 @@ def match_mean(value: ir.Value) -> tuple[Reduction, float] | None:
 
 
 def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
-    """The axes over which a norm subtracts the mean; none for any other node."""
+    """Find the axes over which a norm subtracts the mean; none for any other node."""
     rank = len(node.outputs[0].shape or ())
     if rank and get_op(node) == "LayerNormalization":
         return tuple(range(node.attributes.get_int("axis", -1) % rank, rank))

@@ -50,7 +50,7 @@ class TensorNotes(NamedTuple):
 
 
 def get_op(item: ir.Node | ir.Value) -> str:
-    """The operator of a node, or the one that computes a value; empty for inputs and weights.
+    """Get the operator of a node, or the one that computes a value; empty for inputs and weights.
 
     It is `Conv` for ONNX's own, and `domain:Conv` for another domain's.
     """
@@ -62,7 +62,7 @@ def get_op(item: ir.Node | ir.Value) -> str:
 
 
 def get_inputs(item: ir.Node | ir.Value) -> list[ir.Value]:
-    """The inputs that a node has, or those of the node that computes a value."""
+    """Get the inputs that a node has, or those of the node that computes a value."""
     node = item if isinstance(item, ir.Node) else item.producer()
     return [] if node is None else [operand for operand in node.inputs if operand is not None]
 
@@ -77,12 +77,12 @@ def find_nodes(model: ir.Model, *operators: str) -> list[ir.Node]:
 
 
 def get_input(node: ir.Node, index: int) -> ir.Value | None:
-    """One of a node's inputs; None if the node leaves it out."""
+    """Get one of a node's inputs; None if the node leaves it out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def get_constant(value: ir.Value | None) -> Array | None:
-    """The value's contents, if they are known before the graph runs."""
+    """Get the value's contents, if they are known before the graph runs."""
     if value is None or value.is_graph_input():
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -99,7 +99,7 @@ def is_random(node: ir.Node) -> bool:
 
 
 def get_shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    """The shape of a value, if all its sizes are known."""
+    """Get the shape of a value, if all its sizes are known."""
     shape = None if value is None else value.shape
     if shape is None:
         return None
@@ -113,12 +113,12 @@ def has_open_result(node: ir.Node) -> bool:
 
 
 def get_name(item: ir.Value | ir.Node) -> str:
-    """The name, which every node and value has once a model is read."""
+    """Get the name, which every node and value has once a model is read."""
     return item.name or ""
 
 
 def read_encoding(node: ir.Node | None, op_type: str) -> Quantization | None:
-    """The encoding of a QuantizeLinear or DequantizeLinear that has one constant scale."""
+    """Read the encoding of a QuantizeLinear or DequantizeLinear that has one constant scale."""
     if node is None or get_op(node) != op_type:
         return None
     stored = node.outputs[0] if op_type == "QuantizeLinear" else node.inputs[0]
@@ -147,7 +147,7 @@ def get_spec(value: ir.Value) -> TensorSpec:
 
 
 def list_skeleton(graph: Iterable[ir.Node]) -> Iterator[Node]:
-    """The nodes as the source map holds them; those of a branch or loop come before their owner."""
+    """List the nodes for a source map; those of a branch or loop come before their owner."""
     for node in graph:
         inputs = [get_name(value) for value in node.inputs if value is not None]
         for attribute in node.attributes.values():
@@ -194,7 +194,7 @@ def infer_shapes(model: ir.Model) -> None:
 
 
 def make_outline(model: ir.Model) -> onnx.ModelProto:
-    """The model with its large weights as references to a file that does not exist."""
+    """Serialize a model with its large weights as references to a file that does not exist."""
     large = {
         value: value.const_value
         for value in model.graph.initializers.values()

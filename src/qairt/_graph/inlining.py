@@ -21,7 +21,7 @@ def inline(
     arguments: Sequence[Tensor | None],
     attributes: Mapping[str, ir.Attr] | None = None,
 ) -> list[Tensor | None]:
-    """The body's outputs for these arguments. `attributes` fills in a function's references."""
+    """Copy a body, and give its outputs. `attributes` fills in a function's references."""
     padded = [*arguments, *[None] * len(body.inputs)]
     copies: dict[ir.Value, Tensor | None] = dict(zip(body.inputs, padded, strict=False))
     own_graph = body.graph if isinstance(body, ir.Function) else body
@@ -57,7 +57,7 @@ def inline(
 
 
 def _evaluate(site: Site, node: ir.Node) -> list[Tensor] | None:
-    """The node's result, if its inputs are constant scalars."""
+    """Compute the node's result, if its inputs are constant scalars."""
     if any(get_shape(value) not in ((), (1,)) for value in node.inputs):
         return None
     feed = {get_name(value): get_constant(value) for value in node.inputs if value is not None}
@@ -77,7 +77,7 @@ def _resolve_attributes(node: ir.Node, attributes: Mapping[str, ir.Attr]) -> dic
 
 
 def _copy_subgraph(graph: ir.Graph, copies: Mapping[ir.Value, Tensor | None]) -> ir.Graph:
-    """A copy of an inner graph that reads the copies of the values around it."""
+    """Make a copy of an inner graph that reads the copies of the values around it."""
     clone = graph.clone(allow_outer_scope_values=True)
     for node in clone.all_nodes():
         for index, value in enumerate(node.inputs):

@@ -33,7 +33,7 @@ _MAX_ELEMENTS = 16
 
 
 def find_parameter_inputs(model: ir.Model) -> tuple[str, ...]:
-    """Names of the inputs whose values end only in axes, sizes, counts and conditions."""
+    """Name the inputs whose values end only in axes, sizes, counts and conditions."""
     return tuple(
         get_name(value)
         for value in model.graph.inputs
@@ -42,7 +42,7 @@ def find_parameter_inputs(model: ir.Model) -> tuple[str, ...]:
 
 
 def find_runtime_parameters(node: ir.Node) -> list[ir.Value]:
-    """The node's axes, sizes, counts and conditions that are not constants."""
+    """Find the node's axes, sizes, counts and conditions that are not constants."""
     return [
         value
         for index, value in enumerate(node.inputs)

@@ -50,12 +50,12 @@ def add_quantizer(op_type: str, x: Tensor, encoding: Quantization) -> Tensor:
 
 
 def round_to(x: Tensor, encoding: Quantization) -> Tensor:
-    """The result of a new node, quantized and dequantized."""
+    """Quantize and dequantize the result of a new node."""
     return add_quantizer("DequantizeLinear", add_quantizer("QuantizeLinear", x, encoding), encoding)
 
 
 def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
-    """A constant in an encoding. Values beyond its range saturate, and NaN becomes zero."""
+    """Store a constant in an encoding. Values beyond its range saturate, and NaN becomes zero."""
     limits = np.iinfo(encoding.dtype)
     steps = np.rint(np.nan_to_num(np.asarray(values, np.float64) / encoding.scale))
     stored = op.constant((steps - encoding.offset).clip(limits.min, limits.max), encoding.dtype)
@@ -63,7 +63,7 @@ def store(op: Builder, values: ArrayLike, encoding: Quantization) -> Tensor:
 
 
 def multiply(x: Tensor, factor: float) -> Tensor:
-    """A quantized tensor times a positive number. The result has yet to be rounded."""
+    """Multiply a quantized tensor by a positive number. The result has yet to be rounded."""
     encoding = x.require_encoding()
     # The 16-bit kernel loses precision unless the factor takes the highest level.
     step = factor / np.iinfo(encoding.dtype).max
@@ -71,12 +71,12 @@ def multiply(x: Tensor, factor: float) -> Tensor:
 
 
 def copy(x: Tensor) -> Tensor:
-    """A quantized tensor, through a node that no optimizer drops. It has yet to be rounded."""
+    """Copy a quantized tensor by a node that no optimizer drops. It has yet to be rounded."""
     return x + store(x.builder, 0, x.require_encoding())
 
 
 def requantize(x: Tensor, encoding: Quantization) -> Tensor:
-    """A quantized tensor in another encoding."""
+    """Convert a quantized tensor to another encoding."""
     own = x.encoding
     if own is None or own == encoding:
         return x
@@ -87,7 +87,7 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
 
 
 def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
-    """The entry of `table` for each element of `x`. It has one for each level, from the lowest."""
+    """Look each element of `x` up in `table`, which has an entry a level, from the lowest."""
     own = x.require_encoding()
     if x.rank > _MAX_AXES:
         flat = round_to(x.reshape(-1), own)
@@ -104,7 +104,7 @@ def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
 
 
 def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:
-    """New nodes with a quantizing pair after each tensor whose encoding follows from the group's.
+    """Put a quantizing pair after each new tensor whose encoding follows from the group's.
 
     `results` maps each new value that replaces an output to that output. A result that has to be
     rounded before the activation that follows is taken out of it, and connected here.

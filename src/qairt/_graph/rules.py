@@ -106,7 +106,7 @@ class RuleSet(Pass):
                 added.meta[_SETTLED] = {rule, *node.meta.get(_SETTLED, ())}
 
     def find_fault(self, model: ir.Model, node: ir.Node) -> Obstacle | None:
-        """Why a node that is still there after the repairs must not reach the provider."""
+        """Find why a node that is still there after the repairs must not reach the provider."""
         for rule in self._list_rules(node):
             site = Site(model, node)
             try:

@@ -78,7 +78,7 @@ class Site(Builder):
         return any(value.uses() or value.is_graph_output() for value in values)
 
     def known(self, tensor: Tensor) -> Array:
-        """The contents of an input that the NPU needs when it compiles."""
+        """Give the contents of an input that the NPU needs when it compiles."""
         if (contents := tensor.constant) is None:
             raise explain_unknown(tensor.value)
         return contents
@@ -87,7 +87,7 @@ class Site(Builder):
         return [int(number) for number in self.known(tensor).ravel()]
 
     def again(self, *inputs: Input, **changes: Any) -> Tensor:
-        """The node's own operator on other inputs. An attribute changed to None is dropped."""
+        """Apply the node's operator to other inputs. An attribute changed to None is dropped."""
         return self.again_with_all_outputs(inputs, **changes)[0]
 
     def again_with_all_outputs(self, inputs: Sequence[Input], **changes: Any) -> list[Tensor]:
@@ -128,7 +128,7 @@ class Site(Builder):
 
 
 def find_site(model: ir.Model, value: ir.Value) -> Site:
-    """The site of the node that computes a value, such as the last node of a pattern."""
+    """Find the site of the node that computes a value, such as the last node of a pattern."""
     node = value.producer()
     assert node is not None
     return Site(model, node)

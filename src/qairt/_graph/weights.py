@@ -35,7 +35,7 @@ def has_pinned_weights(node: ir.Node, context: PassContext) -> bool:
 
 
 def find_output_axis(layer: ir.Node) -> int | None:
-    """The axis of a layer's weight that has an index for each output channel, if one has."""
+    """Find the axis of a layer's weight that has an index for each output channel, if one has."""
     match get_op(layer):
         case "Conv":
             return 0
@@ -47,7 +47,7 @@ def find_output_axis(layer: ir.Node) -> int | None:
 
 
 def find_affine(norm: ir.Node, dtype: type[np.floating[Any]]) -> tuple[Array, Array] | None:
-    """The factor and the shift that a BatchNormalization applies to each channel."""
+    """Find the factor and the shift that a BatchNormalization applies to each channel."""
     if get_op(norm) != "BatchNormalization" or len(norm.outputs) > 1:
         return None
     arrays = [each.astype(dtype) for each in map(get_constant, norm.inputs[1:]) if each is not None]

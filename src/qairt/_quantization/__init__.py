@@ -1,1 +1,1 @@
-"""Turns a float graph into one of integers, with ONNX Runtime's quantizer."""
+"""Turns a float graph into one of integers."""

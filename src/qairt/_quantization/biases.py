@@ -28,7 +28,7 @@ def encode_bias(values: Array, scale: Array) -> Bias:
 
 
 def find_averaged_input(layer: Layer) -> str | None:
-    """The input whose mean, channel by channel, a correction of this layer's bias needs."""
+    """Find the input whose mean, channel by channel, a correction of this layer's bias needs."""
     if layer.node.op_type not in ("Conv", "Gemm") or not (layer.weight and layer.bias):
         return None
     data, attributes = layer.node.inputs[0], layer.node.attributes
@@ -37,7 +37,7 @@ def find_averaged_input(layer: Layer) -> str | None:
 
 
 def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice | None) -> Array:
-    """The float values to store: corrected for the weight's rounding, and as coarse as asked."""
+    """Correct a bias for the weight's rounding, and give it as floats as coarse as asked."""
     values = get_values(bias.value)
     limits = find_extremes(bias.value)
     mean = chooser.means.get(find_averaged_input(layer) or "")
@@ -53,7 +53,7 @@ def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice 
 
 
 def _compute_mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
-    """The mean error of each output: a weight's errors do not cancel over inputs of one sign."""
+    """Compute each output's mean error: a weight's errors add up over inputs of one sign."""
     values = get_values(weight.value)
     error = np.moveaxis(
         choice.encoding.round_values(values, choice.axis) - values, weight.axis or 0, 0

@@ -86,7 +86,7 @@ def calibrate(
 def _run_samples(
     model: ir.Model, tensors: Sequence[str], samples: Samples, state: Mapping[str, str]
 ) -> Iterator[tuple[Sample, dict[str, Array]]]:
-    """Each sample, with the state that it ran with, and what the inputs and `tensors` held."""
+    """Give each sample, with the state that it ran with, and what the inputs and `tensors` held."""
     fed_back: dict[str, Array] = {}
     computed = set(tensors) - {value.name for value in model.graph.inputs}
     with open_on_cpu(model, sorted(computed)) as run:

@@ -14,7 +14,7 @@ from qairt._quantization.plan import Chooser, Precision, Widths
 def _find_poorest_part(
     chooser: Chooser, concat: Layer, bits: int
 ) -> tuple[float, TensorGroup] | None:
-    """The part that is left with too few levels, and their number."""
+    """Find the part that is left with too few levels, and their number."""
     if concat.node.op_type != "Concat":
         return None
     step = float(chooser.encode_group(concat.outputs[0], bits).encoding.scale[0])

@@ -24,7 +24,7 @@ _SMALL = 1e-3
 
 
 def list_tested_groups(network: Network) -> Iterator[TensorGroup]:
-    """The tensors that a comparison, a cast to integers or another step function reads."""
+    """List the tensors that a comparison, a cast to integers or another step function reads."""
     for node in network.model.graph:
         if get_op(node) in _STEPS or _casts_to_integers(node):
             yield from _list_groups(network, node)
@@ -78,7 +78,7 @@ def _list_groups(network: Network, node: ir.Node) -> list[TensorGroup]:
 
 
 def _trace_arithmetic(network: Network, reader: ir.Node) -> set[ir.Node] | None:
-    """The reader and the nodes that compute its floats, if all are plain arithmetic."""
+    """Find the reader and the nodes that compute its floats, if all are plain arithmetic."""
     found, waiting = {reader}, [reader]
     while waiting:
         for value in waiting.pop().inputs:

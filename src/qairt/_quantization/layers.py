@@ -93,7 +93,7 @@ class Layer:
 
 
 def get_source_name(value: ir.Value) -> str:
-    """The name by which an encodings file knows the value."""
+    """Get the name by which an encodings file knows the value."""
     return str(value.meta.get(ORIGINAL_NAME) or get_name(value))
 
 
@@ -120,7 +120,7 @@ class Network:
                 absorbed.add(self._add_layer(node).activation)
 
     def find_given(self, group: TensorGroup) -> ir.Value | None:
-        """The tensor of a group for which the encodings file has an entry."""
+        """Find the tensor of a group for which the encodings file has an entry."""
         return next((v for v in group.tensors if get_source_name(v) in self.given), None)
 
     def get_given(self, group: TensorGroup) -> Encoding | None:
@@ -185,7 +185,7 @@ class Network:
 
 
 def get_upper_limit(node: ir.Node) -> float | None:
-    """The top of a Clip that starts at zero, such as ReLU6."""
+    """Get the top of a Clip that starts at zero, such as ReLU6."""
     starts_at_zero = node.op_type == "Clip" and get_scalar(get_input(node, 1)) == 0
     return get_scalar(get_input(node, 2)) if starts_at_zero else None
 
@@ -201,7 +201,7 @@ def _describe_constant(node: ir.Node, index: int, value: ir.Value) -> Constant:
 
 
 def _list_data_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The nodes that compute on data. Arithmetic on shapes must stay exact."""
+    """List the nodes that compute on data. Arithmetic on shapes must stay exact."""
     live = set(graph.inputs)
     for node in graph:
         reads_data = not live.isdisjoint(node.inputs) and node.op_type not in traits.SHAPE_READERS

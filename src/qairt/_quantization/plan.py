@@ -56,14 +56,14 @@ class Choice(NamedTuple):
         return ir.DataType[f"{'' if self.signed else 'U'}INT{self.encoding.bits}"]
 
     def make_parameters(self) -> tuple[Array, Array]:
-        """The scale and the zero point, as QuantizeLinear takes them."""
+        """Make the scale and the zero point, as QuantizeLinear takes them."""
         bits, shape = self.encoding.bits, () if self.axis is None else (-1,)
         zero_point = -self.encoding.offset - (2 ** (bits - 1) if self.signed else 0)
         stored = zero_point.astype(self.dtype.numpy())
         return self.encoding.scale.reshape(shape), stored.reshape(shape)
 
     def coarsen_to(self, least: Array) -> "Choice":
-        """The same choice, with no scale below `least`."""
+        """Give the same choice, with no scale below `least`."""
         bits, scale, offset = self.encoding.bits, self.encoding.scale, self.encoding.offset
         if np.all(least <= scale):
             return self
@@ -108,7 +108,7 @@ class Chooser:
         return widths
 
     def _choose_bits(self, layer: Layer, widths: Widths) -> int | None:
-        """The bits that the file gives the output; else the recipe's, or else the inputs'."""
+        """Choose the bits that the file gives the output; else the recipe's, or the inputs'."""
         if any(self.network.find_given(s) and not self.network.get_given(s) for s in layer.inputs):
             return None
         for group in layer.outputs or layer.inputs:
@@ -132,7 +132,7 @@ class Chooser:
         return any(self.network.find_given(group) is not None for group in layer.outputs)
 
     def find_bits(self, group: TensorGroup, widths: Widths) -> int | None:
-        """The width in which a group is written; None for floating point."""
+        """Find the width in which a group is written; None for floating point."""
         given = self.network.get_given(group)
         if group.producer is not None and group.producer in widths:
             return given.bits if given else widths[group.producer].activations
@@ -183,7 +183,7 @@ class Chooser:
         return Choice(encode_range(*find_extremes(group.tensors[0]), bits), "values")
 
     def _find_least_span(self, group: TensorGroup) -> float:
-        """The narrowest range for a result: with far finer steps than its inputs, it overflows."""
+        """Find a result's narrowest range: with far finer steps than its inputs, it overflows."""
         layer = group.producer
         seen = [self.observed.get(each.name) for each in layer.inputs] if layer else []
         spans = [(each.high - each.low) or NARROWEST_RANGE for each in seen if each]
@@ -205,7 +205,7 @@ class Chooser:
         return low == 0 and (limit is None or high < limit + float(encoding.scale[0]) / 2)
 
     def encode_constant(self, layer: Layer, constant: Constant, precision: Precision) -> Choice:
-        """The encoding of a weight or an operand."""
+        """Choose the encoding of a weight or an operand."""
         bits = precision.weights if constant.role == "weight" else precision.activations
         if shared := self._share_with_compared(layer, constant, bits):
             return shared
@@ -215,7 +215,7 @@ class Chooser:
         return self._known[key]
 
     def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
-        """The encoding of what a constant is compared with, in which equal values stay equal."""
+        """Give a constant the encoding of what it is compared with, so equal values stay equal."""
         is_free = constant.source_name not in self.network.given
         if layer.node.op_type not in traits.COMPARISONS or not layer.inputs or not is_free:
             return None

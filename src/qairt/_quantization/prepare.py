@@ -111,7 +111,7 @@ def _replace_batch_norms(model: ir.Model, context: PassContext) -> None:
 
 
 def _arrange_products(pinned: Collection[str]) -> Pass:
-    """A pass that gives products the form of the integer kernel: data, weights and a bias.
+    """Make a pass that gives products the form of the integer kernel: data, weights and a bias.
 
     It spares a node with a `pinned` tensor, as new tensors would lack encodings.
     """
@@ -128,7 +128,7 @@ def _arrange_products(pinned: Collection[str]) -> Pass:
 
 
 def _count_axes(x: Tensor) -> int:
-    """The rank, which is known even where some sizes are open."""
+    """Give the rank, which is known even where some sizes are open."""
     return len(x.value.shape or ())
 
 

@@ -27,7 +27,7 @@ class Rounding(NamedTuple):
 
 
 def measure_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]) -> Array:
-    """For each output, over all samples: the energy of the error over that of the signal."""
+    """Measure each output's error over its signal, as energies over all samples."""
     totals: Any = 0.0
     for wanted, found in zip(expected, actual, strict=True):
         energies = []
@@ -64,7 +64,7 @@ class Probe:
         self._folder.cleanup()
 
     def measure(self, trials: Sequence[Rounding], executor: Any = None) -> list[float]:
-        """The relative noise of each trial, summed over the outputs."""
+        """Measure the relative noise of each trial, summed over the outputs."""
         if executor is None:
             return [self._measure_one(trial) for trial in trials]
         # One share for each worker, so that the weights travel once.

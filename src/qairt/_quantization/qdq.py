@@ -14,7 +14,7 @@ _LAST_OPSET_WITH_KERNELS = 27
 
 
 def write_plan(model: ir.Model, plan: EncodingPlan) -> ir.Model:
-    """A quantized copy of `model`. Its weights are rounded one by one, when it is saved."""
+    """Make a quantized copy of `model`. Its weights are rounded one by one, when it is saved."""
     quantized = model.clone()
     _Writer(quantized.graph, plan).write()
     tidy(quantized)
@@ -117,7 +117,7 @@ class _Writer:
         return value
 
     def _claim(self, name: str) -> str:
-        """`name`, or a numbered form of it if the graph has that already."""
+        """Take `name`, or a numbered form of it if the graph has that already."""
         numbered = (f"{name}_{number}" for number in itertools.count(len(self._taken)))
         free = next(each for each in itertools.chain([name], numbered) if each not in self._taken)
         self._taken.add(free)
@@ -125,7 +125,7 @@ class _Writer:
 
 
 def _round_lazily(constant: ir.Value, choice: Choice) -> ir.LazyTensor:
-    """The integers of a constant, which are computed when the model is saved."""
+    """Give the integers of a constant, which are computed when the model is saved."""
     tensor = constant.const_value
     assert tensor is not None
 

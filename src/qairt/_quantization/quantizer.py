@@ -35,7 +35,7 @@ def quantize(
     given: GivenEncodings,
     executor: Any = None,
 ) -> tuple[ir.Model, dict[str, Any]]:
-    """The quantized graph, and a report that JSON can hold. `model` is used up."""
+    """Give the quantized graph, and a report that JSON can hold. `model` is used up."""
     if samples is not None:
         first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
         # Of a stream, only the first sample is sure to have the state.

@@ -64,7 +64,7 @@ def _cut_percentile(counts: Array, edges: Array, percentile: float) -> tuple[flo
 
 
 def _minimize_error(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
-    """The range for which clipping and rounding together add the least noise."""
+    """Find the range for which clipping and rounding together add the least noise."""
     centres = (edges[:-1] + edges[1:]) / 2
     lows, highs = edges[0] * _FRACTIONS[:, None], edges[-1] * _FRACTIONS[:, None]
     below = np.maximum(lows - centres, 0) ** 2 @ counts
@@ -75,7 +75,7 @@ def _minimize_error(counts: Array, edges: Array, bits: int) -> tuple[float, floa
 
 
 def _minimize_divergence(counts: Array, edges: Array, bits: int) -> tuple[float, float]:
-    """The range whose levels lose the least information: the smallest KL divergence."""
+    """Find the range whose levels lose the least information: the smallest KL divergence."""
     best, least = (0, BINS), np.inf
     for limit in max(-edges[0], edges[-1]) * _FRACTIONS:
         first = int(np.searchsorted(edges, -limit))
@@ -98,7 +98,7 @@ def _minimize_divergence(counts: Array, edges: Array, bits: int) -> tuple[float,
 
 
 def encode_range(low: float, high: float, bits: int) -> Encoding:
-    """The encoding whose levels span a range, stretched to hold zero."""
+    """Choose the encoding whose levels span a range, stretched to hold zero."""
     low, high = min(low, 0), max(high, 0)
     scale = (high - low) / (2**bits - 1)
     if scale < np.finfo(np.float32).tiny:
@@ -107,13 +107,13 @@ def encode_range(low: float, high: float, bits: int) -> Encoding:
 
 
 def encode_whole(low: float, high: float, bits: int) -> Encoding:
-    """The finest encoding of a range in which every whole number is exact."""
+    """Choose the finest encoding of a range in which every whole number is exact."""
     scale = 2.0 ** np.ceil(np.log2(max(high - low, 1) / (2**bits - 1)))
     return Encoding.of(bits, scale, round(low / scale))
 
 
 def encode_weight(weight: Array, bits: int, axis: int | None) -> Encoding:
-    """The encoding of a weight, with a scale for each index of `axis` if one is given."""
+    """Choose the encoding of a weight, with a scale for each index of `axis` if one is given."""
     others = tuple(other for other in range(weight.ndim) if other != axis)
     top = 2 ** (bits - 1) - 1
     peak = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))

@@ -20,7 +20,7 @@ def _describe(kind: str, choice: Choice) -> dict[str, Any]:
 
 
 def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str, Any]]:
-    """The encoding of each tensor and where it came from, in the order of the graph."""
+    """Describe the encoding of each tensor and where it came from, in the order of the graph."""
     entries = {}
     roles = {(layer.name, c.position): c.role for layer in network.layers for c in layer.constants}
     for node in network.model.graph:
@@ -39,7 +39,7 @@ def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str
 
 
 def find_usual_precision(widths: Widths) -> str | None:
-    """The precision of most layers with weights, which an encodings file may have decided."""
+    """Find the precision of most layers with weights, which an encodings file may have decided."""
     found = [p for layer, p in widths.items() if layer.weight and layer.weight.axis is not None]
     return "w{}a{}".format(*statistics.mode(found)) if found else None
 
@@ -60,7 +60,7 @@ def describe_widened(
 
 
 def list_float_nodes(network: Network, widths: Widths) -> list[str]:
-    """What stays in floating point: layers that the encodings file asks for, branches and loops."""
+    """List what stays in floats: layers that the encodings file asks for, branches and loops."""
     return [layer.name for layer in network.layers if layer not in widths] + [
         get_name(node) for node in network.model.graph if node.op_type in traits.CONTROL_FLOW
     ]

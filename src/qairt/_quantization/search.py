@@ -141,7 +141,7 @@ def _widen(widths: Widths, widenings: Sequence[_Widening]) -> dict[Layer, Precis
 def _order_by_gain(
     widths: Widths, widenings: list[_Widening], noises: list[float]
 ) -> Iterator[Widths]:
-    """Ever wider graphs, each step removing the most noise for each layer that it changes."""
+    """Give ever wider graphs, each step removing the most noise for each layer that it changes."""
     waiting = dict(enumerate(widenings))
     while True:
         costs = {

@@ -24,7 +24,7 @@ _KEEP_AXES = frozenset(
 
 
 def infer_layout(value: ir.Value, rank: int) -> str | None:
-    """The layout that the nearest convolution or pooling implies for a graph's input or output."""
+    """Infer the layout of a graph's input or output from the nearest convolution or pooling."""
     if rank not in _CHANNELS_FIRST:
         return None
     # `axes[i]` is the axis of `value` that is axis i of the tensor reached.
@@ -59,7 +59,7 @@ def _list_neighbours(value: ir.Value, forwards: bool) -> Iterator[tuple[ir.Node,
 
 
 def find_axis_order(value: ir.Value, layout: str | None) -> list[int] | None:
-    """How to transpose the user's layout into the model's; None if they are not known to differ."""
+    """Find how to transpose the user's layout into the model's; None unless known to differ."""
     if layout is None:
         return None
     if value.shape is not None and len(value.shape) != len(layout):

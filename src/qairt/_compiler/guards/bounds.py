@@ -44,7 +44,7 @@ _SCALING: dict[str, Interval] = {
 
 
 def list_bounds(node: ir.Node) -> Iterator[Bound]:
-    """The bounds of a node's constants, of any steps on the way, and of its outputs, in order."""
+    """List the bounds of a node's constants, of any steps on the way, and of its outputs."""
     for value in filter(None, node.inputs):
         if (contents := get_constant(value)) is not None:
             yield Bound(get_name(value), "within", (), _find_extremes(contents))
@@ -65,7 +65,7 @@ _Step = tuple[str, list[ir.Value], tuple[float, ...]]
 
 
 def _describe(node: ir.Node) -> list[_Step]:
-    """A node as a chain of rules. Each takes the last one's result as its first operand."""
+    """Describe a node as a chain of rules. Each takes the last one's result as first operand."""
     op, given = get_op(node), get_inputs(node)
     data = given[:1]
     if op in _WITHIN:
@@ -160,7 +160,7 @@ def _is_along_rows(value: ir.Value, operator: str) -> bool:
 
 
 def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
-    """The peak of a product with a normalized row, whose length bounds it far better."""
+    """Find the peak of a product with a normalized row, whose length bounds it far better."""
     length = by_output.shape[-1]
     while get_op(data) in traits.RESHAPES:
         data = get_inputs(data)[0]
@@ -176,7 +176,7 @@ def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
 
 
 def _arrange_by_output(node: ir.Node, weights: Array) -> Array:
-    """The weights, with those that meet in one element of the output along the last axis."""
+    """Put the weights that meet in one element of the output along the last axis."""
     if get_op(node) == "ConvTranspose":
         weights = weights.swapaxes(0, 1)
     if get_op(node).startswith("Conv"):

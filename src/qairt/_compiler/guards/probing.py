@@ -31,7 +31,7 @@ _MAX_PROBED_ALONE = 4
 def find_safe_ranges(
     model: ir.Model, samples: Sequence[Mapping[str, Array]]
 ) -> dict[str, Interval]:
-    """The range of each float input that has one. It includes the values of `samples`."""
+    """Find the range of each float input that has one. It includes the values of `samples`."""
     floats = [get_name(value) for value in model.graph.inputs if is_float(value)]
     if not floats or not len(model.graph) or not all(map(_can_probe, model.graph)):
         return {}
@@ -59,7 +59,7 @@ def _can_probe(node: ir.Node) -> bool:
 
 
 def _saturate(model: ir.Model) -> ir.Model:
-    """A copy whose floats end where fp16 does, and whose large divisors give zero."""
+    """Make a copy whose floats end where fp16 does, and whose large divisors give zero."""
     model = model.clone()
     for node in list(model.graph):
         if get_op(node) in traits.DIVIDING and is_float(node.outputs[0]):
@@ -74,7 +74,7 @@ def _saturate(model: ir.Model) -> ir.Model:
 
 
 def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """What the inputs hold while another is probed. 1 is a valid index and an open mask."""
+    """Make what the inputs hold while another is probed. 1 is a valid index and an open mask."""
     base = {}
     for value in model.graph.inputs:
         name, shape = get_name(value), get_shape(value) or ()
@@ -84,13 +84,13 @@ def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[
 
 
 def _make_pattern(shape: tuple[int, ...]) -> Array:
-    """A fixed pattern of numbers above 0, up to 1."""
+    """Make a fixed pattern of numbers above 0, up to 1."""
     pattern = 1 - np.random.default_rng(0).random(shape)
     return np.asarray(pattern / np.max(pattern, initial=1e-9))
 
 
 def _bisect(is_safe: Callable[[float], bool], low: float, high: float) -> float | None:
-    """The largest safe number between two; None if even `low` is not."""
+    """Find the largest safe number between two; None if even `low` is not."""
     if is_safe(high):
         return high
     if not is_safe(low):
@@ -141,7 +141,7 @@ class _Prober:
         return is_absorbed and all(map(self._is_safe, probes))
 
     def _probe(self, name: str, sign: int) -> float:
-        """The largest safe size of one input, on one side of zero."""
+        """Find the largest safe size of one input, on one side of zero."""
         pattern = sign * _make_pattern(self._base[name].shape)
 
         def is_safe(size: float) -> bool:

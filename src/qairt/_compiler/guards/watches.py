@@ -148,7 +148,7 @@ class _Placer:
 
 
 def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
-    """The tensors whose smallest elements decide the node's result."""
+    """List the tensors whose smallest elements decide the node's result."""
     given = get_inputs(node)
     inverts = get_op(node) == "Pow" and (get_scalar(given[1]) or -1) < 0
     if not (inverts or get_op(node) in _MAGNIFYING):
@@ -165,7 +165,7 @@ def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
-    """Operands that must stay smaller than fp16's range."""
+    """List the operands that must stay smaller than fp16's range."""
     given = get_inputs(node)
     if get_op(node) in traits.DIVIDING and is_float(given[-1]):
         yield given[-1], LARGEST_DIVISOR
@@ -187,7 +187,7 @@ def _estimate_cost(value: ir.Value) -> float:
 
 
 def _read(x: Tensor, reduction: str) -> Tensor:
-    """The largest or the smallest magnitude of a tensor, as one float32."""
+    """Read the largest or the smallest magnitude of a tensor, as one float32."""
     x = x.cast(np.float32)
     x = x if _is_rectified(x.value) else abs(x)
     if x.rank > 4:

@@ -48,7 +48,7 @@ def _inline_body(op: Site, *inputs: Tensor | None) -> list[Tensor | None] | None
 
 
 def _find_body(op: Site, schema: Any) -> ir.Function | None:
-    """The function that defines the node in `schema`, an OpSchema, whose stubs omit functions."""
+    """Find the function that defines the node in an OpSchema, whose stubs omit functions."""
     opset = op.model.opset_imports[op.node.domain]
     if versions := [v for v in schema.function_opset_versions if v <= opset]:
         body = schema.get_function_with_opset_version(max(versions))

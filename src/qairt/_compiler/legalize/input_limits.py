@@ -87,7 +87,7 @@ def _list_needs(node: ir.Node) -> Iterator[_Need]:
 
 
 def _find_float_bounds(node: ir.Node) -> Range | None:
-    """The sound inputs of an operator that goes wrong far under fp16's largest number."""
+    """Find the sound inputs of an operator that goes wrong far under fp16's largest number."""
     if get_op(node) in ("Cos", "Mod", "Sin", "Tan"):
         return -_WHOLE_IN_FP16, _WHOLE_IN_FP16
     if get_op(node) == "ReduceProd":
@@ -163,7 +163,7 @@ def _tighten_behind(limits: dict[str, InputLimit], need: _Need) -> None:
 
 
 def _trace_back(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The nodes, in order, and the inputs on whose magnitudes an integer tensor depends."""
+    """Find the nodes, in order, and the inputs on whose magnitudes an integer tensor depends."""
     assert target.graph is not None
     wanted, nodes = {target}, []
     for node in reversed(target.graph):
@@ -174,7 +174,7 @@ def _trace_back(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
 
 
 def _list_data_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose values, rather than positions or axes, reach the result."""
+    """List the inputs whose values, rather than positions or axes, reach the result."""
     inputs = node.inputs
     if get_op(node) in _SELECTING | {"CumSum", "ReduceSum", "Pad", "Trilu"}:
         inputs = inputs[:1]
@@ -188,7 +188,7 @@ def _list_data_inputs(node: ir.Node) -> list[ir.Value]:
 def _compute_ranges(
     nodes: Sequence[ir.Node], limits: Mapping[str, InputLimit]
 ) -> dict[ir.Value, Range]:
-    """The range of each integer result, before a short type wraps it around."""
+    """Compute the range of each integer result, before a short type wraps it around."""
     ranges: dict[ir.Value, Range] = {}
 
     def find_range(value: ir.Value) -> Range | None:
@@ -254,7 +254,7 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 
 
 def _count_terms(node: ir.Node) -> int:
-    """How many elements go into each one of the result."""
+    """Count the elements that go into each one of the result."""
     before, after = get_shape(node.inputs[0]), get_shape(node.outputs[0])
     if not before or after is None:
         return 1

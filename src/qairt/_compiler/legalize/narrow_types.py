@@ -136,7 +136,7 @@ def _mark(cast: Tensor, mark: str) -> Tensor:
 
 
 def _wrap_around(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    """An int32 result as it would have wrapped around in a shorter type."""
+    """Wrap an int32 result around, as a shorter type would have."""
     if dtype.kind not in "iu" or dtype.itemsize >= 4:
         return x
     limits, period = np.iinfo(dtype), 256**dtype.itemsize

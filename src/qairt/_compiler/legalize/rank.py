@@ -53,7 +53,7 @@ def _has_too_many_axes(op: Site, limit: int | None = None) -> bool:
 
 
 def _merge_shapes(shapes: Sequence[tuple[int, ...]]) -> list[list[int]] | None:
-    """Shapes of rank 4 that broadcast as these do, if there are any."""
+    """Find shapes of rank 4 that broadcast as these do, if there are any."""
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     axes = [sizes for sizes in zip(*padded, strict=True) if max(sizes) > 1] or [(1,) * len(shapes)]
@@ -181,7 +181,7 @@ def _reduce(op: Site, x: Tensor, axes: Tensor | None) -> Tensor:
 
 
 def _restore_axes(x: Tensor, lines: Tensor, axis: int) -> Tensor:
-    """The result of an operation on `x.around(axis)`, with the other axes of `x` again."""
+    """Give the result of an operation on `x.around(axis)`, with the other axes of `x` again."""
     return lines.reshape(*x.shape[:axis], lines.shape[1], *x.shape[axis + 1 :])
 
 

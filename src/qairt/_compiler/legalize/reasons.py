@@ -68,7 +68,7 @@ def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[Rul
 
 
 def find_obstacle(node: ir.Node) -> Obstacle | None:
-    """What rules a node out whatever the provider says, and no repair removes."""
+    """Find what rules a node out whatever the provider says, and no repair removes."""
     if get_op(node) in _OBSTACLES:
         return _OBSTACLES[node.op_type]
     if is_random(node):
@@ -104,7 +104,7 @@ def _is_namesake(node: ir.Node) -> bool:
 
 
 def explain(node: ir.Node, provider_reason: str, chip: Chip) -> Rejection:
-    """The provider's rejection of a node, as a reason and a remedy."""
+    """Explain the provider's rejection of a node, with a reason and a remedy."""
     obstacle = find_obstacle(node) or _explain_tensors(node, chip) or _reword(node, provider_reason)
     remedy = node.meta.get(REMEDY, obstacle.remedy)
     return Rejection(node.name or "", node.op_type, obstacle.reason, remedy)

@@ -37,7 +37,7 @@ def separate_constants(model: ir.Model, _: PassContext) -> bool:
 
 
 def _describe_role(node: ir.Node, index: int, value: ir.Value) -> Hashable:
-    """All that may decide the form in which the provider gives a constant to a node."""
+    """List all that may decide the form in which the provider gives a constant to a node."""
     shapes = [get_shape(operand) or () for operand in node.inputs]
     # Negative indices and axes are counted from the end of what they index.
     is_index = value.dtype in (ir.DataType.INT32, ir.DataType.INT64)

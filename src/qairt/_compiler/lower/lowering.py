@@ -140,7 +140,7 @@ def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -
 
 
 def load_repaired_graph(source: Source, options: CompileOptions) -> ir.Model:
-    """The graph as the NPU gets it, with the source's inputs and outputs."""
+    """Load the graph as the NPU gets it, with the source's inputs and outputs."""
     return _make_draft(source, replace(options, debug=False, set_output_tensors=())).model
 
 
@@ -239,7 +239,7 @@ def _explain_rejections(
 
 
 def _trace_rejections(rejected: list[Rejection], draft: _Draft) -> list[Rejection]:
-    """One entry for each source node, in the source's order."""
+    """Give one entry for each source node, in the source's order."""
     order = {node.name: (index, node.op_type) for index, node in enumerate(draft.source_map.source)}
     found: dict[str, Rejection] = {}
     # A rejected quantizer only follows the node that it belongs to, whose reason says more.

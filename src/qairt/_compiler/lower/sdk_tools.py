@@ -82,7 +82,7 @@ def generate_binary(
 def _find_generator(
     backend: BackendSpec, library: Path, sdk_root: Path | None
 ) -> tuple[Path, Path]:
-    """The generator that suits `library`, and the SDK's library folder for the same platform."""
+    """Find the generator that suits `library`, and the SDK's libraries for that platform."""
     root = sdk_root or os.environ.get("QAIRT_SDK_ROOT")
     own = library.absolute().parent
     folders = [own] if own.parent.name == "lib" else []

@@ -16,7 +16,7 @@ SOC_MODELS_WITH_2_MB = frozenset({32, 35, 38, 41, 50, 61, 64, 73, 74, 76, 78})
 
 
 def fit_to_chip(options: CompileOptions, names: Sequence[str]) -> CompileOptions:
-    """The options for graphs of these names, with defaults that the chip can meet."""
+    """Give the options for graphs of these names, with defaults that the chip can meet."""
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ArgumentError(
             f"Several models are named {cite(sorted(repeated))}, and each graph of a binary "
@@ -70,7 +70,7 @@ def complete_chip(options: CompileOptions, arch: int | None) -> Chip:
 
 
 def list_ignored(options: CompileOptions, built: Manifest) -> dict[str, str]:
-    """The settings that the compiler has accepted and then not followed, with the reasons."""
+    """List the settings that the compiler has accepted and then not followed, with the reasons."""
     if not options.backend.per_chip:
         return {}
     chip, graphs = options.chip, {graph.name: graph for graph in built.graphs}

@@ -68,7 +68,7 @@ def _require_sizes(source: Source) -> None:
 
 
 def describe(path: Path, format: FileFormat) -> Description:
-    """A binary's or a DLC's own account of itself."""
+    """Read a binary's or a DLC's own account of itself."""
     system = installed.find_system_library()
     worker = LOCAL.get_helper("describe", system)
     request = messages.Describe(format, str(path), str(system))

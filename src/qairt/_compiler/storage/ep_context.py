@@ -32,7 +32,7 @@ _MAX_BYTES = (1 << 31) - (64 << 20)
 
 
 def serialize(artifact: Artifact) -> tuple[bytes, str]:
-    """The model, and the digest that its manifest holds."""
+    """Serialize the model, and give the digest that its manifest holds."""
     manifest = artifact.manifest
     if len(manifest.graphs) > 1 or not manifest.backend.per_chip:
         raise UnsupportedError(
@@ -183,7 +183,7 @@ def _describe_mixed(spec: GraphSpec, cpu_nodes: list[str]) -> GraphManifest:
 
 
 def _reorder(graph: GraphManifest, spec: GraphSpec) -> GraphManifest:
-    """The binary's graph under the ONNX model's name, with its order of tensors."""
+    """Give the binary's graph under the ONNX model's name, with its order of tensors."""
     order = {tensor.name: index for index, tensor in enumerate((*spec.inputs, *spec.outputs))}
     inputs, outputs = (
         tuple(sorted(side, key=lambda binding: order.get(binding.source.name, len(order))))

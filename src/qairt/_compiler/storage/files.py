@@ -76,7 +76,7 @@ def save_onnx(source: Source, path: Path) -> None:
 
 
 def load_native(path: Path, format: FileFormat) -> Artifact:
-    """A binary or a DLC, with the manifest beside it if there is one."""
+    """Load a binary or a DLC, with the manifest beside it if there is one."""
     digest, text, beside = digest_file(path), None, name_manifest(path)
     if beside.is_file():
         if beside.stat().st_size > _MAX_MANIFEST_BYTES:

@@ -46,7 +46,7 @@ _MAX_BEFORE, _MAX_AFTER = 6, 3
 
 
 def _skip_rounding(value: ir.Value) -> ir.Value:
-    """The value before a pair of QuantizeLinear and DequantizeLinear, or its stored integers."""
+    """Find the value before a QuantizeLinear and DequantizeLinear, or its stored integers."""
     if get_dequantizer(value) is None:
         return value
     stored = get_inputs(value)[0]
@@ -114,7 +114,7 @@ def fuse_gelus(model: ir.Model, context: PassContext) -> None:
 
 
 def _match_statistic(value: ir.Value, op_type: str) -> Reduction | None:
-    """The reduction that `value` broadcasts back over its data."""
+    """Find the reduction that `value` broadcasts back over its data."""
     inner = skip_reshapes(value)
     if (floor := match_floor(inner)) and floor[1] == -math.inf:
         inner = skip_reshapes(floor[0])
@@ -123,7 +123,7 @@ def _match_statistic(value: ir.Value, op_type: str) -> Reduction | None:
 
 
 def _match_softmax(quotient: ir.Value) -> tuple[ir.Value, int] | None:
-    """The scores and the axis, if a Div gives their Softmax."""
+    """Find the scores and the axis, if a Div gives their Softmax."""
     powers, total = get_inputs(quotient)
     over = _match_statistic(total, "ReduceSum") if get_op(powers) == "Exp" else None
     if over is None or over.data is not powers or len(over.axes) != 1:

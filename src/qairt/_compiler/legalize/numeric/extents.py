@@ -59,11 +59,11 @@ class Extent(NamedTuple):
         return Extent(min(self.low, other.low), max(self.high, other.high))
 
     def shift(self, shift: float) -> "Extent":
-        """The extent of the tensor divided by `2**shift`."""
+        """Give the extent of the tensor divided by `2**shift`."""
         return Extent(self.low - shift, self.high - shift)
 
     def find_shift(self, reserve: float = 0) -> int:
-        """The shift that suits it best; 0 if it fits. `reserve` bits at the top stay unused."""
+        """Find its best shift, which leaves `reserve` bits at the top unused; 0 if it fits."""
         low, high = self.low, self.high + reserve
         if high <= _HIGHEST and low >= _LOWEST:
             return 0
@@ -74,7 +74,7 @@ class Extent(NamedTuple):
         return math.ceil(high - top)
 
     def find_room(self, is_shrinking: bool) -> float:
-        """By how many bits the tensor can shrink, or else grow, and still fit."""
+        """Find by how many bits the tensor can shrink, or else grow, and still fit."""
         return self.low - _LOWEST if is_shrinking else _HIGHEST - self.high
 
 
@@ -143,7 +143,7 @@ def _find_sizes(array: Array) -> _Sizes:
 
 
 def _find_needs(graph: ir.Graph, sizes: Mapping[ir.Value, _Sizes]) -> dict[ir.Value, float]:
-    """For one sample, the magnitude at which each tensor must still have all its digits."""
+    """Find the magnitude at which each tensor must still have all its digits, for one sample."""
     needs: dict[ir.Value, float] = collections.defaultdict(lambda: math.inf)
 
     def require(value: ir.Value, need: float) -> None:
@@ -167,7 +167,7 @@ def _find_needs(graph: ir.Graph, sizes: Mapping[ir.Value, _Sizes]) -> dict[ir.Va
 def _pass_back(
     node: ir.Node, need: float, sizes: Mapping[ir.Value, _Sizes]
 ) -> Iterator[tuple[ir.Value, float]]:
-    """What a node needs of its inputs, if its result is needed down to `need`."""
+    """Find what a node needs of its inputs, if its result is needed down to `need`."""
     operator, inputs, result = get_op(node), find_float_inputs(node), node.outputs[0]
     powers = homogeneity.get_powers(node)
     if powers and all(index in inputs for index in range(len(powers))):
@@ -196,7 +196,7 @@ def _pass_back(
 def _share_among(
     need: float, result: _Sizes, factors: list[_Sizes], powers: tuple[float, ...], is_mixed: bool
 ) -> Iterator[float]:
-    """The need of each factor. A sum of mixed signs gains nothing from smaller elements."""
+    """Give the need of each factor. A sum of mixed signs gains nothing from smaller elements."""
     if is_mixed or need > result.peak - _NEAR_THE_PEAK:
         need = max(need, result.peak)
     slack = max(need - result.peak, 0)

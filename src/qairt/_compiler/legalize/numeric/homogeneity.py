@@ -39,6 +39,6 @@ def get_powers(node: ir.Node) -> tuple[float, ...] | None:
 
 
 def find_scaling_inputs(node: ir.Node) -> dict[int, ir.Value]:
-    """The inputs of a linear or invariant operator that must scale alike."""
+    """Find the inputs of a linear or invariant operator that must scale alike."""
     inputs, indices = find_float_inputs(node), (LINEAR | INVARIANT)[get_op(node)]
     return {index: inputs[index] for index in indices or inputs if index in inputs}

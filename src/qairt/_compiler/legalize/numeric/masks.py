@@ -54,7 +54,7 @@ _SCORES_INPUT = {"Softmax": 0, "Attention": 3}
 
 
 def _get_filling(value: ir.Value) -> Array | None:
-    """The numbers in a constant, also in one whose shape is only known at run time."""
+    """Get the numbers in a constant, also in one whose shape is only known at run time."""
     if (node := get_producer(value, "ConstantOfShape")) and "value" in node.attributes:
         return node.attributes["value"].as_tensor().numpy()
     return get_constant(value)
@@ -104,7 +104,7 @@ def applies_mask(value: ir.Value) -> bool:
 
 
 def find_masked(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> set[ir.Value]:
-    """The tensors, given in order with their measured peaks, that are large by a mask.
+    """Find the tensors, given in order with their measured peaks, that are large by a mask.
 
     `fed` names the inputs that are masks.
     """
@@ -123,7 +123,7 @@ def _scales_data(value: ir.Value, peaks: Mapping[ir.Value, float]) -> bool:
 
 
 def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
-    """The inputs that hold a mask with its constants already in it."""
+    """Find the inputs that hold a mask with its constants already in it."""
     return {name for sample in samples for name, array in sample.items() if _holds_mask(array)}
 
 
@@ -132,7 +132,7 @@ def _may_carry(value: ir.Value) -> bool:
 
 
 def _trace_scores(graph: ir.Graph) -> list[ir.Value]:
-    """The tensors, in order, from which a mask could reach a Softmax. No weight is read for it."""
+    """List in order the tensors from which a mask could reach a Softmax. No weight is read."""
     found: set[ir.Value | None] = set()
     for node in reversed(graph):
         result = node.outputs[0]
@@ -183,7 +183,7 @@ class _Clamp:
                 self._masked.add(value)
 
     def make_twin(self, value: ir.Value, user: ir.Node, gain: float, is_term: bool) -> ir.Value:
-        """The twin of a value that is scaled by `gain`, and with `is_term` added to the scores."""
+        """Make the twin of a value scaled by `gain` and, with `is_term`, added to the scores."""
         key = (value, gain, is_term)
         if value in self._masked and key not in self._twins:
             if (contents := _get_filling(value)) is not None:
@@ -219,7 +219,7 @@ class _Clamp:
         return value if inputs == list(node.inputs) else op.copy(inputs)
 
     def _find_factors(self, node: ir.Node, gain: float, is_term: bool) -> dict[int, float]:
-        """The inputs of a node that may hold a mask, with their factors."""
+        """Find the inputs of a node that may hold a mask, with their factors."""
         value = node.outputs[0]
         op_type, inputs = get_op(value), get_inputs(value)
         if op_type in _CARRIED:
@@ -255,7 +255,7 @@ def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
 
 
 def _measure_lead(scores: Array, node: ir.Node, floor: float) -> float:
-    """How far, without its mask, a hidden score would lie above the best visible one of its row."""
+    """Measure how far a hidden score, unmasked, would lie above its row's best visible one."""
     axis = node.attributes.get_int("axis", -1)
     hidden = scores < floor / 2
     best_hidden = np.where(hidden, scores - floor, -np.inf).max(axis)
@@ -265,7 +265,7 @@ def _measure_lead(scores: Array, node: ir.Node, floor: float) -> float:
 
 
 def _measure_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
-    """The goal with the floor nearest to zero that hides every masked score of the samples."""
+    """Find the goal with the floor nearest to zero that hides the samples' masked scores."""
     fed = find_fed_masks(samples)
     probe, trial, floor = model.clone(), PassContext(), -MASK_SIZE + 1
     if samples:

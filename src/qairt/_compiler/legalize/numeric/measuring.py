@@ -14,7 +14,7 @@ from qairt._graph.graphs import get_name
 def run_samples(
     model: ir.Model, samples: Iterable[Mapping[str, Array]], names: Sequence[str]
 ) -> Iterator[dict[str, Array]]:
-    """For each sample, the graph's inputs, its outputs and the named tensors."""
+    """Give for each sample the graph's inputs, its outputs and the named tensors."""
     with open_on_cpu(model, names) as run:
         for index, sample in enumerate(samples):
             inputs = {get_name(v): fit_input(sample[get_name(v)], v) for v in model.graph.inputs}
@@ -27,7 +27,7 @@ def run_samples(
 
 
 def measure_peaks(model: ir.Model, samples: Iterable[Mapping[str, Array]]) -> dict[ir.Value, float]:
-    """The largest magnitude that each float input and each computed float tensor reaches."""
+    """Measure the largest magnitude of each float input and each computed float tensor."""
     computed = [value for node in model.graph for value in node.outputs if is_float(value)]
     peaks = dict.fromkeys([*filter(is_float, model.graph.inputs), *computed], 0.0)
     for tensors in run_samples(model, samples, [get_name(value) for value in computed]):

@@ -33,7 +33,7 @@ class Moment(NamedTuple):
 
 
 def get_root_power(value: ir.Value) -> int | None:
-    """The power of a root: 1 for a square root, -1 for the reciprocal of one."""
+    """Get the power of a root: 1 for a square root, -1 for the reciprocal of one."""
     if get_op(value) == "Pow":
         return {0.5: 1, -0.5: -1}.get(get_scalar(get_inputs(value)[1]) or 0)
     return 1 if get_op(value) in ("Sqrt", "ReduceL2") else None
@@ -45,7 +45,7 @@ def _match_exact_mean(value: ir.Value) -> Reduction | None:
 
 
 def match_centring(value: ir.Value) -> Reduction | None:
-    """The reduction for which `value` is `data - mean(data)`."""
+    """Find the reduction for which `value` is `data - mean(data)`."""
     if get_op(value) != "Sub":
         return None
     data, mean = get_inputs(value)
@@ -75,7 +75,7 @@ def _match_moment(value: ir.Value) -> Moment | None:
 
 
 def _match_variance(difference: ir.Value, gain: float) -> Moment | None:
-    """The moment of a variance that is taken in one pass, as `mean(x²) - mean(x)²`."""
+    """Find the moment of a variance that is taken in one pass, as `mean(x²) - mean(x)²`."""
     first, second = get_inputs(difference)
     squares, mean = _match_moment(first), match_square(skip_reshapes(second))
     if squares is None or mean is None or first.shape != second.shape:
@@ -98,7 +98,7 @@ def _match_radicand(value: ir.Value) -> Moment | None:
 
 
 def match_root(root: ir.Value) -> Moment | None:
-    """The moment of which `root` is the square root, or the reciprocal of that."""
+    """Find the moment of which `root` is the square root, or the reciprocal of that."""
     if get_root_power(root) is None:
         return None
     if get_op(root) != "ReduceL2":

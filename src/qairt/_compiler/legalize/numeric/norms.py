@@ -75,7 +75,7 @@ def _follow_divisor(divisor: _Divisor, result: ir.Value) -> _Divisor | None:
 
 
 def _match_numerator(numerator: ir.Value, moment: Moment) -> Array | None:
-    """The constant by which `numerator` is a multiple of the data whose moment was taken."""
+    """Find the constant by which `numerator` is a multiple of the data whose moment was taken."""
     for value, weight in filter(None, [(numerator, np.ones(())), match_constant(numerator, "Mul")]):
         is_centred_data = moment.centred and moments.match_centring(value) == moment.over
         if is_centred_data or (not moment.centred and value is moment.over.data):
@@ -84,7 +84,7 @@ def _match_numerator(numerator: ir.Value, moment: Moment) -> Array | None:
 
 
 def _find_normalized(divisor: _Divisor) -> Iterator[tuple[ir.Value, Moment, Array]]:
-    """The values that hold the data divided by its moment, each with the weight it carries."""
+    """Find the values that hold the data divided by its moment, each with the weight it carries."""
     value, statistic, moment, power, weight = divisor
     for node in value.consumers():
         result, inputs = node.outputs[0], get_inputs(node)
@@ -99,7 +99,7 @@ def _find_normalized(divisor: _Divisor) -> Iterator[tuple[ir.Value, Moment, Arra
 
 
 def _to_vector(constant: Array, over: Reduction) -> Array | None:
-    """The constant as a vector over the normalized elements, if it varies along no other axis."""
+    """Flatten a constant over the normalized elements, if it varies along no other axis."""
     shape = [size or 1 if axis in over.axes else 1 for axis, size in enumerate(over.sizes)]
     try:
         return np.broadcast_to(constant, shape).reshape(-1)
@@ -108,7 +108,7 @@ def _to_vector(constant: Array, over: Reduction) -> Array | None:
 
 
 def _absorb_next(result: ir.Value, op_type: str, over: Reduction) -> tuple[ir.Value, Array] | None:
-    """The output and the vector of a Mul or Add after `result` that the fused operator can do."""
+    """Find the output and the vector of a Mul or Add after `result` that the norm can do."""
     user = get_only_user(result)
     found = user and match_constant(user.outputs[0], op_type)
     vector = _to_vector(found[1], over) if found else None

@@ -56,7 +56,7 @@ class _Rescaler:
         node.replace_input_with(index, self._versions[value, shift])
 
     def _choose_shift(self, node: ir.Node, data: Sequence[ir.Value]) -> float:
-        """One shift that suits a node's data, and that some of it has already if it can."""
+        """Choose one shift that suits a node's data, and that some of it has already if it can."""
         if get_op(node) in homogeneity.INVARIANT:
             # A constant that is compared with may lie far outside the data.
             seen = [self._extents[value] for value in data if get_constant(value) is None]
@@ -98,7 +98,7 @@ class _Rescaler:
         return shifts
 
     def _plan(self, node: ir.Node) -> tuple[dict[int, float], float]:
-        """The shift of each input that should have one, and the shift of the result."""
+        """Plan the shift of each input that should have one, and the shift of the result."""
         operator, inputs, result = get_op(node), find_float_inputs(node), node.outputs[0]
         huge = [value for value in inputs.values() if 2 ** self._extents[value].high > FP16_MAX]
         if not self._masked.isdisjoint([result, *huge]):

@@ -95,7 +95,7 @@ def _centre_first(formula: _Formula) -> _Formula:
 
 
 def _find_step_from_one(value: ir.Value) -> tuple[ir.Value, int] | None:
-    """The tensor and the sign of `1 + u` or `1 - u`."""
+    """Find the tensor and the sign of `1 + u` or `1 - u`."""
     terms = get_inputs(value) if get_op(value) in ("Add", "Sub") else []
     if terms and get_scalar(terms[0]) == 1:
         return terms[1], 1 if get_op(value) == "Add" else -1

@@ -31,7 +31,7 @@ _SMALLEST_PEAK = 2.0**-9
 
 
 def multiply_in_steps(x: Tensor, factor: float) -> Tensor:
-    """`x * factor`, in as many steps as keep each constant a normal fp16 number."""
+    """Multiply by a factor, in as many steps as keep each constant a normal fp16 number."""
     if math.isclose(factor, 1, rel_tol=1e-6):
         return x
     while factor and not FP16_SMALLEST_NORMAL <= abs(factor) <= 2.0**15:
@@ -55,7 +55,7 @@ def _take_root(total: Tensor, unit: Tensor, epsilon: float, gain: float = 1.0) -
 
 
 def _match_hypot(root: ir.Value) -> tuple[list[ir.Value], float] | None:
-    """The tensors and the constant of `sqrt(a² + b² + ... + constant)`, such as a magnitude."""
+    """Find the tensors and the constant of `sqrt(a² + b² + ... + constant)`, as in a magnitude."""
     sides, epsilon, terms = [], 0.0, get_inputs(root)[:1]
     while terms:
         term = terms.pop()

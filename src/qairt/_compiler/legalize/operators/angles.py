@@ -31,13 +31,13 @@ def _reduce_frequencies(op: Site, angle: Tensor) -> Tensor | None:
 
 
 def reduce_angle(op: Site, angle: Tensor) -> Tensor:
-    """The site's own function, of the angle less its whole turns."""
+    """Apply the site's own function to the angle less its whole turns."""
     turns = _count_turns(angle, np.array(1 / _TURN), _MAX_NODES_BACK)
     return op.again(_drop_whole(turns) * _TURN)
 
 
 def _split_product(x: Tensor) -> tuple[Tensor, Array] | None:
-    """The variable and the constant whose elementwise product is `x`."""
+    """Find the variable and the constant whose elementwise product is `x`."""
     if x.op_type not in ("Div", "Mul"):
         return None
     first, second = x.operands
@@ -61,7 +61,7 @@ def _has_frequencies(angle: Tensor, depth: int) -> bool:
 
 
 def _count_turns(x: Tensor, factor: Array, depth: int) -> Tensor:
-    """`x * factor`, give or take whole numbers."""
+    """Compute `x * factor`, give or take whole numbers."""
     operator, node = x.op_type if depth else "", x.value.producer()
     if (constant := x.constant) is not None:
         return x.like(constant * factor - np.rint(constant * factor))

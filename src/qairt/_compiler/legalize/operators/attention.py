@@ -25,7 +25,7 @@ def _join_heads(x: Tensor) -> Tensor:
 
 
 def _multiply_groups(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, where each head of b serves several heads of a, without repeating b."""
+    """Compute a @ b, where each head of b serves several heads of a, without repeating b."""
     batch, heads, rows, _ = a.shape
     return (a.reshape(batch, b.shape[1], -1, a.shape[3]) @ b).reshape(batch, heads, rows, -1)
 
@@ -87,7 +87,7 @@ def _sees_a_key(allowed: list[Tensor]) -> bool:
 def _list_conditions(
     op: Site, queries: int, keys: int, past: int, lengths: Tensor | None
 ) -> list[Tensor]:
-    """The conditions on positions under which a query sees a key."""
+    """List the conditions on positions under which a query sees a key."""
     ahead = op.constant(np.arange(keys) - np.arange(queries)[:, None] - past, np.int64)
     conditions = []
     if lengths is not None:

@@ -101,5 +101,5 @@ def _run(op: Site, body: ir.Graph, arguments: list[Tensor]) -> list[Tensor]:
 
 
 def _stack(op: Site, parts: tuple[Tensor, ...], axis: int) -> Tensor:
-    """As `Site.stack`, for parts whose shapes appear only once the body's constants are folded."""
+    """Stack parts whose shapes appear only once the body's constants are folded."""
     return op("Concat", *(op("Unsqueeze", part, [axis]) for part in parts), axis=axis)

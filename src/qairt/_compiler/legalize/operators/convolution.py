@@ -18,7 +18,7 @@ _PIECES_OF_A_ROW = 8
 
 
 def _interleave_zeros(x: Tensor, steps: list[int]) -> Tensor:
-    """`x` with `step - 1` zeros between its elements along each axis after the first two."""
+    """Put `step - 1` zeros between the elements of `x` along each axis after the first two."""
     for axis, step in enumerate(steps, start=2):
         if step > 1 and x.shape[axis] > 1:
             lines = x.around(axis)
@@ -91,7 +91,7 @@ def _is_misplaced(w: Window) -> bool:
 
 
 def _look_behind_pad(op: Site, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]:
-    """The input of a Pad that puts zeros around the image `x`, and their amounts."""
+    """Find the input of a Pad that puts zeros around the image `x`, and their amounts."""
     node = get_producer(x.value, "Pad")
     if node and node.attributes.get_string("mode", "constant") == "constant":
         source, pads, fill, axes = (get_input(node, index) for index in range(4))
@@ -165,7 +165,7 @@ def _slice_first(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> T
 
 
 def _find_crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:
-    """What a ConvTranspose cuts from each end of its full result. Negative amounts add zeros."""
+    """Find what a ConvTranspose cuts from each end of its full result. A negative adds zeros."""
     rank = x.rank - 2
     strides, dilations = (op.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads, extra = op.attribute("pads", [0] * 2 * rank), op.attribute("output_padding", [0] * rank)

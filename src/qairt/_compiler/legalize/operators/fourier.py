@@ -12,7 +12,7 @@ _LONGEST = 4096
 
 
 def _make_basis(samples: int, bins: int, length: int, sign: int) -> Array:
-    """A real matrix that does the complex product: [samples, 2, bins, 2]."""
+    """Make a real matrix that does the complex product: [samples, 2, bins, 2]."""
     if length > _LONGEST:
         raise Obstacle(
             f"its length is {length}, and the NPU, which has no FFT, can afford {_LONGEST}",

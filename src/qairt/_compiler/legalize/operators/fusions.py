@@ -29,7 +29,7 @@ _SMALLEST_WEIGHT = 2.0**-8
 
 
 def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The variable and the constant of a float operator that has one of each."""
+    """Give the variable and the constant of a float operator that has one of each."""
     variable, constant = (a, b) if get_constant(a.value) is None else (b, a)
     if not variable.is_float or op.quantized or get_constant(constant.value) is None:
         raise NoMatchError
@@ -189,7 +189,7 @@ def _trace_towards_product(value: ir.Value) -> list[ir.Value]:
 
 
 def _fence(x: Tensor) -> Tensor:
-    """The same numbers, from a node that the compiler neither drops nor fuses."""
+    """Give the same numbers, from a node that the compiler neither drops nor fuses."""
     return x.at_least(x)
 
 

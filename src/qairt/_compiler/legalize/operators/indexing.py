@@ -12,12 +12,12 @@ INDEXING = RuleSet("rewrite-indexing")
 
 
 def _count_along(length: int, axis: int, rank: int) -> Array:
-    """0, 1, 2 ... along one axis, ready to broadcast."""
+    """Count 0, 1, 2 ... along one axis, ready to broadcast."""
     return np.arange(length).reshape([length if i == axis else 1 for i in range(rank)])
 
 
 def _wrap_indices(op: Site, indices: Tensor, length: Array | int) -> Tensor:
-    """Indices that count from the end, made to count from the start."""
+    """Make indices that count from the end count from the start."""
     if (known := indices.constant) is not None:
         return indices.like(known % length) if (known < 0).any() else indices
     if indices.op_type in traits.RANKING:

@@ -12,7 +12,7 @@ LAYOUT = RuleSet("rewrite-layout")
 
 
 def read_padding(op: Site, x: Tensor, pads: Tensor, axes: Tensor | None) -> list[tuple[int, int]]:
-    """What a Pad node adds before and after each axis."""
+    """Read what a Pad node adds before and after each axis."""
     amounts = op.integers(pads)
     chosen = op.integers(axes) if axes else range(x.rank)
     padding = [(0, 0)] * x.rank

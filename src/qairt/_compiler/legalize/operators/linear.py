@@ -54,7 +54,7 @@ def _einsum(op: Site, *operands: Tensor) -> Tensor:
 
 
 def _parse(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
-    """A label for each axis of each operand, and of the result."""
+    """Give a label for each axis of each operand, and of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms, widest = [], ""
     for term, operand in zip(left.split(","), operands, strict=True):

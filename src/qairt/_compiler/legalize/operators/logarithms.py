@@ -42,7 +42,7 @@ def _log(op: Site, x: Tensor) -> Tensor | None:
 
 
 def _take_log(op: Site, x: Tensor, of_zero: float) -> Tensor:
-    """The logarithm of `x`, without forming a square, which leaves fp16's range before its base."""
+    """Take a logarithm without forming a square, which leaves fp16's range before its base."""
     base = match_square(x.value)
     size, power = (x, 1) if base is None else (abs(Tensor(op, base)), 2)
     return op.where(size > 0, op("Log", size) * power, of_zero).reshape(*x.shape)

@@ -14,7 +14,7 @@ _EPSILON = 1e-5
 def normalize(
     x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float, is_centred: bool = True
 ) -> Tensor:
-    """A layer norm over the last axis; if it is not centred, an RMS norm, which has no bias."""
+    """Apply a layer norm to the last axis; if not centred, an RMS norm, which has no bias."""
     if is_centred:
         return x.builder("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
     op_type = "RMSNormalization" if x.builder.opset >= 23 else "SimplifiedLayerNormalization"
@@ -22,7 +22,7 @@ def normalize(
 
 
 def normalize_groups(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) -> Tensor:
-    """A group norm over axis 1. `scale` and `bias` have a value for each channel or group."""
+    """Apply a group norm to axis 1. `scale` and `bias` have a value for each channel or group."""
     rows = x.reshape(x.shape[0], groups, -1)
     ones, zeros = x.like(np.ones(groups)), x.like(np.zeros(groups))
     epsilon = op.attribute("epsilon", _EPSILON)

@@ -26,7 +26,7 @@ def _is_spelled_out(op: Site) -> bool:
 
 
 def _average(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
-    """The mean of each window, with padding counted as zeros.
+    """Give the mean of each window, with padding counted as zeros.
 
     Pad and AveragePool would not do: the NPU's compiler fuses them into the faulty form again.
     """
@@ -108,7 +108,7 @@ def _is_faulty_maximum(w: Window) -> bool:
 
 
 def _clamp_positions(window: Window) -> Array:
-    """The window's positions, each one in the padding replaced with the first that is not."""
+    """Give the window's positions, each one in the padding replaced with the first that is not."""
     positions = window.list_positions()
     is_inside = (positions >= 0) & (positions < window.length)
     first = np.take_along_axis(positions, is_inside.argmax(axis=1)[:, None], axis=1)
@@ -116,7 +116,7 @@ def _clamp_positions(window: Window) -> Array:
 
 
 def _locate_maxima(op: Site, x: Tensor, largest: Tensor, windows: list[Window]) -> Tensor:
-    """The flat index of the first element of each window that equals its maximum."""
+    """Find the flat index of the first element of each window that equals its maximum."""
     planes = x.reshape(math.prod(x.shape[:2]), -1)
     wanted, lengths = largest.reshape(planes.shape[0], -1), x.shape[2:]
     stored_order: Literal["C", "F"] = "F" if op.attribute("storage_order", 0) else "C"

@@ -94,7 +94,7 @@ def _split_recurrence(op: Site, weights: Tensor) -> tuple[Tensor, Tensor | None]
 
 
 def _split_biases(op: Site, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """What is added to the inputs, and what must stay with the recurrence."""
+    """Split the biases into what is added to the inputs, and what stays with the recurrence."""
     if both is None:
         return None, None
     of_input, of_hidden = both.split(0, 2)

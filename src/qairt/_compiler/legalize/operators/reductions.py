@@ -15,7 +15,7 @@ _LARGEST_SUM = 2**15
 
 
 def read_axes(op: Site, x: Tensor, axes: Tensor | None) -> list[int]:
-    """The axes of a Reduce node, however its opset gives them."""
+    """Read the axes of a Reduce node, however its opset gives them."""
     given = op.integers(axes) if axes else op.attribute("axes", [])
     if given or op.attribute("noop_with_empty_axes", 0):
         return sorted({axis % x.rank for axis in given})

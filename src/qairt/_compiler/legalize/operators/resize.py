@@ -107,7 +107,7 @@ def _list_axes(
 
 
 def _locate(op: Site, axis: _Axis) -> Array:
-    """Where in the input each output element lies."""
+    """Find where in the input each output element lies."""
     mode, scale = _get_coordinates(op), np.float32(axis.scale)
     steps = np.arange(axis.new, dtype=np.float32)
     if mode == "asymmetric":

@@ -53,7 +53,7 @@ def _grid_sample(op: Site, x: Tensor, grid: Tensor) -> Tensor | None:
 def _list_taps(
     op: Site, mode: str, coordinate: Tensor, length: int
 ) -> list[tuple[Tensor, Operand]]:
-    """The indices along one axis that a point reads, and their weights."""
+    """List the indices along one axis that a point reads, and their weights."""
     extent = length - 1 if op.attribute("align_corners", 0) else length
     position = coordinate * (extent / 2) + (length - 1) / 2
     # A cubic's taps are each brought inside; the other modes move the point itself.
@@ -93,11 +93,11 @@ def _bring_inside(op: Site, position: Tensor, length: int, extent: int) -> Tenso
 
 
 def _weigh_near(t: Tensor) -> Tensor:
-    """The cubic's weight at a distance of t."""
+    """Compute the cubic's weight at a distance of t."""
     return (t * (_CUBIC_COEFFICIENT + 2) - (_CUBIC_COEFFICIENT + 3)) * t * t + 1
 
 
 def _weigh_far(t: Tensor) -> Tensor:
-    """The cubic's weight at a distance of 1 + t."""
+    """Compute the cubic's weight at a distance of 1 + t."""
     rest = 1 - t
     return t * rest * rest * _CUBIC_COEFFICIENT

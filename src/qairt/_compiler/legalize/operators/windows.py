@@ -30,12 +30,12 @@ class Window(NamedTuple):
         return max(0, (self.outputs - 1) * self.stride + self.span - self.before - self.length)
 
     def list_positions(self) -> Array:
-        """For each window and each of its elements, the position read; outside means padding."""
+        """List the position that each element of each window reads; outside means padding."""
         starts = np.arange(self.outputs)[:, None] * self.stride - self.before
         return np.asarray(starts + np.arange(self.kernel) * self.dilation)
 
     def take_element(self, padded: Tensor, axis: int, index: int) -> Tensor:
-        """One element of every window."""
+        """Take one element of every window."""
         start = index * self.dilation
         return padded.slice(axis, start, start + (self.outputs - 1) * self.stride + 1, self.stride)
 
@@ -61,5 +61,5 @@ def read_windows(op: Site, lengths: tuple[int, ...], kernel: tuple[int, ...]) ->
 
 
 def list_pads(windows: list[Window]) -> list[int]:
-    """The attribute `pads` that spells out the padding of these windows."""
+    """Spell out the padding of these windows as the attribute `pads`."""
     return [w.before for w in windows] + [w.after for w in windows]

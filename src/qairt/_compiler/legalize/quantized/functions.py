@@ -55,7 +55,7 @@ def _tabulate(op: Site, x: Tensor) -> Tensor | None:
 
 
 def _evaluate(op: Site, values: Array) -> Array:
-    """The node's own function of the values, on the CPU."""
+    """Compute the node's own function of the values, on the CPU."""
     x, y = (ir.val(name, ir.DataType.FLOAT, values.shape) for name in "xy")
     node = ir.Node(op.node.domain, op.op_type, [x], op.node.attributes.values(), outputs=[y])
     graph = ir.Graph([x], [y], nodes=[node], opset_imports=dict(op.model.opset_imports), name="f")

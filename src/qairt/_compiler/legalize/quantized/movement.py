@@ -159,6 +159,6 @@ def _reencode_border(op: Site, *parts: Tensor) -> Tensor | None:
 
 
 def _find_rounded_constant(x: Tensor) -> Array | None:
-    """The contents of a constant, which may be stored as floats and rounded by the graph."""
+    """Find the contents of a constant, which may be stored as floats and rounded by the graph."""
     earlier = list_steps_back(x, traits.QUANTIZERS)
     return get_constant(earlier[1].operands[0].value) if len(earlier) == 2 else x.constant

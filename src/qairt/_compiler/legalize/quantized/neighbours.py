@@ -1,4 +1,4 @@
-"""Finds what comes before and after a node of a quantized graph, past its quantizers."""
+"""Finds what comes before a node of a quantized graph, past its quantizers."""
 
 from collections.abc import Set
 
@@ -21,5 +21,5 @@ def list_steps_back(x: Tensor, operators: Set[str]) -> list[Tensor]:
 
 
 def find_origin(x: Tensor) -> str:
-    """The operator that computed the values of a tensor; empty for an input of the model."""
+    """Find the operator that computed the values of a tensor; empty for an input of the model."""
     return get_op(look_behind(x.value, TRANSPARENT))
