@@ -103,6 +103,21 @@ def test_our_ep_context_models_run_in_stock_onnx_runtime(tmp_path):
         assert_same(qairt.ExecutionResult(dict(np.load(tmp_path / f"{case}.npz"))), result)
 
 
+@pytest.mark.parametrize(("outputs", "debug"), [("float[4] x", False), ("float[4] y", True)])
+def test_stock_onnx_runtime_runs_a_binary_with_results_of_its_own(tmp_path, outputs, debug):
+    """The binary also gives a copy of an input that is an output, and with `debug` its layers."""
+    source = parse(
+        f"g (float[4] x) => (float[4] z, {outputs}) {{ t = Neg(x) y = Abs(t) z = Neg(y) }}"
+    )
+    config = qairt.CompileConfig(backend="HTP", debug=debug)
+    qairt.compile(qairt.convert(source), config=config).save(tmp_path / "m.onnx")
+    script = """
+    z, second, *_ = session("m.onnx").run(None, {"x": np.float32([1, 2, 3, 4])})
+    np.testing.assert_allclose([-z, second], [[1, 2, 3, 4]] * 2, 1e-3)
+    """
+    run_python(STOCK + script, cwd=tmp_path)
+
+
 def test_what_stock_onnx_runtime_writes_loads_and_runs(tmp_path, x):
     onnx.save(conv(), tmp_path / "conv.onnx")
     onnx.save(quantized_conv(), tmp_path / "qconv.onnx")

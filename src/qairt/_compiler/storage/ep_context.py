@@ -108,6 +108,8 @@ def _wrap_binary(binary: bytes, manifest: Manifest) -> onnx.ModelProto:
         outer[source.name] = op("Identity", y) if y in outer.values() else y
         outer[source.name].insert().name = source.name
     body.outputs.extend(outer[tensor.name].value for tensor in graph.spec.outputs)
+    # ONNX Runtime aborts on a result that nothing takes: a layer's, or the copy of an input.
+    body.outputs.extend([y for y in results if not (y.uses() or y.is_graph_output())])
 
     # The attributes go into the proto, since onnx-ir takes a string of bytes for a mistake.
     proto = ir.to_proto(op.model)
