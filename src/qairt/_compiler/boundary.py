@@ -1,5 +1,6 @@
 """Shapes the boundary of the graph that an engine gets, and ties it to the source's tensors."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
-from qairt._formats.manifest import Binding
+from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
 from qairt._graph.builder import build_on
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
@@ -28,7 +29,7 @@ _MAX_CONSTANT_ELEMENTS = 1 << 20
 
 
 def find_quantization(value: ir.Value) -> Quantization | None:
-    """The encoding of a float tensor that is quantized at once, or that was just dequantized."""
+    """Find the encoding of a float tensor that is quantized at once, or was just dequantized."""
     if value.is_graph_input() or get_op(value) != _DEQUANTIZE:
         encodings = {read_encoding(node, _QUANTIZE) for node in value.consumers()}
         encoding = encodings.pop() if len(encodings) == 1 and not value.is_graph_output() else None
@@ -38,7 +39,7 @@ def find_quantization(value: ir.Value) -> Quantization | None:
 
 
 def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
-    """The graph's tensors as its user sees them."""
+    """Describe the graph's tensors as its user sees them."""
     notes = TensorNotes.of(model)
 
     def describe(value: ir.Value) -> TensorSpec:
@@ -51,12 +52,6 @@ def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
 
     graph = model.graph
     return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))
-
-
-def _list_layer_outputs(source_map: SourceMap) -> list[str]:
-    """What the source's nodes compute, quantizing and dequantizing aside."""
-    layers = (node for node in source_map.source if node.op_type not in traits.QUANTIZERS)
-    return [tensor for node in layers for tensor in node.outputs if tensor]
 
 
 def expose(model: ir.Model, names: Iterable[str], source_map: SourceMap) -> list[Binding]:
@@ -83,7 +78,7 @@ def expose(model: ir.Model, names: Iterable[str], source_map: SourceMap) -> list
 def expose_layers(
     model: ir.Model,
     source_map: SourceMap,
-    taken: Iterable[Binding],
+    given: Iterable[TensorSpec],
     specs: Mapping[str, TensorSpec],
     fixed_only: bool,
 ) -> list[Binding]:
@@ -92,16 +87,16 @@ def expose_layers(
     for name, origin in source_map.tensors.items():
         if name in holders:
             holders.setdefault(origin.source, (holders[name][0], origin))
-    done = {binding.source.name for binding in taken}
+    done = {tensor.name for tensor in given}
+    layers = (node for node in source_map.source if node.op_type not in traits.QUANTIZERS)
     added = []
-    for name in _list_layer_outputs(source_map):
+    for name in (tensor for node in layers for tensor in node.outputs if tensor):
         if name in done or name not in holders:
             continue
         value, origin = holders[name]
         shape = get_shape(value)
-        if not isinstance(value.type, ir.TensorType) or (
-            fixed_only and (shape is None or 0 in shape)
-        ):
+        is_unfit = fixed_only and (shape is None or 0 in shape)
+        if is_unfit or not isinstance(value.type, ir.TensorType):
             continue
         # ONNX Runtime would move an exposed Transpose out of its quantizers. It is exact anyway.
         quantized_transpose = get_op(value) == "Transpose" and find_quantization(value)
@@ -144,7 +139,7 @@ def _get_stored_form(value: ir.Value) -> ir.Value:
 def bind(
     model: ir.Model, spec: GraphSpec, integers: bool, host_constants: bool
 ) -> tuple[list[Binding], list[Binding]]:
-    """Bindings for the source's own inputs and outputs, which are the graph's first ones.
+    """Bind the source's own inputs and outputs, which are the graph's first ones.
 
     With `integers`, quantizing inputs and dequantizing outputs is left to the host. With
     `host_constants`, so are the outputs that depend on no input.
@@ -154,8 +149,8 @@ def bind(
     inputs = []
     for tensor in spec.inputs:
         value = by_name.get(tensor.name)
-        if value is not None and integers and tensor.quantization and find_quantization(value):
-            _take_integers(graph, value)
+        if value and integers and tensor.quantization and (encoding := find_quantization(value)):
+            _take_integers(graph, value, encoding)
         else:
             tensor = replace(tensor, quantization=None)
         inputs.append(Binding(tensor, None if value is None else tensor.name))
@@ -190,9 +185,7 @@ def _copy_input(model: ir.Model, value: ir.Value) -> ir.Value:
     return copy
 
 
-def _take_integers(graph: ir.Graph, value: ir.Value) -> None:
-    encoding = find_quantization(value)
-    assert encoding is not None
+def _take_integers(graph: ir.Graph, value: ir.Value, encoding: Quantization) -> None:
     value.type = ir.TensorType(ir.DataType.from_numpy(encoding.dtype))
     for quantizer in value.consumers():
         quantizer.outputs[0].replace_all_uses_with(value, replace_graph_outputs=True)
@@ -212,12 +205,41 @@ def _give_integers(graph: ir.Graph, value: ir.Value) -> ir.Value:
     return stored
 
 
-def describe_native(model: ir.Model, name: str, bindings: Iterable[Binding]) -> GraphSpec:
-    """The graph's tensors as ONNX Runtime has them."""
-    encodings = {binding.native: binding.source.quantization for binding in bindings}
+def make_manifest(
+    model: ir.Model, name: str, inputs: list[Binding], outputs: list[Binding], source_map: SourceMap
+) -> GraphManifest:
+    """Make the manifest of a bound graph, with its native tensors as ONNX Runtime has them."""
+    encodings = {binding.native: binding.source.quantization for binding in inputs + outputs}
 
     def describe(value: ir.Value) -> TensorSpec:
         return replace(get_spec(value), quantization=encodings.get(value.name))
 
+    sides = (tuple(map(describe, side)) for side in (model.graph.inputs, model.graph.outputs))
+    native, stored_map = GraphSpec(name, *sides), source_map_to_json(source_map)
+    return GraphManifest(name, tuple(inputs), tuple(outputs), native, stored_map=stored_map)
+
+
+def use_qnn_names(model: ir.Model) -> dict[str, str]:
+    """Rename the boundary, and tensors that would merge in a DLC; return the new names."""
     graph = model.graph
-    return GraphSpec(name, tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs)))
+    outer = [*graph.inputs, *graph.outputs]
+    inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    values = [value for value in dict.fromkeys([*outer, *inner]) if value.name]
+    taken = {name for value in values if _spell_for_qnn(name := get_name(value)) == name}
+    renamed = {}
+    for value in values:
+        old = get_name(value)
+        if (plain := _spell_for_qnn(old)) == old:
+            continue
+        new = plain
+        while new in taken:
+            new += "_"
+        taken.add(new)
+        if new != plain or value.is_graph_input() or value.is_graph_output():
+            renamed[old] = value.name = new
+    return renamed
+
+
+def _spell_for_qnn(name: str) -> str:
+    """Spell a name as a DLC does, with `_` for all but letters and digits."""
+    return re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)

@@ -6,14 +6,14 @@ The modules that rewrite graphs are imported only after a miss: they take over a
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from qairt._compiler.origin import add_step
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._compiler.source import Source, make_arrays_key
 from qairt._core.cache import find_or_build, make_key
 from qairt._core.errors import warn
-from qairt._core.source_map import SourceMap
+from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import Array
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import source_map_to_json, spec_to_json
@@ -24,14 +24,10 @@ if TYPE_CHECKING:
 
     from qairt._graph.passes import PassContext
 
+Rewritten: TypeAlias = "tuple[ir.Model, Mapping[str, Any]]"
+"""A new model and its report. A rewrite that changes the model in place returns None."""
+
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear")
-
-
-class Rewritten(NamedTuple):
-    """What a rewrite may return; None stands for a model changed in place, with no report."""
-
-    model: "ir.Model | None" = None
-    report: Mapping[str, Any] | None = None
 
 
 def make_conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
@@ -65,15 +61,13 @@ def load_graph(source: Source) -> "ir.Model":
 
 
 def follow_source_map(
-    source_map: SourceMap, model: "ir.Model", context: "PassContext | None" = None
+    source_map: SourceMap, model: "ir.Model", renamed: Mapping[str, TensorOrigin] | None = None
 ) -> SourceMap:
     """Give the source map of a graph that has been rewritten."""
     from qairt._graph.graphs import get_name, list_skeleton
 
     inputs = map(get_name, model.graph.inputs)
-    return source_map.follow(
-        list_skeleton(model.graph), inputs, context.renamed if context else None
-    )
+    return source_map.follow(list_skeleton(model.graph), inputs, renamed)
 
 
 def derive(
@@ -92,14 +86,10 @@ def derive(
         from qairt._graph.passes import PassContext
 
         model, context = load_graph(source), PassContext(samples=source.samples())
-        result = rewrite(model, context) or Rewritten()
-        if result.model is not None:
-            model, notes = result.model, model.metadata_props
-            model.metadata_props.update(notes)
-        report = source.report if result.report is None else result.report
-        facts = _store(model, folder, follow_source_map(source.source_map, model, context), report)
+        model, report = rewrite(model, context) or (model, source.report)
+        source_map = follow_source_map(source.source_map, model, context.renamed)
         origin = add_step(source.origin, conversion) if conversion else source.origin
-        return facts | {"origin": origin}
+        return _store(model, folder, source_map, report) | {"origin": origin}
 
     derived = replace(source, entry=find_or_build(make_key("derive", source.key, key_parts), build))
     if derived.quantized and not source.quantized:

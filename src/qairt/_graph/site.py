@@ -1,30 +1,34 @@
 """The place of one node in a graph, where its replacement is built."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Quantization
 from qairt._graph.builder import Builder, Input, Tensor
-from qairt._graph.encodings import get_dequantizer, get_quantizer, insert_quantizers
-from qairt._graph.graphs import get_shape
+from qairt._graph.encodings import find_quantizer_after, get_dequantizer, get_quantizer
+from qairt._graph.graphs import get_shape, read_encoding
+from qairt._graph.inference import NoMatchError
+from qairt._graph.rounding import insert_quantizers
 
 # On a node: the names of the repairs that led to it.
 ADDED_BY = "qairt.added_by"
 
 
-class UnrepairableError(Exception):
-    """The node cannot be made to run rightly on the NPU."""
+@dataclass(eq=False)
+class Obstacle(Exception):
+    """Why a node cannot be made to run rightly on the NPU, and what the user can do about it."""
 
-    def __init__(self, reason: str, remedy: str = "") -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.remedy = remedy
+    reason: str
+    remedy: str = (
+        "Compute it outside the model, or pass `allow_cpu_fallback=True` to run it on the CPU."
+    )
 
 
-def explain_unknown(parameter: ir.Value) -> UnrepairableError:
-    return UnrepairableError(
+def explain_unknown(parameter: ir.Value) -> Obstacle:
+    return Obstacle(
         f"the NPU needs {parameter.name!r} when it compiles, but it is known only at run time",
         "Fix the input that it follows from with `constant_inputs`.",
     )
@@ -48,6 +52,18 @@ class Site(Builder):
         """Whether the NPU would run the node on integers."""
         return bool(get_dequantizer(self.node.inputs[0]) and get_quantizer(self.node.outputs[0]))
 
+    def require_result_encoding(self) -> Quantization:
+        """Give the encoding of the result, or end the rule with no match if it has none."""
+        found = read_encoding(find_quantizer_after(self.node.outputs[0]), "QuantizeLinear")
+        if found is None:
+            raise NoMatchError
+        return found
+
+    def require_encodings(self, bits: int | None = None) -> tuple[Quantization, Quantization]:
+        """Give the encodings of the first input, which must have `bits` bits, and of the result."""
+        assert self.inputs[0] is not None
+        return self.inputs[0].require_encoding(bits), self.require_result_encoding()
+
     def was_added_by(self, repair: str) -> bool:
         """Whether a rule of that repair wrote the node, or one that the node stands for."""
         return repair in self.node.meta.get(ADDED_BY, ())
@@ -62,7 +78,7 @@ class Site(Builder):
         return any(value.uses() or value.is_graph_output() for value in values)
 
     def known(self, tensor: Tensor) -> Array:
-        """The contents of an input that the NPU needs when it compiles."""
+        """Give the contents of an input that the NPU needs when it compiles."""
         if (contents := tensor.constant) is None:
             raise explain_unknown(tensor.value)
         return contents
@@ -71,7 +87,7 @@ class Site(Builder):
         return [int(number) for number in self.known(tensor).ravel()]
 
     def again(self, *inputs: Input, **changes: Any) -> Tensor:
-        """The node's own operator on other inputs. An attribute changed to None is dropped."""
+        """Apply the node's operator to other inputs. An attribute changed to None is dropped."""
         return self.again_with_all_outputs(inputs, **changes)[0]
 
     def again_with_all_outputs(self, inputs: Sequence[Input], **changes: Any) -> list[Tensor]:
@@ -112,7 +128,7 @@ class Site(Builder):
 
 
 def find_site(model: ir.Model, value: ir.Value) -> Site:
-    """The site of the node that computes a value, such as the last node of a pattern."""
+    """Find the site of the node that computes a value, such as the last node of a pattern."""
     node = value.producer()
     assert node is not None
     return Site(model, node)

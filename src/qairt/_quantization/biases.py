@@ -7,7 +7,7 @@ import numpy as np
 from qairt._core.tensors import Array
 from qairt._formats.encodings import Encoding
 from qairt._graph.graphs import get_name
-from qairt._quantization.layers import Constant, Layer, get_source_name
+from qairt._quantization.layers import Constant, Layer
 from qairt._quantization.plan import FILE, Choice, Chooser, find_extremes, get_values
 from qairt._quantization.ranges import encode_range
 
@@ -28,7 +28,7 @@ def encode_bias(values: Array, scale: Array) -> Bias:
 
 
 def find_averaged_input(layer: Layer) -> str | None:
-    """The input whose mean, channel by channel, a correction of this layer's bias needs."""
+    """Find the input whose mean, channel by channel, a correction of this layer's bias needs."""
     if layer.node.op_type not in ("Conv", "Gemm") or not (layer.weight and layer.bias):
         return None
     data, attributes = layer.node.inputs[0], layer.node.attributes
@@ -37,14 +37,14 @@ def find_averaged_input(layer: Layer) -> str | None:
 
 
 def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice | None) -> Array:
-    """The float values to store: corrected for the weight's rounding, and as coarse as asked."""
+    """Correct a bias for the weight's rounding, and give it as floats as coarse as asked."""
     values = get_values(bias.value)
     limits = find_extremes(bias.value)
     mean = chooser.means.get(find_averaged_input(layer) or "")
     if layer.weight and weight and weight.origin != FILE and mean is not None:
         values = values - _compute_mean_shift(layer.weight, weight, mean)
         limits = float(values.min()), float(values.max())
-    encoding = chooser.network.given.get(get_source_name(bias.value))
+    encoding = chooser.network.given.get(bias.source_name)
     if encoding is None and chooser.recipe.bias_bits == 8:
         encoding = encode_range(*limits, 8)
     if encoding is not None and encoding.bits < 32 and encoding.scale.size in (1, values.size):
@@ -53,7 +53,7 @@ def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice 
 
 
 def _compute_mean_shift(weight: Constant, choice: Choice, mean: Array) -> Array:
-    """The mean error of each output: a weight's errors do not cancel over inputs of one sign."""
+    """Compute each output's mean error: a weight's errors add up over inputs of one sign."""
     values = get_values(weight.value)
     error = np.moveaxis(
         choice.encoding.round_values(values, choice.axis) - values, weight.axis or 0, 0

@@ -14,7 +14,7 @@ from qairt._quantization.plan import Chooser, Precision, Widths
 def _find_poorest_part(
     chooser: Chooser, concat: Layer, bits: int
 ) -> tuple[float, TensorGroup] | None:
-    """The part that is left with too few levels, and their number."""
+    """Find the part that is left with too few levels, and their number."""
     if concat.node.op_type != "Concat":
         return None
     step = float(chooser.encode_group(concat.outputs[0], bits).encoding.scale[0])
@@ -41,10 +41,9 @@ def widen_concats(chooser: Chooser, widths: dict[Layer, Precision]) -> dict[Laye
             layer, reason = waiting.pop()
             if layer in widths and widths[layer].activations == 8 and not chooser.is_pinned(layer):
                 widths[layer], reasons[layer] = widths[layer]._replace(activations=16), reason
-                readers = layer.outputs[0].readers if layer.node.op_type == "Concat" else []
-                waiting += [
-                    (r, f"reads {concat.name!r}, which joins unlike ranges") for r in readers
-                ]
+                if layer.node.op_type == "Concat":
+                    reason = f"reads {concat.name!r}, which joins unlike ranges"
+                    waiting += [(reader, reason) for reader in layer.outputs[0].readers]
     return reasons
 
 

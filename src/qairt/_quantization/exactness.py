@@ -5,13 +5,12 @@ in floating point from the model's inputs to the node that tests them.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
+from qairt._graph.encodings import WITHIN_FP16
 from qairt._graph.graphs import get_constant, get_name, get_op
-from qairt._graph.rounding import WITHIN_FP16
 from qairt._quantization.layers import Network, TensorGroup
 from qairt._quantization.ranges import Observed
 
@@ -24,24 +23,18 @@ _ARITHMETIC = frozenset(
 _SMALL = 1e-3
 
 
-class Exactness(NamedTuple):
-    """What stays in floating point to keep comparisons exact, and what even that cannot keep."""
-
-    unrounded: set[ir.Node]
-    """The nodes that read their inputs from before any rounding, and compute in floats."""
-    warnings: list[str]
-
-
 def list_tested_groups(network: Network) -> Iterator[TensorGroup]:
-    """The tensors that a comparison, a cast to integers or another step function reads."""
+    """List the tensors that a comparison, a cast to integers or another step function reads."""
     for node in network.model.graph:
         if get_op(node) in _STEPS or _casts_to_integers(node):
             yield from _list_groups(network, node)
 
 
-def keep_exact(network: Network, observed: Mapping[str, Observed], bits: int) -> Exactness:
-    """Find what must stay in floating point if activations have `bits` bits."""
-    found = Exactness(set(), [])
+def keep_exact(
+    network: Network, observed: Mapping[str, Observed], bits: int
+) -> tuple[set[ir.Node], list[str]]:
+    """Find the nodes that must compute on unrounded floats, and warn where even that fails."""
+    unrounded, warnings = set(), []
     for node in network.model.graph:
         if get_op(node) != "Equal" and not _casts_to_integers(node):
             continue
@@ -59,15 +52,15 @@ def keep_exact(network: Network, observed: Mapping[str, Observed], bits: int) ->
         unfit = [s for s, peak in peaks.items() if peak and not _SMALL <= peak <= WITHIN_FP16]
         # fp16 is still the best that a small input can get. Other layers may read the rest too.
         if all(peaks[group] < _SMALL and not group.producer for group in unfit):
-            found.unrounded.update(feeders)
+            unrounded.update(feeders)
         if unfit:
             worst = min(unfit, key=lambda group: group.name)
-            found.warnings.append(
+            warnings.append(
                 f"The {node.op_type} {get_name(node)!r} needs exact values, but {worst.name!r} "
                 f"reaches {peaks[worst]:.3g}, and the NPU keeps floats apart only from {_SMALL:g} "
                 f"to {WITHIN_FP16:g}. Scale it into that range, or give the model integers."
             )
-    return found
+    return unrounded, warnings
 
 
 def _casts_to_integers(node: ir.Node) -> bool:
@@ -85,7 +78,7 @@ def _list_groups(network: Network, node: ir.Node) -> list[TensorGroup]:
 
 
 def _trace_arithmetic(network: Network, reader: ir.Node) -> set[ir.Node] | None:
-    """The reader and the nodes that compute its floats, if all are plain arithmetic."""
+    """Find the reader and the nodes that compute its floats, if all are plain arithmetic."""
     found, waiting = {reader}, [reader]
     while waiting:
         for value in waiting.pop().inputs:

@@ -10,7 +10,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
 from qairt._graph.expressions import get_scalar
-from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_shape
+from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_producer, get_shape
 from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
@@ -44,7 +44,7 @@ _SCALING: dict[str, Interval] = {
 
 
 def list_bounds(node: ir.Node) -> Iterator[Bound]:
-    """The bounds of a node's constants, of any steps on the way, and of its outputs, in order."""
+    """List the bounds of a node's constants, of any steps on the way, and of its outputs."""
     for value in filter(None, node.inputs):
         if (contents := get_constant(value)) is not None:
             yield Bound(get_name(value), "within", (), _find_extremes(contents))
@@ -65,7 +65,7 @@ _Step = tuple[str, list[ir.Value], tuple[float, ...]]
 
 
 def _describe(node: ir.Node) -> list[_Step]:
-    """A node as a chain of rules. Each takes the last one's result as its first operand."""
+    """Describe a node as a chain of rules. Each takes the last one's result as first operand."""
     op, given = get_op(node), get_inputs(node)
     data = given[:1]
     if op in _WITHIN:
@@ -153,19 +153,19 @@ def _weigh(data: ir.Value, by_output: Array) -> _Step:
 
 
 def _is_along_rows(value: ir.Value, operator: str) -> bool:
-    node = value.producer()
-    if node is None or get_op(value) != operator or value is not node.outputs[0] or not value.shape:
+    node = get_producer(value, operator)
+    if node is None or value is not node.outputs[0] or not value.shape:
         return False
     return node.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1)
 
 
 def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
-    """The peak of a product with a normalized row, whose length bounds it far better."""
+    """Find the peak of a product with a normalized row, whose length bounds it far better."""
     length = by_output.shape[-1]
-    while (
-        get_op(data) in traits.RESHAPES and (get_shape(get_inputs(data)[0]) or (0,))[-1] == length
-    ):
+    while get_op(data) in traits.RESHAPES:
         data = get_inputs(data)[0]
+        if (get_shape(data) or (0,))[-1] != length:
+            return None
     if not _is_along_rows(data, "LayerNormalization"):
         return None
     gain, shift, *_ = *map(get_constant, get_inputs(data)[1:]), np.zeros(length)
@@ -176,7 +176,7 @@ def _bound_normalized_product(data: ir.Value, by_output: Array) -> float | None:
 
 
 def _arrange_by_output(node: ir.Node, weights: Array) -> Array:
-    """The weights, with those that meet in one element of the output along the last axis."""
+    """Put the weights that meet in one element of the output along the last axis."""
     if get_op(node) == "ConvTranspose":
         weights = weights.swapaxes(0, 1)
     if get_op(node).startswith("Conv"):

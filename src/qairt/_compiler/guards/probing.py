@@ -15,10 +15,10 @@ from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, measure_sqnr
 from qairt._core.range_proof import Interval
 from qairt._core.tensors import Array
-from qairt._graph.builder import Tensor, build_on
+from qairt._graph.builder import build_on
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
-from qairt._graph.graphs import find_nodes, get_inputs, get_name, get_op, get_shape, is_random, tidy
+from qairt._graph.graphs import get_name, get_op, get_shape, has_open_result, is_random, tidy
 from qairt._graph.site import Site
 
 # Sizes as powers of two, from fp16's smallest normal number to well past its largest.
@@ -31,7 +31,7 @@ _MAX_PROBED_ALONE = 4
 def find_safe_ranges(
     model: ir.Model, samples: Sequence[Mapping[str, Array]]
 ) -> dict[str, Interval]:
-    """The range of each float input that has one. It includes the values of `samples`."""
+    """Find the range of each float input that has one. It includes the values of `samples`."""
     floats = [get_name(value) for value in model.graph.inputs if is_float(value)]
     if not floats or not len(model.graph) or not all(map(_can_probe, model.graph)):
         return {}
@@ -55,17 +55,16 @@ def find_safe_ranges(
 
 def _can_probe(node: ir.Node) -> bool:
     """Whether huge inputs are safe to try: they must decide no size, nor how long a loop runs."""
-    is_fixed = all(get_shape(value) is not None for value in node.outputs if value.uses())
-    return is_fixed and get_op(node) not in traits.CONTROL_FLOW and not is_random(node)
+    return not (has_open_result(node) or get_op(node) in traits.CONTROL_FLOW or is_random(node))
 
 
 def _saturate(model: ir.Model) -> ir.Model:
-    """A copy whose floats end where fp16 does, and whose large divisors give zero."""
+    """Make a copy whose floats end where fp16 does, and whose large divisors give zero."""
     model = model.clone()
-    for node in find_nodes(model, *traits.DIVIDING):
-        if is_float(node.outputs[0]):
+    for node in list(model.graph):
+        if get_op(node) in traits.DIVIDING and is_float(node.outputs[0]):
             op = Site(model, node)
-            divisor = Tensor(op, get_inputs(node)[-1])
+            divisor = op.outputs[0].operands[-1]
             op.replace([op.where(abs(divisor) > LARGEST_DIVISOR, 0, op.again(*op.inputs))])
     for value in [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]:
         if is_float(value):
@@ -75,7 +74,7 @@ def _saturate(model: ir.Model) -> ir.Model:
 
 
 def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """What the inputs hold while another is probed. 1 is a valid index and an open mask."""
+    """Make what the inputs hold while another is probed. 1 is a valid index and an open mask."""
     base = {}
     for value in model.graph.inputs:
         name, shape = get_name(value), get_shape(value) or ()
@@ -85,13 +84,13 @@ def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[
 
 
 def _make_pattern(shape: tuple[int, ...]) -> Array:
-    """A fixed pattern of numbers above 0, up to 1."""
+    """Make a fixed pattern of numbers above 0, up to 1."""
     pattern = 1 - np.random.default_rng(0).random(shape)
     return np.asarray(pattern / np.max(pattern, initial=1e-9))
 
 
 def _bisect(is_safe: Callable[[float], bool], low: float, high: float) -> float | None:
-    """The largest safe number between two; None if even `low` is not."""
+    """Find the largest safe number between two; None if even `low` is not."""
     if is_safe(high):
         return high
     if not is_safe(low):
@@ -142,7 +141,7 @@ class _Prober:
         return is_absorbed and all(map(self._is_safe, probes))
 
     def _probe(self, name: str, sign: int) -> float:
-        """The largest safe size of one input, on one side of zero."""
+        """Find the largest safe size of one input, on one side of zero."""
         pattern = sign * _make_pattern(self._base[name].shape)
 
         def is_safe(size: float) -> bool:

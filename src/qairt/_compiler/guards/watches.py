@@ -42,7 +42,7 @@ from qairt._graph.graphs import (
     tidy,
 )
 from qairt._graph.passes import PassContext, run_passes
-from qairt._graph.weights import FOLD_BATCH_NORMS
+from qairt._graph.weights import fold_batch_norms
 
 _TYPICAL: Interval = (-16.0, 16.0)
 # From here fp16 rounds an angle by a sixtieth of a radian.
@@ -55,7 +55,7 @@ _MAGNIFYING = traits.DIVIDING | {"Log", "Sign", "LpNormalization"}
 def add_watches(model: ir.Model) -> tuple[RangeProof, list[Binding]]:
     """Add the watches. Returns the proof, and the binding of the new output if there is one."""
     # ONNX Runtime folds these too, unless a watch is in between.
-    run_passes(model, [FOLD_BATCH_NORMS], PassContext())
+    run_passes(model, [fold_batch_norms], PassContext())
     placer = _Placer(model.graph)
     for node in model.graph:
         placer.visit(node)
@@ -148,7 +148,7 @@ class _Placer:
 
 
 def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
-    """The tensors whose smallest elements decide the node's result."""
+    """List the tensors whose smallest elements decide the node's result."""
     given = get_inputs(node)
     inverts = get_op(node) == "Pow" and (get_scalar(given[1]) or -1) < 0
     if not (inverts or get_op(node) in _MAGNIFYING):
@@ -165,7 +165,7 @@ def _list_magnified(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _list_ceilings(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
-    """Operands that must stay smaller than fp16's range."""
+    """List the operands that must stay smaller than fp16's range."""
     given = get_inputs(node)
     if get_op(node) in traits.DIVIDING and is_float(given[-1]):
         yield given[-1], LARGEST_DIVISOR
@@ -187,7 +187,7 @@ def _estimate_cost(value: ir.Value) -> float:
 
 
 def _read(x: Tensor, reduction: str) -> Tensor:
-    """The largest or the smallest magnitude of a tensor, as one float32."""
+    """Read the largest or the smallest magnitude of a tensor, as one float32."""
     x = x.cast(np.float32)
     x = x if _is_rectified(x.value) else abs(x)
     if x.rank > 4:

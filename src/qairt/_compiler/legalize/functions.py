@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 
 from qairt._graph.inference import get_schema, serialize_type
 from qairt._graph.inlining import inline
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor
 
 STANDARD_FUNCTIONS = RuleSet("inline-functions")
@@ -24,14 +24,12 @@ _KEPT_WHOLE = frozenset(
 )
 
 
-def _inline_local_functions(model: ir.Model, context: PassContext) -> bool:
+@make_pass(STANDARD_FUNCTIONS.name)
+def inline_local_functions(model: ir.Model, context: PassContext) -> bool:
     for node in model.graph.all_nodes():
         if node.op_identifier() in model.functions:
             context.report(node, f"replaced with the body of the function {node.op_type}")
     return bool(model.functions) and common.InlinePass()(model).modified
-
-
-LOCAL_FUNCTIONS = Pass(STANDARD_FUNCTIONS.name, _inline_local_functions)
 
 
 @STANDARD_FUNCTIONS.rule(ANY_OPERATOR, "replaced with the operators that define it in ONNX")
@@ -50,7 +48,7 @@ def _inline_body(op: Site, *inputs: Tensor | None) -> list[Tensor | None] | None
 
 
 def _find_body(op: Site, schema: Any) -> ir.Function | None:
-    """The function that defines the node in `schema`, an OpSchema, whose stubs omit functions."""
+    """Find the function that defines the node in an OpSchema, whose stubs omit functions."""
     opset = op.model.opset_imports[op.node.domain]
     if versions := [v for v in schema.function_opset_versions if v <= opset]:
         body = schema.get_function_with_opset_version(max(versions))

@@ -18,7 +18,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.findings import InputLimit
 from qairt._core.metrics import FP16_MAX
 from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_shape
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 
 Range = tuple[float, float]
 
@@ -46,7 +46,8 @@ class _Need(NamedTuple):
     """False if the need is checked only on an input that arrives unchanged."""
 
 
-def _limit_inputs(model: ir.Model, context: PassContext) -> bool:
+@make_pass("limit-inputs", is_repair=False)
+def limit_inputs(model: ir.Model, context: PassContext) -> None:
     limits, nodes = context.input_limits, list(model.graph)
     indirect = []
     for need in (need for node in nodes for need in _list_needs(node)):
@@ -59,10 +60,6 @@ def _limit_inputs(model: ir.Model, context: PassContext) -> bool:
         if not _is_within(ranges.get(need.value), need.range):
             _tighten_behind(limits, need)
             ranges = _compute_ranges(nodes, limits)
-    return False
-
-
-LIMIT_INPUTS = Pass("limit-inputs", _limit_inputs, is_repair=False)
 
 
 def _list_needs(node: ir.Node) -> Iterator[_Need]:
@@ -81,9 +78,8 @@ def _list_needs(node: ir.Node) -> Iterator[_Need]:
     if get_op(node) in ("Gather", "GatherElements", "ScatterElements"):
         if shape := get_shape(first):
             size = shape[node.attributes.get_int("axis", 0)]
-            yield _Need(
-                inputs[1], (-size, size - 1), f"{where} indexes {size} entries with it", False
-            )
+            reason = f"{where} indexes {size} entries with it"
+            yield _Need(inputs[1], (-size, size - 1), reason, False)
     elif _is_float(first) and (bounds := _find_float_bounds(node)):
         reason = f"the NPU computes {where} ({node.op_type}) with 16-bit floats"
         for value in filter(_is_float, inputs):
@@ -91,7 +87,7 @@ def _list_needs(node: ir.Node) -> Iterator[_Need]:
 
 
 def _find_float_bounds(node: ir.Node) -> Range | None:
-    """The sound inputs of an operator that goes wrong far under fp16's largest number."""
+    """Find the sound inputs of an operator that goes wrong far under fp16's largest number."""
     if get_op(node) in ("Cos", "Mod", "Sin", "Tan"):
         return -_WHOLE_IN_FP16, _WHOLE_IN_FP16
     if get_op(node) == "ReduceProd":
@@ -152,22 +148,22 @@ def _tighten_behind(limits: dict[str, InputLimit], need: _Need) -> None:
     """Limit the inputs behind a tensor to the largest magnitude that meets its need."""
     nodes, inputs = _trace_back(need.value)
 
-    def limited(bound: int) -> dict[str, InputLimit]:
+    def limit_to(bound: int) -> dict[str, InputLimit]:
         trial = dict(limits)
         for value in inputs:
             _tighten(trial, value, (-bound, bound), need.reason)
         return trial
 
-    def fails(bound: int) -> bool:
-        return not _is_within(_compute_ranges(nodes, limited(bound)).get(need.value), need.range)
+    def is_too_large(bound: int) -> bool:
+        return not _is_within(_compute_ranges(nodes, limit_to(bound)).get(need.value), need.range)
 
-    largest = bisect.bisect_left(range(2**31), True, key=fails) - 1
+    largest = bisect.bisect_left(range(2**31), True, key=is_too_large) - 1
     if largest > 0:
-        limits.update(limited(largest))
+        limits.update(limit_to(largest))
 
 
 def _trace_back(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The nodes, in order, and the inputs on whose magnitudes an integer tensor depends."""
+    """Find the nodes, in order, and the inputs on whose magnitudes an integer tensor depends."""
     assert target.graph is not None
     wanted, nodes = {target}, []
     for node in reversed(target.graph):
@@ -178,7 +174,7 @@ def _trace_back(target: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
 
 
 def _list_data_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose values, rather than positions or axes, reach the result."""
+    """List the inputs whose values, rather than positions or axes, reach the result."""
     inputs = node.inputs
     if get_op(node) in _SELECTING | {"CumSum", "ReduceSum", "Pad", "Trilu"}:
         inputs = inputs[:1]
@@ -192,10 +188,10 @@ def _list_data_inputs(node: ir.Node) -> list[ir.Value]:
 def _compute_ranges(
     nodes: Sequence[ir.Node], limits: Mapping[str, InputLimit]
 ) -> dict[ir.Value, Range]:
-    """The range of each integer result, before a short type wraps it around."""
+    """Compute the range of each integer result, before a short type wraps it around."""
     ranges: dict[ir.Value, Range] = {}
 
-    def range_of(value: ir.Value) -> Range | None:
+    def find_range(value: ir.Value) -> Range | None:
         if not _is_integer(value):
             return (0, 1) if _get_kind(value) == "b" else None
         if value.is_graph_input():
@@ -207,7 +203,7 @@ def _compute_ranges(
 
     for node in nodes:
         if _is_integer(node.outputs[0]) and get_op(node) != "QuantizeLinear":
-            operands = [range_of(value) for value in _list_data_inputs(node)]
+            operands = [find_range(value) for value in _list_data_inputs(node)]
             if (result := _compute_range(node, operands)) is not None:
                 ranges.update(dict.fromkeys(node.outputs, result))
     return ranges
@@ -258,7 +254,7 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 
 
 def _count_terms(node: ir.Node) -> int:
-    """How many elements go into each one of the result."""
+    """Count the elements that go into each one of the result."""
     before, after = get_shape(node.inputs[0]), get_shape(node.outputs[0])
     if not before or after is None:
         return 1

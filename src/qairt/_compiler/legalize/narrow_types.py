@@ -13,8 +13,8 @@ from qairt._core import operator_traits as traits
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op, has_subgraph
 from qairt._graph.inference import get_schema
-from qairt._graph.passes import Pass, PassContext
-from qairt._graph.rules import ANY_OPERATOR, RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.passes import PassContext, make_pass
+from qairt._graph.rules import ANY_OPERATOR, Obstacle, RuleSet, Site, Tensor
 
 NARROW_TYPES = RuleSet("narrow-types")
 
@@ -38,11 +38,9 @@ def _narrow_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _is_wide(x: Tensor | None) -> bool:
-    return (
-        x is not None
-        and isinstance(x.value.type, ir.TensorType)
-        and _narrow_dtype(x.dtype) != x.dtype
-    )
+    if x is None or not isinstance(x.value.type, ir.TensorType):
+        return False
+    return _narrow_dtype(x.dtype) != x.dtype
 
 
 @NARROW_TYPES.rule("Cast", "computed in int32 or float32")
@@ -109,8 +107,8 @@ def _narrow(op: Site, x: Tensor) -> Tensor:
     if not _is_wide(x):
         return x
     producer = x.value.producer()
-    if producer is not None and _RESTORES in producer.meta and (source := producer.inputs[0]):
-        return Tensor(op, source)
+    if producer is not None and _RESTORES in producer.meta:
+        return x.operands[0]
     contents = get_constant(x.value)
     if contents is None:
         return _mark(x.cast(_narrow_dtype(x.dtype)), _NARROWS)
@@ -119,7 +117,7 @@ def _narrow(op: Site, x: Tensor) -> Tensor:
             return x.cast(np.float32)
     low, high = int(contents.min(initial=0)), int(contents.max(initial=0))
     if op.op_type not in _BOUNDING and not _INT32.min <= low <= high <= _INT32.max:
-        raise UnrepairableError(
+        raise Obstacle(
             f"its constant {x.value.name!r} holds {max(low, high, key=abs)}, beyond the NPU's "
             "32-bit integers",
             "Compute this part outside the model, or with smaller numbers.",
@@ -138,7 +136,7 @@ def _mark(cast: Tensor, mark: str) -> Tensor:
 
 
 def _wrap_around(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    """An int32 result as it would have wrapped around in a shorter type."""
+    """Wrap an int32 result around, as a shorter type would have."""
     if dtype.kind not in "iu" or dtype.itemsize >= 4:
         return x
     limits, period = np.iinfo(dtype), 256**dtype.itemsize
@@ -147,11 +145,12 @@ def _wrap_around(op: Site, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return op.where(x > limits.max, x - period, op.where(x < limits.min, x + period, x))
 
 
-def _cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
+@make_pass(NARROW_TYPES.name)
+def cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
     casts = find_nodes(model, "Cast")
     for node in casts:
         (source,), result = get_inputs(node), node.outputs[0]
-        if _npu_casts(source, result):
+        if _is_kept_on_npu(source, result):
             continue
         dtype = result.dtype.numpy() if result.dtype else "another type"
         if _NARROWS in node.meta and source.is_graph_input():
@@ -168,7 +167,7 @@ def _cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
     return find_nodes(model, "Cast") != casts
 
 
-def _npu_casts(source: ir.Value, result: ir.Value) -> bool:
+def _is_kept_on_npu(source: ir.Value, result: ir.Value) -> bool:
     """Whether the NPU keeps a Cast: uint8 images are small, and int64 then needs no CPU node."""
     types = {source.dtype, result.dtype}
     is_plain = result.shape is not None and 1 <= len(result.shape) <= 4
@@ -192,6 +191,3 @@ def _bypass(graph: ir.Graph, cast: ir.Node) -> None:
     graph.remove(cast, safe=True)
     if can_take_name:
         source.name = result.name
-
-
-CAST_AT_BOUNDARY = Pass(NARROW_TYPES.name, _cast_at_boundary)

@@ -1,7 +1,7 @@
 """Repairs a source graph for a chip and lowers it to QNN, or says which nodes cannot go there."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,16 +18,16 @@ from qairt._compiler.legalize.reasons import explain
 from qairt._compiler.legalize.registry import repair
 from qairt._compiler.lower.pin_to_cpu import pin_to_cpu
 from qairt._compiler.lower.projections import join_projections
-from qairt._compiler.lower.qnn_names import use_qnn_names
 from qairt._compiler.lower.toolchain import Toolchain, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
+from qairt._core.chips import Chip
 from qairt._core.errors import CompileError
 from qairt._core.findings import AppliedRepair, InputLimit, Rejection, make_placement_error
 from qairt._core.range_proof import RangeProof
 from qairt._core.source_map import SourceMap, TensorOrigin
-from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
-from qairt._graph.graphs import get_name, get_spec, infer_shapes, save_model, tidy
+from qairt._formats.manifest import Binding, GraphManifest
+from qairt._graph.graphs import get_name, get_spec, save_model
 from qairt._graph.passes import PassContext
 from qairt._protocol.messages import LowerResult
 from qairt._protocol.options import FileFormat
@@ -140,7 +140,7 @@ def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -
 
 
 def load_repaired_graph(source: Source, options: CompileOptions) -> ir.Model:
-    """The graph as the NPU gets it, with the source's inputs and outputs."""
+    """Load the graph as the NPU gets it, with the source's inputs and outputs."""
     return _make_draft(source, replace(options, debug=False, set_output_tensors=())).model
 
 
@@ -164,9 +164,9 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
     # Joining would hide the products before their biases, which `debug` shows.
     if not options.debug:
         join_projections(model)
-    source_map = follow_source_map(source.source_map, model, context)
+    source_map = follow_source_map(source.source_map, model, context.renamed)
     if options.debug:
-        taken = [*(Binding(tensor, tensor.name) for tensor in source.spec.outputs), *exposed]
+        taken = [*source.spec.outputs, *(binding.source for binding in exposed)]
         exposed += boundary.expose_layers(model, source_map, taken, specs, fixed_only=True)
     return _Draft(source, model, context, source_map, exposed)
 
@@ -181,25 +181,19 @@ def _lower_draft(
     outputs += draft.exposed
     common.RemoveUnusedNodesPass()(model)
     if not mixed:
-        names = use_qnn_names(model)
+        names = boundary.use_qnn_names(model)
         inputs, outputs = (
             [b._replace(native=names.get(b.native or "", b.native)) for b in side]
             for side in (inputs, outputs)
         )
-    graph = GraphManifest(
-        source.name,
-        tuple(inputs),
-        tuple(outputs),
-        boundary.describe_native(model, source.name, [*inputs, *outputs]),
-        repairs=tuple(draft.applied),
-        stored_map=source_map_to_json(draft.source_map),
-    )
+    graph = boundary.make_manifest(model, source.name, inputs, outputs, draft.source_map)
+    graph = replace(graph, repairs=tuple(draft.applied))
     if not model.graph.outputs:
         return graph, []
 
     nodes = {get_name(node): node for node in model.graph.all_nodes()}
     refused = {r.node: r for r in context.rejected if r.node in nodes}
-    _pin(model, [nodes[name] for name in refused])
+    pin_to_cpu(model, [nodes[name] for name in refused])
     while True:
         serialized = ir.to_proto(model).SerializeToString()
         reply = Toolchain(options).lower(source, serialized, folder, mixed)
@@ -209,23 +203,14 @@ def _lower_draft(
         if not late or late[1] not in nodes or late[1] in refused:
             break
         refused[late[1]] = explain(nodes[late[1]], "", options.chip)
-        _pin(model, [nodes[late[1]]])
-    rejected = [*refused.values(), *_explain_rejections(reply, nodes, refused, options)]
+        pin_to_cpu(model, [nodes[late[1]]])
+    rejected = [*refused.values(), *_explain_rejections(reply, nodes, refused, options.chip)]
     if reply.failure and not rejected:
         raise CompileError(
             f"Cannot compile {source.name!r} for {options.chip}: {reply.failure} Try it with "
             "backend='CPU': if that fails too, the model itself is at fault."
         )
     return graph, _trace_rejections(rejected, draft)
-
-
-def _pin(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
-    for node in nodes:
-        if node.graph is model.graph:
-            pin_to_cpu(model, node)
-    if nodes:
-        tidy(model)
-        infer_shapes(model)
 
 
 def _require_floating_point(source: Source, options: CompileOptions) -> None:
@@ -240,24 +225,21 @@ def _require_floating_point(source: Source, options: CompileOptions) -> None:
 
 
 def _explain_rejections(
-    reply: LowerResult,
-    nodes: Mapping[str, ir.Node],
-    refused: Mapping[str, Rejection],
-    options: CompileOptions,
+    reply: LowerResult, nodes: Mapping[str, ir.Node], refused: Container[str], chip: Chip
 ) -> list[Rejection]:
     rejections = []
     for name, op_type, reason in reply.rejected:
         if not name or name.rpartition("/")[0] in refused:
             continue
         if name in nodes:
-            rejections.append(explain(nodes[name], reason, options.chip))
+            rejections.append(explain(nodes[name], reason, chip))
         else:
             rejections.append(Rejection(name, op_type, reason or "The provider did not take it."))
     return rejections
 
 
 def _trace_rejections(rejected: list[Rejection], draft: _Draft) -> list[Rejection]:
-    """One entry for each source node, in the source's order."""
+    """Give one entry for each source node, in the source's order."""
     order = {node.name: (index, node.op_type) for index, node in enumerate(draft.source_map.source)}
     found: dict[str, Rejection] = {}
     # A rejected quantizer only follows the node that it belongs to, whose reason says more.

@@ -14,20 +14,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qairt._compiler.legalize.numeric.homogeneity import (
-    INVARIANT,
-    LINEAR,
-    find_float_inputs,
-    find_scaling_inputs,
-    get_powers,
-)
+from qairt._compiler.legalize.numeric import homogeneity
 from qairt._compiler.legalize.numeric.masks import find_fed_masks, find_masked
 from qairt._compiler.legalize.numeric.measuring import run_samples
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import find_peak
-from qairt._graph.expressions import is_float
+from qairt._graph.expressions import find_centred_axes, find_float_inputs, is_float
 from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op
 
 # All magnitudes here are powers of two. fp16 ends at 16 and loses digits under -14; the rest is
@@ -65,11 +59,11 @@ class Extent(NamedTuple):
         return Extent(min(self.low, other.low), max(self.high, other.high))
 
     def shift(self, shift: float) -> "Extent":
-        """The extent of the tensor divided by `2**shift`."""
+        """Give the extent of the tensor divided by `2**shift`."""
         return Extent(self.low - shift, self.high - shift)
 
     def find_shift(self, reserve: float = 0) -> int:
-        """The shift that suits it best; 0 if it fits. `reserve` bits at the top stay unused."""
+        """Find its best shift, which leaves `reserve` bits at the top unused; 0 if it fits."""
         low, high = self.low, self.high + reserve
         if high <= _HIGHEST and low >= _LOWEST:
             return 0
@@ -80,7 +74,7 @@ class Extent(NamedTuple):
         return math.ceil(high - top)
 
     def find_room(self, is_shrinking: bool) -> float:
-        """By how many bits the tensor can shrink, or else grow, and still fit."""
+        """Find by how many bits the tensor can shrink, or else grow, and still fit."""
         return self.low - _LOWEST if is_shrinking else _HIGHEST - self.high
 
 
@@ -106,18 +100,14 @@ class Measurements(NamedTuple):
 def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurements:
     graph = model.graph
     made = [value for node in graph for value in node.outputs if is_float(value)]
-    read = (value for node in graph for value in find_float_inputs(node).values())
-    constants = {
-        v: _find_sizes(c) for v in dict.fromkeys(read) if (c := get_constant(v)) is not None
-    }
-    fed = list(filter(is_float, graph.inputs))
-    extents = dict.fromkeys([*constants, *fed, *made], Extent())
+    variables = [*filter(is_float, graph.inputs), *made]
+    read = dict.fromkeys(value for node in graph for value in find_float_inputs(node).values())
+    constants = {v: _find_sizes(c) for v in read if (c := get_constant(v)) is not None}
+    extents = dict.fromkeys([*constants, *variables], Extent())
     off_centre: set[ir.Node] = set()
     for tensors in run_samples(model, samples, list(map(get_name, made))):
         off_centre.update(node for node in graph if _is_off_centre(node, tensors))
-        sizes = constants | {
-            value: _find_sizes(tensors[get_name(value)]) for value in [*fed, *made]
-        }
+        sizes = constants | {value: _find_sizes(tensors[get_name(value)]) for value in variables}
         needs = _find_needs(graph, sizes)
         for value, extent in extents.items():
             extents[value] = extent.join(Extent(needs[value], sizes[value].peak))
@@ -125,18 +115,10 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
     for value in {v for n in convolutions for v in (*n.inputs[:2], *n.outputs) if v in extents}:
         assert value is not None
         extents[value] = extents[value]._replace(low=extents[value].low - _FLUSHED_BITS)
-    peaks = {value: 2 ** extents[value].high for value in [*fed, *made]}
+    peaks = {value: 2 ** extents[value].high for value in variables}
     masked = find_masked(peaks, find_fed_masks(samples))
     masked -= {value for value in masked if FP16_MAX < peaks[value] < _LARGEST_DATA}
     return Measurements(extents, masked, off_centre)
-
-
-def find_centred_axes(node: ir.Node) -> tuple[int, ...]:
-    """The axes over which a norm subtracts the mean; none for any other node."""
-    rank = len(node.outputs[0].shape or ())
-    if rank and get_op(node) == "LayerNormalization":
-        return tuple(range(node.attributes.get_int("axis", -1) % rank, rank))
-    return tuple(range(2, rank)) if get_op(node) == "InstanceNormalization" else ()
 
 
 def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:
@@ -161,7 +143,7 @@ def _find_sizes(array: Array) -> _Sizes:
 
 
 def _find_needs(graph: ir.Graph, sizes: Mapping[ir.Value, _Sizes]) -> dict[ir.Value, float]:
-    """For one sample, the magnitude at which each tensor must still have all its digits."""
+    """Find the magnitude at which each tensor must still have all its digits, for one sample."""
     needs: dict[ir.Value, float] = collections.defaultdict(lambda: math.inf)
 
     def require(value: ir.Value, need: float) -> None:
@@ -185,9 +167,9 @@ def _find_needs(graph: ir.Graph, sizes: Mapping[ir.Value, _Sizes]) -> dict[ir.Va
 def _pass_back(
     node: ir.Node, need: float, sizes: Mapping[ir.Value, _Sizes]
 ) -> Iterator[tuple[ir.Value, float]]:
-    """What a node needs of its inputs, if its result is needed down to `need`."""
+    """Find what a node needs of its inputs, if its result is needed down to `need`."""
     operator, inputs, result = get_op(node), find_float_inputs(node), node.outputs[0]
-    powers = get_powers(node)
+    powers = homogeneity.get_powers(node)
     if powers and all(index in inputs for index in range(len(powers))):
         factors = [inputs[index] for index in range(len(powers))]
         is_mixed = operator in traits.PRODUCTS and any(sizes[v].has_both_signs for v in factors)
@@ -199,10 +181,10 @@ def _pass_back(
     elif operator == "PRelu" and len(inputs) == 2:
         yield inputs[0], need - max(sizes[inputs[1]].peak, 0)
         yield inputs[1], max(need - sizes[inputs[0]].peak, sizes[inputs[1]].peak)
-    elif operator in LINEAR or operator in INVARIANT:
-        data = find_scaling_inputs(node)
+    elif operator in homogeneity.LINEAR or operator in homogeneity.INVARIANT:
+        data = homogeneity.find_scaling_inputs(node)
         for index, value in inputs.items():
-            is_term = operator in LINEAR and operator != "TopK" and index in data
+            is_term = operator in homogeneity.LINEAR and operator != "TopK" and index in data
             yield value, need if is_term else sizes[value].peak
     elif operator == "Log":
         yield from ((value, -math.inf) for value in inputs.values())
@@ -214,7 +196,7 @@ def _pass_back(
 def _share_among(
     need: float, result: _Sizes, factors: list[_Sizes], powers: tuple[float, ...], is_mixed: bool
 ) -> Iterator[float]:
-    """The need of each factor. A sum of mixed signs gains nothing from smaller elements."""
+    """Give the need of each factor. A sum of mixed signs gains nothing from smaller elements."""
     if is_mixed or need > result.peak - _NEAR_THE_PEAK:
         need = max(need, result.peak)
     slack = max(need - result.peak, 0)

@@ -5,7 +5,6 @@ real scores round to one value. The nodes between the constant and the Softmax a
 than changed, so any other reader of the mask still sees the source's numbers.
 """
 
-import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -25,9 +24,10 @@ from qairt._graph.graphs import (
     get_inputs,
     get_name,
     get_op,
+    get_producer,
     tidy,
 )
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import find_site
 
 MASK_SIZE = 1e4
@@ -54,9 +54,8 @@ _SCORES_INPUT = {"Softmax": 0, "Attention": 3}
 
 
 def _get_filling(value: ir.Value) -> Array | None:
-    """The numbers in a constant, also in one whose shape is only known at run time."""
-    node = value.producer()
-    if node is not None and get_op(node) == "ConstantOfShape" and "value" in node.attributes:
+    """Get the numbers in a constant, also in one whose shape is only known at run time."""
+    if (node := get_producer(value, "ConstantOfShape")) and "value" in node.attributes:
         return node.attributes["value"].as_tensor().numpy()
     return get_constant(value)
 
@@ -105,7 +104,7 @@ def applies_mask(value: ir.Value) -> bool:
 
 
 def find_masked(peaks: Mapping[ir.Value, float], fed: Collection[str] = ()) -> set[ir.Value]:
-    """The tensors, given in order with their measured peaks, that are large by a mask.
+    """Find the tensors, given in order with their measured peaks, that are large by a mask.
 
     `fed` names the inputs that are masks.
     """
@@ -124,7 +123,7 @@ def _scales_data(value: ir.Value, peaks: Mapping[ir.Value, float]) -> bool:
 
 
 def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
-    """The inputs that hold a mask with its constants already in it."""
+    """Find the inputs that hold a mask with its constants already in it."""
     return {name for sample in samples for name, array in sample.items() if _holds_mask(array)}
 
 
@@ -133,7 +132,7 @@ def _may_carry(value: ir.Value) -> bool:
 
 
 def _trace_scores(graph: ir.Graph) -> list[ir.Value]:
-    """The tensors, in order, from which a mask could reach a Softmax. No weight is read for it."""
+    """List in order the tensors from which a mask could reach a Softmax. No weight is read."""
     found: set[ir.Value | None] = set()
     for node in reversed(graph):
         result = node.outputs[0]
@@ -184,7 +183,7 @@ class _Clamp:
                 self._masked.add(value)
 
     def make_twin(self, value: ir.Value, user: ir.Node, gain: float, is_term: bool) -> ir.Value:
-        """The twin of a value that is scaled by `gain`, and with `is_term` added to the scores."""
+        """Make the twin of a value scaled by `gain` and, with `is_term`, added to the scores."""
         key = (value, gain, is_term)
         if value in self._masked and key not in self._twins:
             if (contents := _get_filling(value)) is not None:
@@ -220,7 +219,7 @@ class _Clamp:
         return value if inputs == list(node.inputs) else op.copy(inputs)
 
     def _find_factors(self, node: ir.Node, gain: float, is_term: bool) -> dict[int, float]:
-        """The inputs of a node that may hold a mask, with their factors."""
+        """Find the inputs of a node that may hold a mask, with their factors."""
         value = node.outputs[0]
         op_type, inputs = get_op(value), get_inputs(value)
         if op_type in _CARRIED:
@@ -242,8 +241,9 @@ class _Clamp:
 
 
 def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
+    """Clamp the masks, and report that. Returns whether any was factored, which is not reported."""
     factored = [_factor_out(model, value, goal.size) for value in _trace_scores(model.graph)]
-    clamp, modified = _Clamp(model, goal), any(factored)
+    clamp = _Clamp(model, goal)
     for node in find_nodes(model, *_SCORES_INPUT):
         index = _SCORES_INPUT[node.op_type]
         if (scores := get_input(node, index)) and is_float(scores):
@@ -251,12 +251,11 @@ def _clamp(model: ir.Model, context: PassContext, goal: _Goal) -> bool:
             if clamped is not scores:
                 node.replace_input_with(index, clamped)
                 context.report(node, f"the constant of its mask is clamped to {goal.floor:g}")
-                modified = True
-    return modified
+    return any(factored)
 
 
 def _measure_lead(scores: Array, node: ir.Node, floor: float) -> float:
-    """How far, without its mask, a hidden score would lie above the best visible one of its row."""
+    """Measure how far a hidden score, unmasked, would lie above its row's best visible one."""
     axis = node.attributes.get_int("axis", -1)
     hidden = scores < floor / 2
     best_hidden = np.where(hidden, scores - floor, -np.inf).max(axis)
@@ -266,10 +265,11 @@ def _measure_lead(scores: Array, node: ir.Node, floor: float) -> float:
 
 
 def _measure_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
-    """The goal with the floor nearest to zero that hides every masked score of the samples."""
+    """Find the goal with the floor nearest to zero that hides the samples' masked scores."""
     fed = find_fed_masks(samples)
     probe, trial, floor = model.clone(), PassContext(), -MASK_SIZE + 1
-    if samples and _clamp(probe, trial, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True)):
+    if samples:
+        _clamp(probe, trial, _Goal(floor, _MEASURED_SIZE, fed, is_exact=True))
         tidy(probe)
     clamped = {applied.node for applied in trial.applied}
     nodes = [node for node in probe.graph if node.name in clamped]
@@ -293,8 +293,11 @@ def _holds_mask(array: Array) -> bool:
     return len(large) > 0 and bool(np.min(large) == np.max(large) < 0)
 
 
-CLAMP_MASKS = Pass("clamp-masks", functools.partial(_clamp, goal=_Goal(_FP16_FLOOR)))
-CLAMP_MASKS_FOR_INTEGERS = Pass(
-    CLAMP_MASKS.name,
-    lambda model, context: _clamp(model, context, _measure_goal(model, context.samples)),
-)
+@make_pass("clamp-masks")
+def clamp_masks(model: ir.Model, context: PassContext) -> bool:
+    return _clamp(model, context, _Goal(_FP16_FLOOR))
+
+
+@make_pass("clamp-masks")
+def clamp_masks_for_integers(model: ir.Model, context: PassContext) -> bool:
+    return _clamp(model, context, _measure_goal(model, context.samples))

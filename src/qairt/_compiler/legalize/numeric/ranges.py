@@ -12,32 +12,17 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from qairt._compiler.legalize.numeric import homogeneity
 from qairt._compiler.legalize.numeric.extents import Extent, Measurements, measure
-from qairt._compiler.legalize.numeric.homogeneity import (
-    INVARIANT,
-    LINEAR,
-    find_float_inputs,
-    find_scaling_inputs,
-    get_powers,
-)
 from qairt._compiler.legalize.numeric.refinements import refine
 from qairt._compiler.legalize.numeric.scaling import multiply_in_steps
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
 from qairt._core.source_map import TensorOrigin
 from qairt._graph.builder import build_on
-from qairt._graph.expressions import is_float
-from qairt._graph.graphs import (
-    find_nodes,
-    get_constant,
-    get_input,
-    get_inputs,
-    get_name,
-    get_op,
-    replace_output,
-    tidy,
-)
-from qairt._graph.passes import Pass, PassContext
+from qairt._graph.expressions import find_float_inputs, is_float
+from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op, replace_output, tidy
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site
 
 # The NPU multiplies by the reciprocal, which it flushes to zero from 2**14 on.
@@ -71,8 +56,8 @@ class _Rescaler:
         node.replace_input_with(index, self._versions[value, shift])
 
     def _choose_shift(self, node: ir.Node, data: Sequence[ir.Value]) -> float:
-        """One shift that suits a node's data, and that some of it has already if it can."""
-        if get_op(node) in INVARIANT:
+        """Choose one shift that suits a node's data, and that some of it has already if it can."""
+        if get_op(node) in homogeneity.INVARIANT:
             # A constant that is compared with may lie far outside the data.
             seen = [self._extents[value] for value in data if get_constant(value) is None]
             extent = max(seen, key=lambda each: each.high, default=Extent())
@@ -113,18 +98,18 @@ class _Rescaler:
         return shifts
 
     def _plan(self, node: ir.Node) -> tuple[dict[int, float], float]:
-        """The shift of each input that should have one, and the shift of the result."""
+        """Plan the shift of each input that should have one, and the shift of the result."""
         operator, inputs, result = get_op(node), find_float_inputs(node), node.outputs[0]
         huge = [value for value in inputs.values() if 2 ** self._extents[value].high > FP16_MAX]
         if not self._masked.isdisjoint([result, *huge]):
             return {}, 0
         if (1 if operator == "Where" else 0) not in inputs:
             return {}, 0
-        if operator in LINEAR or operator in INVARIANT:
-            data = find_scaling_inputs(node)
+        if operator in homogeneity.LINEAR or operator in homogeneity.INVARIANT:
+            data = homogeneity.find_scaling_inputs(node)
             shift = self._choose_shift(node, list(data.values()))
-            return dict.fromkeys(data, shift), shift if operator in LINEAR else 0
-        if powers := get_powers(node):
+            return dict.fromkeys(data, shift), shift if operator in homogeneity.LINEAR else 0
+        if powers := homogeneity.get_powers(node):
             factors = [inputs[index] for index in range(len(powers))]
             shifts = self._shift_factors(factors, powers, self._extents[result])
             shift = float(np.dot(powers, shifts))
@@ -133,9 +118,9 @@ class _Rescaler:
 
     def _rescale_logarithm(self, node: ir.Node) -> bool:
         """Turn the shift of an Exp or a Log into an offset. Returns whether `node` needed that."""
-        value, result = get_input(node, 0), node.outputs[0]
+        result = node.outputs[0]
         extent = self._extents.get(result, Extent())
-        if get_op(node) == "Log" and value in self._shifts:
+        if get_op(node) == "Log" and (value := node.inputs[0]) in self._shifts:
             op = Site(self._model, node)
             corrected = op.again(*op.inputs) + self._shifts[value] * math.log(2)
             op.replace([corrected])
@@ -143,7 +128,7 @@ class _Rescaler:
             return True
         if get_op(node) == "Exp" and (shift := extent.find_shift()):
             self._feed(node, 0, 0)
-            lowered = build_on(self._model, get_inputs(result)[0], node) - shift * math.log(2)
+            lowered = build_on(self._model, result, node).operands[0] - shift * math.log(2)
             node.replace_input_with(0, lowered.insert())
             self._settle(node, shift)
             return True
@@ -167,8 +152,8 @@ class _Rescaler:
                 origin = self._context.renamed.pop(name, TensorOrigin(name))
                 self._context.renamed[result.name] = origin._replace(scale=origin.scale * 2**shift)
 
-    def rescale(self, node: ir.Node) -> bool:
-        """Shift a node's inputs and results as they need. Returns whether any is shifted."""
+    def rescale(self, node: ir.Node) -> None:
+        """Shift a node's inputs and results as they need."""
         peak = 2 ** self._extents.get(node.outputs[0], Extent()).high
         if not self._rescale_logarithm(node):
             shifts, shift = self._plan(node)
@@ -180,23 +165,20 @@ class _Rescaler:
             if shift == 0:
                 if any(shifts.values()):
                     self._context.report(node, "its inputs are rescaled to fit in fp16")
-                return any(shifts.values())
+                return
             self._settle(node, shift)
         self._context.report(node, f"rescaled to fit in fp16: the samples take it to {peak:.3g}")
-        return True
 
 
-def _rescale_measured(model: ir.Model, context: PassContext) -> bool:
+@make_pass("rescale-measured")
+def rescale_measured(model: ir.Model, context: PassContext) -> None:
     # A quantized graph has ranges of its own, and a branch or loop reads tensors unannounced.
     if not context.samples or find_nodes(model, "QuantizeLinear", *traits.CONTROL_FLOW):
-        return False
+        return
     measured = measure(model, context.samples)
-    if is_refined := refine(model, context, measured):
+    if refine(model, context, measured):
         tidy(model)
         measured = measure(model, context.samples)
     rescaler = _Rescaler(model, context, measured)
-    rescaled = [node for node in list(model.graph) if rescaler.rescale(node)]
-    return is_refined or bool(rescaled)
-
-
-RESCALE_MEASURED = Pass("rescale-measured", _rescale_measured)
+    for node in list(model.graph):
+        rescaler.rescale(node)

@@ -1,5 +1,7 @@
 """Pairs of nodes that are each right alone, and that the provider or the compiler fuses wrongly."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -8,7 +10,7 @@ from qairt._core.metrics import FP16_MAX
 from qairt._core.tensors import Array
 from qairt._graph.evaluation import find_peak
 from qairt._graph.expressions import find_readers, look_ahead, look_behind, match_scalar
-from qairt._graph.graphs import get_constant, get_inputs, get_op, get_shape
+from qairt._graph.graphs import get_constant, get_inputs, get_op, get_producer, get_shape
 from qairt._graph.inference import NoMatchError
 from qairt._graph.rules import RuleSet, Site, Tensor
 
@@ -27,7 +29,7 @@ _SMALLEST_WEIGHT = 2.0**-8
 
 
 def _split_constant(op: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The variable and the constant of a float operator that has one of each."""
+    """Give the variable and the constant of a float operator that has one of each."""
     variable, constant = (a, b) if get_constant(a.value) is None else (b, a)
     if not variable.is_float or op.quantized or get_constant(constant.value) is None:
         raise NoMatchError
@@ -46,7 +48,7 @@ def _subtract_offsets(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     results = (user.outputs[0] for user in find_readers(op.node.outputs[0], _DROPPABLE))
     scaled = [result for result in results if match_scalar(result, "Mul")]
     # A node on the CPU makes an output of any tensor. Only a bias is worth the risk: it is fused.
-    if get_op(variable.value) in ("Conv", "MatMul"):
+    if variable.op_type in ("Conv", "MatMul"):
         scaled = [v for each in scaled for v in look_ahead(each, _DROPPABLE) if v.is_graph_output()]
     return variable - -op.known(offsets) if scaled else None
 
@@ -68,7 +70,7 @@ def _repeat_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
         and user.attributes.get_int("axis", -1) in (-1, result.rank - 1)
         for user in readers
     )
-    if not readers or (is_last and factor > 0 and get_op(variable.value) == "MatMul"):
+    if not readers or (is_last and factor > 0 and variable.op_type == "MatMul"):
         return None
     axis = max(axis for axis, size in enumerate(result.shape) if size > 1)
     shape = (result.shape[axis], *[1] * (result.rank - axis - 1))
@@ -81,9 +83,7 @@ def _repeat_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 def _clip_product(op: Site, x: Tensor) -> Tensor | None:
     if op.quantized or len(x.value.uses()) > 1:
         return None
-    source = x.value
-    while (earlier := _step_towards_product(source)) is not None:
-        source = earlier
+    source = _trace_towards_product(x.value)[-1]
     return op.again(x.clip(-_FLAT_FROM, _FLAT_FROM)) if get_op(source) in traits.PRODUCTS else None
 
 
@@ -121,8 +121,7 @@ def _fence_crop(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
 
 def _is_cropped(value: ir.Value, first_axis: int) -> bool:
     """Whether a tensor is cut along a side of the image, which is any axis from `first_axis`."""
-    node = value.producer()
-    if node is not None and get_op(value) == "ConvTranspose":
+    if node := get_producer(value, "ConvTranspose"):
         strides, pads = (node.attributes.get_ints(name, ()) for name in ("strides", "pads"))
         return any(pads) and max(strides, default=1) == 1
     if get_op(value) not in ("Slice", "Split"):
@@ -151,11 +150,8 @@ def _fence_pad(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
 )
 def _fence_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     variable, factor = _split_constant(op, a, b)
-    source, gain = op.node.outputs[0], 1.0
-    while (earlier := _step_towards_product(source)) is not None:
-        if get_op(source) == "Mul":
-            gain *= find_peak(_find_constants(source)[0])
-        source = earlier
+    *steps, source = _trace_towards_product(op.node.outputs[0])
+    gain = math.prod(find_peak(_find_constants(v)[0]) for v in steps if get_op(v) == "Mul")
     factors = get_inputs(source)[:2] if get_op(source) in traits.PRODUCTS else []
     weights = [contents for x in factors[::-1] if (contents := get_constant(x)) is not None]
     if not weights:
@@ -174,23 +170,26 @@ def _fence_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 def _select_factor(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     shape = op.outputs[0].shape
     for switch, factor in ((a, b), (b, a)):
-        if get_op(switch.value) == "Cast" and factor.is_float and 1 < factor.size < switch.size:
-            condition = Tensor(op, get_inputs(switch.value)[0])
+        if switch.op_type == "Cast" and factor.is_float and 1 < factor.size < switch.size:
+            (condition,) = switch.operands
             if condition.dtype == bool and not op.quantized:
                 return op.where(condition, factor.expand(*shape), 0)
     return None
 
 
-def _step_towards_product(value: ir.Value) -> ir.Value | None:
-    """The one variable behind a node that could be folded into a product before it."""
-    if get_op(value) not in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
-        return None
-    variables = [x for x in get_inputs(value) if get_constant(x) is None]
-    return variables[0] if len(variables) == 1 and len(variables[0].uses()) == 1 else None
+def _trace_towards_product(value: ir.Value) -> list[ir.Value]:
+    """List a tensor and those behind it, over nodes that could be folded into a product."""
+    chain = [value]
+    while get_op(chain[-1]) in _DROPPABLE | _FOLDED_INTO_WEIGHTS:
+        variables = [x for x in get_inputs(chain[-1]) if get_constant(x) is None]
+        if len(variables) != 1 or len(variables[0].uses()) != 1:
+            break
+        chain += variables
+    return chain
 
 
 def _fence(x: Tensor) -> Tensor:
-    """The same numbers, from a node that the compiler neither drops nor fuses."""
+    """Give the same numbers, from a node that the compiler neither drops nor fuses."""
     return x.at_least(x)
 
 

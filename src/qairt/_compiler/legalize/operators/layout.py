@@ -12,7 +12,7 @@ LAYOUT = RuleSet("rewrite-layout")
 
 
 def read_padding(op: Site, x: Tensor, pads: Tensor, axes: Tensor | None) -> list[tuple[int, int]]:
-    """What a Pad node adds before and after each axis."""
+    """Read what a Pad node adds before and after each axis."""
     amounts = op.integers(pads)
     chosen = op.integers(axes) if axes else range(x.rank)
     padding = [(0, 0)] * x.rank
@@ -133,9 +133,7 @@ def _split(op: Site, x: Tensor, *_: Tensor | None) -> list[Tensor | None] | None
 
 
 @LAYOUT.rule(
-    "SpaceToDepth",
-    "written as Transpose",
-    fault="the NPU's SpaceToDepth ignores the mode CRD",
+    "SpaceToDepth", "written as Transpose", fault="the NPU's SpaceToDepth ignores the mode CRD"
 )
 def _space_to_depth(op: Site, x: Tensor) -> Tensor | None:
     if op.attribute("mode", "DCR") == "DCR":

@@ -9,7 +9,6 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.windows import Window, read_windows
 from qairt._core.tensors import Array
-from qairt._graph.graphs import get_op
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 POOLING = RuleSet("rewrite-pooling")
@@ -27,21 +26,16 @@ def _is_spelled_out(op: Site) -> bool:
 
 
 def _average(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
-    """The mean of each window, with padding counted as zeros.
+    """Give the mean of each window, with padding counted as zeros.
 
     Pad and AveragePool would not do: the NPU's compiler fuses them into the faulty form again.
     """
     before, after = [w.before for w in windows], [w.reach for w in windows]
     if len(windows) <= 2 and all(w.stride == 1 for w in windows):
         channels, kernel = x.shape[1], [w.kernel for w in windows]
-        return op(
-            "Conv",
-            x,
-            x.like(np.full((channels, 1, *kernel), 1 / math.prod(kernel))),
-            group=channels,
-            pads=before + after,
-            dilations=[w.dilation for w in windows],
-        )
+        weights = x.like(np.full((channels, 1, *kernel), 1 / math.prod(kernel)))
+        dilations = [w.dilation for w in windows]
+        return op("Conv", x, weights, group=channels, pads=before + after, dilations=dilations)
     x = x.pad(before, after)
     for axis, window in enumerate(windows, start=2):
         share = x / window.kernel
@@ -63,7 +57,7 @@ def _average_pool(op: Site, x: Tensor) -> Tensor | None:
         any(w.stride > 1 for w in windows)
         and all(w.stride <= w.kernel <= _WIDEST_WINDOW for w in windows)
     )
-    if is_plain and get_op(x.value) != "Pad" and (is_sound or op.quantized):
+    if is_plain and x.op_type != "Pad" and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
     # The integer kernel pads rightly, as long as the image is no smaller than a window.
     is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)
@@ -114,7 +108,7 @@ def _is_faulty_maximum(w: Window) -> bool:
 
 
 def _clamp_positions(window: Window) -> Array:
-    """The window's positions, each one in the padding replaced with the first that is not."""
+    """Give the window's positions, each one in the padding replaced with the first that is not."""
     positions = window.list_positions()
     is_inside = (positions >= 0) & (positions < window.length)
     first = np.take_along_axis(positions, is_inside.argmax(axis=1)[:, None], axis=1)
@@ -122,7 +116,7 @@ def _clamp_positions(window: Window) -> Array:
 
 
 def _locate_maxima(op: Site, x: Tensor, largest: Tensor, windows: list[Window]) -> Tensor:
-    """The flat index of the first element of each window that equals its maximum."""
+    """Find the flat index of the first element of each window that equals its maximum."""
     planes = x.reshape(math.prod(x.shape[:2]), -1)
     wanted, lengths = largest.reshape(planes.shape[0], -1), x.shape[2:]
     stored_order: Literal["C", "F"] = "F" if op.attribute("storage_order", 0) else "C"
@@ -130,9 +124,8 @@ def _locate_maxima(op: Site, x: Tensor, largest: Tensor, windows: list[Window]) 
     for columns in reversed(list(itertools.product(*(_clamp_positions(w).T for w in windows)))):
         grid = np.ix_(*columns)
         element = planes.take(np.ravel_multi_index(grid, lengths).ravel(), 1)
-        index = op.constant(
-            np.ravel_multi_index(grid, lengths, order=stored_order).ravel(), np.int64
-        )
+        stored = np.ravel_multi_index(grid, lengths, order=stored_order)
+        index = op.constant(stored.ravel(), np.int64)
         found = index if found is None else op.where(element.equals(wanted), index, found)
     assert found is not None
     starts = np.arange(planes.shape[0])[:, None] * planes.shape[1]

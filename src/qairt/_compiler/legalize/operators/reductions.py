@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 REDUCTIONS = RuleSet("rewrite-reductions")
 
@@ -15,18 +15,11 @@ _LARGEST_SUM = 2**15
 
 
 def read_axes(op: Site, x: Tensor, axes: Tensor | None) -> list[int]:
-    """The axes of a Reduce node, however its opset gives them."""
+    """Read the axes of a Reduce node, however its opset gives them."""
     given = op.integers(axes) if axes else op.attribute("axes", [])
     if given or op.attribute("noop_with_empty_axes", 0):
         return sorted({axis % x.rank for axis in given})
     return list(range(x.rank))
-
-
-def shape_result(op: Site, result: Tensor, x: Tensor, axes: list[int]) -> Tensor:
-    """`result` in the shape that the node gives to `x` reduced over `axes`."""
-    if op.attribute("keepdims", 1):
-        return result.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape)))
-    return result.reshape(*(n for axis, n in enumerate(x.shape) if axis not in axes))
 
 
 @REDUCTIONS.rule(
@@ -49,15 +42,15 @@ def _take_magnitude(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
 def _reduce_prod(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     if x.size == 0:
         return None
-    chosen, result = read_axes(op, x, axes), x
-    for axis in chosen:
+    result = x
+    for axis in read_axes(op, x, axes):
         while (length := result.shape[axis]) > 1:
             half = length // 2
             parts = [result.slice(axis, 0, half) * result.slice(axis, half, 2 * half)]
             if length % 2:
                 parts.append(result.slice(axis, length - 1, length))
             result = op.concat(parts, axis)
-    return shape_result(op, result, x, chosen)
+    return result.reshape(*op.outputs[0].shape)
 
 
 def _log_sum_exp(op: Site, shifted: Tensor, axes: list[int]) -> Tensor:
@@ -75,7 +68,7 @@ def _reduce_log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | No
         return None
     chosen = read_axes(op, x, axes)
     largest = x.reduce("Max", chosen)
-    return shape_result(op, largest + _log_sum_exp(op, x - largest, chosen), x, chosen)
+    return (largest + _log_sum_exp(op, x - largest, chosen)).reshape(*op.outputs[0].shape)
 
 
 @REDUCTIONS.rule(
@@ -164,7 +157,7 @@ def _take_largest(op: Site, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, from_end = op.add("TopK", [rows.flip(1), [k]], {"axis": 1}, outputs=2)
         return values, length - 1 - from_end
     if 2 * k > _LONGEST_TOP_K:
-        raise UnrepairableError(
+        raise Obstacle(
             f"it takes {k} of {length} elements, and the NPU's TopK is wrong on so long an axis",
             f"Take at most {_LONGEST_TOP_K // 2} elements.",
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._core.tensors import Array
-from qairt._graph.rules import RuleSet, Site, Tensor, UnrepairableError
+from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 
 RESIZE = RuleSet("rewrite-resize")
 
@@ -37,11 +37,7 @@ class _Axis(NamedTuple):
     fault="the NPU's Resize samples at other positions than ONNX's for these settings",
 )
 def _resize(
-    op: Site,
-    x: Tensor,
-    region: Tensor | None,
-    scales: Tensor | None,
-    sizes: Tensor | None,
+    op: Site, x: Tensor, region: Tensor | None, scales: Tensor | None, sizes: Tensor | None
 ) -> Tensor | None:
     axes = _list_axes(op, x, region, scales, sizes)
     mode, coordinates = op.attribute("mode", "nearest"), _get_coordinates(op)
@@ -62,7 +58,7 @@ def _resize(
             return op.again(x, None, None, shape, axes=None, keep_aspect_ratio_policy=None)
 
     if mode != "nearest" and not x.is_float:
-        raise UnrepairableError("the NPU interpolates only floats", "Cast its input to float.")
+        raise Obstacle("the NPU interpolates only floats", "Cast its input to float.")
     # Shrinking first keeps the tensors in between small.
     for axis in sorted(axes, key=lambda axis: axis.scale):
         if mode == "nearest":
@@ -111,7 +107,7 @@ def _list_axes(
 
 
 def _locate(op: Site, axis: _Axis) -> Array:
-    """Where in the input each output element lies."""
+    """Find where in the input each output element lies."""
     mode, scale = _get_coordinates(op), np.float32(axis.scale)
     steps = np.arange(axis.new, dtype=np.float32)
     if mode == "asymmetric":
@@ -172,7 +168,7 @@ def _blend(op: Site, x: Tensor, axis: _Axis) -> Tensor:
     else:
         weights = np.maximum(1 - distance, 0)
     if op.attribute("exclude_outside", 0):
-        weights = weights * ((taps >= 0) & (taps < axis.old))
+        weights = np.where((taps >= 0) & (taps < axis.old), weights, 0)
     total = weights.sum(axis=0)
     weights /= np.where(total == 0, 1, total)
     terms = [
