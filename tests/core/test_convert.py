@@ -219,5 +219,5 @@ def test_a_wrong_value_in_io_config_is_quoted_with_its_place(tmp_path):
 
 def test_samples_can_be_a_folder(tmp_path, x):
     np.save(tmp_path / "one.npy", x)
-    (sample,) = qairt.convert(conv(), samples=tmp_path)._model.samples()
+    (sample,) = qairt.convert(conv(), samples=tmp_path)._model.list_samples()
     assert np.array_equal(sample["x"], x)

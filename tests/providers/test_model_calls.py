@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import qairt
+from qairt._backends import webgpu
 from qairt._backends.webgpu import choose_safe_options
 from qairt._core.chips import require_chip
-from qairt._targets import chip_names, gpu
+from qairt._targets import chip_names
 from qairt._targets.local import LOCAL
 from qairt._worker import vulkan
 from tests.support import graphs, real_models
@@ -96,16 +97,16 @@ def test_without_a_gpu_nothing_runs_on_the_cpu_instead(no_gpu):
 def test_only_an_adreno_takes_qnns_gpu_library(
     monkeypatch, tmp_path, on_arm, chipset, local, route
 ):
-    monkeypatch.setattr(gpu, "is_arm", lambda: on_arm)
+    monkeypatch.setattr(webgpu, "is_arm", lambda: on_arm)
     monkeypatch.setattr(chip_names, "_LINUX_SOURCES", [tmp_path / "absent"])
-    assert gpu.choose_gpu_engine(chipset and require_chip(chipset), local) == route
+    assert webgpu.has_adreno(chipset and require_chip(chipset), local) == (route == "qnn")
 
 
 def test_a_snapdragon_that_is_not_in_the_table_still_has_an_adreno(monkeypatch, tmp_path):
     (tmp_path / "compatible").write_bytes(b"maker,board\0qcom,sm9999\0")
-    monkeypatch.setattr(gpu, "is_arm", lambda: True)
+    monkeypatch.setattr(webgpu, "is_arm", lambda: True)
     monkeypatch.setattr(chip_names, "_LINUX_SOURCES", [tmp_path / "compatible"])
-    assert gpu.choose_gpu_engine(None, local=True) == "qnn"
+    assert webgpu.has_adreno(None, is_local=True)
 
 
 def test_hardware_is_preferred_to_software():

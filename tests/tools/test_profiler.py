@@ -7,7 +7,7 @@ import pytest
 
 import qairt
 from qairt._cli.main import main
-from qairt._protocol.profile import ProfileEvent
+from qairt._protocol.messages import ProfileEvent
 from qairt._runtime.record import ProfilingData
 from qairt.api.common.backends.common import tuner
 from qairt.api.common.backends.htp.config import HtpDeviceConfig

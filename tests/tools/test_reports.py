@@ -6,7 +6,7 @@ import pytest
 
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.source_map import Node, NodeOrigin, SourceMap
-from qairt._protocol.profile import ProfileEvent
+from qairt._protocol.messages import ProfileEvent
 from qairt._runtime.record import GraphProfile, ProfilingData
 from qairt.api.common.backends.common import tuner
 from qairt.api.profiler.profiler import Profiler

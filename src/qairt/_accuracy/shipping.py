@@ -48,7 +48,7 @@ def _add_safe_ranges(artifact: Artifact, graph: GraphManifest) -> GraphManifest:
         from qairt._compiler.guards.probing import find_safe_ranges
         from qairt._compiler.lower.lowering import load_repaired_graph
 
-        ranges = find_safe_ranges(load_repaired_graph(source, options), source.samples())
+        ranges = find_safe_ranges(load_repaired_graph(source, options), source.list_samples())
         artifact.entry.set_note(subject, ranges)
     inputs = (
         binding._replace(safe_range=(found[0], found[1]))

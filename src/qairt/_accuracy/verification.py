@@ -108,8 +108,7 @@ class Verifier:
             expected = self.runs.run_on_cpu(self.reference, inputs)
         except QairtError as error:
             return Verification(
-                "failed",
-                f"The CPU refuses these inputs, so they have no right result: {error}",
+                "failed", f"The CPU refuses these inputs, so they have no right result: {error}"
             )
         outputs = {name: array for name, array in outputs.items() if name in expected}
         if not outputs:

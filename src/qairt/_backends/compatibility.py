@@ -12,10 +12,7 @@ from qairt._core.errors import ArgumentError, UnsupportedError, suggest
 from qairt._formats.manifest import GraphManifest
 from qairt._targets.interface import TargetFacts
 
-_FIELDS = {
-    "vtcm_mb": "vtcm_size_in_mb",
-    "optimization_level": "optimization_type",
-}
+_FIELDS = {"vtcm_mb": "vtcm_size_in_mb", "optimization_level": "optimization_type"}
 
 
 def _parse_release(version: str) -> tuple[int, ...]:

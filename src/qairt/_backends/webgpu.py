@@ -16,7 +16,8 @@ from qairt._core.cache import find_or_build, make_key
 from qairt._core.chips import Chip
 from qairt._core.findings import InputLimit
 from qairt._protocol.options import EngineOptions
-from qairt._targets.gpu import choose_gpu_engine
+from qairt._protocol.platforms import is_arm
+from qairt._targets.chip_names import is_snapdragon
 
 _PROVIDER = "WebGpuExecutionProvider"
 _INT64_LIMIT = InputLimit(
@@ -31,8 +32,7 @@ class WebGpuBackend(ProviderBackend):
 
     def takes(self, model: AnyModel) -> bool:
         if self.spec == GPU and self.options.leaves_engine_open and isinstance(model, Source):
-            chip = self.target.find_facts(GPU).chip
-            return choose_gpu_engine(chip, self.target.is_local) == "webgpu"
+            return not has_adreno(self.target.find_facts(GPU).chip, self.target.is_local)
         return self.options.engine.provider == _PROVIDER
 
     @property
@@ -58,6 +58,14 @@ class WebGpuBackend(ProviderBackend):
         if self._narrows_int64:
             given["enableInt64"] = "1"
         return engine._replace(provider=_PROVIDER, provider_options=tuple(given.items())), None
+
+
+def has_adreno(chip: Chip | None, is_local: bool) -> bool:
+    """Whether a target's GPU takes QNN's library. `chip` is its own, never an emulated one."""
+    if not is_local:
+        return chip is not None
+    # Off Arm, libQnnGpu starts only in tuning mode, which opens a network connection.
+    return is_arm() and (chip is not None or is_snapdragon())
 
 
 def choose_safe_options(source: Source) -> dict[str, str]:

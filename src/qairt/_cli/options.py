@@ -73,8 +73,7 @@ Cluster = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Verify = Annotated[
-    str,
-    Option(metavar="WHEN", help="Compare results with the CPU's: auto, first, always or off."),
+    str, Option(metavar="WHEN", help="Compare results with the CPU's: auto, first, always or off.")
 ]
 
 

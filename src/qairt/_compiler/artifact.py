@@ -15,8 +15,8 @@ from qairt._core.range_proof import RangeProof
 from qairt._core.tensors import GraphSpec
 from qairt._formats.external_data import WEIGHTS_FILE
 from qairt._formats.manifest import GraphManifest, Manifest
+from qairt._protocol.messages import ProfileEvent
 from qairt._protocol.options import FileFormat
-from qairt._protocol.profile import ProfileEvent
 
 
 @dataclass(frozen=True, eq=False)

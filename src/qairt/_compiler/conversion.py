@@ -14,7 +14,7 @@ from qairt._compiler.source import Source, make_arrays_key
 from qairt._core.cache import find_or_build, make_key
 from qairt._core.errors import warn
 from qairt._core.source_map import SourceMap, TensorOrigin
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import source_map_to_json, spec_to_json
 from qairt._frontends.interface import Frontend
@@ -85,7 +85,7 @@ def derive(
     def build(folder: Path) -> dict[str, Any]:
         from qairt._graph.passes import PassContext
 
-        model, context = load_graph(source), PassContext(samples=source.samples())
+        model, context = load_graph(source), PassContext(samples=source.list_samples())
         model, report = rewrite(model, context) or (model, source.report)
         source_map = follow_source_map(source.source_map, model, context.renamed)
         origin = add_step(source.origin, conversion) if conversion else source.origin
@@ -97,9 +97,7 @@ def derive(
     return derived
 
 
-def specialize(
-    source: Source, shapes: Mapping[str, tuple[int, ...]], constants: Mapping[str, Array]
-) -> Source:
+def specialize(source: Source, shapes: Mapping[str, tuple[int, ...]], constants: Values) -> Source:
     """Give a source these shapes for its inputs, and turn these inputs into constants."""
     requests = tuple(TensorRequest(name, shape) for name, shape in shapes.items())
     options = ConvertOptions(inputs=requests, constants=constants)
@@ -111,7 +109,7 @@ def specialize(
 
     special = derive(source, (options, make_arrays_key(constants)), rewrite, options)
 
-    def select_fitting(given: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
+    def select_fitting(given: Sequence[Values]) -> list[dict[str, Array]]:
         return [
             {tensor.name: sample[tensor.name] for tensor in special.spec.inputs}
             for sample in given

@@ -1,6 +1,5 @@
 """Keeps the inputs that a model once got wrong, as samples for its later compilations."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from qairt._compiler.source import Source, make_arrays_key
 from qairt._core.cache import Entry, find_entry, find_or_build, make_key
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 
 MAX_LEARNT = 8
 _FILE = "sample.npz"
@@ -28,7 +27,7 @@ def _name_note(source: Source) -> str:
     return f"learnt {source.with_learnt(()).samples_key}"
 
 
-def _store(sample: Mapping[str, Array]) -> str:
+def _store(sample: Values) -> str:
     def build(folder: Path) -> dict[str, Any]:
         np.savez(folder / _FILE, *sample.values())
         # It is the user's data, in a cache that others may share.

@@ -1,6 +1,5 @@
 """What conversion and compilation are asked to do, as plain values that also make cache keys."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from qairt._core.backends import HTP, BackendSpec
 from qairt._core.chips import Chip
-from qairt._core.tensors import Array
+from qairt._core.tensors import Values
 from qairt._protocol.options import EngineOptions
 
 BACKEND_BINARY = "backend.bin"
@@ -34,7 +33,7 @@ class ConvertOptions:
     symbols: tuple[tuple[str, int], ...] = ()
     inputs: tuple[TensorRequest, ...] = ()
     outputs: tuple[TensorRequest, ...] = ()
-    constants: Mapping[str, Array] = field(default_factory=dict, repr=False)
+    constants: Values = field(default_factory=dict, repr=False)
     label_layouts: bool = False
     preserved: tuple[str, ...] | None = ()
     """Tensors that stay floats in a quantized graph; None is all."""

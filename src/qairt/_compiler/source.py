@@ -1,7 +1,7 @@
 """A converted ONNX model, as it lies in the cache. Using one imports no `onnx`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from qairt._core.backends import CPU
 from qairt._core.cache import Entry
 from qairt._core.digests import digest_bytes
 from qairt._core.source_map import SourceMap
-from qairt._core.tensors import Array, GraphSpec
+from qairt._core.tensors import Array, GraphSpec, Values
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import source_map_from_json, spec_from_json
 
@@ -25,10 +25,10 @@ class Source:
     entry: Entry
     float_source: "Source | None" = None
     """The model that this one was quantized from."""
-    sample_data: Sequence[Mapping[str, Array]] = field(default=(), repr=False)
-    learnt: Sequence[Mapping[str, Array]] = field(default=(), repr=False)
+    sample_data: Sequence[Values] = field(default=(), repr=False)
+    learnt: Sequence[Values] = field(default=(), repr=False)
     """Inputs that it once got wrong, and gets right with them as samples."""
-    calibration_samples: Sequence[Mapping[str, Array]] = field(default=(), repr=False)
+    calibration_samples: Sequence[Values] = field(default=(), repr=False)
     """The first few that it was quantized on."""
 
     # What an `Artifact` says of itself, so that most code need not tell the two apart.
@@ -87,22 +87,22 @@ class Source:
         found: dict[str, Any] | None = self.entry.facts["origin"]
         return found
 
-    def samples(self) -> Sequence[Mapping[str, Array]]:
+    def list_samples(self) -> Sequence[Values]:
         """List the typical inputs, from which repairs measure ranges."""
         return (*self.sample_data, *self.learnt)
 
     @functools.cached_property
     def samples_key(self) -> tuple[object, ...]:
-        return tuple(map(make_arrays_key, self.samples()))
+        return tuple(map(make_arrays_key, self.list_samples()))
 
-    def with_samples(self, samples: Sequence[Mapping[str, Array]]) -> "Source":
+    def with_samples(self, samples: Sequence[Values]) -> "Source":
         return replace(self, sample_data=tuple(samples), learnt=())
 
-    def with_learnt(self, samples: Sequence[Mapping[str, Array]]) -> "Source":
+    def with_learnt(self, samples: Sequence[Values]) -> "Source":
         return replace(self, learnt=tuple(samples))
 
 
-def make_arrays_key(arrays: Mapping[str, Array]) -> tuple[object, ...]:
+def make_arrays_key(arrays: Values) -> tuple[object, ...]:
     """Describe named arrays for a cache key."""
     return tuple(
         (name, array.dtype.name, array.shape, digest_bytes(_view_contents(array)))

@@ -57,6 +57,11 @@ class TensorSpec:
             for own, size in zip(self.shape, shape, strict=True)
         )
 
+    def multiply_batch(self, multiplier: int) -> "TensorSpec":
+        if multiplier == 1 or not self.shape or not isinstance(self.shape[0], int):
+            return self
+        return replace(self, shape=(self.shape[0] * multiplier, *self.shape[1:]))
+
     def __str__(self) -> str:
         return f"{self.name!r} {self.dtype}{format_shape(self.shape)}"
 

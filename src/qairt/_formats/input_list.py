@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qairt._core.errors import ArgumentError, QairtError, cite, format_count, suggest
-from qairt._core.tensors import Array, TensorSpec
+from qairt._core.tensors import Array, TensorSpec, Values
 from qairt._formats.input_files import read_input_file
 from qairt._formats.text import find_file, read_lines
 
@@ -50,9 +50,7 @@ def sanitize(name: str) -> str:
 
 
 def read_input_list(
-    path: str | os.PathLike[str],
-    inputs: Sequence[TensorSpec],
-    native: Mapping[str, np.dtype[Any]],
+    path: str | os.PathLike[str], inputs: Sequence[TensorSpec], native: Mapping[str, np.dtype[Any]]
 ) -> Iterator[Batch]:
     """Read a list lazily. Raw files are float32, unless `native` has their input's dtype."""
     lines = _read_lines(Path(path), inputs, native)
@@ -150,7 +148,7 @@ def _find_input(name: str, inputs: Sequence[TensorSpec]) -> TensorSpec:
     return matches[0]
 
 
-def _count_slots(arrays: Mapping[str, Array], inputs: Sequence[TensorSpec]) -> int:
+def _count_slots(arrays: Values, inputs: Sequence[TensorSpec]) -> int:
     """How many lines like this one fill the inputs."""
     shares = {
         spec.name: spec.shape[0] // len(arrays[spec.name])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from qairt._formats.result_tree import report_write_errors
-from qairt._protocol.profile import ProfileEvent
+from qairt._protocol.messages import ProfileEvent
 
 _HEADER = {
     "header_version": {"major": 1, "minor": 0, "patch": 0},

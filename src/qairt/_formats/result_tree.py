@@ -4,13 +4,13 @@ import contextlib
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from qairt._core.errors import QairtError
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._formats.input_list import sanitize
 
 _MAX_NAME_LENGTH = 200
@@ -59,7 +59,7 @@ class ResultTree:
         with report_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def write(self, outputs: Mapping[str, Array]) -> None:
+    def write(self, outputs: Values) -> None:
         self._words = self._words or name_files(outputs, "Output")
         result = self.folder / f"Result_{self.count}"
         partial = self.folder / f".{result.name}.partial"

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.graphs import get_shape, save_model
 from qairt._protocol.scratch import make_scratch_folder
 
-CpuSession = Callable[[Mapping[str, Array]], dict[str, Array]]
+CpuSession = Callable[[Values], dict[str, Array]]
 
 
 class EvaluationError(Exception):
@@ -47,7 +47,7 @@ def start_session(
     names = [output.name for output in session.get_outputs()]
     wanted = [tensor.name for tensor in session.get_inputs()]
 
-    def run(sample: Mapping[str, Array]) -> dict[str, Array]:
+    def run(sample: Values) -> dict[str, Array]:
         feed = {name: sample[name] for name in wanted}
         with _translate_errors():
             return dict(zip(names, session.run(names, feed), strict=True))
@@ -73,7 +73,7 @@ def open_on_cpu(
 
 
 def run_on_cpu(
-    model: ir.Model, samples: Iterable[Mapping[str, Array]], tensors: Sequence[str] = ()
+    model: ir.Model, samples: Iterable[Values], tensors: Sequence[str] = ()
 ) -> Iterator[dict[str, Array]]:
     with open_on_cpu(model, tensors) as run:
         yield from map(run, samples)

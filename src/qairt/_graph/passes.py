@@ -11,7 +11,7 @@ A pass changes the model in place and keeps these rules:
   tidied: sorted, and rid of dead nodes.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -20,7 +20,7 @@ from qairt._core.chips import Chip
 from qairt._core.errors import CompileError, QairtError
 from qairt._core.findings import AppliedRepair, InputLimit, Rejection
 from qairt._core.source_map import TensorOrigin
-from qairt._core.tensors import Array
+from qairt._core.tensors import Values
 from qairt._graph.graphs import tidy
 
 
@@ -29,7 +29,7 @@ class PassContext:
     """What passes may consult, and what they leave behind. Node names are the graph's own."""
 
     chip: Chip | None = None
-    samples: Sequence[Mapping[str, Array]] = ()
+    samples: Sequence[Values] = ()
     """Typical inputs of the graph that the first pass receives; may be empty."""
     pinned: Collection[str] = ()
     """Tensors that have encodings from a file, so that their values must stay what they are."""

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 from qairt._core.errors import UnsupportedError
 from qairt._core.node_tracing import ADAPTERS, Graph, Partition
 from qairt._core.source_map import Node, NodeOrigin, SourceMap
-from qairt._protocol.profile import CYCLES, ProfileEvent
+from qairt._protocol.messages import CYCLES, ProfileEvent
 from qairt._runtime.record import GraphProfile, Latency, ProfilingData
 
 _NODE_EVENT = "node"

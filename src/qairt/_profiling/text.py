@@ -7,7 +7,7 @@ from typing import Any
 
 from qairt._formats.profile_log import make_log, make_message
 from qairt._profiling.summary import GraphSummary, NodeCost
-from qairt._protocol.profile import MICROSECONDS
+from qairt._protocol.messages import MICROSECONDS
 from qairt._runtime.record import Latency, ProfilingData, format_place
 
 EMULATED_NOTE = (

@@ -10,7 +10,7 @@ from typing import Any
 
 from qairt._profiling.summary import GraphSummary
 from qairt._profiling.text import EMULATED_NOTE, format_title, measure_steady_state
-from qairt._protocol.profile import MICROSECONDS
+from qairt._protocol.messages import MICROSECONDS
 from qairt._runtime.record import ProfilingData
 
 _Event = dict[str, Any]

@@ -6,9 +6,12 @@ Raise `VERSION` with any change to these records or to the options that they hol
 from typing import NamedTuple
 
 from .options import EngineOptions, FileFormat
-from .profile import ProfileEvent
 
 VERSION = 2
+MICROSECONDS = "us"
+CYCLES = "cycles"
+NODE_SUFFIX = r":OpId_\d+.*| \((?:cycles|us)\)$"
+"""What QNN appends to a node's name in a profile."""
 
 
 class Libraries(NamedTuple):
@@ -28,6 +31,15 @@ class Load(NamedTuple):
     libraries: Libraries | None = None
     soc_model: int | None = None
     cwd: str | None = None
+
+
+class ProfileEvent(NamedTuple):
+    """One figure. `node` is the executed graph's name for the node, on per-node figures."""
+
+    name: str
+    value: float
+    unit: str
+    node: str | None = None
 
 
 class LoadResult(NamedTuple):
@@ -188,6 +200,14 @@ class Description(NamedTuple):
 
 class Done(NamedTuple):
     """The reply to any other request."""
+
+
+class EngineError(Exception):
+    """What engines raise. `code` is QNN's, and `unavailable` marks a missing library."""
+
+    def __init__(self, message: str, code: int | None = None, *, unavailable: bool = False) -> None:
+        super().__init__(message)
+        self.message, self.code, self.unavailable = message, code, unavailable
 
 
 class Failure(NamedTuple):

@@ -1,7 +1,7 @@
 """Measures how much noise the rounding of one tensor adds to a float model's outputs."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qairt._core.metrics import measure_error
 from qairt._core.parallel import collect_in_order, estimate_capacity, is_dask_client, submit
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._formats.external_data import WEIGHTS_FILE
 from qairt._graph.evaluation import start_session
 from qairt._graph.graphs import save_model
@@ -42,9 +42,7 @@ def measure_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence
 class Probe:
     """The float model on disk, and samples. Sent to another process, it takes the weights too."""
 
-    def __init__(
-        self, model: ir.Model, samples: Sequence[Mapping[str, Array]], outputs: Sequence[int]
-    ) -> None:
+    def __init__(self, model: ir.Model, samples: Sequence[Values], outputs: Sequence[int]) -> None:
         self._folder = make_scratch_folder()
         path = Path(self._folder.name, "model.onnx")
         save_model(model, path)

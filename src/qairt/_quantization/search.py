@@ -9,14 +9,14 @@ import bisect
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from qairt._core.errors import UnsupportedError
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.graphs import get_name
 from qairt._quantization.graph_plan import plan_graph
@@ -42,11 +42,7 @@ class _Widening(NamedTuple):
 
 
 def search(
-    chooser: Chooser,
-    base: Widths,
-    samples: Sequence[Mapping[str, Array]],
-    target_db: float,
-    executor: Any,
+    chooser: Chooser, base: Widths, samples: Sequence[Values], target_db: float, executor: Any
 ) -> tuple[Widths, dict[str, Any]]:
     """Find the widths that meet a target, or else come nearest, and report how they do."""
     model = chooser.network.model

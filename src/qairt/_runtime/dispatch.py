@@ -12,7 +12,7 @@ from qairt._compiler.learnt import add_learnt_samples
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, warn
 from qairt._core.tensors import GraphSpec, TensorSpec, Values, format_shape
-from qairt._runtime.inputs import Signature, multiply_batch
+from qairt._runtime.inputs import Signature
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.interface import Target
@@ -84,7 +84,7 @@ class Dispatcher:
         self.only = graphs[0] if len(graphs) == 1 else None
         """The graph that takes every call, if one does."""
         self._graphs: dict[Hashable, LoadedGraph] = {
-            tuple(multiply_batch(t, self._multiplier).shape for t in g.manifest.spec.inputs): g
+            tuple(t.multiply_batch(self._multiplier).shape for t in g.manifest.spec.inputs): g
             for g in graphs
         }
         self._lock = threading.Lock()

@@ -9,7 +9,7 @@ import numpy as np
 
 from qairt._core.casting import cast_keeping_values
 from qairt._core.errors import ArgumentError, cite, suggest
-from qairt._core.tensors import Array, GraphSpec, TensorSpec, format_shape
+from qairt._core.tensors import Array, GraphSpec, TensorSpec, Values, format_shape
 
 _LAYOUT_HINTS = {
     (0, 3, 1, 2): "It looks like NHWC where NCHW is expected",
@@ -26,7 +26,7 @@ class Signature:
         self.graph, self.natives, self._multiplier = graph, natives, multiplier
         self._dtypes = {name: (t.quantization or t).dtype for name, t in natives.items()}
         self.tensors = tuple(
-            replace(multiply_batch(t, multiplier), dtype=self._dtypes.get(t.name, t.dtype))
+            replace(t.multiply_batch(multiplier), dtype=self._dtypes.get(t.name, t.dtype))
             for t in graph.inputs
         )
         self._names = [tensor.name for tensor in self.tensors]
@@ -107,7 +107,7 @@ class Signature:
             )
         return dict(zip(names, item, strict=True))
 
-    def require_agreement(self, arrays: Mapping[str, Array]) -> None:
+    def require_agreement(self, arrays: Values) -> None:
         """Explain a failed run by a symbol with two sizes, which alone is no fault: exporters
         reuse names.
         """
@@ -174,9 +174,3 @@ class Signature:
             f"Graph {self.graph.name!r} got no value for {cite(missing)}; it takes "
             f"{', '.join(map(str, self.tensors[:16]))}. Give every input."
         )
-
-
-def multiply_batch(tensor: TensorSpec, multiplier: int) -> TensorSpec:
-    if multiplier == 1 or not tensor.shape or not isinstance(tensor.shape[0], int):
-        return tensor
-    return replace(tensor, shape=(tensor.shape[0] * multiplier, *tensor.shape[1:]))

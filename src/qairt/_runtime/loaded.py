@@ -15,7 +15,6 @@ from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array, TensorSpec, Values
 from qairt._formats.manifest import Binding, GraphManifest
-from qairt._runtime.inputs import multiply_batch
 from qairt._runtime.record import Place
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.interface import Inference, Session, Target
@@ -123,7 +122,7 @@ class LoadedGraph:
         encoders = []
         for tensor in self.manifest.native.inputs:
             binding = bindings[tensor.name]
-            native = multiply_batch(tensor, self.options.engine.batch_multiplier)
+            native = tensor.multiply_batch(self.options.engine.batch_multiplier)
             is_native = self.options.is_native_input(binding.source.name)
             encoders.append((binding.source.name, _make_encoder(binding, native, is_native)))
         return encoders
@@ -182,8 +181,8 @@ def _make_decoder(
     binding: Binding, native: TensorSpec, multiplier: int, is_native: bool, copy: bool
 ) -> _Convert | None:
     """Make an output's conversion. `copy` is for a tensor that another output hands out too."""
-    source, scale = multiply_batch(binding.source, multiplier), binding.scale
-    shape = _find_reshape(multiply_batch(native, multiplier), source)
+    source, scale = binding.source.multiply_batch(multiplier), binding.scale
+    shape = _find_reshape(native.multiply_batch(multiplier), source)
     encoding = None if is_native else native.quantization
     dtype = native.dtype if is_native else source.dtype
     if is_native and scale != 1:

@@ -11,7 +11,7 @@ import numpy as np
 from qairt._core.errors import format_count
 from qairt._core.findings import Verification
 from qairt._core.source_map import SourceMap
-from qairt._protocol.profile import ProfileEvent
+from qairt._protocol.messages import ProfileEvent
 
 _MAX_SAMPLES = 4096
 

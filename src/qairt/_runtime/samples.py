@@ -13,7 +13,7 @@ import numpy as np
 
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, cite
-from qairt._core.tensors import Array, GraphSpec, TensorSpec, copy_values
+from qairt._core.tensors import Array, GraphSpec, TensorSpec, Values, copy_values
 from qairt._formats.input_files import IMAGE_SUFFIXES, read_input_file
 from qairt._protocol.scratch import make_scratch_folder
 from qairt._runtime.inputs import Signature
@@ -84,7 +84,7 @@ def make_rereadable(
         yield read_again
 
 
-def _make_zero_state(spec: GraphSpec, given: Mapping[str, Array]) -> dict[str, Array]:
+def _make_zero_state(spec: GraphSpec, given: Values) -> dict[str, Array]:
     missing = [tensor for tensor in spec.inputs if tensor.name not in given]
     if unknown := [tensor.name for tensor in missing if not tensor.is_fixed]:
         raise ArgumentError(

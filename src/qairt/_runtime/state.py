@@ -12,7 +12,6 @@ from qairt._core.errors import ArgumentError, suggest
 from qairt._core.fixed_point import quantize
 from qairt._core.tensors import Array, GraphSpec, Values
 from qairt._runtime.dispatch import Dispatcher
-from qairt._runtime.inputs import multiply_batch
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._runtime.loops import Clock, Recorder, Restart, run_once
 from qairt._targets.interface import Buffer
@@ -62,7 +61,7 @@ class _DeviceState:
             is_shared = sum(other.native == binding.native for other in manifest.outputs) > 1
             is_plain = binding.scale == 1 and not fed.limit and not is_shared
             if is_alike and fits and is_plain and taken.is_fixed:
-                tensor = multiply_batch(taken, graph.options.engine.batch_multiplier)
+                tensor = taken.multiply_batch(graph.options.engine.batch_multiplier)
                 self._pairs[name] = (index, [graph.session.allocate(tensor) for _ in range(2)])
         self.holds_all = len(self._pairs) == len(state)
         self._outputs = [output for output, name in state.items() if name in self._pairs]

@@ -11,8 +11,7 @@ import numpy as np
 
 from qairt._core.errors import ExecutionError, UnsupportedError
 from qairt._core.tensors import Array
-from qairt._protocol.errors import EngineError
-from qairt._protocol.messages import Libraries, Load
+from qairt._protocol.messages import EngineError, Libraries, Load
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Inference, Inputs, Program, Schedule, Session
 from qairt._targets.reports import make_load_report

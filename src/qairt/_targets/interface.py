@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,8 +13,8 @@ from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip
 from qairt._core.source_map import Node
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
+from qairt._protocol.messages import ProfileEvent
 from qairt._protocol.options import EngineOptions, FileFormat
-from qairt._protocol.profile import ProfileEvent
 
 _Item = TypeVar("_Item")
 Inputs = Callable[[], Iterable[Sequence[Array]]]
@@ -43,15 +43,10 @@ class Program:
     def batch_graphs(self, multiplier: int) -> dict[str, GraphSpec]:
         """Return the graphs by name, with dimension 0 of each tensor multiplied."""
 
-        def batch(tensor: TensorSpec) -> TensorSpec:
-            if not tensor.shape or not isinstance(size := tensor.shape[0], int):
-                return tensor
-            return replace(tensor, shape=(size * multiplier, *tensor.shape[1:]))
+        def batch(tensors: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+            return tuple(tensor.multiply_batch(multiplier) for tensor in tensors)
 
-        return {
-            g.name: GraphSpec(g.name, tuple(map(batch, g.inputs)), tuple(map(batch, g.outputs)))
-            for g in self.graphs
-        }
+        return {g.name: GraphSpec(g.name, batch(g.inputs), batch(g.outputs)) for g in self.graphs}
 
     def __str__(self) -> str:
         return f"{' and '.join(repr(graph.name) for graph in self.graphs)} on {self.backend}"

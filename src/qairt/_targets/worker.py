@@ -15,8 +15,17 @@ from typing import TypeVar
 
 from qairt._core.errors import ExecutionError, UnsupportedError, WorkerLostError
 from qairt._protocol import frames
-from qairt._protocol.errors import EngineError
-from qairt._protocol.messages import VERSION, Done, Failure, Free, Log, Message, Request, Share
+from qairt._protocol.messages import (
+    VERSION,
+    Done,
+    EngineError,
+    Failure,
+    Free,
+    Log,
+    Message,
+    Request,
+    Share,
+)
 from qairt._protocol.shared_memory import SharedMemory
 from qairt._targets.interface import Channel
 

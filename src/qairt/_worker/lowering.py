@@ -3,8 +3,7 @@
 import json
 from pathlib import Path
 
-from .._protocol.errors import EngineError
-from .._protocol.messages import Lower, LowerResult
+from .._protocol.messages import EngineError, Lower, LowerResult
 from . import ort_library as library
 from .ort_providers import QNN, attach
 from .process import return_freed_memory

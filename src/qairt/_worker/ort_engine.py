@@ -7,11 +7,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from .._protocol.errors import EngineError
-from .._protocol.messages import LoadResult, Tensor
+from .._protocol.messages import MICROSECONDS, EngineError, LoadResult, ProfileEvent, Tensor
 from .._protocol.options import EngineOptions
 from .._protocol.platforms import count_usable_cores
-from .._protocol.profile import MICROSECONDS, ProfileEvent
 from .._protocol.scratch import make_scratch_folder
 from . import ort_library as library
 from .ort_library import CPU_PROVIDER, simplify_error

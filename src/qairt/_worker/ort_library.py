@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .._protocol.errors import EngineError
+from .._protocol.messages import EngineError
 
 CPU_PROVIDER = "CPUExecutionProvider"
 RECORD_ASSIGNMENT = {"session.record_ep_graph_assignment_info": "1"}

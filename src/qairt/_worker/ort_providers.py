@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._protocol.errors import EngineError
+from .._protocol.messages import EngineError
 from .._protocol.platforms import is_arm, list_sdk_folders, name_library
 from . import vulkan
 from .ort_library import ERROR, RECORD_ASSIGNMENT, import_onnxruntime, make_settings

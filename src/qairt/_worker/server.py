@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._protocol import frames, messages
-from .._protocol.errors import EngineError
-from .._protocol.messages import Done, Failure
+from .._protocol.messages import Done, EngineError, Failure
 from .._protocol.options import FileFormat
 from .process import follow_host, keep_freed_memory
 from .qnn import log

@@ -1,7 +1,6 @@
 """Where the tensors of a run lie in a worker: in blobs, in shared memory, or in buffers."""
 
-from .._protocol.errors import EngineError
-from .._protocol.messages import Run, RunResult, Tensor
+from .._protocol.messages import EngineError, Run, RunResult, Tensor
 from .._protocol.shared_memory import SharedMemory, compute_offsets, get_address
 
 

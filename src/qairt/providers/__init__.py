@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from qairt._core.errors import ArgumentError, UnsupportedError
-from qairt._protocol.errors import EngineError
+from qairt._protocol.messages import EngineError
 from qairt._worker.ort_providers import attach
 from qairt.api._providers.options import QnnOptions, XnnpackOptions
 from qairt.api._providers.resolve import Options, resolve_provider

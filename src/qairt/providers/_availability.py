@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from qairt._protocol.errors import EngineError
+from qairt._protocol.messages import EngineError
 from qairt._protocol.scratch import make_scratch_folder
 from qairt._worker.ort_providers import PROVIDERS, check_starts
 

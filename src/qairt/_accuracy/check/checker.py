@@ -44,7 +44,7 @@ def _describe_shapes(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> s
         f"{name!r} {format_shape(specs[name].shape)} as {format_shape(shape)}"
         for name, shape in shapes.items()
     )
-    origin = "the first sample's sizes" if source.samples() else "assumed sizes"
+    origin = "the first sample's sizes" if source.list_samples() else "assumed sizes"
     return (
         f"The NPU needs fixed shapes, so open dimensions were checked with {origin}: {changes}. "
         "A call compiles for the shapes that it gets; `compile` needs them fixed, with "
@@ -54,7 +54,7 @@ def _describe_shapes(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> s
 
 def _specialize_as_called(source: Source, notes: list[str]) -> Source:
     """Give the graph that a call would compile: with fixed shapes, and its parameters frozen."""
-    first = next(iter(source.samples()), None)
+    first = next(iter(source.list_samples()), None)
     parameters = source.parameter_inputs
     constants = {} if first is None else {name: first[name] for name in parameters}
     data = tuple(tensor for tensor in source.spec.inputs if tensor.name not in constants)
@@ -104,7 +104,7 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
         risks.append(missing)
         chip = require_chip(DEFAULT_CHIPSET)
         notes.append(f"The nodes were checked for {chip.name}, which has this model's precision.")
-    is_guess = not source.samples() and not all(t.is_fixed for t in source.spec.inputs)
+    is_guess = not source.list_samples() and not all(t.is_fixed for t in source.spec.inputs)
     try:
         called = _specialize_as_called(source, notes)
         assessment = assess(called, CompileOptions(chip))
@@ -119,7 +119,7 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
         notes.append(f"Nodes may be rejected only because of the assumed sizes. {_GIVE_SHAPES}")
     if any(repair.repair == "rescale-measured" for repair in assessment.applied):
         notes.append("'rescale-measured' only runs if `convert` is given these `samples` too.")
-    if not source.samples() and not source.quantized:
+    if not source.list_samples() and not source.quantized:
         notes.append("No ranges were measured. Give `samples` to have every tensor checked.")
     return replace(
         report,

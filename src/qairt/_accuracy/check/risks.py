@@ -102,7 +102,7 @@ def _check_input_limits(assessment: Assessment, source: Source) -> Iterator[Risk
     for name, (low, high, reason) in assessment.input_limits.items():
         kind = _INT64 if dtypes[name] == np.int64 else "input range"
         found = f"It must lie between {low:.10g} and {high:.10g}: {reason.rstrip('.')}."
-        arrays = [sample[name] for sample in source.samples() if sample[name].size]
+        arrays = [sample[name] for sample in source.list_samples() if sample[name].size]
         if outside := [x for a in arrays for x in (a.min(), a.max()) if not low <= x <= high]:
             remedy = "Bring the input into that range, or run the model on the CPU."
             yield Risk(kind, "error", name, f"{found} A sample holds {outside[0]}.", remedy)
@@ -114,7 +114,7 @@ def _check_integers(model: ir.Model, source: Source) -> Iterator[Risk]:
     computed = (value for node in model.graph for value in node.outputs)
     wide = {get_name(value): value for value in computed if value.dtype == ir.DataType.INT64}
     reached: dict[ir.Value, int] = {}
-    for tensors in run_samples(model, source.samples(), list(wide)) if wide else ():
+    for tensors in run_samples(model, source.list_samples(), list(wide)) if wide else ():
         for name, value in wide.items():
             for extreme in (tensors[name].min(initial=0), tensors[name].max(initial=0)):
                 if not _INT32.min <= extreme <= _INT32.max:
@@ -156,7 +156,7 @@ def _check_quantized_ranges(model: ir.Model, source_map: SourceMap) -> Iterator[
 
 
 def find_risks(source: Source, assessment: Assessment) -> list[Risk]:
-    repaired, source_map, samples = assessment.model, assessment.source_map, source.samples()
+    repaired, source_map, samples = assessment.model, assessment.source_map, source.list_samples()
     risks = [*_check_input_limits(assessment, source)]
     if samples:
         risks += _check_integers(load_graph(source), source)

@@ -29,11 +29,7 @@ def render_page(report: Findings) -> str:
 
 
 def _render_table(
-    report: Findings,
-    label: str,
-    names: Sequence[str],
-    figures: Sequence[str],
-    rows: Iterable[str],
+    report: Findings, label: str, names: Sequence[str], figures: Sequence[str], rows: Iterable[str]
 ) -> str:
     head = "".join(f'<th rowspan="2" class="name">{name}</th>' for name in names)
     head += "".join(

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qairt._core.casting import cast_keeping_values
 from qairt._core.errors import ArgumentError, suggest
-from qairt._core.tensors import Array, Dimension, format_shape
+from qairt._core.tensors import Dimension, Values, format_shape
 from qairt._graph.graphs import get_name, get_spec, make_outline
 
 Shape = tuple[Dimension, ...]
@@ -103,7 +103,7 @@ def require_consistent(model: ir.Model) -> None:
         ) from None
 
 
-def freeze_inputs(model: ir.Model, constants: Mapping[str, Array]) -> None:
+def freeze_inputs(model: ir.Model, constants: Values) -> None:
     graph = model.graph
     for name, given in constants.items():
         value = require_named(list(graph.inputs), name, "input", "constant_inputs")

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX, LARGEST_DIVISOR, measure_sqnr
 from qairt._core.range_proof import Interval
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.builder import build_on
 from qairt._graph.evaluation import CpuSession, EvaluationError, fit_input, open_on_cpu
 from qairt._graph.expressions import is_float
@@ -28,9 +28,7 @@ _UNCHANGED_DB = 40.0
 _MAX_PROBED_ALONE = 4
 
 
-def find_safe_ranges(
-    model: ir.Model, samples: Sequence[Mapping[str, Array]]
-) -> dict[str, Interval]:
+def find_safe_ranges(model: ir.Model, samples: Sequence[Values]) -> dict[str, Interval]:
     """Find the range of each float input that has one. It includes the values of `samples`."""
     floats = [get_name(value) for value in model.graph.inputs if is_float(value)]
     if not floats or not len(model.graph) or not all(map(_can_probe, model.graph)):
@@ -73,7 +71,7 @@ def _saturate(model: ir.Model) -> ir.Model:
     return model
 
 
-def _make_base(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+def _make_base(model: ir.Model, samples: Sequence[Values]) -> dict[str, Array]:
     """Make what the inputs hold while another is probed. 1 is a valid index and an open mask."""
     base = {}
     for value in model.graph.inputs:
@@ -107,7 +105,7 @@ class _Prober:
     def __init__(self, exact: CpuSession, saturating: CpuSession, base: dict[str, Array]) -> None:
         self._exact, self._saturating, self._base = exact, saturating, base
 
-    def _is_safe(self, changed: Mapping[str, Array]) -> bool:
+    def _is_safe(self, changed: Values) -> bool:
         with np.errstate(over="ignore"):
             fitted = {n: np.asarray(a, self._base[n].dtype) for n, a in changed.items()}
         inputs = self._base | fitted

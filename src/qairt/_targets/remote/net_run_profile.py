@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qairt._protocol.profile import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
+from qairt._protocol.messages import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
 from qairt._targets.remote.transport import COMMAND_SECONDS, take_last_lines, to_printable
 
 LOG_NAME = "qnn-profiling-data_0.log"

@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_float, c_int32, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from ..._protocol.errors import EngineError
-from ..._protocol.messages import TensorInfo
+from ..._protocol.messages import EngineError, TensorInfo
 
 HTP_BACKEND_ID = 6
 INPUT, OUTPUT, INTERMEDIATE, STATIC, OPTIONAL_OUTPUT = 0, 1, 3, 4, 12

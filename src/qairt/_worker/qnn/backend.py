@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_void_p
 
-from ..._protocol.errors import EngineError
+from ..._protocol.messages import EngineError
 from ..._protocol.options import EngineOptions
 from . import abi, configs, log
 

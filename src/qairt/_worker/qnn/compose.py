@@ -14,8 +14,7 @@ from collections.abc import Callable, Collection, Mapping
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from ..._protocol.errors import EngineError
-from ..._protocol.messages import GraphDescription, NodeInfo
+from ..._protocol.messages import EngineError, GraphDescription, NodeInfo
 from ..._protocol.options import GraphOptions
 from . import abi, configs
 from .backend import SLOTS, Backend

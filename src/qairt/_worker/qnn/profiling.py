@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 
+from ..._protocol.messages import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
 from ..._protocol.options import EngineOptions
-from ..._protocol.profile import CYCLES, MICROSECONDS, NODE_SUFFIX, ProfileEvent
 from . import abi
 from .backend import Backend
 

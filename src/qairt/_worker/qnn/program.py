@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from ctypes import byref, c_void_p
 from time import perf_counter
 
-from ..._protocol.errors import EngineError
-from ..._protocol.messages import Dlc, GraphDescription, Load, LoadResult, Tensor
+from ..._protocol.messages import (
+    Dlc,
+    EngineError,
+    GraphDescription,
+    Load,
+    LoadResult,
+    ProfileEvent,
+    Tensor,
+)
 from ..._protocol.options import FileFormat
-from ..._protocol.profile import ProfileEvent
 from . import abi, configs, log, power
 from .backend import Backend
 from .profiling import Profile

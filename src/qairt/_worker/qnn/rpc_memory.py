@@ -6,7 +6,7 @@ import struct
 import sys
 from ctypes import byref, c_int, c_uint32, c_void_p
 
-from ..._protocol.errors import EngineError
+from ..._protocol.messages import EngineError
 from . import abi
 from .backend import Backend
 

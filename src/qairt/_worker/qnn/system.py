@@ -10,9 +10,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_void_p
 from typing import NamedTuple
 
-from ..._protocol.errors import EngineError
-from ..._protocol.messages import Description, GraphDescription
-from ..._protocol.profile import ProfileEvent
+from ..._protocol.messages import Description, EngineError, GraphDescription, ProfileEvent
 from ..._protocol.shared_memory import get_address
 from . import abi, log
 

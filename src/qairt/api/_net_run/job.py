@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from qairt._backends.options import RunOptions
 from qairt._core.atomic import write_atomically
 from qairt._core.errors import ArgumentError, cite, format_count, warn
 from qairt._core.progress import track
-from qairt._core.tensors import Array, TensorSpec, format_shape
+from qairt._core.tensors import Array, TensorSpec, Values, format_shape
 from qairt._formats.input_list import Batch, read_input_list
 from qairt._formats.profile_log import ProfileLog
 from qairt._formats.result_tree import ResultTree, name_files, report_write_errors
@@ -85,9 +85,7 @@ class _Feed:
             yield batch
         self._kept = kept
 
-    def split_by_line(
-        self, index: int, outputs: Mapping[str, Array]
-    ) -> Iterator[Mapping[str, Array]]:
+    def split_by_line(self, index: int, outputs: Values) -> Iterator[Values]:
         """Part an inference's outputs as its inputs were joined."""
         lines, slots = self._fills[index % len(self._fills)]
         if slots == 1:

@@ -19,7 +19,7 @@ from qairt._compiler.legalize.numeric.masks import find_fed_masks, find_masked
 from qairt._compiler.legalize.numeric.measuring import run_samples
 from qairt._core import operator_traits as traits
 from qairt._core.metrics import FP16_MAX
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.evaluation import find_peak
 from qairt._graph.expressions import find_centred_axes, find_float_inputs, is_float
 from qairt._graph.graphs import find_nodes, get_constant, get_name, get_op
@@ -97,7 +97,7 @@ class Measurements(NamedTuple):
     """The norms whose mean is too far above their deviation for the NPU's kernels."""
 
 
-def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurements:
+def measure(model: ir.Model, samples: Sequence[Values]) -> Measurements:
     graph = model.graph
     made = [value for node in graph for value in node.outputs if is_float(value)]
     variables = [*filter(is_float, graph.inputs), *made]
@@ -121,7 +121,7 @@ def measure(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> Measurem
     return Measurements(extents, masked, off_centre)
 
 
-def _is_off_centre(node: ir.Node, tensors: Mapping[str, Array]) -> bool:
+def _is_off_centre(node: ir.Node, tensors: Values) -> bool:
     axes = find_centred_axes(node)
     data = tensors.get(get_name(node.inputs[0])) if axes and node.inputs[0] else None
     if data is None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from qairt._compiler.legalize.numeric.measuring import run_samples
 from qairt._core import operator_traits as traits
-from qairt._core.tensors import Array
+from qairt._core.tensors import Array, Values
 from qairt._graph.builder import Builder, Tensor, build_on
 from qairt._graph.expressions import get_scalar, is_float, match_multiple, match_scalar
 from qairt._graph.graphs import (
@@ -122,7 +122,7 @@ def _scales_data(value: ir.Value, peaks: Mapping[ir.Value, float]) -> bool:
     return get_op(value) == "Mul" and any(peaks.get(x, 1) not in (0, 1) for x in get_inputs(value))
 
 
-def find_fed_masks(samples: Sequence[Mapping[str, Array]]) -> set[str]:
+def find_fed_masks(samples: Sequence[Values]) -> set[str]:
     """Find the inputs that hold a mask with its constants already in it."""
     return {name for sample in samples for name, array in sample.items() if _holds_mask(array)}
 
@@ -264,7 +264,7 @@ def _measure_lead(scores: Array, node: ir.Node, floor: float) -> float:
     return float((best_hidden[rows] - best_visible[rows]).max(initial=-np.inf))
 
 
-def _measure_goal(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> _Goal:
+def _measure_goal(model: ir.Model, samples: Sequence[Values]) -> _Goal:
     """Find the goal with the floor nearest to zero that hides the samples' masked scores."""
     fed = find_fed_masks(samples)
     probe, trial, floor = model.clone(), PassContext(), -MASK_SIZE + 1
