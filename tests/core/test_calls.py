@@ -12,9 +12,8 @@ from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import qairt
-from qairt._core.casting import cast_keeping_values
 from qairt._core.fixed_point import dequantize, quantize
-from qairt._core.tensors import Quantization
+from qairt._core.tensors import Quantization, cast_keeping_values
 from qairt._protocol.messages import Run
 from qairt._targets.local import LOCAL
 from qairt._targets.worker import Worker

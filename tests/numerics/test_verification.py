@@ -126,7 +126,7 @@ def test_a_good_result_costs_one_run_on_the_cpu(monkeypatch):
     backends, run = [], LoadedGraph.run
 
     def counted(graph, *given):
-        backends.append(graph.place.backend)
+        backends.append(graph.record.backend)
         return run(graph, *given)
 
     monkeypatch.setattr(LoadedGraph, "run", counted)
@@ -150,7 +150,7 @@ def test_a_result_far_below_the_same_integers_on_the_cpu_fails(monkeypatch):
 
     def with_noise(graph, *given):
         step = run(graph, *given)
-        if graph.place.backend == "HTP" and not graph.options.debug:
+        if graph.record.backend == "HTP" and not graph.options.debug:
             (y,) = step.inference.outputs
             y[:] = np.clip(y + np.rint(3 * normal(*y.shape)), 0, 255)
         return graph.make_step(step.inputs, step.inference)
@@ -168,7 +168,7 @@ def test_a_lone_number_is_not_excused_by_a_wide_range_of_fine_steps(monkeypatch)
 
     def lose_the_result(graph, *given):
         step = run(graph, *given)
-        if graph.place.backend == "HTP":
+        if graph.record.backend == "HTP":
             step.inference.outputs[0][:] = 0
         return graph.make_step(step.inputs, step.inference)
 

@@ -131,7 +131,7 @@ class Judge:
 def _make_guard(graph: LoadedGraph) -> Guard | None:
     """Make a guard, unless every call is verified, as is cheap beside an emulator."""
     artifact = graph.plan.artifact
-    is_hardware = graph.target.is_device or not graph.place.emulated
+    is_hardware = graph.target.is_device or not graph.record.emulated
     if not (graph.options.may_watch and is_hardware) or artifact.quantized:
         return None
     if not graph.backend.spec.saturates:

@@ -82,11 +82,8 @@ def choose_safe_options(source: Source) -> dict[str, str]:
         infer_shapes(model)
         filters = [node.inputs[1] for node in model.graph.all_nodes() if node.op_type == "Conv"]
         channels = [value.shape[1] if value and value.shape else None for value in filters]
-        return {"affected": any(map(_is_affected, channels))}
+        affected = (not isinstance(n, int) or (n > 3 and n % 12 in (3, 6, 9)) for n in channels)
+        return {"affected": any(affected)}
 
     affected = find_or_build(make_key("webgpu", source.key), build).facts["affected"]
     return {"preferredLayout": "NCHW"} if affected else {}
-
-
-def _is_affected(channels: object) -> bool:
-    return not isinstance(channels, int) or (channels > 3 and channels % 12 in (3, 6, 9))

@@ -84,8 +84,7 @@ class Source:
     @property
     def origin(self) -> dict[str, Any] | None:
         """How to make it, or the float model behind it, again. See `origin.py`."""
-        found: dict[str, Any] | None = self.entry.facts["origin"]
-        return found
+        return self.entry.facts["origin"] or None
 
     def list_samples(self) -> Sequence[Values]:
         """List the typical inputs, from which repairs measure ranges."""

@@ -43,6 +43,9 @@ class Verification(NamedTuple):
         return f"{self.status}: {self.reason}" if self.reason else self.status
 
 
+NO_RESULT = Verification("skipped", "there was no result to verify")
+
+
 def find_least_sure(verdicts: Sequence[Verification]) -> Verification:
     """Give the verdict on several results together, which have passed only if each has."""
     return min(verdicts, key=lambda verdict: ("failed", "skipped", "passed").index(verdict.status))
@@ -61,7 +64,8 @@ def make_placement_error(
 ) -> CompileError:
     groups = list(group_rejections(rejected).items())
     lines = [
-        f"  {op_type} {cite(nodes, most=4)}: {' '.join(filter(None, map(_to_sentence, texts)))}"
+        f"  {op_type} {cite(nodes, most=4)}: "
+        + " ".join(f"{t.strip().rstrip('.')}." for t in texts if t.strip())
         for (op_type, *texts), nodes in groups[:_MAX_GROUPS]
     ]
     if len(groups) > _MAX_GROUPS:
@@ -76,7 +80,3 @@ def make_placement_error(
         f"{count} of {model!r} cannot run on {place}:\n" + "\n".join(lines) + "\nChange the model, "
         "or pass allow_cpu_fallback=True to run these nodes on the CPU."
     )
-
-
-def _to_sentence(text: str) -> str:
-    return f"{text.strip().rstrip('.')}." if text.strip() else ""

@@ -23,9 +23,7 @@ def get_dequantizer(value: ir.Value | None) -> ir.Node | None:
 def get_quantizer(value: ir.Value) -> ir.Node | None:
     """Get the QuantizeLinear through which all users read the value."""
     users = value.consumers()
-    if users and all(get_op(user) == "QuantizeLinear" for user in users):
-        return users[0]
-    return None
+    return users[0] if users and all(get_op(user) == "QuantizeLinear" for user in users) else None
 
 
 def find_quantizer_after(value: ir.Value) -> ir.Node | None:

@@ -121,7 +121,8 @@ def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value
         encodings.setdefault(node.outputs[0], quantizer)
         source = node.inputs[0]
         # What a Slice leaves out may saturate.
-        if source and (node.op_type in _KEEPING_ALL or _is_only_sliced(source)):
+        is_sliced = source and all(user.op_type == "Slice" for user in source.consumers())
+        if source and (node.op_type in _KEEPING_ALL or is_sliced):
             wanted[source] = quantizer
 
     ordered = []
@@ -141,10 +142,6 @@ def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value
             results.pop(value).replace_all_uses_with(value)
             ordered += _round_trip(value, encodings[value])
     return ordered
-
-
-def _is_only_sliced(value: ir.Value) -> bool:
-    return all(user.op_type == "Slice" for user in value.consumers())
 
 
 def _is_border(value: ir.Value | None) -> TypeGuard[ir.Value]:

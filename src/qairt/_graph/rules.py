@@ -124,7 +124,7 @@ class RuleSet(Pass):
     def _list_rules(self, node: ir.Node) -> Sequence[_Rule]:
         operator = f"{node.domain}:{node.op_type}" if node.domain else node.op_type
         rules = self._rules.get(operator, ()) + self._rules.get(ANY_OPERATOR, ())
-        if not rules or _has_empty_output(node):
+        if not rules or all(0 in (get_shape(value) or ()) for value in node.outputs):
             return ()
         settled = node.meta.get(_SETTLED, ())
         return [rule for rule in rules if rule not in settled]
@@ -141,10 +141,6 @@ def _attempt(rule: _Rule, site: Site) -> Sequence[Tensor | None] | None:
         if results is None:
             site.discard()
     return [results] if isinstance(results, Tensor) else results
-
-
-def _has_empty_output(node: ir.Node) -> bool:
-    return all(0 in (get_shape(value) or ()) for value in node.outputs)
 
 
 def _complete_shapes(model: ir.Model, node: ir.Node) -> None:

@@ -42,7 +42,7 @@ class Loader:
         if isinstance(model, Source) and select_backend(model, options, target).rescales:
             model = add_learnt_samples(model)
         graph = LoadedGraph(model, name, options, target, self.pool)
-        for option, reason in graph.place.unapplied.items():
+        for option, reason in graph.record.unapplied.items():
             if (option, reason) not in self._warned:
                 self._warned.add((option, reason))
                 warn(f"{option} was not applied to {self.model.name!r}: {reason}.")

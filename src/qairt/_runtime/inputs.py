@@ -7,9 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from qairt._core.casting import cast_keeping_values
 from qairt._core.errors import ArgumentError, cite, suggest
-from qairt._core.tensors import Array, GraphSpec, TensorSpec, Values, format_shape
+from qairt._core.tensors import (
+    Array,
+    GraphSpec,
+    TensorSpec,
+    Values,
+    cast_keeping_values,
+    format_shape,
+)
 
 _LAYOUT_HINTS = {
     (0, 3, 1, 2): "It looks like NHWC where NCHW is expected",

@@ -10,12 +10,12 @@ from qairt._backends.options import RunOptions
 from qairt._backends.selection import select_backend
 from qairt._compiler.artifact import AnyModel
 from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
-from qairt._core.findings import Rejection, make_placement_error
+from qairt._core.findings import NO_RESULT, Rejection, make_placement_error
 from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array, TensorSpec, Values
 from qairt._formats.manifest import Binding, GraphManifest
-from qairt._runtime.record import Place
+from qairt._runtime.record import Latency, RunRecord
 from qairt._runtime.sessions import SessionPool
 from qairt._targets.interface import Inference, Session, Target
 
@@ -51,7 +51,7 @@ class LoadedGraph:
         self.best_streams: int | None = None
 
         report, chip = self.session.report, plan.program.chip
-        self.place = Place(
+        self.record = RunRecord(
             self.backend.spec.name,
             chip.name if chip else None,
             plan.emulated or report.software_adapter,
@@ -59,7 +59,10 @@ class LoadedGraph:
             report.adapter,
             self.manifest.cpu_nodes or self._name_cpu_nodes(report.cpu_nodes),
             {**options.unapplied, **plan.unapplied, **report.unapplied},
+            NO_RESULT,
+            Latency(),
         )
+        """What all its results share. Each has a verdict and a latency of its own."""
 
     def run(self, inputs: Values, timeout: float | None) -> Step:
         """Run once, on checked inputs."""

@@ -115,21 +115,6 @@ def format_place(
     return " ".join(filter(None, words))
 
 
-class Place(NamedTuple):
-    """Where a loaded graph runs: the part of a `RunRecord` that all its results share."""
-
-    backend: str
-    chipset: str | None
-    emulated: bool
-    device: str | None
-    adapter: str | None
-    cpu_nodes: tuple[str, ...]
-    unapplied: Mapping[str, str]
-
-    def make_record(self, verified: Verification, latency: Latency) -> RunRecord:
-        return RunRecord(*self[:6], dict(self.unapplied), verified, latency)
-
-
 @dataclass
 class GraphProfile:
     """What was measured on one graph. Node names are the executed graph's: see `source_map`."""

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, suggest
-from qairt._core.findings import Verification, find_least_sure
+from qairt._core.findings import NO_RESULT, Verification, find_least_sure
 from qairt._core.tensors import Array
 from qairt._runtime.loaded import LoadedGraph, Step
-from qairt._runtime.record import GraphProfile, Latency, Place, ProfilingData, RunRecord
+from qairt._runtime.record import GraphProfile, Latency, ProfilingData, RunRecord
 
 _Outputs: TypeAlias = dict[str, Array]
 _ResultData: TypeAlias = (
     _Outputs | Sequence[_Outputs] | dict[str, _Outputs] | dict[str, Sequence[_Outputs]]
 )
-_NO_RESULT = Verification("skipped", "there was no result to verify")
+_Parts: TypeAlias = tuple[RunRecord, Verification, float]
 
 
 class _UnknownKeyError(ArgumentError, KeyError):
@@ -30,7 +30,7 @@ class ExecutionResult:
     profiling_data: ProfilingData | None = None
     """The call's measurements, if it had a profiling level."""
     # For one inference, only the parts of a record: making it would show in the quickest calls.
-    _record: RunRecord | tuple[Place, Verification, float] | None = field(default=None, init=False)
+    _record: RunRecord | _Parts | None = field(default=None, init=False)
 
     @property
     def run(self) -> RunRecord:
@@ -38,8 +38,8 @@ class ExecutionResult:
         if self._record is None:
             raise QairtError("This result has no `run`: it was not returned by calling a model.")
         if not isinstance(self._record, RunRecord):
-            place, verdict, seconds = self._record
-            self._record = place.make_record(verdict, Latency(seconds))
+            shared, verdict, seconds = self._record
+            self._record = _complete(shared, verdict, Latency(seconds))
         return self._record
 
     def _list_names(self) -> list[str]:
@@ -63,6 +63,10 @@ class ExecutionResult:
 
     def __repr__(self) -> str:
         return f"ExecutionResult({self._list_names()}, run={self._record and self.run})"
+
+
+def _complete(shared: RunRecord, verified: Verification, latency: Latency) -> RunRecord:
+    return shared._replace(unapplied=dict(shared.unapplied), verified=verified, latency=latency)
 
 
 class Account:
@@ -92,11 +96,10 @@ class Account:
                 f"The inputs given to {self._model!r} are empty. Give those of at least one "
                 "inference."
             )
-        places = [graph.place for graph in self._graphs]
-        cpu_nodes = dict.fromkeys(node for place in places for node in place.cpu_nodes)
-        place = places[0]._replace(cpu_nodes=tuple(cpu_nodes))
+        cpu_nodes = dict.fromkeys(n for graph in self._graphs for n in graph.record.cpu_nodes)
+        shared = next(iter(self._graphs)).record._replace(cpu_nodes=tuple(cpu_nodes))
         result = ExecutionResult(data, self.profile)
-        result._record = place.make_record(self._verified or _NO_RESULT, self._latency)
+        result._record = _complete(shared, self._verified or NO_RESULT, self._latency)
         return result
 
     def _start_profile(self, step: Step) -> GraphProfile | None:
@@ -106,14 +109,14 @@ class Account:
         is_by_node = graph.plan.engine.profiling_level in ("detailed", "linting")
         if is_by_node and not any(event.node for event in step.inference.events):
             raise UnsupportedError(
-                f"{graph.place.backend} gave no figures for the nodes of "
+                f"{graph.record.backend} gave no figures for the nodes of "
                 f"{graph.manifest.name!r}, so there is no {level!r} profile. A binary must be "
                 f"compiled for it, with CompileConfig(profiling_level={level!r}); 'basic' works "
                 "for any."
             )
         option, report = "optrace" if graph.options.engine.optrace else None, graph.session.report
         self.profile = self.profile or ProfilingData(
-            "execute", self._model, level, option, *graph.place[:4], report.seconds, report.events
+            "execute", self._model, level, option, *graph.record[:4], report.seconds, report.events
         )
         self.profile.graphs.append(GraphProfile(graph.manifest.name, source_map=graph.executed_map))
         return self.profile.graphs[-1]

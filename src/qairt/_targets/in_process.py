@@ -13,8 +13,7 @@ from qairt._core.errors import ExecutionError, UnsupportedError
 from qairt._core.tensors import Array
 from qairt._protocol.messages import EngineError, Libraries, Load
 from qairt._protocol.options import EngineOptions
-from qairt._targets.interface import Inference, Inputs, Program, Schedule, Session
-from qairt._targets.reports import make_load_report
+from qairt._targets.interface import Inference, Inputs, Program, Schedule, Session, make_load_report
 from qairt._targets.worker import emit_native, translate_failure
 from qairt._worker.ort_engine import OrtProgram
 from qairt._worker.qnn import log

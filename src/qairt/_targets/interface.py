@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip
 from qairt._core.source_map import Node
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
-from qairt._protocol.messages import ProfileEvent
+from qairt._protocol.frames import ProtocolError
+from qairt._protocol.messages import LoadResult, ProfileEvent
 from qairt._protocol.options import EngineOptions, FileFormat
 
 _Item = TypeVar("_Item")
@@ -235,3 +236,26 @@ class Channel(ABC):
 
     def abandon(self) -> None:  # noqa: B027 - most channels have nothing to let go of.
         """In a forked child: let go of the stream without disturbing the parent's worker."""
+
+
+def make_load_report(result: LoadResult, optimized_graph: bytes = b"") -> LoadReport:
+    report = LoadReport(**result._asdict())
+    report.unapplied = dict(result.unapplied)
+    if optimized_graph:
+        # Only a profile by node gets here, so no other load waits for this import.
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        try:
+            report.nodes = list(_list_nodes(onnx.load_from_string(optimized_graph).graph))
+        except DecodeError:
+            raise ProtocolError("it sent a graph that is not ONNX") from None
+    return report
+
+
+def _list_nodes(graph: Any) -> Iterator[Node]:
+    """List a graph's nodes. What a node's subgraphs read counts as its input."""
+    for node in graph.node:
+        inner = (each for attribute in node.attribute for each in _list_nodes(attribute.g))
+        inputs = (*node.input, *(name for each in inner for name in each.inputs))
+        yield Node(node.name, node.op_type, inputs, tuple(node.output))

@@ -16,8 +16,7 @@ from qairt._protocol import frames, messages
 from qairt._protocol.messages import Done, Libraries, Run, RunResult, Tensor
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.shared_memory import compute_offsets
-from qairt._targets.interface import Buffer, Inference, Program, Session
-from qairt._targets.reports import make_load_report
+from qairt._targets.interface import Buffer, Inference, Program, Session, make_load_report
 from qairt._targets.worker_target import WorkerTarget
 
 # Below this, the pipe is as quick.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from qairt._accuracy.check.report import CheckReport, Risk
 from qairt._accuracy.check.risks import find_risks
 from qairt._compiler.conversion import load_graph, specialize
-from qairt._compiler.legalize.precision import require_precision
+from qairt._compiler.legalize.reasons import require_precision
 from qairt._compiler.lower.lowering import assess
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source

@@ -6,9 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qairt._core.casting import cast_keeping_values
 from qairt._core.errors import ArgumentError, suggest
-from qairt._core.tensors import Dimension, Values, format_shape
+from qairt._core.tensors import Dimension, Values, cast_keeping_values, format_shape
 from qairt._graph.graphs import get_name, get_spec, make_outline
 
 Shape = tuple[Dimension, ...]

@@ -154,7 +154,8 @@ def cast_at_boundary(model: ir.Model, context: PassContext) -> bool:
             continue
         dtype = result.dtype.numpy() if result.dtype else "another type"
         if _NARROWS in node.meta and source.is_graph_input():
-            if source.dtype != result.dtype and _is_only_narrowed(source):
+            is_only_narrowed = all(_NARROWS in n.meta for n in source.consumers())
+            if source.dtype != result.dtype and is_only_narrowed and not source.is_graph_output():
                 context.report(node, f"the host casts the input {source.name!r} to {dtype}")
                 source.type = result.type
             if source.dtype == result.dtype:
@@ -172,10 +173,6 @@ def _is_kept_on_npu(source: ir.Value, result: ir.Value) -> bool:
     types = {source.dtype, result.dtype}
     is_plain = result.shape is not None and 1 <= len(result.shape) <= 4
     return ir.DataType.UINT8 in types or (is_plain and ir.DataType.INT64 in types)
-
-
-def _is_only_narrowed(value: ir.Value) -> bool:
-    return not value.is_graph_output() and all(_NARROWS in n.meta for n in value.consumers())
 
 
 def _bypass(graph: ir.Graph, cast: ir.Node) -> None:

@@ -8,15 +8,18 @@ import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.chips import Chip
+from qairt._core.errors import UnsupportedError, cite
 from qairt._core.findings import Rejection
-from qairt._graph.graphs import get_op, get_shape, is_random
+from qairt._graph.encodings import get_dequantizer
+from qairt._graph.graphs import get_constant, get_name, get_op, get_shape, is_random
 from qairt._graph.parameters import find_runtime_parameters
 from qairt._graph.passes import PassContext
 from qairt._graph.rules import REMEDY, RuleSet
 from qairt._graph.site import ADDED_BY, Obstacle, explain_unknown
 
 HIGHEST_RANK = 5
-
+_FIRST_WITH_16_BIT_WEIGHTS = 73
+_WITH_WEIGHTS = traits.PRODUCTS | {"LayerNormalization"}
 
 _SIZED_BY_DATA = Obstacle(
     "the size of its result depends on the data, and the NPU's tensors have fixed sizes",
@@ -174,3 +177,26 @@ def _reword(node: ir.Node, provider_reason: str) -> Obstacle:
         if value is not None and value.dtype is not None and value.shape is not None
     )
     return Obstacle(f"the NPU's {node.op_type} does not take inputs of {inputs}")
+
+
+def _has_16_bit_weights(node: ir.Node) -> bool:
+    dequantizer = get_dequantizer(node.inputs[1]) if get_op(node) in _WITH_WEIGHTS else None
+    stored = dequantizer.inputs[0] if dequantizer else None
+    if stored is None or stored.dtype not in (ir.DataType.INT16, ir.DataType.UINT16):
+        return False
+    is_narrowed = node.op_type == "MatMul" and stored.dtype == ir.DataType.UINT16
+    # The lowering itself narrows the second operand of a MatMul, if it is computed and unsigned.
+    return not is_narrowed or get_constant(stored) is not None
+
+
+def require_precision(model: ir.Model, chip: Chip) -> None:
+    """Raise `UnsupportedError` if a quantized graph needs kernels that `chip` does not have."""
+    if chip.arch is None or chip.arch >= _FIRST_WITH_16_BIT_WEIGHTS:
+        return
+    if wide := [get_name(node) for node in model.graph if _has_16_bit_weights(node)]:
+        raise UnsupportedError(
+            f"{chip} cannot multiply by 16-bit weights, which needs "
+            f"v{_FIRST_WITH_16_BIT_WEIGHTS} or later, and these layers have them: {cite(wide)}. "
+            "Quantize with weights_precision=8 (act_precision=16 is fine), and with a lower "
+            "target_sqnr_db if that widened them; or choose a newer chip."
+        )

@@ -13,8 +13,7 @@ from onnx_ir.passes import common
 from qairt._compiler import boundary
 from qairt._compiler.conversion import follow_source_map, load_graph
 from qairt._compiler.guards.watches import add_watches
-from qairt._compiler.legalize.precision import require_precision
-from qairt._compiler.legalize.reasons import explain
+from qairt._compiler.legalize.reasons import explain, require_precision
 from qairt._compiler.legalize.registry import repair
 from qairt._compiler.lower.pin_to_cpu import pin_to_cpu
 from qairt._compiler.lower.projections import join_projections

@@ -85,17 +85,14 @@ def _list_nearby(
         yield from level
 
 
-def _list_results(value: ir.Value) -> list[ir.Value]:
-    return [reader.outputs[0] for reader in find_readers(value)]
-
-
 def _match_gelu(curve: ir.Value) -> tuple[ir.Value, ir.Value] | None:
     # Quantized constants are less exact.
     share = 1e-3 if get_quantizer(curve) else 0
     for variable in _list_nearby(curve, get_inputs, _MAX_BEFORE):
         if _evaluate(curve, variable, _MAX_BEFORE) is None:
             continue
-        for result in _list_nearby(curve, _list_results, _MAX_AFTER):
+        after = _list_nearby(curve, lambda v: [n.outputs[0] for n in find_readers(v)], _MAX_AFTER)
+        for result in after:
             values = _evaluate(result, variable, _MAX_BEFORE + _MAX_AFTER)
             is_gelu = values is not None and np.allclose(values, _GELU[get_op(curve)], share, 2e-4)
             if is_gelu and result.shape == variable.shape:
