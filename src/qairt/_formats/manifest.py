@@ -74,9 +74,6 @@ class GraphManifest:
         outputs = (output.source for output in self.outputs if not output.debug_only)
         return GraphSpec(self.name, tuple(b.source for b in self.inputs), tuple(outputs))
 
-    def rename(self, name: str) -> "GraphManifest":
-        return replace(self, name=name)
-
 
 @dataclass(frozen=True)
 class Manifest:

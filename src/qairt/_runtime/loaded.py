@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from qairt._targets.interface import Inference, Session, Target
 _Convert = Callable[[Array], Array]
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """One inference, not yet judged."""
 
     graph: "LoadedGraph"

@@ -60,7 +60,7 @@ class OrtSession(Session):
             if not chunk:
                 return
             for inference, its_events in zip(chunk, events, strict=True):
-                yield inference._replace(events=its_events)
+                yield Inference(inference.outputs, inference.seconds, its_events)
 
     def close(self) -> None:
         """Do nothing: the session ends with its last reference, after any run in progress."""

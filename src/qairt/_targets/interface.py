@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -64,7 +64,8 @@ class TargetFacts(NamedTuple):
     """False where CPU and GPU models must come as DLCs, for QNN's own libraries."""
 
 
-class Inference(NamedTuple):
+@dataclass(slots=True)
+class Inference:
     """The result of one run. `outputs` follow the graph's order, and are None if not kept."""
 
     outputs: list[Array] | None
@@ -184,7 +185,7 @@ class Session(ABC):
         """Run a whole schedule, lazily and in order."""
         for done, tensors in enumerate(schedule.cycle(inputs)):
             inference = self.run(graph, tensors, timeout)
-            yield inference if schedule.keeps(done) else inference._replace(outputs=None)
+            yield inference if schedule.keeps(done) else replace(inference, outputs=None)
 
     @abstractmethod
     def close(self) -> None:

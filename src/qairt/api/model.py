@@ -32,7 +32,7 @@ class Model(Runnable):
             raise ArgumentError(f"A model's name must be some text, not {name!r}.")
         model = self._model
         if not isinstance(model, Source) and len(graphs := model.manifest.graphs) == 1:
-            manifest = replace(model.manifest, graphs=(graphs[0].rename(name),))
+            manifest = replace(model.manifest, graphs=(replace(graphs[0], name=name),))
             model = replace(model, manifest=manifest)
         self.destroy()
         self._hold(replace(model, name=name))

@@ -149,8 +149,7 @@ def list_repairs(source: Source, options: CompileOptions) -> tuple[AppliedRepair
 
 def _make_draft(source: Source, options: CompileOptions) -> _Draft:
     model = load_graph(source)
-    on_htp = options.backend.per_chip
-    if source.quantized and on_htp:
+    if source.quantized and options.backend.per_chip:
         require_precision(model, options.chip)
     exposed = boundary.expose(model, options.set_output_tensors, source.source_map)
     specs = {}

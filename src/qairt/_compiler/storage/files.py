@@ -103,7 +103,7 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
     is_bare_dlc = format is FileFormat.DLC and text is None
     if is_bare_dlc and len(graphs) == 1 and graphs[0].name.startswith("QNNEx"):
         # ONNX Runtime names a graph by a hash, which would then be the binary's name for it too.
-        renamed = replace(artifact.manifest, graphs=(graphs[0].rename(path.stem),))
+        renamed = replace(artifact.manifest, graphs=(replace(graphs[0], name=path.stem),))
         return replace(artifact, manifest=renamed)
     return replace(artifact, name=graphs[0].name) if text and len(graphs) == 1 else artifact
 
