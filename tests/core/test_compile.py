@@ -101,28 +101,11 @@ def test_a_node_off_the_npu_is_an_error_that_names_it():
         qairt.compile(qairt.convert(around_det()))
 
 
-def test_cpu_fallback_runs_and_reports_the_mixed_model(tmp_path):
-    x = normal(2, 9, 9) / 2
-    mixed = qairt.compile(qairt.convert(around_det()), config=htp(allow_cpu_fallback=True))
-    result = mixed(x)
-    assert list(result.run.cpu_nodes) == mixed.cpu_nodes == ["Det_d"]
-    assert_allclose(result["y"], on_cpu(around_det(), {"x": x})["y"], atol=0.02)
-    with pytest.raises(qairt.QairtError, match=r"'Det_d'.*Save it as \.onnx"):
-        mixed.save(tmp_path / "m.bin")
-    again = qairt.load(mixed.save(tmp_path / "m.onnx"))(x)
-    assert_array_equal(again["y"], result["y"])
-    assert again.run.cpu_nodes == ("Det_d",)
-
-
-def test_a_model_with_no_node_for_the_npu_still_reports_them(tmp_path):
-    model = qairt.convert(parse("g (float[9,9] x) => (float y) { y = Det(x) }"))
-    result = model(2 * np.eye(9), backend="HTP", allow_cpu_fallback=True)
-    assert (result["y"], result.run.cpu_nodes) == (512, ("Det_y",))
-
-
 def test_a_refused_node_is_kept_from_the_provider(monkeypatch, cache_dir):
     def refuse_tanh(model, context, names):
-        context.refuse(model.graph.node("Tanh_t"), "Its lowering is wrong")
+        for node in model.graph:
+            if node.op_type == "Tanh":
+                context.refuse(node, "Its lowering is wrong")
 
     monkeypatch.setattr("qairt._compiler.lower.lowering.repair", refuse_tanh)
     proto = parse("g (float[1,8] x) => (float[1,8] y) { r = Neg(x)  t = Tanh(r)  y = Abs(t) }")
@@ -309,3 +292,10 @@ def test_the_inputs_that_decide_a_rejected_node_are_named():
     graph = parse("g (float[2,4] x, int64[1] axes) => (float[A,B] y) { y = ReduceSum(x, axes) }")
     with pytest.raises(qairt.QairtError, match="constant_inputs can fix them: 'axes'"):
         qairt.compile(qairt.convert(graph))
+
+
+def test_models_with_different_vtcm_take_turns_on_the_emulator(model, x):
+    plain = qairt.compile(model)
+    small = qairt.compile(model, config=for_chip("SM8650", name="conv", vtcm_size_in_mb=2))
+    first, *others = (compiled(x)["y"] for compiled in (plain, small, plain, small))
+    assert_array_equal(others, [first] * 3)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -29,8 +30,10 @@ _MAX_FINGERPRINTS = 1 << 16
 class Judge:
     """The judge of one loaded graph. It does not hold the graph, which can so be freed."""
 
-    def __init__(self, graph: LoadedGraph) -> None:
-        options = graph.options
+    def __init__(self, graph: LoadedGraph, source: Source | None = None) -> None:
+        """Set it up. `source` is for a stage, whose own source nothing else records."""
+        options, self._source = graph.options, source
+        self._stages: WeakKeyDictionary[LoadedGraph, Judge] = WeakKeyDictionary()
         self._options, self._manifest = options, graph.manifest
         self._limits = Limits(graph.manifest, calibrated=options.verify != "off")
         self._excuse: Verification | None = None
@@ -61,7 +64,7 @@ class Judge:
             reading = self._guard.read(inputs, outputs, watches)
             if self._guard.admits(reading):
                 return _GUARDED
-        verdict = self._verify(graph, inputs, outputs, breach)
+        verdict = self._verify(step, inputs, outputs, breach)
         if verdict.status == "passed":
             if self._guard and reading:
                 self._guard.extend(reading, list(inputs), list(outputs))
@@ -81,9 +84,9 @@ class Judge:
             graph.plan.artifact.note_verified(self._manifest.name, verdict)
 
     def _verify(
-        self, graph: LoadedGraph, inputs: Values, outputs: Values, breach: Breach | None
+        self, step: Step, inputs: Values, outputs: Values, breach: Breach | None
     ) -> Verification:
-        verifier = self._find_verifier(graph)
+        verifier = self._find_verifier(step.graph)
         if verifier is None:
             return Verification("failed", str(breach)) if breach else _NO_SOURCE
         # A timed loop goes round the same inputs, and equal outputs need no second look.
@@ -92,10 +95,40 @@ class Judge:
             return self._verdicts[key]
         parts = self._options.engine.batch_multiplier
         pairs = zip(_split(inputs, parts), _split(outputs, parts), strict=True)
-        verdict = find_least_sure([verifier.verify(*pair, breach) for pair in pairs])
+        # The float model of a quantized one lacks the tensors at which that was cut.
+        has_stages = step.inference.stages and verifier.is_quantized == verifier.source.quantized
+        by_stage = (lambda: self._judge_stages(step, verifier.source)) if has_stages else None
+        verdict = find_least_sure([verifier.verify(*pair, breach, by_stage) for pair in pairs])
         if key is not None and len(self._verdicts) < _MAX_FINGERPRINTS:
             self._verdicts[key] = verdict
         return verdict
+
+    def _judge_stages(self, step: Step, source: Source) -> Verification:
+        from qairt._compiler.conversion import specialize
+        from qairt._compiler.stages.sources import make_stage_source
+
+        reasons = {}
+        for stage, own in step.inference.stages:
+            graph, name = own.graph, own.graph.manifest.name
+            if graph.backend.is_reference:
+                continue
+            if graph not in self._stages:
+                piece = graph.model
+                if piece is step.graph.model:
+                    piece = make_stage_source(source, name, stage.inputs, stage.outputs, True)
+                    shapes = {n: array.shape for n, array in own.inputs.items()}
+                    piece = piece if piece.is_static else specialize(piece, shapes, {})
+                assert isinstance(piece, Source)
+                self._stages[graph] = Judge(graph, piece)
+            verdict = self._stages[graph].judge(own)
+            if verdict.status != "passed":
+                return verdict._replace(reason=f"In the stage {name!r}: {verdict.reason}")
+            reasons[name] = verdict.reason
+        return Verification(
+            "passed",
+            "stage by stage, since the host's stages drew or chose otherwise than the CPU alone; "
+            + "; ".join(reasons.values()),
+        )
 
     def _find_verifier(self, graph: LoadedGraph) -> "Verifier | None":
         if not self._has_looked_for_source:
@@ -103,7 +136,7 @@ class Judge:
             from qairt._accuracy.verification import Verifier
             from qairt._compiler.storage.sources import find_source
 
-            model = graph.model
+            model = self._source or graph.model
             source = model if isinstance(model, Source) else find_source(model, graph.manifest)
             if source is not None:
                 encoded = [b.source for b in (*graph.manifest.inputs, *graph.manifest.outputs)]
@@ -123,7 +156,8 @@ class Judge:
         for binding in self._manifest.inputs:
             if self._options.is_native_input(name := binding.source.name):
                 encoding = binding.source.quantization or encodings.get(binding.native or "")
-                array = dequantize(real[name], encoding) if encoding else real[name]
+                is_stored = encoding and real[name].dtype.kind != "f"
+                array = dequantize(real[name], encoding) if encoding and is_stored else real[name]
                 real[name] = array.astype(binding.source.dtype, copy=False)
         return real
 

@@ -51,7 +51,7 @@ class JudgedExecutor:
                 step, verdict = self._judge(self.executor.run(dispatcher, inputs, options), options)
                 assert verdict is not None
                 result = ExecutionResult(step.outputs)
-                result._record = (step.graph.record, verdict, step.inference.seconds)
+                result._record = (step.record, verdict, step.inference.seconds)
                 if verdict.status == "failed":
                     raise _make_error(step, result, None)
                 return result
@@ -135,7 +135,7 @@ class JudgedExecutor:
             for index, (step, verdict) in enumerate(judged):
                 if verdict is not None and options.profiling_level is None:
                     result = ExecutionResult(step.outputs)
-                    result._record = (step.graph.record, verdict, step.inference.seconds)
+                    result._record = (step.record, verdict, step.inference.seconds)
                 else:
                     whole.add(step, verdict)
                     (alone := Account(self.model.name)).add(step, verdict)
@@ -169,7 +169,7 @@ class JudgedExecutor:
         from qairt._accuracy.repair import load_repaired, remember_repair
 
         for graph in load_repaired(step.graph, judge.list_samples(step.inputs)):
-            again = loops.run_once(graph, step.inputs, options)
+            again = graph.run_once(step.inputs, options.timeout)
             if (second := self._add_judge(graph).judge(again)).status == "passed":
                 remember_repair(graph)
                 self.executor.swap(step.graph, graph)

@@ -10,6 +10,7 @@ from qairt._core.tensors import Array, Values
 from qairt._protocol.options import EngineOptions
 from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.sessions import SessionPool
+from qairt._runtime.staged import load_graph_on
 from qairt._targets.local import LOCAL
 
 
@@ -45,7 +46,7 @@ class Runs:
 
     def load_on_cpu(self, source: Source) -> LoadedGraph:
         if (key := source.key) not in self._on_cpu:
-            self._on_cpu[key] = LoadedGraph(source, source.name, self._cpu, LOCAL, self._pool)
+            self._on_cpu[key] = load_graph_on(source, source.name, self._cpu, LOCAL, self._pool)
         return self._on_cpu[key]
 
     def run_on_cpu(self, source: Source, inputs: Values) -> dict[str, Array]:
@@ -56,7 +57,7 @@ class Runs:
         options = replace(self._cpu, debug=True) if on_cpu else self._accelerator
         target = LOCAL if on_cpu else self._target
         with contextlib.closing(SessionPool()) as pool:
-            return _run(LoadedGraph(source, source.name, options, target, pool), inputs)
+            return _run(load_graph_on(source, source.name, options, target, pool), inputs)
 
 
 def _run(graph: LoadedGraph, inputs: Values) -> dict[str, Array]:

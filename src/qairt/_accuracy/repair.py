@@ -8,6 +8,7 @@ from qairt._compiler.source import Source
 from qairt._core.errors import QairtError
 from qairt._core.tensors import Values, copy_values
 from qairt._runtime.loaded import LoadedGraph
+from qairt._runtime.staged import load_graph_on
 
 
 def load_repaired(graph: LoadedGraph, samples: list[Values]) -> Iterator[LoadedGraph]:
@@ -32,7 +33,9 @@ def load_repaired(graph: LoadedGraph, samples: list[Values]) -> Iterator[LoadedG
             # Finding that nothing would change takes far less than compiling.
             if list_repairs(candidate, options) == graph.manifest.repairs:
                 continue
-            repaired = LoadedGraph(candidate, source.name, graph.options, graph.target, graph.pool)
+            repaired = load_graph_on(
+                candidate, source.name, graph.options, graph.target, graph.pool
+            )
         except QairtError:
             # The wrong result is what the caller needs to hear of.
             continue

@@ -5,7 +5,7 @@ every layer exposed, to find the node at fault, or to learn that there is none.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,6 +25,9 @@ from qairt._core.tensors import Array, TensorSpec, Values
 
 if TYPE_CHECKING:
     from qairt._accuracy.replay import Part
+
+ByStage = Callable[[], Verification]
+"""Judges each of the NPU's stages on the inputs that it really had."""
 
 
 class _Deviation(NamedTuple):
@@ -79,6 +82,13 @@ class Verifier:
             found[tensor.name] = "" if node is None else node.op_type
         return found
 
+    @functools.cached_property
+    def _host_decides(self) -> bool:
+        """Whether a right result may differ wholly from the CPU's: by chance, or by a near tie."""
+        deciding = traits.RANDOM | traits.SIZED_BY_DATA
+        is_open = not all(tensor.is_fixed for tensor in self.reference.spec.outputs)
+        return is_open or any(n.op_type in deciding for n in self.reference.source_map.graph)
+
     def list_parts(self, output: str, inputs: Values) -> list["Part"]:
         """List what a Concat has joined into an output."""
         from qairt._accuracy.replay import list_parts
@@ -91,16 +101,20 @@ class Verifier:
             self._parts[key] = list_parts(next(value for value in outputs if value.name == output))
         return self._parts[key]
 
-    def verify(self, inputs: Values, outputs: Values, breach: Breach | None = None) -> Verification:
+    def verify(
+        self, inputs: Values, outputs: Values, breach: Breach | None, by_stage: ByStage | None
+    ) -> Verification:
         """Judge an accelerator's `outputs`. `breach` tells of an input that is out of range."""
         # Without its float source, a quantized graph's reference cuts the input off too.
         if not (breach and self._came_quantized):
-            verdict = self._compare(inputs, outputs, breach)
+            verdict = self._compare(inputs, outputs, breach, by_stage)
             if not (breach and verdict.status == "skipped"):
                 return verdict
         return Verification("failed", str(breach))
 
-    def _compare(self, inputs: Values, outputs: Values, breach: Breach | None) -> Verification:
+    def _compare(
+        self, inputs: Values, outputs: Values, breach: Breach | None, by_stage: ByStage | None
+    ) -> Verification:
         if self._obstacle is not None:
             return Verification("skipped", self._obstacle)
         inputs = {tensor.name: inputs[tensor.name] for tensor in self.reference.spec.inputs}
@@ -119,6 +133,8 @@ class Verifier:
         case = _Case(self, inputs, expected, tolerance)
         deviations = [found for item in outputs.items() for found in case.find_deviations(*item)]
         deviations.sort(key=lambda deviation: not deviation.defect.is_severe)
+        if deviations and by_stage and not breach and self._host_decides:
+            return by_stage()
         if deviations and any(n.op_type in traits.RANDOM for n in self.reference.source_map.graph):
             return Verification("skipped", "the model draws random numbers")
         if is_cut_off and deviations and deviations[0].defect.is_severe:

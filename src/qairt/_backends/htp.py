@@ -62,7 +62,7 @@ class HtpBackend(SdkBackend):
 
 def _add_watches(artifact: Artifact) -> Artifact:
     """Compile it again with the output that a guard reads, where there can be one."""
-    if artifact.recipe is None or artifact.format is not FileFormat.BINARY:
+    if artifact.recipe is None or all(graph.stages for graph in artifact.manifest.graphs):
         return artifact
     options = replace(artifact.recipe, watch=True, backend_binary=None)
     return compile_sources(list(artifact.sources.values()), options, artifact.chosen_by_shape)
@@ -81,13 +81,13 @@ def _unshare_weights(artifact: Artifact, unapplied: dict[str, str]) -> Artifact:
 
 
 def _plan_mixed(plan: LoadPlan) -> LoadPlan:
-    """Hand the options to the QNN provider, since ONNX Runtime runs a model with CPU nodes."""
+    """Hand the options to the QNN provider, for an EPContext model that it has partitioned."""
     engine, chip = plan.engine, plan.program.chip
     require_onnx_runtime_takes(engine, "HTP and the CPU")
     if engine.profiling_level == "detailed":
         raise UnsupportedError(
             f"{plan.artifact.name!r} has nodes on the CPU, so the NPU's nodes cannot be profiled "
-            "one by one. Use the level 'basic', or make every node run on the NPU."
+            "one by one. Use the level 'basic', or compile its source with open-qairt."
         )
     profile = engine.perf_profile
     settings = {

@@ -57,7 +57,7 @@ class Backend(ABC):
         return facts.chip or asked or built_for or resolve_chip()
 
     def _make_program(self, artifact: Artifact, chip: Chip | None) -> Program:
-        graphs = tuple(graph.native for graph in artifact.manifest.graphs)
+        graphs = tuple(each.native for graph in artifact.manifest.graphs for each in graph.built)
         version = artifact.manifest.sdk_version
         return Program(
             artifact.format, artifact.path, self.spec, graphs, chip, artifact.companions, version

@@ -32,7 +32,8 @@ class SdkBackend(Backend):
             require_compatible(artifact, chip, facts, self.target.label, options.strict)
 
         natives = {each.name: each.native.name for each in artifact.manifest.graphs}
-        enabled = tuple(natives[name] for name in options.engine.enable_graphs)
+        chosen = map(artifact.get_graph, options.engine.enable_graphs)
+        enabled = tuple(each.native.name for graph in chosen for each in graph.built)
         engine = options.engine._replace(graphs=(), weight_sharing=False, enable_graphs=enabled)
         if engine.extension is not None:
             engine = engine._replace(extension=rename_graphs(engine.extension, natives))

@@ -57,6 +57,7 @@ def command(
         digits = 0 if rate >= 100 else 2
         notes.append(f"{rate:,.{digits}f} inferences a second, one at a time.")
     if run.cpu_nodes:
-        notes.append(f"On the CPU: {', '.join(run.cpu_nodes)}")
+        notes.append(f"On the NPU: {output.format_stages([], run.npu_share)}")
+        notes.append(f"On the CPU: {output.format_nodes(run.cpu_nodes)}")
     notes.append(f"Verification {run.verified}.")
     print(output.escape("\n".join([report.table(), "", *notes, *about_inputs]).rstrip()))

@@ -106,8 +106,7 @@ def command(
     )
     with output.show_spinner(f"Compiling {', '.join(model.name for model in models)}"):
         compiled = qairt.compile(models, config=settings)
-        default = Path(f"{model_paths[0].stem}_ctx.onnx") if compiled.cpu_nodes else Path()
-        saved = compiled.save(destination or default, verify=verify)
+        saved = compiled.save(destination or Path(), verify=verify)
         verdicts = {graph["name"]: graph["verified"] for graph in compiled.describe()["graphs"]}
 
     facts = {
@@ -118,6 +117,7 @@ def command(
         "sdk_version": compiled.sdk_version,
         "graphs": compiled.graph_names,
         "cpu_nodes": compiled.cpu_nodes,
+        "npu_share": compiled.npu_share,
         "verified": verdicts,
     }
     if as_json:
@@ -129,7 +129,10 @@ def command(
             "saved": f"{saved} ({saved.stat().st_size / 1e6:.2f} MB)",
             "for": f"{compiled.backend} of {compiled.chipset}, QNN SDK {compiled.sdk_version}",
             "graphs": ", ".join(compiled.graph_names),
-            "on the CPU": ", ".join(compiled.cpu_nodes) or "no node",
+            "on the NPU": output.format_stages(
+                [s.kind for s in compiled.stages], compiled.npu_share
+            ),
+            "on the CPU": output.format_nodes(compiled.cpu_nodes) or "no node",
             "repairs": ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none",
             "verified": "; ".join(dict.fromkeys(map(output.format_verdict, verdicts.values()))),
         }

@@ -43,8 +43,11 @@ def _list_notes(graph: dict[str, Any]) -> list[str]:
     if "verified" not in graph:
         return []
     settings = [f"{name} {value}" for name, value in graph["settings"].items()]
-    settings += [f"on the CPU: {', '.join(graph['cpu_nodes'])}"] if graph["cpu_nodes"] else []
     notes = [", ".join(settings), f"Verification {output.format_verdict(graph['verified'])}"]
+    if graph["cpu_nodes"]:
+        kinds = [stage["kind"] for stage in graph["stages"]]
+        notes.append(f"On the NPU: {output.format_stages(kinds, graph['npu_share'])}")
+        notes.append(f"On the CPU: {output.format_nodes(graph['cpu_nodes'])}")
     for name, (low, high) in graph["limits"].items():
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         notes.append(f"Input {name!r} is limited to {low:.10g} to {high:.10g}")

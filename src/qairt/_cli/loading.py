@@ -42,7 +42,7 @@ def parse_pairs(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
 
 
 def make_conversion_fields(flags: Conversion) -> dict[str, Any]:
-    """Give the keywords of `qairt.convert` for --dim, --shape, --constant and --batch."""
+    """Give the keywords of `qairt.convert` for the flags."""
     shapes = parse_pairs("--shape", flags.shapes)
     constants = parse_pairs("--constant", flags.constants)
     fields = {
@@ -50,6 +50,8 @@ def make_conversion_fields(flags: Conversion) -> dict[str, Any]:
         "input_tensor_config": [{"name": name, "shape": shape} for name, shape in shapes.items()],
         "constant_inputs": {name: _parse_constant(name, text) for name, text in constants.items()},
         "batch": flags.batch,
+        "start_at": flags.start_at,
+        "end_at": flags.end_at,
     }
     return {name: value for name, value in fields.items() if value or value == 0}
 
@@ -69,8 +71,8 @@ def open_model(path: Path, conversion: Conversion) -> "qairt.Model | qairt.Compi
         return qairt.load(path)
     if path.suffix.lower() != ".onnx":
         raise ArgumentError(
-            f"--dim, --shape, --constant and --batch apply to ONNX, but {str(path)!r} has fixed "
-            "shapes. Leave them out."
+            "--dim, --shape, --constant, --batch, --start-at and --end-at apply to ONNX, but "
+            f"{str(path)!r} is fixed. Leave them out."
         )
     return qairt.convert(path, **fields)
 

@@ -35,6 +35,8 @@ _FLAGS = {
     "allow_cpu_fallback": "--allow-cpu-fallback",
     "constant_inputs": "--constant",
     "define_symbol": "--dim",
+    "end_at": "--end-at",
+    "start_at": "--start-at",
     "input_tensor_config": "--shape",
     "soc_details": "--chip",
     "vtcm_size_in_mb": "--vtcm",

@@ -93,6 +93,14 @@ class Conversion(NamedTuple):
         Option("--constant", metavar="INPUT=VALUE", help="Make an input a constant; repeatable."),
     ] = None
     batch: Annotated[int | None, Option(metavar="N", help="Dimension 0 of every input.")] = None
+    start_at: Annotated[
+        list[str] | None,
+        Option(metavar="TENSOR", help="Make a tensor an input, and drop what computes it."),
+    ] = None
+    end_at: Annotated[
+        list[str] | None,
+        Option(metavar="TENSOR", help="End the model at this tensor; repeatable."),
+    ] = None
 
 
 class Measurement(NamedTuple):

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+_MAX_NODES = 12
+
 
 def escape(text: object) -> str:
     """Escape control characters, which a terminal would obey."""
@@ -65,3 +67,16 @@ def show_spinner(description: str) -> Iterator[None]:
 
     with Console(stderr=True).status(Text(escape(description))):
         yield
+
+
+def format_nodes(nodes: Sequence[str]) -> str:
+    """List a screenful of names; `--json` has them all."""
+    rest = len(nodes) - _MAX_NODES
+    return ", ".join(nodes[:_MAX_NODES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def format_stages(kinds: Sequence[str], npu_share: float | None) -> str:
+    from qairt._core.findings import format_share
+
+    share = "an unknown part" if npu_share is None else format_share(npu_share)
+    return f"{share} of the work" + (f"; stages: {', '.join(kinds)}" if "host" in kinds else "")

@@ -120,7 +120,7 @@ def command(
     output.print_table(columns, rows, right=columns[3:])
     notes = [
         str(record),
-        *(["On the CPU: " + ", ".join(record.cpu_nodes)] if record.cpu_nodes else []),
+        *([f"On the CPU: {output.format_nodes(record.cpu_nodes)}"] if record.cpu_nodes else []),
         *(["The table shows the first inference."] if several else []),
         *([] if inputs else ["The inputs were random; give real ones with --input."]),
         *([f"Saved {path}"] if path else []),

@@ -137,19 +137,19 @@ def _get_stored_form(value: ir.Value) -> ir.Value:
 
 
 def bind(
-    model: ir.Model, spec: GraphSpec, integers: bool, host_constants: bool
+    model: ir.Model, spec: GraphSpec, host_constants: bool
 ) -> tuple[list[Binding], list[Binding]]:
     """Bind the source's own inputs and outputs, which are the graph's first ones.
 
-    With `integers`, quantizing inputs and dequantizing outputs is left to the host. With
-    `host_constants`, so are the outputs that depend on no input.
+    Quantizing inputs and dequantizing outputs is left to the host. With `host_constants`, so are
+    the outputs that depend on no input.
     """
     graph = model.graph
     by_name = {get_name(value): value for value in graph.inputs}
     inputs = []
     for tensor in spec.inputs:
         value = by_name.get(tensor.name)
-        if value and integers and tensor.quantization and (encoding := find_quantization(value)):
+        if value and tensor.quantization and (encoding := find_quantization(value)):
             _take_integers(graph, value, encoding)
         else:
             tensor = replace(tensor, quantization=None)
@@ -163,7 +163,7 @@ def bind(
             known = replace(tensor, shape=tensor.shape if tensor.is_fixed else constant.shape)
             outputs.append(Binding(known, None, constant=tuple(constant.reshape(-1).tolist())))
             continue
-        if integers and tensor.quantization and find_quantization(value):
+        if tensor.quantization and find_quantization(value):
             value = _give_integers(graph, value)
         else:
             tensor = replace(tensor, quantization=None)

@@ -1,7 +1,7 @@
 """Makes the files that engines load, from sources and DLCs, through the cache."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from qairt._compiler.source import Source
 from qairt._core.atomic import copy_into, replace_atomically
 from qairt._core.backends import CPU, HTP
 from qairt._core.cache import find_or_build, make_key
-from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
-from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
+from qairt._core.errors import ArgumentError, CompilerFailedError, UnsupportedError, suggest
+from qairt._formats.external_data import GRAPH_FILE
 from qairt._formats.manifest import GraphManifest, Manifest
-from qairt._protocol.messages import Dlc
+from qairt._protocol.messages import Description, Dlc
 from qairt._protocol.options import FileFormat
 from qairt._targets.libraries import require_wheel
 
@@ -36,33 +36,14 @@ def compile_sources(
         require_compilable(model, options)
 
     def build(folder: Path) -> dict[str, Any]:
-        scratch = folder / "scratch"
-        graphs: list[GraphManifest] = []
-        dlcs, proofs = [], {}
-        for index, model in enumerate(models):
-            if isinstance(model, Artifact):
-                graphs += model.manifest.graphs
-                dlcs.append(_make_dlc(model, options))
-                continue
-            toolchain.start()
-            from qairt._compiler.lower.lowering import lower
-
-            (scratch / str(index)).mkdir(parents=True)
-            lowered = lower(model, _select_outputs(options, model, sources), scratch / str(index))
-            if lowered.graph.cpu_nodes:
-                return _store_mixed(lowered.path, lowered.graph, folder, manifest, len(models))
-            graphs.append(lowered.graph)
-            proofs[model.name] = lowered.range_proof
-            dlcs.append(Dlc(str(lowered.path), model.name))
-        binary = toolchain.finalize(dlcs, ", ".join(names), folder / FileFormat.BINARY.value)
-        shutil.rmtree(scratch, ignore_errors=True)
-        by_name = {graph.name: graph for graph in binary.graphs}
-        # The SDK's own generator keeps the DLCs' names for the graphs.
-        described = [by_name.get(g.name, b) for g, b in zip(graphs, binary.graphs, strict=True)]
-        bound = tuple(bind_to_built(g, d, options) for g, d in zip(graphs, described, strict=True))
-        chip = settings.complete_chip(options, binary.arch)
-        finished = replace(manifest, graphs=bound, chip=chip, sdk_version=binary.sdk_version)
-        return make_facts(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
+        (folder / "scratch").mkdir()
+        try:
+            return _build_binary(models, options, manifest, folder, finalize=False)
+        except CompilerFailedError:
+            if not sources:
+                raise
+        # This time each graph is finalized alone, which finds the node that it fails on.
+        return _build_binary(models, options, manifest, folder, finalize=True)
 
     manifest = Manifest(
         options.backend,
@@ -85,16 +66,72 @@ def compile_sources(
     return replace(artifact, sources=sources, options=options, unchecked=unchecked)
 
 
+def _build_binary(
+    models: Sequence[AnyModel],
+    options: CompileOptions,
+    manifest: Manifest,
+    folder: Path,
+    finalize: bool,
+) -> dict[str, Any]:
+    proofs: dict[str, object] = {}
+    sources = [model for model in models if isinstance(model, Source)]
+    graphs: list[GraphManifest] = []
+    dlcs: list[Dlc] = []
+    for model in models:
+        if isinstance(model, Artifact):
+            graphs += model.manifest.graphs
+            dlcs.append(_make_dlc(model, options))
+            continue
+        Toolchain(options).start()
+        from qairt._compiler.stages.placement import place
+
+        graph, pieces = place(model, _select_outputs(options, model, sources), folder, finalize)
+        graphs.append(graph)
+        proofs |= {piece.graph.name: piece.range_proof for piece in pieces}
+        dlcs += (Dlc(str(piece.path), piece.graph.name) for piece in pieces)
+
+    # A graph's settings are for each of its stages.
+    asked = {each.name: each for each in options.engine.graphs}
+    shared = (
+        asked[g.name]._replace(name=b.name) for g in graphs if g.name in asked for b in g.built
+    )
+    spread = replace(options, engine=options.engine._replace(graphs=tuple(shared)))
+    binary = Description(sdk_version=require_wheel().sdk_version, graphs=())
+    if dlcs:
+        name = ", ".join(graph.name for graph in graphs)
+        binary = Toolchain(spread).finalize(dlcs, name, folder / FileFormat.BINARY.value)
+    shutil.rmtree(folder / "scratch", ignore_errors=True)
+
+    by_name = {graph.name: graph for graph in binary.graphs}
+    # The SDK's own generator keeps the DLCs' names for the graphs.
+    pairs = zip((each for graph in graphs for each in graph.built), binary.graphs, strict=True)
+    bound = {g.name: bind_to_built(g, by_name.get(g.name, built), spread) for g, built in pairs}
+
+    def bind(graph: GraphManifest) -> GraphManifest:
+        if not graph.stages:
+            return bound[graph.name]
+        graph = graph.map_stages(
+            lambda s: s._replace(graphs=tuple(bound[g.name] for g in s.graphs))
+        )
+        return replace(graph, settings=next((each.settings for each in graph.built), {}))
+
+    chip = settings.complete_chip(options, binary.arch if dlcs else options.chip.arch)
+    finished = replace(
+        manifest, graphs=tuple(map(bind, graphs)), chip=chip, sdk_version=binary.sdk_version
+    )
+    return make_facts(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
+
+
 def lower_source(source: Source, options: CompileOptions) -> Artifact:
     """Lower a source to a DLC."""
     require_compilable(source, options)
 
     def build(folder: Path) -> dict[str, Any]:
         Toolchain(options).start()
-        from qairt._compiler.lower.lowering import lower
+        from qairt._compiler.stages.placement import place
 
         (folder / "scratch").mkdir()
-        lowered = lower(source, replace(options, allow_cpu_fallback=False), folder / "scratch")
+        (lowered,) = place(source, replace(options, allow_cpu_fallback=False), folder).pieces
         path = lowered.path.rename(folder / FileFormat.DLC.value)
         shutil.rmtree(folder / "scratch")
         graph = bind_to_built(lowered.graph, describe(path, FileFormat.DLC).graphs[0], options)
@@ -126,7 +163,7 @@ def prepare_for_onnx_runtime(
         if debug:
             taken = [*source.spec.outputs, *(binding.source for binding in exposed)]
             exposed += boundary.expose_layers(model, source_map, taken, {}, fixed_only=False)
-        inputs, outputs = boundary.bind(model, source.spec, integers=True, host_constants=False)
+        inputs, outputs = boundary.bind(model, source.spec, host_constants=False)
         tidy(model)
         save_model(model, folder / GRAPH_FILE)
         graph = boundary.make_manifest(model, source.name, inputs, outputs + exposed, source_map)
@@ -149,7 +186,7 @@ def _identify(model: AnyModel) -> object:
 
 
 def _select_outputs(
-    options: CompileOptions, source: Source, sources: Mapping[str, Source]
+    options: CompileOptions, source: Source, sources: Sequence[Source]
 ) -> CompileOptions:
     """Keep the `set_output_tensors` that this graph has, and those that no graph has."""
 
@@ -159,7 +196,7 @@ def _select_outputs(
     names = (
         name
         for name in options.set_output_tensors
-        if has(source, name) or not any(has(other, name) for other in sources.values())
+        if has(source, name) or not any(has(other, name) for other in sources)
     )
     return replace(options, set_output_tensors=tuple(names))
 
@@ -182,19 +219,3 @@ def _make_dlc(dlc: Artifact, options: CompileOptions) -> Dlc:
             )
         exposed = known if options.debug else exposed
     return Dlc(str(dlc.path), graphs[0].name if len(graphs) == 1 else None, tuple(exposed))
-
-
-def _store_mixed(
-    path: Path, graph: GraphManifest, folder: Path, manifest: Manifest, models: int
-) -> dict[str, Any]:
-    if models > 1:
-        raise UnsupportedError(
-            f"{graph.name!r} has nodes on the CPU ({cite(graph.cpu_nodes)}), so it cannot share "
-            "a binary with other graphs. Compile it on its own."
-        )
-    for file in (path, path.with_name(WEIGHTS_FILE)):
-        if file.exists():
-            file.rename(folder / file.name)
-    shutil.rmtree(folder / "scratch")
-    version = require_wheel().sdk_version
-    return make_facts(FileFormat.ONNX, replace(manifest, graphs=(graph,), sdk_version=version))

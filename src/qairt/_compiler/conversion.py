@@ -39,10 +39,13 @@ def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:
     content_key = frontend.content_key
 
     def build(folder: Path) -> dict[str, Any]:
+        from qairt._compiler.convert.cutting import cut_model
         from qairt._compiler.convert.steps import convert_graph
         from qairt._graph.graphs import get_name, list_skeleton
 
         model = frontend.read()
+        if options.start_at or options.end_at:
+            cut_model(model, options.start_at, options.end_at)
         inputs = [get_name(v) for v in model.graph.inputs if v.name not in options.constants]
         source_map = SourceMap.from_source(list_skeleton(model.graph), inputs)
         convert_graph(model, options, frontend.origin)
@@ -75,11 +78,13 @@ def derive(
     key_parts: object,
     rewrite: "Callable[[ir.Model, PassContext], Rewritten | None]",
     conversion: ConvertOptions | None = None,
+    is_part: bool = False,
 ) -> Source:
     """Rewrite a source. `key_parts` must hold, in its `repr`, all that decides the result.
 
     A float model that comes out quantized is remembered as its `float_source`. `conversion` is
-    what the rewrite does, if it changes the inputs.
+    what the rewrite does, if it changes the inputs. With `is_part`, the nodes that it drops are
+    no longer computed.
     """
 
     def build(folder: Path) -> dict[str, Any]:
@@ -87,7 +92,10 @@ def derive(
 
         model, context = load_graph(source), PassContext(samples=source.list_samples())
         model, report = rewrite(model, context) or (model, source.report)
-        source_map = follow_source_map(source.source_map, model, context.renamed)
+        source_map = source.source_map
+        if is_part:
+            source_map = source_map.restrict({node.name for node in model.graph.all_nodes()})
+        source_map = follow_source_map(source_map, model, context.renamed)
         origin = add_step(source.origin, conversion) if conversion else source.origin
         return _store(model, folder, source_map, report) | {"origin": origin}
 
@@ -135,6 +143,7 @@ def _store(
     from qairt._compiler.boundary import describe_graph
     from qairt._graph.graphs import save_model
     from qairt._graph.parameters import find_parameter_inputs
+    from qairt._graph.work import count_multiply_adds
 
     spec = describe_graph(model)
     save_model(model, folder / GRAPH_FILE)
@@ -147,4 +156,5 @@ def _store(
         "quantized": any(n.op_type.startswith(_QUANTIZED_OPS) for n in model.graph.all_nodes()),
         "parameter_inputs": find_parameter_inputs(model),
         "report": dict(report),
+        "multiply_adds": count_multiply_adds(model.graph),
     }

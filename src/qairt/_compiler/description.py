@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from qairt._compiler.artifact import AnyModel, Artifact
-from qairt._formats.manifest import GraphManifest, spec_to_json
+from qairt._formats.manifest import GraphManifest, Stage, spec_to_json
 
 
 def describe_model(model: AnyModel) -> dict[str, Any]:
@@ -24,6 +24,17 @@ def describe_model(model: AnyModel) -> dict[str, Any]:
     }
 
 
+def list_stages(graph: GraphManifest) -> tuple[Stage, ...]:
+    """List a graph's stages. What ONNX Runtime has partitioned counts as one of each kind."""
+    if graph.stages:
+        return graph.stages
+    names = (node.name for node in (graph.source_map.source if graph.source_map else ()))
+    inputs, outputs = (tuple(t.name for t in s) for s in (graph.spec.inputs, graph.spec.outputs))
+    nodes = tuple(name for name in names if name not in graph.cpu_nodes)
+    whole = Stage("npu", nodes, inputs, outputs, graphs=(graph,))
+    return (whole, Stage("host", graph.cpu_nodes, (), ())) if graph.cpu_nodes else (whole,)
+
+
 def _describe_graph(graph: GraphManifest) -> dict[str, Any]:
     limits = {}
     for binding in graph.inputs:
@@ -34,6 +45,11 @@ def _describe_graph(graph: GraphManifest) -> dict[str, Any]:
     return spec_to_json(graph.spec) | {
         "settings": dict(graph.settings),
         "cpu_nodes": list(graph.cpu_nodes),
+        "npu_share": graph.npu_share,
+        "stages": [
+            {"kind": s.kind, "nodes": list(s.nodes), "graphs": [g.native.name for g in s.graphs]}
+            for s in list_stages(graph)
+        ],
         "verified": graph.verified._asdict(),
         "limits": limits,
         "native": spec_to_json(graph.native),

@@ -37,6 +37,7 @@ def read_steps(origin: Mapping[str, Any]) -> list[ConvertOptions]:
             },
             step["label_layouts"],
             None if step["preserved"] is None else tuple(step["preserved"]),
+            *(tuple(step.get(name, ())) for name in ("start_at", "end_at")),
         )
         for step in origin["steps"]
     ]

@@ -37,6 +37,8 @@ class ConvertOptions:
     label_layouts: bool = False
     preserved: tuple[str, ...] | None = ()
     """Tensors that stay floats in a quantized graph; None is all."""
+    start_at: tuple[str, ...] = ()
+    end_at: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,10 @@ class Source:
         return tuple(self.entry.facts["parameter_inputs"])
 
     @property
+    def multiply_adds(self) -> int:
+        return int(self.entry.facts["multiply_adds"])
+
+    @property
     def is_static(self) -> bool:
         """Whether one compilation serves every call."""
         return not self.parameter_inputs and all(tensor.is_fixed for tensor in self.spec.inputs)

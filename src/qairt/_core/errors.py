@@ -27,6 +27,10 @@ class CompileError(QairtError):
     """The model cannot be turned into a program for the accelerator."""
 
 
+class CompilerFailedError(CompileError):
+    """Qualcomm's compiler crashed or gave up, and did not say at which node."""
+
+
 class ExecutionError(QairtError):
     """A backend failed to load or run a model. `code` is QNN's, where it gave one."""
 

@@ -59,24 +59,31 @@ def group_rejections(rejected: Iterable[Rejection]) -> dict[tuple[str, str, str]
     return groups
 
 
+class PlacementError(CompileError):
+    """Some nodes cannot run where they were asked to."""
+
+    rejected: Sequence[Rejection] = ()
+    advice = ""
+
+
 def make_placement_error(
-    model: str, place: str, rejected: Sequence[Rejection], parameter_inputs: Sequence[str] = ()
-) -> CompileError:
+    model: str,
+    place: str,
+    rejected: Sequence[Rejection],
+    advice: str = "Change the model, or pass allow_cpu_fallback=True to run them on the CPU.",
+) -> PlacementError:
     groups = list(group_rejections(rejected).items())
-    lines = [
-        f"  {op_type} {cite(nodes, most=4)}: "
-        + " ".join(f"{t.strip().rstrip('.')}." for t in texts if t.strip())
-        for (op_type, *texts), nodes in groups[:_MAX_GROUPS]
-    ]
+    lines = [f"{format_count(len(rejected), 'node')} of {model!r} cannot run on {place}:"]
+    for (op_type, *texts), nodes in groups[:_MAX_GROUPS]:
+        sentences = (f"{text.strip().rstrip('.')}." for text in texts if text.strip())
+        lines.append(f"  {op_type} {cite(nodes, most=4)}: {' '.join(sentences)}")
     if len(groups) > _MAX_GROUPS:
         lines.append(f"  and {len(groups) - _MAX_GROUPS} more kinds, which `qairt check` lists.")
-    if parameter_inputs:
-        lines.append(
-            "These inputs only choose sizes, axes or branches, so constant_inputs can fix them: "
-            f"{cite(parameter_inputs)}."
-        )
-    count = format_count(len(rejected), "node")
-    return CompileError(
-        f"{count} of {model!r} cannot run on {place}:\n" + "\n".join(lines) + "\nChange the model, "
-        "or pass allow_cpu_fallback=True to run these nodes on the CPU."
-    )
+    error = PlacementError("\n".join([*lines, advice]))
+    error.rejected, error.advice = rejected, advice
+    return error
+
+
+def format_share(share: float) -> str:
+    """Give a share in percent, with 0% and 100% only where they are exact."""
+    return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"

@@ -46,6 +46,8 @@ RANKING = frozenset({"ArgMax", "ArgMin", "TopK"})
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 """They read no element of their input."""
+SIZED_BY_DATA = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+"""The values of the inputs decide the size of the result."""
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 RANDOM = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()

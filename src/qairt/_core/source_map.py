@@ -5,7 +5,7 @@ value. A pass that changes what a tensor holds gives it a new name and records a
 Nodes are then traced from graph to graph (`node_tracing`), so passes need not track them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +51,14 @@ class SourceMap:
     def find_producer(self, tensor: str) -> Node | None:
         """Find the source node that computes a source tensor."""
         return next((node for node in self.source if tensor in node.outputs), None)
+
+    def restrict(self, names: Container[str]) -> "SourceMap":
+        """Make the map of a part of the graph, in which the other nodes do not count as fused."""
+        origins = {name: origin for name, origin in self.origins.items() if name in names}
+        behind = {name for origin in origins.values() for name in origin.nodes}
+        source = tuple(node for node in self.source if node.name in behind)
+        graph = tuple(node for node in self.graph if node.name in names)
+        return SourceMap(source, graph, origins, self.tensors)
 
     def follow(
         self,

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from qairt._core.backends import BACKENDS, BackendSpec
 from qairt._core.chips import Chip, find_chip, find_chip_by_soc_model
 from qairt._core.digests import digest_bytes
-from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.errors import ArgumentError, UnsupportedError, cite
 from qairt._core.findings import AppliedRepair, InputLimit, Verification
 from qairt._core.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
@@ -37,6 +37,34 @@ class Binding(NamedTuple):
     """Of a float input. Beyond it fp16 overflows, so a result stands only if it is verified."""
 
 
+class Stage(NamedTuple):
+    """A part of a model that runs in one place: `kind` is "npu" or "host"."""
+
+    kind: str
+    nodes: tuple[str, ...]
+    """The source's names."""
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    multiply_adds: int = 0
+    graphs: tuple["GraphManifest", ...] = ()
+    """Its graphs in the binary: one, or with open shapes, one for each that the samples gave."""
+    sha256: str | None = None
+    """Of its ONNX file, which a stage has if it is the host's or its shapes are open."""
+    file: str | None = None
+    """The name of that file beside a saved binary."""
+
+    def __repr__(self) -> str:
+        return f"<Stage on the {self.kind}: {cite(self.nodes, most=3)}>"
+
+
+def measure_npu_share(stages: Sequence[Stage]) -> float:
+    """Give the NPU's share of the multiply-adds or, if there are none, of the nodes."""
+    has_products = any(stage.multiply_adds for stage in stages)
+    sizes = [stage.multiply_adds if has_products else len(stage.nodes) for stage in stages]
+    on_npu = (size for size, stage in zip(sizes, stages, strict=True) if stage.kind == "npu")
+    return sum(on_npu) / max(sum(sizes), 1)
+
+
 @dataclass(frozen=True)
 class GraphManifest:
     """One graph of a file: its source's tensors, tied to the engine's."""
@@ -54,6 +82,8 @@ class GraphManifest:
     """The digests and conversions by which its source is found."""
     verified: Verification = _NOT_RECORDED
     """What was known of it when it was saved."""
+    stages: tuple[Stage, ...] = ()
+    """Empty unless it needs the host for a part. `native` is then the source's own boundary."""
 
     @classmethod
     def as_is(cls, graph: GraphSpec, **fields: Any) -> "GraphManifest":
@@ -63,6 +93,19 @@ class GraphManifest:
             for tensors in (graph.inputs, graph.outputs)
         )
         return cls(graph.name, inputs, outputs, graph, **fields)
+
+    @property
+    def built(self) -> tuple["GraphManifest", ...]:
+        """The graphs that the file holds for it."""
+        return tuple(g for stage in self.stages for g in stage.graphs) if self.stages else (self,)
+
+    @property
+    def npu_share(self) -> float | None:
+        """None for a model that ONNX Runtime has partitioned."""
+        return measure_npu_share(self.stages) if self.stages else None if self.cpu_nodes else 1.0
+
+    def map_stages(self, change: Callable[[Stage], Stage]) -> "GraphManifest":
+        return replace(self, stages=tuple(map(change, self.stages)))
 
     @functools.cached_property
     def source_map(self) -> SourceMap | None:
@@ -139,7 +182,8 @@ class Manifest:
                 _upgrade_from_1(fields)
             manifest = cls.from_json(fields)
             for graph in manifest.graphs:
-                _check_bindings(graph)
+                for each in (graph, *graph.built):
+                    _check_bindings(each)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ArgumentError(
@@ -253,6 +297,10 @@ def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
         "origin": graph.origin,
         "verified": graph.verified._asdict(),
         "source_map": graph.stored_map,
+        "stages": [
+            stage._asdict() | {"graphs": list(map(_graph_to_json, stage.graphs))}
+            for stage in graph.stages
+        ],
     }
 
 
@@ -268,7 +316,13 @@ def _graph_from_json(fields: Mapping[str, Any]) -> GraphManifest:
         fields["source_map"],
         fields["origin"],
         Verification(**fields["verified"]),
+        tuple(map(_stage_from_json, fields.get("stages", ()))),
     )
+
+
+def _stage_from_json(fields: Mapping[str, Any]) -> Stage:
+    names = {key: tuple(fields[key]) for key in ("nodes", "inputs", "outputs")}
+    return Stage(**{**fields, **names, "graphs": tuple(map(_graph_from_json, fields["graphs"]))})
 
 
 def source_map_to_json(source_map: SourceMap) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from qairt._graph.rounding import insert_quantizers
 
 # On a node: the names of the repairs that led to it.
 ADDED_BY = "qairt.added_by"
+FIX_THE_INPUT = "Fix the input that it follows from with `constant_inputs`."
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Obstacle(Exception):
 def explain_unknown(parameter: ir.Value) -> Obstacle:
     return Obstacle(
         f"the NPU needs {parameter.name!r} when it compiles, but it is known only at run time",
-        "Fix the input that it follows from with `constant_inputs`.",
+        FIX_THE_INPUT,
     )
 
 

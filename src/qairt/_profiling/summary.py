@@ -86,8 +86,9 @@ def summarize(data: ProfilingData) -> list[GraphSummary]:
             "input, and if you use `map`, take its results before asking for the report."
         )
     if data.stage == "execute" and (data.level == "detailed" or data.option == "optrace"):
+        staged = {graph.name for graph in data.graphs if graph.has_stages}
         for graph in graphs:
-            if not graph.nodes:
+            if not graph.nodes and graph.name not in staged:
                 raise UnsupportedError(
                     f"{data.backend} gave no figures for the nodes of graph {graph.name!r}. A "
                     "context binary has them only if it was compiled for them: compile it again "

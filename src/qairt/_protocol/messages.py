@@ -122,7 +122,6 @@ class Lower(NamedTuple):
     weights_folder: str
     folder: str
     provider_options: dict[str, str]
-    session_entries: dict[str, str]
 
 
 class LowerResult(NamedTuple):

@@ -14,18 +14,11 @@ from qairt._core.errors import ArgumentError, warn
 from qairt._core.tensors import GraphSpec, TensorSpec, Values, format_shape
 from qairt._runtime.inputs import Signature
 from qairt._runtime.loaded import LoadedGraph
-from qairt._runtime.sessions import SessionPool
+from qairt._runtime.sessions import SessionPool, make_room
+from qairt._runtime.staged import load_graph_on
 from qairt._targets.interface import Target
 
-_MAX_KEPT = 16
 _SPECIALIZATIONS_WITHOUT_WARNING = 2
-
-
-def make_room(kept: dict[Hashable, Any]) -> None:
-    """Forget the oldest; a graph's session is freed with its last reference."""
-    # Another thread may be doing the same.
-    for key in list(kept)[: 1 - _MAX_KEPT]:
-        kept.pop(key, None)
 
 
 class Loader:
@@ -41,7 +34,7 @@ class Loader:
         special = model if isinstance(model, Source) and model is not self.model else None
         if isinstance(model, Source) and select_backend(model, options, target).rescales:
             model = add_learnt_samples(model)
-        graph = LoadedGraph(model, name, options, target, self.pool)
+        graph = load_graph_on(model, name, options, target, self.pool)
         for option, reason in graph.record.unapplied.items():
             if (option, reason) not in self._warned:
                 self._warned.add((option, reason))

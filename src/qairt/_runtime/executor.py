@@ -14,10 +14,10 @@ from qairt._compiler.source import Source
 from qairt._core.errors import DeviceError, ExecutionError, WorkerLostError
 from qairt._core.tensors import Values, merge_specs
 from qairt._runtime import loops
-from qairt._runtime.dispatch import Dispatcher, Loader, make_room
+from qairt._runtime.dispatch import Dispatcher, Loader
 from qairt._runtime.graph_names import require_graph, require_known_names
 from qairt._runtime.loaded import LoadedGraph, Step
-from qairt._runtime.sessions import OPEN_SESSIONS
+from qairt._runtime.sessions import OPEN_SESSIONS, make_room
 from qairt._runtime.streams import Stream
 from qairt._targets.interface import Target
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qairt._backends.interface import Backend, LoadPlan
 from qairt._backends.options import RunOptions
-from qairt._backends.selection import select_backend
 from qairt._compiler.artifact import AnyModel
 from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._core.findings import NO_RESULT, Rejection, make_placement_error
@@ -17,7 +17,7 @@ from qairt._core.tensors import Array, TensorSpec, Values
 from qairt._formats.manifest import Binding, GraphManifest
 from qairt._runtime.record import Latency, RunRecord
 from qairt._runtime.sessions import SessionPool
-from qairt._targets.interface import Inference, Session, Target
+from qairt._targets.interface import Inference, Schedule, Session
 
 _Convert = Callable[[Array], Array]
 
@@ -31,22 +31,28 @@ class Step:
     outputs: dict[str, Array] | None
     """As the caller gets them; None if they stayed on a device."""
     inference: Inference
+    record: RunRecord
+    """Where it ran."""
 
 
 class LoadedGraph:
     """One graph, ready to run on one target with one set of options."""
 
     def __init__(
-        self, model: AnyModel, name: str, options: RunOptions, target: Target, pool: SessionPool
+        self,
+        model: AnyModel,
+        backend: Backend,
+        plan: LoadPlan,
+        options: RunOptions,
+        pool: SessionPool,
     ) -> None:
-        self.model, self.options, self.target, self.pool = model, options, target, pool
-        self.backend = select_backend(model, options, target)
-        self.plan = plan = self.backend.plan(model, name)
+        self.model, self.backend, self.plan = model, backend, plan
+        self.options, self.target, self.pool = options, backend.target, pool
         self.manifest, self.native_name = plan.graph, plan.graph.native.name
         self._selected = _select_outputs(self.manifest, options)
         self._encoders = self._make_encoders()
         self._decoders = self._make_decoders(options.native_outputs)
-        self.session = pool.open(plan, plan.engine, target, options.timeout)
+        self.session = self._open_session()
         self.stream_sessions: dict[int, list[Session]] = {}
         """By the number of streams."""
         self.best_streams: int | None = None
@@ -56,14 +62,26 @@ class LoadedGraph:
             self.backend.spec.name,
             chip.name if chip else None,
             plan.emulated or report.software_adapter,
-            target.label,
+            self.target.label,
             report.adapter,
             self.manifest.cpu_nodes or self._name_cpu_nodes(report.cpu_nodes),
             {**options.unapplied, **plan.unapplied, **report.unapplied},
             NO_RESULT,
             Latency(),
+            plan.graph.npu_share if backend.spec.in_npu and not report.cpu_nodes else None,
         )
         """What all its results share. Each has a verdict and a latency of its own."""
+
+    def _open_session(self) -> Session:
+        return self.pool.open(self.plan, self.plan.engine, self.target, self.options.timeout)
+
+    def run_once(self, inputs: Values, timeout: float | None) -> Step:
+        """Run once, and profile that if the options say so."""
+        if self.options.profiling_level is None:
+            return self.run(inputs, timeout)
+        tensors = [self.encode(inputs)]
+        (inference,) = self.session.run_all(self.native_name, lambda: tensors, Schedule(), timeout)
+        return self.make_step(inputs, inference)
 
     def run(self, inputs: Values, timeout: float | None) -> Step:
         """Run once, on checked inputs."""
@@ -81,13 +99,13 @@ class LoadedGraph:
     def make_step(self, inputs: Values, inference: Inference, skip: Collection[str] = ()) -> Step:
         """Decode the engine's outputs, but for those in `skip`."""
         if (given := inference.outputs) is None:
-            return Step(self, inputs, None, inference)
+            return Step(self, inputs, None, inference, self.record)
         outputs = {
             name: convert(given[index]) if convert else given[index]
             for name, index, convert in self._decoders
             if name not in skip
         }
-        return Step(self, inputs, outputs, inference)
+        return Step(self, inputs, outputs, inference, self.record)
 
     def decode_as_real(self, step: Step) -> Values:
         """Give a step's outputs as the source model has them, even if the caller's are native."""

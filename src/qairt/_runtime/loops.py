@@ -94,7 +94,7 @@ def run_steps(
 
     def run_with(count: int, items: Iterator[Values]) -> Iterator[Step]:
         if count == 1 and options.queue_depth is None:
-            return (run_once(dispatcher.pick(item), item, options) for item in items)
+            return (dispatcher.pick(item).run_once(item, options.timeout) for item in items)
         slots = [Stream(dispatcher.pick, number, count) for number in range(count)]
         ahead = _detach(items, inputs)
         isolated = graph is not None and graph.session.isolated
@@ -117,13 +117,6 @@ def run_steps(
 def _detach(items: Iterator[Values], origin: object) -> Iterator[Values]:
     """Make items safe to read ahead: a generator may refill its arrays."""
     return items if isinstance(origin, list | tuple | str) else map(copy_values, items)
-
-
-def run_once(graph: LoadedGraph, inputs: Values, options: RunOptions) -> Step:
-    if options.profiling_level is None:
-        return graph.run(inputs, options.timeout)
-    (step,) = _run_traced(graph, [inputs], options)
-    return step
 
 
 def _run_traced(graph: LoadedGraph, items: Iterable[Values], options: RunOptions) -> Iterator[Step]:

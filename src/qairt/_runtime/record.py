@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from qairt._core.errors import format_count
-from qairt._core.findings import Verification
+from qairt._core.findings import Verification, format_share
 from qairt._core.source_map import SourceMap
 from qairt._protocol.messages import ProfileEvent
 
@@ -85,6 +85,8 @@ class RunRecord(NamedTuple):
     unapplied: Mapping[str, str]
     verified: Verification
     latency: Latency
+    npu_share: float | None = None
+    """The part of the work that the NPU did, from 0 to 1, where that is known."""
 
     @property
     def inferences(self) -> int:
@@ -104,7 +106,9 @@ class RunRecord(NamedTuple):
         place = format_place(self.backend, self.chipset, self.emulated, self.device, self.adapter)
         notes = [place, format_count(self.inferences, "inference")]
         if self.cpu_nodes:
-            notes.append(f"{len(self.cpu_nodes)} nodes on the CPU")
+            notes.append(f"{format_count(len(self.cpu_nodes), 'node')} on the CPU")
+            if self.npu_share is not None:
+                notes.append(f"{format_share(self.npu_share)} of the work on the NPU")
         return ", ".join([*notes, f"verification {self.verified}"])
 
 
@@ -124,6 +128,8 @@ class GraphProfile:
     first_events: Sequence[ProfileEvent] = ()
     steady_totals: dict[tuple[str, str, str | None], float] = field(default_factory=dict)
     source_map: SourceMap | None = None
+    has_stages: bool = False
+    """Whether its nodes are in the profiles of its stages."""
 
     def add(self, seconds: float, events: Sequence[ProfileEvent]) -> None:
         if self.latency.count == 0:

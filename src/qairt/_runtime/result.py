@@ -75,39 +75,49 @@ class Account:
     def __init__(self, model: str) -> None:
         self._model = model
         self._latency = Latency()
-        self._graphs: dict[LoadedGraph, GraphProfile | None] = {}
+        self._graphs: dict[LoadedGraph, GraphProfile] = {}
+        self._shared: RunRecord | None = None
+        self._last: RunRecord | None = None
         self._verified: Verification | None = None
         self.profile: ProfilingData | None = None
 
     def add(self, step: Step, verdict: Verification | None) -> None:
         """Count a step. `verdict` is None for outputs that stayed on the device."""
-        graph, inference = step.graph, step.inference
-        if graph not in self._graphs:
-            self._graphs[graph] = self._start_profile(step)
         if verdict is not None and verdict is not self._verified:
             self._verified = find_least_sure([self._verified or verdict, verdict])
-        self._latency.add(inference.seconds)
-        if profile := self._graphs[graph]:
-            profile.add(inference.seconds, inference.events)
+        self._latency.add(step.inference.seconds)
+        if step.record is not self._last:
+            self._last, earlier = step.record, self._shared or step.record
+            shares = [each.npu_share for each in (earlier, step.record)]
+            self._shared = earlier._replace(
+                cpu_nodes=tuple(dict.fromkeys(earlier.cpu_nodes + step.record.cpu_nodes)),
+                npu_share=None if None in shares else min(share or 0 for share in shares),
+            )
+        if step.graph.options.profiling_level is not None:
+            self._measure(step)
+
+    def _measure(self, step: Step) -> None:
+        if step.graph not in self._graphs:
+            self._graphs[step.graph] = self._start_profile(step)
+        self._graphs[step.graph].add(step.inference.seconds, step.inference.events)
+        for _, own in step.inference.stages:
+            self._measure(own)
 
     def make_result(self, data: Any) -> ExecutionResult:
-        if not self._graphs:
+        if self._shared is None:
             raise ArgumentError(
                 f"The inputs given to {self._model!r} are empty. Give those of at least one "
                 "inference."
             )
-        cpu_nodes = dict.fromkeys(n for graph in self._graphs for n in graph.record.cpu_nodes)
-        shared = next(iter(self._graphs)).record._replace(cpu_nodes=tuple(cpu_nodes))
         result = ExecutionResult(data, self.profile)
-        result._record = _complete(shared, self._verified or NO_RESULT, self._latency)
+        result._record = _complete(self._shared, self._verified or NO_RESULT, self._latency)
         return result
 
-    def _start_profile(self, step: Step) -> GraphProfile | None:
-        graph, level = step.graph, step.graph.options.profiling_level
-        if level is None:
-            return None
+    def _start_profile(self, step: Step) -> GraphProfile:
+        graph, level = step.graph, str(step.graph.options.profiling_level)
+        has_stages = bool(graph.manifest.stages)
         is_by_node = graph.plan.engine.profiling_level in ("detailed", "linting")
-        if is_by_node and not any(event.node for event in step.inference.events):
+        if is_by_node and not has_stages and not any(event.node for event in step.inference.events):
             raise UnsupportedError(
                 f"{graph.record.backend} gave no figures for the nodes of "
                 f"{graph.manifest.name!r}, so there is no {level!r} profile. A binary must be "
@@ -118,5 +128,7 @@ class Account:
         self.profile = self.profile or ProfilingData(
             "execute", self._model, level, option, *graph.record[:4], report.seconds, report.events
         )
-        self.profile.graphs.append(GraphProfile(graph.manifest.name, source_map=graph.executed_map))
+        self.profile.graphs.append(
+            GraphProfile(graph.manifest.name, source_map=graph.executed_map, has_stages=has_stages)
+        )
         return self.profile.graphs[-1]

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from qairt._backends.interface import LoadPlan
 from qairt._core.errors import ExecutionError, WorkerLostError
@@ -15,6 +16,14 @@ OPEN_SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()
 # Over ten times what the emulator has needed for real models, by the size of binary and tensors.
 _MIN_SECONDS, _SECONDS_PER_MB = 20.0, 60.0
 _CANNOT_CREATE_FROM_BINARY = 5005
+_MAX_KEPT = 16
+
+
+def make_room(kept: dict[Hashable, Any]) -> None:
+    """Forget the oldest; a graph's session is freed with its last reference."""
+    # Another thread may be doing the same.
+    for key in list(kept)[: 1 - _MAX_KEPT]:
+        kept.pop(key, None)
 
 
 class SessionPool:

@@ -13,7 +13,7 @@ from qairt._core.fixed_point import quantize
 from qairt._core.tensors import Array, GraphSpec, Values
 from qairt._runtime.dispatch import Dispatcher
 from qairt._runtime.loaded import LoadedGraph, Step
-from qairt._runtime.loops import Clock, Recorder, Restart, run_once
+from qairt._runtime.loops import Clock, Recorder, Restart
 from qairt._targets.interface import Buffer
 
 
@@ -74,7 +74,7 @@ class _DeviceState:
         """Run on the buffers in `current`, and on `inputs` for the rest."""
         graph = self.graph
         if not self._pairs or options.profiling_level is not None:
-            return run_once(graph, inputs, options)
+            return graph.run_once(inputs, options.timeout)
         encoded = iter(graph.encode(inputs, skip=self.current))
         tensors = [self.current.get(name) or next(encoded) for name in self._order]
         outputs = {index: buffers[1] for index, buffers in self._pairs.values()}

@@ -71,6 +71,8 @@ class Inference:
     outputs: list[Array] | None
     seconds: float
     events: Sequence[ProfileEvent] = ()
+    stages: Sequence[Any] = ()
+    """Of a graph in stages: each one that ran, with its own step."""
 
 
 class Schedule(NamedTuple):

@@ -27,7 +27,7 @@ def _make_session(request: Lower, graph: bytes) -> tuple[str | None, list[tuple[
     """Return why it failed, or the nodes that it left to the CPU."""
     ort = library.import_onnxruntime()
     ort.set_default_logger_severity(library.WARNING)
-    entries = request.session_entries | {
+    entries = {
         "session.model_external_initializers_file_folder_path": request.weights_folder,
         # It merges small constants that are equal, which the provider then prepares only once.
         "optimization.disable_specified_optimizers": "ConstantSharing",

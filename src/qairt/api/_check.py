@@ -27,7 +27,7 @@ def check(
     """Say which nodes the NPU would reject, what may go numerically wrong, and what is repaired.
 
     Args:
-        model: An ONNX model. Nothing is compiled or run on the NPU.
+        model: An ONNX model. It is compiled, but not run on the NPU.
         soc_details: The chip; by default SM8650.
         samples: Typical inputs, if the `Model` has none. Open dimensions take their sizes, and the
             range of every tensor is measured on them.

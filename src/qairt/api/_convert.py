@@ -105,6 +105,8 @@ def _make_options(fields: Mapping[str, Any], constants: Mapping[str, Any] | None
         arrays,
         config.create_custom_io,
         None if preserved == "all" else tuple(preserved or ()),
+        tuple(dict.fromkeys(config.start_at or ())),
+        tuple(dict.fromkeys(config.end_at or ())),
     )
 
 

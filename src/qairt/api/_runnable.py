@@ -11,9 +11,9 @@ from qairt._compiler.description import describe_model
 from qairt._core.errors import ArgumentError, QairtError
 from qairt._core.progress import track
 from qairt._core.tensors import GraphSpec, TensorSpec
-from qairt._runtime.dispatch import make_room
 from qairt._runtime.graph_names import require_graph
 from qairt._runtime.record import ACTIVE
+from qairt._runtime.sessions import make_room
 from qairt._targets.interface import Target
 from qairt._targets.local import LOCAL
 from qairt.api._placement import find_target, place_stream

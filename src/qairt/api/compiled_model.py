@@ -6,11 +6,12 @@ from typing import Any
 
 from qairt._accuracy.shipping import prepare_for_saving
 from qairt._compiler.artifact import Artifact
-from qairt._compiler.description import describe_model
+from qairt._compiler.description import describe_model, list_stages
 from qairt._compiler.storage import files as storage
 from qairt._core.errors import UnsupportedError, cite
 from qairt._core.findings import AppliedRepair
 from qairt._core.paths import choose_destination
+from qairt._formats.manifest import Stage
 from qairt._protocol.options import FileFormat
 from qairt.api._runnable import Runnable
 from qairt.api.configs.common import BackendType
@@ -19,7 +20,7 @@ __all__ = ["CompiledModel"]
 
 
 class CompiledModel(Runnable):
-    """A QNN context binary with one or more graphs, or a model with some nodes on the CPU."""
+    """A QNN context binary with one or more graphs, and any stages that the host runs."""
 
     _saved: Artifact | None = None
 
@@ -50,12 +51,29 @@ class CompiledModel(Runnable):
         return [node for graph in self._artifact.manifest.graphs for node in graph.cpu_nodes]
 
     @property
+    def stages(self) -> list[Stage]:
+        """Its parts in the order that they run, each with a `kind`, "npu" or "host", and `nodes`.
+
+        A graph that runs wholly on the NPU is one stage. Those of several graphs follow each other.
+        """
+        return [stage for graph in self._artifact.manifest.graphs for stage in list_stages(graph)]
+
+    @property
+    def npu_share(self) -> float | None:
+        """The part of the work on the NPU, from 0 to 1; of several graphs, the least.
+
+        It is None for an EPContext model that ONNX Runtime has partitioned.
+        """
+        shares = [graph.npu_share for graph in self._artifact.manifest.graphs]
+        return None if None in shares else min(share or 0 for share in shares)
+
+    @property
     def repairs(self) -> list[AppliedRepair]:
         """The rewrites that were made for the NPU, each with `repair`, `node` and `description`."""
         return [repair for graph in self._artifact.manifest.graphs for repair in graph.repairs]
 
     def save(self, path: str | os.PathLike[str], *, verify: bool = True) -> Path:
-        """Write a `.bin`, with its manifest beside it, or an EPContext `.onnx`.
+        """Write a `.bin`, with its manifest and stages beside it, or an EPContext `.onnx`.
 
         Args:
             path: The file, or a folder for `<name>.bin`.
@@ -74,8 +92,13 @@ class CompiledModel(Runnable):
         is_onnx = file.suffix.lower() == ".onnx"
         if not is_onnx and artifact.format is not FileFormat.BINARY:
             raise UnsupportedError(
-                f"{self.name!r} has nodes on the CPU ({cite(self.cpu_nodes)}), which a context "
-                "binary cannot hold. Save it as .onnx."
+                f"{self.name!r} is an EPContext model with other nodes ({cite(self.cpu_nodes)}). "
+                "Save it as .onnx, or compile its source for a .bin."
+            )
+        if not any(graph.built for graph in artifact.manifest.graphs):
+            raise UnsupportedError(
+                f"The shapes of all that {self.name!r} runs on the NPU depend on the data, so it "
+                "has no binary yet. Give `convert` some `samples`, and compile it again."
             )
         write = storage.save_ep_context if is_onnx else storage.save_with_manifest
         checked = prepare_for_saving(artifact, verify)

@@ -1,10 +1,11 @@
-"""Says, without compiling, whether a model will run wholly and rightly on a chip's NPU."""
+"""Says whether a model will run wholly and rightly on a chip's NPU."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qairt._accuracy.check.report import CheckReport, Risk
 from qairt._accuracy.check.risks import find_risks
+from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import load_graph, specialize
 from qairt._compiler.legalize.reasons import require_precision
 from qairt._compiler.lower.lowering import assess
@@ -12,6 +13,7 @@ from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.chips import DEFAULT_CHIPSET, Chip, require_chip
 from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, cite
+from qairt._core.findings import PlacementError, Rejection
 from qairt._core.tensors import TensorSpec, format_shape
 
 # Large enough for most strides and windows, and small enough to be quick.
@@ -94,6 +96,16 @@ def _check_precision(source: Source, chip: Chip) -> Risk | None:
     return None
 
 
+def _find_rejections(source: Source, chip: Chip, notes: list[str]) -> Sequence[Rejection]:
+    """Compile, so that no verdict can differ from `compile`'s, which then finds it in the cache."""
+    try:
+        compile_sources([source], CompileOptions(chip))
+    except PlacementError as error:
+        notes += error.advice.splitlines()
+        return error.rejected
+    return ()
+
+
 def check_source(source: Source, chip: Chip) -> CheckReport:
     """Check a source for a chip, on its samples if it has any."""
     chip.require_htp()
@@ -108,6 +120,7 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
     try:
         called = _specialize_as_called(source, notes)
         assessment = assess(called, CompileOptions(chip))
+        rejected = _find_rejections(called, chip, notes)
     except (ArgumentError, CompileError) as error:
         kind = "open dimensions" if is_guess else "compilation"
         risks.append(Risk(kind, "error", source.name, str(error), _GIVE_SHAPES if is_guess else ""))
@@ -115,7 +128,7 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
 
     # On a chip without fp16, its range is no concern.
     risks += [r for r in find_risks(called, assessment) if not missing or r.kind != "fp16 range"]
-    if is_guess and assessment.rejected:
+    if is_guess and rejected:
         notes.append(f"Nodes may be rejected only because of the assumed sizes. {_GIVE_SHAPES}")
     if any(repair.repair == "rescale-measured" for repair in assessment.applied):
         notes.append("'rescale-measured' only runs if `convert` is given these `samples` too.")
@@ -123,7 +136,7 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
         notes.append("No ranges were measured. Give `samples` to have every tensor checked.")
     return replace(
         report,
-        rejected=tuple(assessment.rejected),
+        rejected=tuple(rejected),
         risks=tuple(risks),
         repairs=tuple(assessment.applied),
         notes=tuple(notes),

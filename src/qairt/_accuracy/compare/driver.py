@@ -154,7 +154,8 @@ def _drop_limits(model: AnyModel) -> AnyModel:
 
 
 def _has_layers(model: AnyModel) -> bool:
-    return any(output.debug_only for graph in _list_manifests(model) for output in graph.outputs)
+    built = (each for graph in _list_manifests(model) for each in graph.built)
+    return any(output.debug_only for graph in built for output in graph.outputs)
 
 
 def _expose_layers(model: AnyModel) -> AnyModel | None:

@@ -23,7 +23,7 @@ _WITH_WEIGHTS = traits.PRODUCTS | {"LayerNormalization"}
 
 _SIZED_BY_DATA = Obstacle(
     "the size of its result depends on the data, and the NPU's tensors have fixed sizes",
-    "End the model before this node and do the rest in Python, or pass `allow_cpu_fallback=True`.",
+    "End the model before it with `end_at`, or pass `allow_cpu_fallback=True`.",
 )
 _DYNAMIC = Obstacle(
     "it belongs to dynamic quantization, and the NPU needs its scales when it compiles",
@@ -34,7 +34,7 @@ _RANDOM = Obstacle(
     "Draw them in Python and pass them as an input.",
 )
 _OBSTACLES = {
-    **dict.fromkeys(["Compress", "NonMaxSuppression", "NonZero", "Unique"], _SIZED_BY_DATA),
+    **dict.fromkeys(traits.SIZED_BY_DATA, _SIZED_BY_DATA),
     **dict.fromkeys(["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"], _DYNAMIC),
     **dict.fromkeys(
         ["BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"],
@@ -51,6 +51,7 @@ _NPU_TYPES = frozenset(
 )
 # What the provider says when Qualcomm's validator, which gives no reason, turns a node down.
 _OPAQUE = re.compile(r"Failed to (add|create|validate)|error code|^$")
+_NO_KERNEL = "are not supported by QNN EP"
 _PREFIX = re.compile(r"^(QNN EP|QNN)\s*:\s*")
 
 
@@ -101,6 +102,16 @@ def find_obstacle(node: ir.Node) -> Obstacle | None:
     return None
 
 
+def is_ruled_out(node: ir.Node) -> bool:
+    """Whether the NPU cannot run the node's operator at any shape."""
+    return get_op(node) in _OBSTACLES or is_random(node) or _is_namesake(node)
+
+
+def is_certain(node: ir.Node, provider_reason: str, chip: Chip) -> bool:
+    """Whether the provider would reject the node among any neighbours."""
+    return _NO_KERNEL in provider_reason or lacks_floats(chip, node)
+
+
 def _is_namesake(node: ir.Node) -> bool:
     """Whether another domain's operator has a name of ONNX's: the provider goes by names alone."""
     return get_op(node) != node.op_type and onnx.defs.has(node.op_type)
@@ -126,10 +137,7 @@ def _explain_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
             return Obstacle(f"{value.name!r} is a {value.type}, and the NPU has only tensors")
     for value in filter(None, node.inputs):
         if get_shape(value) is None:
-            return Obstacle(
-                f"the shape of {value.name!r} is not known before the model runs",
-                "Deal with the node that computes it first; this one may then run on the NPU.",
-            )
+            return Obstacle(f"the shape of {value.name!r} is not known before the model runs")
     if lacks_floats(chip, node):
         return Obstacle(
             f"{chip} has no floating point, and this node is not quantized",
@@ -157,7 +165,7 @@ def _is_quantized_next(value: ir.Value) -> bool:
 
 
 def _reword(node: ir.Node, provider_reason: str) -> Obstacle:
-    if "are not supported by QNN EP" in provider_reason:
+    if _NO_KERNEL in provider_reason:
         domain = f" of {node.domain}" if node.domain else ""
         return Obstacle(f"the NPU has no {node.op_type}{domain}")
     if not _OPAQUE.search(provider_reason):

@@ -1,7 +1,7 @@
 """Repairs a source graph for a chip and lowers it to QNN, or says which nodes cannot go there."""
 
-import re
-from collections.abc import Container, Mapping
+import shutil
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,38 +13,39 @@ from onnx_ir.passes import common
 from qairt._compiler import boundary
 from qairt._compiler.conversion import follow_source_map, load_graph
 from qairt._compiler.guards.watches import add_watches
-from qairt._compiler.legalize.reasons import explain, require_precision
+from qairt._compiler.legalize.reasons import require_precision
 from qairt._compiler.legalize.registry import repair
-from qairt._compiler.lower.pin_to_cpu import pin_to_cpu
+from qairt._compiler.lower.culprits import CulpritSearch
 from qairt._compiler.lower.projections import join_projections
 from qairt._compiler.lower.toolchain import Toolchain, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
-from qairt._core.chips import Chip
-from qairt._core.errors import CompileError
+from qairt._core.errors import CompileError, CompilerFailedError
 from qairt._core.findings import AppliedRepair, InputLimit, Rejection, make_placement_error
 from qairt._core.range_proof import RangeProof
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._formats.manifest import Binding, GraphManifest
-from qairt._graph.graphs import get_name, get_spec, save_model
+from qairt._graph.graphs import get_name, get_spec
 from qairt._graph.passes import PassContext
-from qairt._protocol.messages import LowerResult
-from qairt._protocol.options import FileFormat
-from qairt._protocol.scratch import make_scratch_folder
+from qairt._graph.site import FIX_THE_INPUT, Obstacle
+from qairt._protocol.messages import Dlc, LowerResult
 
-# The provider judges convolutions and their like only after changing their layout, and then fails.
-_REJECTED_LATE = re.compile(
-    r"Node '(.*?)(?:_token_\d+)?' OpType:\w+ with domain:com.ms.internal.nhwc"
-)
+_FOLLOWS_THE_DATA = "its sizes or axes follow from the data, and the NPU needs them when it compiles"
 _FLOAT_PROBE = """<ir_version: 10, opset_import: ["": 21]>
 probe (float[1, 4] x) => (float[1, 4] y) { [relu] y = Relu(x) }"""
+_INTEGER_PROBE = """<ir_version: 10, opset_import: ["": 21]>
+probe (uint8[1, 4] x) => (uint8[1, 4] y) <float s = {0.5}, uint8 z = {0}>
+{ a = DequantizeLinear(x, s, z)  b = Sigmoid(a)  y = QuantizeLinear(b, s, z) }"""
+
+
+class NotOneGraphError(CompileError):
+    """The provider made no graph of a model, or several."""
 
 
 class Assessment(NamedTuple):
-    """What compiling would do. Nodes have the source's names, except within `model`."""
+    """What the repairs do. Nodes have the source's names, except within `model`."""
 
     applied: list[AppliedRepair]
-    rejected: list[Rejection]
     input_limits: dict[str, InputLimit]
     model: ir.Model
     """The repaired graph, with the source's inputs and outputs."""
@@ -54,7 +55,7 @@ class Assessment(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    """A DLC, or for a model with nodes on the CPU, an EPContext model."""
+    """A DLC with one graph."""
 
     path: Path
     graph: GraphManifest
@@ -83,46 +84,37 @@ class _Draft:
 
 
 def assess(source: Source, options: CompileOptions) -> Assessment:
-    """Find what compiling would repair and reject, without finalizing."""
-    require_compilable(source, options)
     draft = _make_draft(source, options)
-    model, context = draft.model, draft.context
-    draft.model = model.clone()
-    with make_scratch_folder() as folder:
-        _, rejected = _lower_draft(draft, options, Path(folder), mixed=False)
+    context = draft.context
     return Assessment(
-        draft.applied, rejected, context.input_limits, model, context.renamed, draft.source_map
+        draft.applied, context.input_limits, draft.model, context.renamed, draft.source_map
     )
 
 
-def lower(source: Source, options: CompileOptions, folder: Path) -> Lowered:
-    if options.watch and (watched := _lower_with_watches(source, options, folder / "watched")):
+def lower(source: Source, options: CompileOptions, folder: Path, finalize: bool = False) -> Lowered:
+    """Lower a source whole, or raise `PlacementError`.
+
+    With `finalize`, a node counts as rejected if the last step of compiling fails on it.
+    """
+    if options.watch and not finalize and (watched := _lower_with_watches(source, options, folder)):
         return watched
     draft = _make_draft(source, options)
-    # Lowering changes the graph, and a mixed model needs it again.
-    spare = replace(draft, model=draft.model.clone()) if options.allow_cpu_fallback else None
-    graph, rejected = _lower_draft(draft, options, folder, mixed=False)
-    if not rejected:
-        parts = list(folder.glob("*.dlc"))
-        if len(parts) != 1:
-            raise CompileError(
-                f"Cannot compile {source.name!r}: its outputs do not depend on its inputs, so "
-                "there is nothing for the NPU to do. Run it with backend='CPU'."
-                if not parts
-                else f"Cannot compile {source.name!r}: it was lowered as {len(parts)} unconnected "
-                "graphs. Export each as a model of its own, and compile them as a list."
-            )
-        return Lowered(parts[0], graph)
-    if spare is None:
-        place = f"{options.backend} of {options.chip}"
-        raise make_placement_error(source.name, place, rejected, source.parameter_inputs)
-
-    graph, rejected = _lower_draft(spare, options, folder, mixed=True)
-    path = folder / FileFormat.ONNX.value
-    if not path.exists():
-        # The provider writes nothing when it takes no node at all.
-        save_model(spare.model, path)
-    return Lowered(path, replace(graph, cpu_nodes=tuple(dict.fromkeys(r.node for r in rejected))))
+    graph, provider = _bind_draft(draft), _Provider(source, options, folder, finalize)
+    if draft.model.graph.outputs:
+        search = CulpritSearch(draft.model, options.chip, provider.attempt)
+        if rejected := search.run(draft.context.rejected, provider.require_sound):
+            provider.require_floating_point()
+            place = f"{options.backend} of {options.chip}"
+            raise make_placement_error(source.name, place, _trace_rejections(rejected, draft))
+    if len(provider.dlcs) != 1:
+        raise NotOneGraphError(
+            f"Cannot compile {source.name!r}: its outputs do not depend on its inputs, so "
+            "there is nothing for the NPU to do. Run it with backend='CPU'."
+            if not provider.dlcs
+            else f"Cannot compile {source.name!r}: it was lowered as {len(provider.dlcs)} "
+            "unconnected graphs. Export each as a model of its own, and compile them as a list."
+        )
+    return Lowered(provider.dlcs[0], graph)
 
 
 def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -> Lowered | None:
@@ -132,10 +124,10 @@ def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -
         return None
     proof, bindings = add_watches(draft.model)
     draft.exposed += bindings
-    folder.mkdir()
-    graph, rejected = _lower_draft(draft, options, folder, mixed=False)
-    parts = list(folder.glob("*.dlc"))
-    return Lowered(parts[0], graph, proof) if len(parts) == 1 and not rejected else None
+    graph, provider = _bind_draft(draft), _Provider(source, options, folder, finalize=False)
+    reply = provider.attempt(draft.model)
+    is_whole = len(provider.dlcs) == 1 and not (reply.rejected or reply.failure)
+    return Lowered(provider.dlcs[0], graph, proof) if is_whole else None
 
 
 def load_repaired_graph(source: Source, options: CompileOptions) -> ir.Model:
@@ -169,71 +161,64 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
     return _Draft(source, model, context, source_map, exposed)
 
 
-def _lower_draft(
-    draft: _Draft, options: CompileOptions, folder: Path, mixed: bool
-) -> tuple[GraphManifest, list[Rejection]]:
-    """Have the provider write its files into `folder`."""
+def _bind_draft(draft: _Draft) -> GraphManifest:
+    """Give the graph the boundary that the NPU has."""
     model, source, context = draft.model, draft.source, draft.context
-    inputs, outputs = boundary.bind(model, source.spec, not mixed, host_constants=not mixed)
+    inputs, outputs = boundary.bind(model, source.spec, host_constants=True)
     inputs = [b._replace(limit=context.input_limits.get(b.source.name)) for b in inputs]
-    outputs += draft.exposed
     common.RemoveUnusedNodesPass()(model)
-    if not mixed:
-        names = boundary.use_qnn_names(model)
-        inputs, outputs = (
-            [b._replace(native=names.get(b.native or "", b.native)) for b in side]
-            for side in (inputs, outputs)
-        )
+    names = boundary.use_qnn_names(model)
+    inputs, outputs = (
+        [b._replace(native=names.get(b.native or "", b.native)) for b in side]
+        for side in (inputs, outputs + draft.exposed)
+    )
     graph = boundary.make_manifest(model, source.name, inputs, outputs, draft.source_map)
-    graph = replace(graph, repairs=tuple(draft.applied))
-    if not model.graph.outputs:
-        return graph, []
-
-    nodes = {get_name(node): node for node in model.graph.all_nodes()}
-    refused = {r.node: r for r in context.rejected if r.node in nodes}
-    pin_to_cpu(model, [nodes[name] for name in refused])
-    while True:
-        serialized = ir.to_proto(model).SerializeToString()
-        reply = Toolchain(options).lower(source, serialized, folder, mixed)
-        if reply.failure or reply.rejected:
-            _require_floating_point(source, options)
-        late = _REJECTED_LATE.match(reply.failure or "")
-        if not late or late[1] not in nodes or late[1] in refused:
-            break
-        refused[late[1]] = explain(nodes[late[1]], "", options.chip)
-        pin_to_cpu(model, [nodes[late[1]]])
-    rejected = [*refused.values(), *_explain_rejections(reply, nodes, refused, options.chip)]
-    if reply.failure and not rejected:
-        raise CompileError(
-            f"Cannot compile {source.name!r} for {options.chip}: {reply.failure} Try it with "
-            "backend='CPU': if that fails too, the model itself is at fault."
-        )
-    return graph, _trace_rejections(rejected, draft)
+    return replace(graph, repairs=tuple(draft.applied))
 
 
-def _require_floating_point(source: Source, options: CompileOptions) -> None:
-    """Ask the compiler whether a chip has floating point, where the table does not say."""
-    if not options.backend.per_chip or options.chip.fp16 is not None or source.quantized:
-        return
-    probe = onnx.parser.parse_model(_FLOAT_PROBE).SerializeToString()
-    with make_scratch_folder() as folder:
-        reply = Toolchain(options).lower(source, probe, Path(folder), mixed=False)
-    if reply.rejected:
-        require_compilable(source, replace(options, chip=replace(options.chip, fp16=False)))
+class _Provider:
+    """ONNX Runtime's QNN provider, for a source's graph and the parts of it."""
 
+    def __init__(
+        self, source: Source, options: CompileOptions, folder: Path, finalize: bool
+    ) -> None:
+        self._source, self._options = source, options
+        self._folder, self._finalize = folder, finalize
+        self.dlcs: list[Path] = []
+        """What the last attempt wrote."""
 
-def _explain_rejections(
-    reply: LowerResult, nodes: Mapping[str, ir.Node], refused: Container[str], chip: Chip
-) -> list[Rejection]:
-    rejections = []
-    for name, op_type, reason in reply.rejected:
-        if not name or name.rpartition("/")[0] in refused:
-            continue
-        if name in nodes:
-            rejections.append(explain(nodes[name], reason, chip))
-        else:
-            rejections.append(Rejection(name, op_type, reason or "The provider did not take it."))
-    return rejections
+    def attempt(self, model: ir.Model) -> LowerResult:
+        name, toolchain = self._source.name, Toolchain(self._options)
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        for earlier in self.dlcs:
+            shutil.rmtree(earlier.parent, ignore_errors=True)
+        try:
+            reply = toolchain.lower(self._source, ir.to_proto(model).SerializeToString(), folder)
+            self.dlcs = list(folder.glob("*.dlc"))
+            if self._finalize and len(self.dlcs) == 1 and not (reply.rejected or reply.failure):
+                toolchain.finalize([Dlc(str(self.dlcs[0]), name)], name, folder / "trial")
+        except CompilerFailedError as error:
+            return LowerResult((), str(error).partition(f"{self._options.chip}: ")[2] or str(error))
+        return reply
+
+    def _probe(self, text: str) -> LowerResult:
+        return self.attempt(ir.from_proto(onnx.parser.parse_model(text)))
+
+    def require_sound(self, failure: str) -> None:
+        """Raise if the failure is not a node's, since the simplest of graphs fails too."""
+        self.require_floating_point()
+        if self._probe(_INTEGER_PROBE if self._source.quantized else _FLOAT_PROBE).failure:
+            raise CompilerFailedError(
+                f"Cannot compile {self._source.name!r} for {self._options.chip}: {failure}\n"
+                "A graph of one node fails too, so check the options, and run `qairt doctor`."
+            )
+
+    def require_floating_point(self) -> None:
+        """Ask the compiler whether a chip has floating point, where the table does not say."""
+        source, options = self._source, self._options
+        is_unknown = options.backend.per_chip and options.chip.fp16 is None
+        if is_unknown and not source.quantized and self._probe(_FLOAT_PROBE).rejected:
+            require_compilable(source, replace(options, chip=replace(options.chip, fp16=False)))
 
 
 def _trace_rejections(rejected: list[Rejection], draft: _Draft) -> list[Rejection]:
@@ -244,6 +229,8 @@ def _trace_rejections(rejected: list[Rejection], draft: _Draft) -> list[Rejectio
     for rejection in sorted(rejected, key=lambda r: r.op_type.endswith("uantizeLinear")):
         name = draft.trace_node(rejection.node)
         op_type = order[name][1] if name in order else rejection.op_type
+        if not draft.source.parameter_inputs and rejection.remedy == FIX_THE_INPUT:
+            rejection = rejection._replace(reason=_FOLLOWS_THE_DATA, remedy=Obstacle.remedy)
         if name in order or not rejection.op_type.endswith("uantizeLinear") or not found:
             found.setdefault(name, rejection._replace(node=name, op_type=op_type))
     return sorted(found.values(), key=lambda r: order.get(r.node, (len(order), ""))[0])

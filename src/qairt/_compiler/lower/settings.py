@@ -10,7 +10,7 @@ from qairt._formats.manifest import Manifest
 from qairt._protocol.options import GraphOptions
 
 # The compiler plans for this much even on a chip that has less, which then cannot load the binary.
-_DEFAULT_VTCM_MB = 4
+DEFAULT_VTCM_MB = 4
 # No table publishes these chips' VTCM. Asked for all of it, the compiler takes 2 MB.
 SOC_MODELS_WITH_2_MB = frozenset({32, 35, 38, 41, 50, 61, 64, 73, 74, 76, 78})
 
@@ -31,7 +31,7 @@ def fit_to_chip(options: CompileOptions, names: Sequence[str]) -> CompileOptions
             )
         _require_vtcm(graph, chip)
     has = _find_vtcm(chip)
-    if not options.backend.per_chip or has is None or has >= _DEFAULT_VTCM_MB:
+    if not options.backend.per_chip or has is None or has >= DEFAULT_VTCM_MB:
         return options
     given = (graphs.get(name, GraphOptions(name)) for name in names)
     smaller = tuple(graph._replace(vtcm_mb=graph.vtcm_mb or has) for graph in given)

@@ -14,6 +14,7 @@ from qairt._core.digests import make_stamp
 from qairt._core.errors import (
     ArgumentError,
     CompileError,
+    CompilerFailedError,
     ExecutionError,
     UnsupportedError,
     WorkerLostError,
@@ -21,7 +22,7 @@ from qairt._core.errors import (
 from qairt._core.tensors import format_shape
 from qairt._protocol import messages
 from qairt._protocol.messages import Description, Dlc, Libraries, LowerResult
-from qairt._protocol.options import FileFormat, GraphOptions
+from qairt._protocol.options import FileFormat
 from qairt._protocol.platforms import name_library
 from qairt._targets import libraries as installed
 from qairt._targets.local import LOCAL, find_local_libraries
@@ -139,32 +140,22 @@ class Toolchain:
         """Let the worker load ONNX Runtime while the host rewrites the graph."""
         self._lowerer.prefetch(messages.Identify())
 
-    def lower(self, source: Source, graph: bytes, folder: Path, mixed: bool) -> LowerResult:
-        """Write DLCs, or with `mixed` an EPContext model, into `folder`."""
+    def lower(self, source: Source, graph: bytes, folder: Path) -> LowerResult:
+        """Write a DLC into `folder`."""
         # Other backends judge the nodes when they compose the DLC.
         wheel = installed.require_wheel().folder
-        judge = wheel / name_library("Htp" if self._on_htp else "Ir")
-        provider = {"backend_path": str(judge), "offload_graph_io_quantization": "0"}
-        session = {}
-        if self._soc_model is not None:
+        provider = {
+            "backend_path": str(wheel / name_library("Htp" if self._on_htp else "Ir")),
+            "offload_graph_io_quantization": "0",
+            "dump_qnn_ir_dlc": "1",
+            "dump_qnn_ir_dlc_dir": str(folder),
+            "qnn_ir_backend_path": str(wheel / name_library("Ir")),
+        }
+        if self._on_htp:
             provider["soc_model"] = str(self._soc_model)
-        if mixed:
-            provider |= self._make_mixed_settings(source.name)
-            session = {
-                "ep.context_enable": "1",
-                "ep.context_embed_mode": "1",
-                "ep.context_file_path": str(folder / FileFormat.ONNX.value),
-            }
-        else:
-            provider |= {
-                "dump_qnn_ir_dlc": "1",
-                "dump_qnn_ir_dlc_dir": str(folder),
-                "qnn_ir_backend_path": str(wheel / name_library("Ir")),
-            }
-        if self._on_htp and not mixed:
             # The next worker starts on the core that the host is about to leave idle.
             self._finalizer.prefetch(messages.Identify(self._libraries.backend))
-        request = messages.Lower(str(source.path.parent), str(folder), provider, session)
+        request = messages.Lower(str(source.path.parent), str(folder), provider)
         return self._ask(
             self._lowerer,
             request,
@@ -173,28 +164,6 @@ class Toolchain:
             lambda: _measure_graph(source, graph),
             graph,
         )
-
-    def _make_mixed_settings(self, name: str) -> dict[str, str]:
-        options = self._options
-        graph = next((g for g in options.engine.graphs if g.name == name), GraphOptions(name))
-        unsupported = {
-            "hvx_threads": graph.hvx_threads,
-            "dlbc": graph.dlbc,
-            "sdk_root": options.sdk_root,
-            "op_packages": options.engine.op_packages or None,
-            f"backend {options.backend}": None if self._on_htp else True,
-        }
-        if given := [option for option, value in unsupported.items() if value is not None]:
-            raise UnsupportedError(
-                f"{name!r} has nodes on the CPU, so ONNX Runtime compiles it, which cannot apply "
-                f"{' or '.join(given)}. Leave that out, or make every node run on the NPU."
-            )
-        settings = {
-            "vtcm_mb": graph.vtcm_mb if graph.vtcm_mb != 0 else options.chip.vtcm_mb,
-            "htp_graph_finalization_optimization_mode": graph.optimization_level,
-            "enable_htp_fp16_precision": graph.fp16_relaxed_precision,
-        }
-        return {key: str(int(value)) for key, value in settings.items() if value is not None}
 
     def finalize(self, dlcs: Sequence[Dlc], name: str, path: Path) -> Description:
         """Write the DLCs' graphs as one context binary, and describe it."""
@@ -244,9 +213,7 @@ class Toolchain:
         except ExecutionError as error:
             # What failed may have left the compiler in any state.
             worker.stop()
-            raise CompileError(
-                f"{error}\n`qairt check` shows what the NPU lacks; a smaller shape may fit."
-            ) from error
+            raise CompilerFailedError(str(error)) from error
         finally:
             worker.forward_log(self._options.engine.log_level)
             worker.stop_when_idle()

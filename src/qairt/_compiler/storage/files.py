@@ -15,13 +15,15 @@ from qairt._compiler.conversion import load_graph
 from qairt._compiler.lower.binding import make_bare_manifest
 from qairt._compiler.lower.toolchain import describe
 from qairt._compiler.source import Source
+from qairt._compiler.stages.files import locate_stage
 from qairt._compiler.storage.sources import remember_sources
 from qairt._core.atomic import copy_into, replace_atomically, write_atomically
 from qairt._core.backends import BACKENDS, HTP
 from qairt._core.cache import Entry, find_or_build, make_key
 from qairt._core.digests import compute_digest, digest_bytes, digest_file
 from qairt._core.errors import ArgumentError, ExecutionError
-from qairt._formats.manifest import Manifest, identify_chip
+from qairt._formats.external_data import find_beside
+from qairt._formats.manifest import Manifest, Stage, identify_chip
 from qairt._frontends.onnx_models import OnnxFile
 from qairt._protocol.options import FileFormat
 
@@ -36,14 +38,25 @@ def name_manifest(path: Path) -> Path:
 
 
 def save_with_manifest(artifact: Artifact, path: Path) -> None:
-    digest = digest_file(artifact.path)
-    text = replace(artifact.manifest, sha256=digest).to_text()
-    # Both are written in full before either takes its place.
-    with replace_atomically(name_manifest(path)) as description:
+    digest, files = digest_file(artifact.path), {path: artifact.path}
+
+    def name_file(stage: Stage) -> Stage:
+        if stage.sha256 is None:
+            return stage
+        beside = path.with_name(f"{path.name}.stage{len(files)}.onnx")
+        files[beside] = locate_stage(artifact.entry.folder, stage.sha256)
+        return stage._replace(file=beside.name)
+
+    graphs = tuple(graph.map_stages(name_file) for graph in artifact.manifest.graphs)
+    text = replace(artifact.manifest, graphs=graphs, sha256=digest).to_text()
+    # All are written in full before any takes its place.
+    with contextlib.ExitStack() as stack:
+        description = stack.enter_context(replace_atomically(name_manifest(path)))
         description.write(text.encode())
         description.flush()
-        with replace_atomically(path) as file:
-            copy_into(file, artifact.path)
+        for destination, original in files.items():
+            copy_into(file := stack.enter_context(replace_atomically(destination)), original)
+            file.flush()
     remember_sources(artifact, digest)
 
 
@@ -95,10 +108,14 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
                 f"checksum in {beside.name}. Copy both files again, or compile the model again. "
                 f"If the file was replaced on purpose, delete {beside.name}."
             )
+        for digest, file in _find_stage_files(manifest, path).items():
+            shutil.copyfile(file, locate_stage(folder, digest))
         return make_facts(format, manifest)
 
     key = make_key("load", format, digest, text and digest_bytes(text))
     artifact = _make_artifact(path, find_or_build(key, build))
+    # A hit in the cache must not hide that a copy of the folder is incomplete.
+    _find_stage_files(artifact.manifest, path)
     graphs = artifact.manifest.graphs
     is_bare_dlc = format is FileFormat.DLC and text is None
     if is_bare_dlc and len(graphs) == 1 and graphs[0].name.startswith("QNNEx"):
@@ -106,6 +123,19 @@ def load_native(path: Path, format: FileFormat) -> Artifact:
         renamed = replace(artifact.manifest, graphs=(replace(graphs[0], name=path.stem),))
         return replace(artifact, manifest=renamed)
     return replace(artifact, name=graphs[0].name) if text and len(graphs) == 1 else artifact
+
+
+def _find_stage_files(manifest: Manifest, path: Path) -> dict[str, Path]:
+    """Find the stages' files beside a binary, by digest."""
+    stages = (stage for graph in manifest.graphs for stage in graph.stages)
+    files = {stage.sha256: find_beside(path, stage.file or "") for stage in stages if stage.sha256}
+    for digest, file in files.items():
+        if digest_file(file) != digest:
+            raise ArgumentError(
+                f"Damaged file: {str(file)!r}, a stage of {path.name}, does not match the checksum "
+                f"in {name_manifest(path).name}. Copy it again, or compile the model again."
+            )
+    return files
 
 
 def load_ep_context(file: OnnxFile) -> Artifact:

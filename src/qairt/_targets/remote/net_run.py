@@ -74,7 +74,7 @@ class NetRunTarget(Target):
         if program.format is FileFormat.ONNX:
             raise UnsupportedError(
                 f"This model needs ONNX Runtime, and {self._device.label} has only qnn-net-run. "
-                "Run it without `provider` and allow_cpu_fallback, wholly on one backend."
+                "Run it without `provider`; if it is an EPContext model, compile its source again."
             )
         return NetRunSession(self._device, self.find_runtime(program.backend), program, options)
 

@@ -21,6 +21,9 @@ from .backend import Backend
 from .profiling import Profile
 from .system import Context, System, load_system, map_binary
 
+# What the emulator says of a graph once it has loaded another that asks for other VTCM.
+_VTCM_WAS_MOVED = "match allocated VTCM pointer"
+
 
 class _Graph:
     """A graph's tensors, described once; a run only points them at its data."""
@@ -48,7 +51,11 @@ class QnnProgram:
     """A context binary or a DLC, loaded in a backend and ready to run."""
 
     def __init__(self, request: Load) -> None:
-        start = perf_counter()
+        self._request = request
+        self._load()
+
+    def _load(self) -> None:
+        start, request = perf_counter(), self._request
         self._options = options = request.options
         if (libraries := request.libraries) is None:
             raise EngineError(f"a {request.format.name} file needs QNN's libraries")
@@ -77,6 +84,18 @@ class QnnProgram:
         self, name: str, addresses: Sequence[int], sizes: list[int]
     ) -> tuple[float, Sequence[ProfileEvent]]:
         """Run a graph on the addresses of its inputs and then its outputs."""
+        try:
+            return self._run(name, addresses, sizes)
+        except EngineError as error:
+            if _VTCM_WAS_MOVED not in str(error):
+                raise
+        self.close()
+        self._load()
+        return self._run(name, addresses, sizes)
+
+    def _run(
+        self, name: str, addresses: Sequence[int], sizes: list[int]
+    ) -> tuple[float, Sequence[ProfileEvent]]:
         graph, backend = self.graphs[name], self._backend
         # The backend trusts the buffers, and would overrun a short one.
         if sizes != graph.sizes:

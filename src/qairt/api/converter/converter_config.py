@@ -57,6 +57,7 @@ _Layouts = Literal[
 _Layout = Annotated[_Layouts | None, BeforeValidator(to_uppercase)]
 # Exporters give names that are numbers, and YAML reads them as such.
 _Name = Annotated[str, Field(coerce_numbers_to_str=True)]
+_Names = Annotated[list[_Name] | None, BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 
 
 class InputTensorConfig(AISWBaseModel):
@@ -94,6 +95,10 @@ class ConverterConfig(AISWBaseModel):
     output_tensor_config: list[OutputTensorConfig] | None = None
     io_config: Path | None = None
     preserve_io_datatype: Annotated[Literal["all"] | list[str] | None, ANY_CASE] = None
+    start_at: _Names = None
+    """Tensors that become inputs, in place of the nodes before them."""
+    end_at: _Names = None
+    """Tensors that become the outputs, in place of the nodes after them."""
 
     def dump_json(self, output_path: str | os.PathLike[str] | None = None, indent: int = 2) -> str:
         """Write the config as JSON, to a temporary file if no path is given; return the path."""
