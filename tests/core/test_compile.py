@@ -225,14 +225,15 @@ def test_no_floating_point_is_said_also_of_a_dlc_and_where_the_table_is_silent(m
 def test_a_convolution_rejected_after_its_layout_changed_is_named_and_can_fall_back(x):
     partly = parse(
         "g (float[1,3,8,8] x) => (float[1,4,6,6] y) { c = Conv(x, w)"
-        "  q = QuantizeLinear(c, s, z)  d = DequantizeLinear(q, s, z)  a = Add(d, d)"
+        "  q = QuantizeLinear(c, s, z)  d = DequantizeLinear(q, s, z)  a = MatMul(d, d)"
         "  r = QuantizeLinear(a, s, z)  y = DequantizeLinear(r, s, z) }",
         w=normal(4, 3, 3, 3),
         s=np.float32(0.25),
         z=np.uint8(128),
     )
+    x = x / 4
     model = qairt.convert(partly)
-    with pytest.raises(qairt.QairtError, match="Conv 'Conv_c'"):
+    with pytest.raises(qairt.QairtError, match="Conv 'Conv_c': .* has no floating point"):
         qairt.compile(model, config=for_chip("SM7325"))
     result = model(x, backend="HTP", soc_details="SM7325", allow_cpu_fallback=True)
     assert "Conv_c" in result.run.cpu_nodes

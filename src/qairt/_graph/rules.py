@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from qairt._graph.builder import Tensor
-from qairt._graph.graphs import get_shape
+from qairt._graph.graphs import get_inputs, get_shape
 from qairt._graph.inference import NoMatchError, infer_outputs
 from qairt._graph.passes import Pass, PassContext
 from qairt._graph.site import ADDED_BY, Obstacle, Site
@@ -30,6 +30,8 @@ REMEDY = "qairt.remedy"
 _SETTLED = "qairt.settled"
 # On a node: its outputs' shapes are known, which every pass would otherwise check again.
 _SHAPED = "qairt.shaped"
+# On a node with open outputs: what was known of its inputs when inference last failed to fix them.
+_TRIED_WITH = "qairt.tried_with"
 
 Rewrite = Callable[..., Tensor | Sequence[Tensor | None] | None]
 _R = TypeVar("_R", bound=Rewrite)
@@ -147,7 +149,10 @@ def _complete_shapes(model: ir.Model, node: ir.Node) -> None:
     """Infer shapes that were unknown behind an operator until a rule replaced it."""
     if all(not value.name or get_shape(value) is not None for value in node.outputs):
         node.meta[_SHAPED] = True
-    else:
+        return
+    known = [(v, v.dtype, get_shape(v), v.const_value is None) for v in get_inputs(node)]
+    if node.meta.get(_TRIED_WITH) != known:
+        node.meta[_TRIED_WITH] = known
         # An invalid node is the provider's to reject.
         with contextlib.suppress(
             onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError

@@ -11,7 +11,8 @@ from qairt._core.chips import Chip
 from qairt._core.errors import UnsupportedError, cite
 from qairt._core.findings import Rejection
 from qairt._graph.encodings import get_dequantizer
-from qairt._graph.graphs import get_constant, get_name, get_op, get_shape, is_random
+from qairt._graph.expressions import is_float
+from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_shape, is_random
 from qairt._graph.parameters import find_runtime_parameters
 from qairt._graph.passes import PassContext
 from qairt._graph.rules import REMEDY, RuleSet
@@ -138,7 +139,9 @@ def _explain_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
     for value in filter(None, node.inputs):
         if get_shape(value) is None:
             return Obstacle(f"the shape of {value.name!r} is not known before the model runs")
-    if lacks_floats(chip, node):
+    unrounded = (v for v in get_inputs(node) if is_float(v) and get_op(v) != "DequantizeLinear")
+    is_fed_floats = get_op(node) in traits.PRODUCTS and any(unrounded)
+    if lacks_floats(chip, node) or (chip.fp16 is False and is_fed_floats):
         return Obstacle(
             f"{chip} has no floating point, and this node is not quantized",
             "Quantize the model with `calibration_config`, or choose a newer chip.",

@@ -30,7 +30,7 @@ from qairt._graph.passes import PassContext
 from qairt._graph.site import FIX_THE_INPUT, Obstacle
 from qairt._protocol.messages import Dlc, LowerResult
 
-_FOLLOWS_THE_DATA = "its sizes or axes follow from the data, and the NPU needs them when it compiles"
+_FOLLOWS_THE_DATA = "its sizes or axes follow from the data, but the NPU needs them in advance"
 _FLOAT_PROBE = """<ir_version: 10, opset_import: ["": 21]>
 probe (float[1, 4] x) => (float[1, 4] y) { [relu] y = Relu(x) }"""
 _INTEGER_PROBE = """<ir_version: 10, opset_import: ["": 21]>
