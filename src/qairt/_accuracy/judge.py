@@ -107,7 +107,7 @@ class Judge:
         from qairt._compiler.conversion import specialize
         from qairt._compiler.stages.sources import make_stage_source
 
-        reasons = {}
+        reasons = []
         for stage, own in step.inference.stages:
             graph, name = own.graph, own.graph.manifest.name
             if graph.backend.is_reference:
@@ -123,12 +123,8 @@ class Judge:
             verdict = self._stages[graph].judge(own)
             if verdict.status != "passed":
                 return verdict._replace(reason=f"In the stage {name!r}: {verdict.reason}")
-            reasons[name] = verdict.reason
-        return Verification(
-            "passed",
-            "stage by stage, since the host's stages drew or chose otherwise than the CPU alone; "
-            + "; ".join(reasons.values()),
-        )
+            reasons.append(verdict.reason)
+        return Verification("passed", ", ".join(reasons))
 
     def _find_verifier(self, graph: LoadedGraph) -> "Verifier | None":
         if not self._has_looked_for_source:

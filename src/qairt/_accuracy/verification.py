@@ -134,7 +134,12 @@ class Verifier:
         deviations = [found for item in outputs.items() for found in case.find_deviations(*item)]
         deviations.sort(key=lambda deviation: not deviation.defect.is_severe)
         if deviations and by_stage and not breach and self._host_decides:
-            return by_stage()
+            verdict = by_stage()
+            if verdict.status != "passed":
+                return verdict
+            is_alike = all(expected[name].shape == array.shape for name, array in outputs.items())
+            whole = self._summarize(expected, outputs) if is_alike else "its shapes differ"
+            return Verification("passed", f"stage by stage: {verdict.reason}; as a whole, {whole}")
         if deviations and any(n.op_type in traits.RANDOM for n in self.reference.source_map.graph):
             return Verification("skipped", "the model draws random numbers")
         if is_cut_off and deviations and deviations[0].defect.is_severe:
