@@ -18,9 +18,9 @@ post (float[1,100,4] all_boxes, float[1,91,100] all_scores) => (int64[n] labels,
 <int64[1] most = {20}, float[1] overlap = {0.5}, float[1] least = {0.7}, int64 one = {1},
  int64 two = {2}>
 {
-    [nms] chosen = NonMaxSuppression<center_point_box=1>(all_boxes, all_scores, most, overlap, least)
-    [pick_labels] labels = Gather<axis=1>(chosen, one)
-    [pick_indices] indices = Gather<axis=1>(chosen, two)
+    [nms] kept = NonMaxSuppression<center_point_box=1>(all_boxes, all_scores, most, overlap, least)
+    [pick_labels] labels = Gather<axis=1>(kept, one)
+    [pick_indices] indices = Gather<axis=1>(kept, two)
     [pick_boxes] boxes = Gather<axis=1>(all_boxes, indices)
 }"""
 

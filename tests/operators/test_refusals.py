@@ -83,9 +83,10 @@ def test_an_unknown_repair_gets_the_nearest_name():
 
 def test_an_operator_with_typed_attributes_is_not_narrowed():
     source = parse("""g (int64[3] x) => (int64[3] y) {
-        y = ai.onnx.ml.LabelEncoder<keys_int64s=[1, 2], values_int64s=[5, 6]>(x) }""")
+        e = ai.onnx.ml.LabelEncoder<keys_int64s=[1, 2], values_int64s=[5, 6]>(x)
+        y = Add(e, e) }""")
     source.opset_import.add(domain="ai.onnx.ml", version=4)
     model, x = qairt.convert(source), ints(2, 1, 7)
-    with pytest.raises(CompileError, match="LabelEncoder 'LabelEncoder_y': the NPU has no"):
+    with pytest.raises(CompileError, match="LabelEncoder 'LabelEncoder_e': the NPU has no"):
         qairt.compile(model)
-    assert model(x, backend="HTP", allow_cpu_fallback=True)["y"].tolist() == [6, 5, -1]
+    assert model(x, backend="HTP", allow_cpu_fallback=True)["y"].tolist() == [12, 10, -2]

@@ -189,3 +189,11 @@ def test_a_branch_on_the_host_reads_what_the_npu_gave():
     for flag in (True, False):
         inputs = {"x": normal(3, 3), "flag": np.array(flag)}
         assert compiled(inputs)["y"] == pytest.approx(on_cpu(proto, inputs)["y"], rel=0.02)
+
+
+@pytest.mark.parametrize(("build", "inputs"), [(detector, IMAGE), (gated, gated_inputs(2))])
+def test_compare_goes_past_a_data_dependent_shape(build, inputs):
+    model = qairt.convert(build())
+    comparison = qairt.compare(model, inputs, compiled=staged(model))
+    assert comparison.ok
+    assert comparison.layers[-1].tensor in ("found", "y")

@@ -94,7 +94,7 @@ def derive(
         model, report = rewrite(model, context) or (model, source.report)
         source_map = source.source_map
         if is_part:
-            source_map = source_map.restrict({node.name for node in model.graph.all_nodes()})
+            source_map = source_map.restrict({n.name or "" for n in model.graph.all_nodes()})
         source_map = follow_source_map(source_map, model, context.renamed)
         origin = add_step(source.origin, conversion) if conversion else source.origin
         return _store(model, folder, source_map, report) | {"origin": origin}

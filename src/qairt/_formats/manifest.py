@@ -286,6 +286,7 @@ def _binding_from_json(fields: Mapping[str, Any]) -> Binding:
 
 
 def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
+    stages = [s._asdict() | {"graphs": list(map(_graph_to_json, s.graphs))} for s in graph.stages]
     return {
         "name": graph.name,
         "native": spec_to_json(graph.native),
@@ -297,11 +298,7 @@ def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
         "origin": graph.origin,
         "verified": graph.verified._asdict(),
         "source_map": graph.stored_map,
-        "stages": [
-            stage._asdict() | {"graphs": list(map(_graph_to_json, stage.graphs))}
-            for stage in graph.stages
-        ],
-    }
+    } | ({"stages": stages} if stages else {})
 
 
 def _graph_from_json(fields: Mapping[str, Any]) -> GraphManifest:

@@ -13,6 +13,7 @@ import qairt
 from qairt._core.backends import HTP
 from qairt.api._placement import find_target
 from tests.devices.rig.device import CHIPSET
+from tests.stages.models import gated, gated_inputs
 from tests.support import graphs, real_models
 
 SECOND_PROCESS = """
@@ -144,6 +145,15 @@ def test_external_weights_and_mixed_models_run_on_a_device(rig, x, tmp_path, mon
             remote = model(x, device=rig.with_python, verify="off", **options)
             assert_array_equal(remote["y"], model(x, verify="off", **options)["y"])
     assert remote.run.cpu_nodes == ("Det_y",)
+
+
+def test_stages_run_on_every_route_with_the_hosts_part_here(device):
+    config = qairt.CompileConfig(backend="HTP", soc_details=CHIPSET, allow_cpu_fallback=True)
+    with qairt.compile(qairt.convert(gated()), config=config) as compiled:
+        remote = compiled(gated_inputs(2), device=device)
+        assert_array_equal(remote["y"], compiled(gated_inputs(2))["y"])
+    assert (remote.run.cpu_nodes, remote.run.verified.status) == (("Compress_rows",), "passed")
+    assert remote.run.device
 
 
 def test_the_cpu_without_onnxruntime_needs_qnns_library(device, x):

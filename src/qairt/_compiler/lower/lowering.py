@@ -209,7 +209,8 @@ class _Provider:
         self.require_floating_point()
         if self._probe(_INTEGER_PROBE if self._source.quantized else _FLOAT_PROBE).failure:
             raise CompilerFailedError(
-                f"Cannot compile {self._source.name!r} for {self._options.chip}: {failure}\n"
+                f"Cannot compile {self._source.name!r} for {self._options.backend} of "
+                f"{self._options.chip}: {failure}\n"
                 "A graph of one node fails too, so check the options, and run `qairt doctor`."
             )
 
