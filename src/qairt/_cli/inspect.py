@@ -15,7 +15,8 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
         model = qairt.load(model_path)
     onnx = "EPContext model" if isinstance(model, qairt.CompiledModel) else "ONNX"
     formats = {".bin": "context binary", ".dlc": "DLC", ".onnx": onnx}
-    facts: dict[str, Any] = {"file": str(model_path), "format": formats[model_path.suffix.lower()]}
+    suffix = model_path.suffix.lower()
+    facts: dict[str, Any] = {"file": str(model_path), "format": formats.get(suffix, "PyTorch")}
     facts |= model.describe()
     if as_json:
         output.print_json(facts)

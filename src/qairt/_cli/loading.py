@@ -69,9 +69,9 @@ def open_model(path: Path, conversion: Conversion) -> "qairt.Model | qairt.Compi
     """Load a file, or convert it as the flags say."""
     if not (fields := make_conversion_fields(conversion)):
         return qairt.load(path)
-    if path.suffix.lower() != ".onnx":
+    if path.suffix.lower() in (".bin", ".dlc"):
         raise ArgumentError(
-            "--dim, --shape, --constant, --batch, --start-at and --end-at apply to ONNX, but "
+            "--dim, --shape, --constant, --batch, --start-at and --end-at apply to a source, but "
             f"{str(path)!r} is fixed. Leave them out."
         )
     return qairt.convert(path, **fields)

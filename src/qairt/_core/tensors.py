@@ -128,3 +128,11 @@ def cast_keeping_values(array: Array, dtype: np.dtype[Any], what: str) -> Array:
             f".astype('{dtype}')."
         )
     return cast
+
+
+def to_numpy(value: Any) -> Array:
+    """Give anything like an array as one. A PyTorch tensor may have a gradient, or be on a GPU."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    return np.asarray(value)

@@ -116,10 +116,15 @@ def deserialize(proto: onnx.ModelProto, path: Path | None, origin: str) -> ir.Mo
             f"{origin} is not valid ONNX: {error.__cause__ or error}. Export it again."
         ) from error
     relocate_tensors(model, lambda tensor: _find_data_file(tensor, path, origin))
-    graph = model.graph
     # Old exporters list the weights among the inputs.
     common.RemoveInitializersFromInputsPass()(model)
     _name_nodes(model, {node.name for node in proto.graph.node})
+    return complete_model(model, origin)
+
+
+def complete_model(model: ir.Model, origin: str) -> ir.Model:
+    """Make a graph's names unique, and refuse it unless it is whole and within the limits."""
+    graph = model.graph
     common.NameFixPass()(model)
     _require_connected(graph, origin)
     _require_portable(graph, origin)

@@ -15,6 +15,7 @@ from qairt._core.tensors import (
     Values,
     cast_keeping_values,
     format_shape,
+    to_numpy,
 )
 
 _LAYOUT_HINTS = {
@@ -138,7 +139,7 @@ class Signature:
             raise self._explain_names(item)
         what = f"Input {tensor.name!r} of {self.graph.name!r}"
         try:
-            array = np.asarray(item[tensor.name])
+            array = to_numpy(item[tensor.name])
         except (ValueError, TypeError, RuntimeError) as error:
             raise ArgumentError(f"{what} is not an array: {error}. Pass a numpy array.") from None
         if array.dtype.hasobject and not tensor.dtype.hasobject:

@@ -10,7 +10,7 @@ import numpy as np
 from qairt._backends.options import RunOptions
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.fixed_point import quantize
-from qairt._core.tensors import Array, GraphSpec, Values
+from qairt._core.tensors import Array, GraphSpec, Values, to_numpy
 from qairt._runtime.dispatch import Dispatcher
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._runtime.loops import Clock, Recorder, Restart
@@ -118,7 +118,7 @@ class Feedback:
         # An input list has the files of the other inputs only.
         start: Restart = functools.partial(self._data.iterate, inputs)
         if schedule.repeats and isinstance(inputs, Iterator):
-            start = Recorder({n: np.asarray(v) for n, v in self._name(x).items()} for x in inputs)
+            start = Recorder({n: to_numpy(v) for n, v in self._name(x).items()} for x in inputs)
         for index, item in enumerate(schedule.cycle(start, clock.read)):
             yield self._run_step(index, self._name(item))
 

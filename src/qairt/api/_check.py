@@ -1,6 +1,5 @@
 """`qairt.check`."""
 
-import os
 from typing import TYPE_CHECKING
 
 from qairt._accuracy.check.report import CheckReport
@@ -15,11 +14,11 @@ from qairt.api.configs.common import ExecutionInputData
 from qairt.api.model import Model
 
 if TYPE_CHECKING:
-    import onnx
+    from qairt._frontends.interface import Convertible
 
 
 def check(
-    model: "str | os.PathLike[str] | onnx.ModelProto | Model",
+    model: "Model | Convertible",
     *,
     soc_details: str | SocDetails | None = None,
     samples: ExecutionInputData | None = None,
@@ -27,7 +26,7 @@ def check(
     """Say which nodes the NPU would reject, what may go numerically wrong, and what is repaired.
 
     Args:
-        model: An ONNX model. It is compiled, but not run on the NPU.
+        model: What `convert` takes or gives. It is compiled, but not run on the NPU.
         soc_details: The chip; by default SM8650.
         samples: Typical inputs, if the `Model` has none. Open dimensions take their sizes, and the
             range of every tensor is measured on them.
@@ -41,12 +40,12 @@ def check(
     from qairt._accuracy.check.checker import check_source
 
     chip = resolve_chip() if soc_details is None else find_one_chip(soc_details)
-    source = (model if isinstance(model, Runnable) else convert(model))._model
+    source = (model if isinstance(model, Runnable) else convert(model, samples=samples))._model
     if not isinstance(source, Source):
         raise ArgumentError(
             f"{source.name!r} is already lowered or compiled, and `check` reads ONNX. Pass the "
             "model that it was made from."
         )
-    if samples is not None:
+    if samples is not None and isinstance(model, Runnable):
         source = add_samples(source, samples)
     return check_source(source, chip)

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from qairt._accuracy.compare.comparison import Comparison
 from qairt._backends.options import RunOptions
+from qairt._compiler.conversion import convert_model
+from qairt._compiler.request import ConvertOptions
 from qairt._compiler.source import Source
 from qairt._core.backends import HTP
 from qairt._core.errors import ArgumentError
+from qairt._frontends.interface import Examples
+from qairt._frontends.selection import select_frontend
 from qairt._runtime.samples import read_samples
-from qairt.api._convert import convert
 from qairt.api._load import load
 from qairt.api._placement import place_stream
 from qairt.api._runnable import Runnable
@@ -19,13 +22,12 @@ from qairt.api.configs._soc import find_one_chip
 from qairt.api.model import Model
 
 if TYPE_CHECKING:
-    import onnx
-
+    from qairt._frontends.interface import Convertible
     from qairt.api.configs.device import Device
 
 
 def compare(
-    model: "Model | str | os.PathLike[str] | onnx.ModelProto",
+    model: "Model | Convertible",
     samples: Any,
     *,
     compiled: CompiledModel | Model | str | os.PathLike[str] | None = None,
@@ -38,7 +40,7 @@ def compare(
     """Set HTP, and a quantized model on the CPU, against float on the CPU, layer by layer.
 
     Args:
-        model: An ONNX model, best in float.
+        model: What `convert` takes or gives, best in float.
         samples: Inputs, in any form that a calibration dataset takes.
         compiled: A binary or a quantized model made from `model`, which runs in its place.
         state: `{"output": "input"}`, to treat the samples as one stream.
@@ -55,7 +57,10 @@ def compare(
     """
     from qairt._accuracy.compare.driver import compare_models
 
-    source = (model if isinstance(model, Runnable) else convert(model))._model
+    if isinstance(model, Runnable):
+        source = model._model
+    else:
+        source = convert_model(select_frontend(model, Examples(dataset=samples)), ConvertOptions())
     if not isinstance(source, Source):
         raise ArgumentError(
             f"{source.name!r} holds no ONNX graph to run on the CPU. Pass the model that it was "

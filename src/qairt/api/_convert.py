@@ -1,7 +1,6 @@
 """`qairt.convert`."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +11,9 @@ from pydantic import ValidationError
 from qairt._compiler.conversion import convert_model
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._core.errors import ArgumentError, cite, suggest
-from qairt._core.paths import as_path, require_readable
-from qairt._core.tensors import Array
-from qairt._frontends.interface import Frontend
-from qairt._frontends.onnx_models import OnnxFile, OnnxProto
+from qairt._core.tensors import Array, TensorSpec, to_numpy
+from qairt._frontends.interface import Examples
+from qairt._frontends.selection import select_frontend
 from qairt._quantization.driver import quantize_source
 from qairt._quantization.recipe import Recipe
 from qairt._runtime.samples import add_samples
@@ -24,13 +22,13 @@ from qairt.api.converter.converter_config import CalibrationConfig, ConverterCon
 from qairt.api.model import Model
 
 if TYPE_CHECKING:
-    import onnx
+    from qairt._frontends.interface import Convertible
 
 _TENSOR_CONFIGS = ("input_tensor_config", "output_tensor_config")
 
 
 def convert(
-    model: "str | os.PathLike[str] | onnx.ModelProto",
+    model: "Convertible",
     *,
     calibration_config: CalibrationConfig | None = None,
     encodings: str | os.PathLike[str] | None = None,
@@ -38,13 +36,14 @@ def convert(
     constant_inputs: Mapping[str, Any] | None = None,
     **fields: Any,
 ) -> Model:
-    """Read an ONNX model, fix its shapes, simplify it and, if asked, quantize it.
+    """Read a model, fix its shapes, simplify it and, if asked, quantize it.
 
     Args:
-        model: The path of an .onnx file, or a model in memory.
+        model: An .onnx, .pt2 or TorchScript file; or an `onnx.ModelProto`, a `torch.nn.Module`
+            or an `ExportedProgram`.
         calibration_config: The data and the precisions with which to quantize.
         encodings: A file of AIMET's encodings, with which to quantize.
-        samples: Typical inputs, from which repairs measure ranges.
+        samples: Typical inputs, from which repairs measure ranges. A module is exported on them.
         constant_inputs: Values for inputs that become constants.
         **fields: Fields of `ConverterConfig`.
 
@@ -52,27 +51,24 @@ def convert(
         The model, to call, to compile or to save.
 
     Raises:
-        QairtError: The file is not a whole ONNX model, or an option or a sample does not fit it.
+        QairtError: The file is not a whole model, the export fails, or an option or a sample does
+            not fit.
     """
     options = _make_options(fields, constant_inputs)
-    source = convert_model(_select_frontend(model), options)
+    declared = [
+        TensorSpec(r.name, r.shape, r.dtype or np.dtype(np.float32), layout=r.layout)
+        for r in options.inputs
+    ]
+    dataset = getattr(calibration_config, "dataset", None)
+    frontend = select_frontend(model, Examples(samples, dataset, declared, options.batch))
+    source = convert_model(frontend, options)
     if samples is not None:
-        source = add_samples(source, samples)
+        source = add_samples(source, frontend.samples or samples)
     if calibration_config is not None or encodings is not None:
         config = CalibrationConfig() if calibration_config is None else calibration_config
         data = (config.dataset, config.num_of_samples)
         source = quantize_source(source, _make_recipe(config), *data, encodings, config.executor)
     return Model._wrap(source)
-
-
-def _select_frontend(model: Any) -> Frontend:
-    # Without the library loaded, the argument is none of its models.
-    if (library := sys.modules.get("onnx")) and isinstance(model, library.ModelProto):
-        return OnnxProto(model)
-    path = require_readable(as_path(model, "the path of an ONNX model, or an onnx.ModelProto"))
-    if path.suffix.lower() in (".bin", ".dlc"):
-        raise ArgumentError(f"`convert` reads ONNX. Open {str(path)!r} with `qairt.load`.")
-    return OnnxFile(path)
 
 
 def _make_options(fields: Mapping[str, Any], constants: Mapping[str, Any] | None) -> ConvertOptions:
@@ -131,7 +127,7 @@ def _make_recipe(config: CalibrationConfig) -> Recipe:
 
 def _to_array(name: str, value: Any) -> Array:
     try:
-        return np.asarray(value)
+        return to_numpy(value)
     except (ValueError, TypeError) as error:
         raise ArgumentError(f"constant_inputs[{name!r}] is not an array: {error}") from None
 

@@ -7,7 +7,9 @@ from qairt._compiler.request import ConvertOptions
 from qairt._compiler.storage import files as storage
 from qairt._core.errors import ArgumentError
 from qairt._core.paths import as_path, require_readable
+from qairt._frontends.interface import Examples
 from qairt._frontends.onnx_models import OnnxFile
+from qairt._frontends.selection import PYTORCH_SUFFIXES, identify_pytorch_file, select_frontend
 from qairt._protocol.options import FileFormat
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.model import Model
@@ -17,7 +19,7 @@ def load(path: str | os.PathLike[str]) -> Model | CompiledModel:
     """Open a saved model.
 
     Args:
-        path: An .onnx, .dlc or .bin file. A manifest beside it is read too.
+        path: An .onnx, .pt2, .dlc or .bin file. A manifest beside it is read too.
 
     Returns:
         A `CompiledModel` for a .bin or an EPContext .onnx, and else a `Model`.
@@ -29,14 +31,15 @@ def load(path: str | os.PathLike[str]) -> Model | CompiledModel:
     suffix = file.suffix.lower()
     if suffix == ".dlc":
         return Model._wrap(storage.load_native(file, FileFormat.DLC))
-    if suffix == ".bin":
+    # Hugging Face names its checkpoints .bin too.
+    if suffix == ".bin" and identify_pytorch_file(file) is None:
         return CompiledModel._wrap(storage.load_native(file, FileFormat.BINARY))
-    if suffix != ".onnx":
+    if suffix not in (".onnx", *PYTORCH_SUFFIXES) and identify_pytorch_file(file) is None:
         raise ArgumentError(
             f"Cannot load {str(file)!r}: its name ends in {suffix!r}. Expected .bin (a QNN context "
-            "binary), .dlc or .onnx; export other models to ONNX first."
+            "binary), .dlc, .onnx or .pt2; export other models to ONNX first."
         )
-    onnx_file = OnnxFile(file)
-    if onnx_file.is_compiled:
-        return CompiledModel._wrap(storage.load_ep_context(onnx_file))
-    return Model._wrap(convert_model(onnx_file, ConvertOptions()))
+    frontend = select_frontend(file, Examples())
+    if isinstance(frontend, OnnxFile) and frontend.is_compiled:
+        return CompiledModel._wrap(storage.load_ep_context(frontend))
+    return Model._wrap(convert_model(frontend, ConvertOptions()))
