@@ -43,8 +43,7 @@ def command(
     with output.show_spinner(f"Checking {model.name}"):
         opened = loading.open_model(model, conversion)
         data = loading.make_dataset(samples, loading.pick_graph(opened, None)) if samples else None
-        # `check` explains why it cannot take a compiled model.
-        report = qairt.check(opened, soc_details=chip, samples=data)  # type: ignore[arg-type]
+        report = qairt.check(opened, soc_details=chip, samples=data)
     if as_json:
         output.print_json(report.to_dict())
     else:

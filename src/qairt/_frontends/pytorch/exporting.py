@@ -12,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qairt._frontends.pytorch.modules import INNER
 from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, cite
 from qairt._core.metrics import measure_sqnr
 from qairt._core.tensors import to_numpy
+from qairt._frontends.pytorch.modules import INNER
 from qairt._graph.evaluation import EvaluationError, run_on_cpu
 from qairt._graph.graphs import get_inputs, get_name, is_random
 
