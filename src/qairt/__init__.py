@@ -20,7 +20,7 @@ if _typing.TYPE_CHECKING:
     from qairt.api.compiled_model import CompiledModel
     from qairt.api.compiler.config import CompileConfig
     from qairt.api.configs.common import BackendType, ExecutionResult
-    from qairt.api.configs.device import Device, DevicePlatformType
+    from qairt.api.configs.device import Device, DevicePlatformType, RemoteDeviceIdentifier
     from qairt.api.converter.converter_config import CalibrationConfig
     from qairt.api.executor.execution_config import ExecutionConfig
     from qairt.api.model import Model
@@ -45,6 +45,7 @@ __all__ = [
     "Profiler",
     "QairtError",
     "QairtWarning",
+    "RemoteDeviceIdentifier",
     "__dev_version__",
     "__sdk_version__",
     "__version__",
@@ -68,6 +69,7 @@ _MODULES = {
     "ExecutionResult": "configs.common",
     "Model": "model",
     "Profiler": "profiler.profiler",
+    "RemoteDeviceIdentifier": "configs.device",
     "check": "_check",
     "compare": "_compare",
     "compile": "_compile",

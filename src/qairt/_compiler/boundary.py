@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
@@ -22,6 +23,7 @@ from qairt._graph.graphs import (
     get_shape,
     get_spec,
     read_encoding,
+    replace_output,
 )
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -174,6 +176,23 @@ def bind(
             value = _copy_input(model, value)
         outputs.append(Binding(tensor, get_name(value)))
     return inputs, outputs
+
+
+def narrow_to_half(model: ir.Model) -> None:
+    """Have a bound graph take and give float16, where its notes ask for that."""
+    graph, names = model.graph, TensorNotes.of(model).half
+    for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
+        if value.name not in names or value.dtype != ir.DataType.FLOAT:
+            continue
+        if value.is_graph_input():
+            value.dtype = ir.DataType.FLOAT16
+            build_on(model, value).cast(np.float32).interpose(value)
+        else:
+            half, name = build_on(model, value).cast(np.float16).insert(), value.name
+            replace_output(graph, value, half)
+            value.name, half.name = f"{name}/float32", name
+    if names:
+        graph.sort()
 
 
 def _copy_input(model: ir.Model, value: ir.Value) -> ir.Value:

@@ -37,7 +37,9 @@ def read_steps(origin: Mapping[str, Any]) -> list[ConvertOptions]:
             },
             step["label_layouts"],
             None if step["preserved"] is None else tuple(step["preserved"]),
-            *(tuple(step.get(name, ())) for name in ("start_at", "end_at")),
+            tuple(step.get("start_at", ())),
+            tuple(step.get("end_at", ())),
+            step.get("half_boundary", False),
         )
         for step in origin["steps"]
     ]

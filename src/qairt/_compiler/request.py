@@ -39,6 +39,8 @@ class ConvertOptions:
     """Tensors that stay floats in a quantized graph; None is all."""
     start_at: tuple[str, ...] = ()
     end_at: tuple[str, ...] = ()
+    half_boundary: bool = False
+    """Whether float inputs and outputs that are not `preserved` are float16 in a binary."""
 
 
 @dataclass(frozen=True)

@@ -31,12 +31,14 @@ class TensorNotes(NamedTuple):
     optional: list[str]
     preserved: list[str]
     """Tensors that stay floats at the boundary of a quantized graph."""
+    half: list[str]
+    """Float tensors that a binary takes or gives as float16."""
 
     @classmethod
     def of(cls, model: ir.Model) -> "TensorNotes":
         try:
             stored = json.loads(model.metadata_props.get(_NOTES_KEY, "{}"))
-            lists = (list(stored.get(name, ())) for name in ("optional", "preserved"))
+            lists = (list(stored.get(name, ())) for name in cls._fields[1:])
             return cls(dict(stored.get("layouts", ())), *lists)
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ArgumentError(

@@ -1,6 +1,7 @@
 """Reads a set of samples, for calibration or comparison, one checked sample at a time."""
 
 import contextlib
+import itertools
 import os
 import re
 import zipfile
@@ -60,6 +61,26 @@ def add_samples(source: Source, dataset: Any) -> Source:
     return source.with_samples(
         [copy_values(s.inputs) for s in read_samples(dataset, source.spec, {})]
     )
+
+
+def require_batch(spec: GraphSpec, size: int) -> None:
+    for tensor in spec.inputs if size > 1 else spec.inputs[:1]:
+        own = (tensor.shape or (1 if tensor.shape == () else None,))[0]
+        if isinstance(own, int) and own != size:
+            raise ArgumentError(
+                f"batch_size is {size}, but {spec.name!r} takes {tensor}. Convert it with "
+                f"batch={size}, or leave batch_size out."
+            )
+
+
+def join_samples(dataset: Any, most: int | None, spec: GraphSpec, size: int) -> Iterator[Values]:
+    """Join samples into batches. The last is filled up with its own samples again."""
+    inputs = (replace(t, shape=t.shape and (1, *t.shape[1:])) for t in spec.inputs)
+    singles = read_samples(dataset, replace(spec, inputs=tuple(inputs)), {})
+    rows = (sample.inputs for sample in itertools.islice(singles, most))
+    while group := list(map(copy_values, itertools.islice(rows, size))):
+        filled = list(itertools.islice(itertools.cycle(group), size))
+        yield {name: np.concatenate([row[name] for row in filled]) for name in group[0]}
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """What all config classes and enums have in common."""
 
 import enum
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
@@ -52,15 +53,19 @@ class AISWBaseModel(BaseModel):
         defer_build=True,
     )
 
+    _LACKING: ClassVar[Mapping[str, str]] = {}
+    """Fields of Qualcomm's class that can only be left off here, with what to do instead."""
+
     @model_validator(mode="before")
     @classmethod
     def _name_unknown_fields(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and (unknown := fields.keys() - cls.model_fields.keys()):
-            name = unknown.pop()
-            raise ValueError(
-                f"{cls.__name__} has no field {name!r}. {suggest(name, cls.model_fields)}"
-            )
-        return fields
+        if not isinstance(fields, dict) or fields.keys() <= cls.model_fields.keys():
+            return fields
+        given = {name: value for name, value in fields.items() if value or name not in cls._LACKING}
+        for name in given.keys() - cls.model_fields.keys():
+            advice = cls._LACKING.get(name) or suggest(name, cls.model_fields)
+            raise ValueError(f"{cls.__name__} has no field {name!r}. {advice}")
+        return given
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Pydantic keeps a value that a rule about several fields has refused.

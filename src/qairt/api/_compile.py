@@ -35,7 +35,7 @@ def compile(
 
     Args:
         model: A model, or a list of them for one binary with a graph for each.
-        backend: What to compile for, if there is no `config`.
+        backend: What to compile for, if there is no `config`; by default, what `convert` was told.
         config: The chip, and how to compile.
         shapes: A list of `{input: shape}`, for a graph each. A call takes the one that fits.
 
@@ -45,7 +45,6 @@ def compile(
     Raises:
         QairtError: A node cannot run on the backend, a shape is open, or an option does not fit.
     """
-    config = _choose_config(backend, config)
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     for each in models or [None]:
         if not isinstance(each, Model):
@@ -53,6 +52,7 @@ def compile(
                 f"`compile` takes a Model or a list of them, but got {type(each).__name__}. "
                 "Make one with qairt.convert(path)."
             )
+    config = _choose_config(backend or (None if config else models[0]._made_for), config)
     given = parts = [each._model for each in models]
     if shapes is not None:
         parts = list(_specialize_each(given, shapes))

@@ -16,7 +16,8 @@ from qairt._frontends.interface import Examples
 from qairt._frontends.selection import select_frontend
 from qairt._quantization.driver import quantize_source
 from qairt._quantization.recipe import Recipe
-from qairt._runtime.samples import add_samples
+from qairt._runtime.samples import add_samples, join_samples, require_batch
+from qairt.api.configs._backend import parse_backend
 from qairt.api.configs.common import ExecutionInputData
 from qairt.api.converter.converter_config import CalibrationConfig, ConverterConfig
 from qairt.api.model import Model
@@ -54,7 +55,8 @@ def convert(
         QairtError: The file is not a whole model, the export fails, or an option or a sample does
             not fit.
     """
-    options = _make_options(fields, constant_inputs)
+    settings = ConverterConfig(**fields)
+    options = _make_options(settings, constant_inputs)
     declared = [
         TensorSpec(r.name, r.shape, r.dtype or np.dtype(np.float32), layout=r.layout)
         for r in options.inputs
@@ -67,17 +69,22 @@ def convert(
     if calibration_config is not None or encodings is not None:
         config = CalibrationConfig() if calibration_config is None else calibration_config
         data = (config.dataset, config.num_of_samples)
+        if config.batch_size is not None:
+            require_batch(source.spec, config.batch_size)
+        if (config.batch_size or 1) > 1 and config.dataset is not None:
+            data = (join_samples(*data, source.spec, config.batch_size or 1), None)
         source = quantize_source(source, _make_recipe(config), *data, encodings, config.executor)
-    return Model._wrap(source)
+    converted = Model._wrap(source)
+    converted._made_for = parse_backend(settings.backend or "HTP")
+    return converted
 
 
-def _make_options(fields: Mapping[str, Any], constants: Mapping[str, Any] | None) -> ConvertOptions:
+def _make_options(config: ConverterConfig, constants: Mapping[str, Any] | None) -> ConvertOptions:
     if not isinstance(constants, Mapping | None):
         raise ArgumentError(
             f"constant_inputs is {constants!r}. Expected a dict of names and values."
         )
     arrays = {name: _to_array(name, value) for name, value in (constants or {}).items()}
-    config = ConverterConfig(**fields)
     configs = [_read_io_config(config.io_config), config] if config.io_config else [config]
     inputs: dict[str, TensorRequest] = {}
     outputs: dict[str, TensorRequest] = {}
@@ -103,6 +110,7 @@ def _make_options(fields: Mapping[str, Any], constants: Mapping[str, Any] | None
         None if preserved == "all" else tuple(preserved or ()),
         tuple(dict.fromkeys(config.start_at or ())),
         tuple(dict.fromkeys(config.end_at or ())),
+        config.float_precision == 16,
     )
 
 

@@ -10,10 +10,8 @@ from qairt._core.errors import suggest
 from qairt.api._base import AISWBaseModel
 from qairt.api.common.backends.htp.config import HtpContextConfig, HtpDeviceConfig
 from qairt.api.common.backends.htp_mcp.config import HtpMcpContextConfig, HtpMcpDeviceConfig
-from qairt.api.configs._backend import parse_backend
 from qairt.api.configs._profiling import OpPackageIdentifier, ProfilingLevel, ProfilingOption
 from qairt.api.configs._soc import SocDetails, get_soc_details
-from qairt.api.configs.common import BackendType
 
 _OTHER_LEVELS = {"VERBOSE": logging.DEBUG, "TRACE": 5, "DISABLED": 51}
 
@@ -42,9 +40,6 @@ def _check_soc_spec(value: str | SocDetails | None) -> str | SocDetails | None:
 
 def _split_commas(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-Backend = Annotated[BackendType | str, AfterValidator(parse_backend)]
 
 
 class BackendConfig(AISWBaseModel):

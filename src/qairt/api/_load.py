@@ -2,15 +2,8 @@
 
 import os
 
-from qairt._compiler.conversion import convert_model
-from qairt._compiler.request import ConvertOptions
-from qairt._compiler.storage import files as storage
-from qairt._core.errors import ArgumentError
-from qairt._core.paths import as_path, require_readable
-from qairt._frontends.interface import Examples
-from qairt._frontends.onnx_models import OnnxFile
-from qairt._frontends.selection import PYTORCH_SUFFIXES, identify_pytorch_file, select_frontend
-from qairt._protocol.options import FileFormat
+from qairt._compiler.artifact import Artifact
+from qairt.api._opening import open_file
 from qairt.api.compiled_model import CompiledModel
 from qairt.api.model import Model
 
@@ -27,19 +20,6 @@ def load(path: str | os.PathLike[str]) -> Model | CompiledModel:
     Raises:
         QairtError: The file is missing, damaged or of another kind.
     """
-    file = require_readable(as_path(path, "the path of a .bin, .dlc or .onnx file"))
-    suffix = file.suffix.lower()
-    if suffix == ".dlc":
-        return Model._wrap(storage.load_native(file, FileFormat.DLC))
-    # Hugging Face names its checkpoints .bin too.
-    if suffix == ".bin" and identify_pytorch_file(file) is None:
-        return CompiledModel._wrap(storage.load_native(file, FileFormat.BINARY))
-    if suffix not in (".onnx", *PYTORCH_SUFFIXES) and identify_pytorch_file(file) is None:
-        raise ArgumentError(
-            f"Cannot load {str(file)!r}: its name ends in {suffix!r}. Expected .bin (a QNN context "
-            "binary), .dlc, .onnx or .pt2; export other models to ONNX first."
-        )
-    frontend = select_frontend(file, Examples())
-    if isinstance(frontend, OnnxFile) and frontend.is_compiled:
-        return CompiledModel._wrap(storage.load_ep_context(frontend))
-    return Model._wrap(convert_model(frontend, ConvertOptions()))
+    model = open_file(path)
+    is_compiled = isinstance(model, Artifact) and model.is_compiled
+    return CompiledModel._wrap(model) if is_compiled else Model._wrap(model)

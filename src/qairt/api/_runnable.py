@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from qairt._accuracy.judged import JudgedExecutor
 from qairt._backends.options import RunOptions
-from qairt._compiler.artifact import AnyModel
+from qairt._compiler.artifact import AnyModel, Artifact
 from qairt._compiler.description import describe_model
 from qairt._core.errors import ArgumentError, QairtError
 from qairt._core.progress import track
@@ -34,10 +34,25 @@ class _NotPicklableError(QairtError, TypeError):
 class Runnable:
     """A model that can be called. It stays loaded between calls, until `destroy`."""
 
+    _IS_COMPILED = False
+
     def __init__(self) -> None:
         raise TypeError(
             f"A {type(self).__name__} comes from qairt.convert, qairt.compile or qairt.load."
         )
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a file as `qairt.load` does. Raises a `QairtError` if it holds the other class."""
+        from qairt.api._opening import open_file
+
+        model = open_file(path)
+        if (isinstance(model, Artifact) and model.is_compiled) != cls._IS_COMPILED:
+            raise ArgumentError(
+                f"{os.fspath(path)!r} is {'not ' * cls._IS_COMPILED}compiled, so it is no "
+                f"{cls.__name__}. Open it with qairt.load."
+            )
+        return cls._wrap(model)
 
     @classmethod
     def _wrap(cls, model: AnyModel) -> Self:
@@ -67,6 +82,11 @@ class Runnable:
     def graphs(self) -> Mapping[str, GraphSpec]:
         """Each graph's `inputs` and `outputs`, by its name."""
         return self._model.graphs
+
+    @property
+    def graphs_info(self) -> list[GraphSpec]:
+        """Each graph, with its `name`, `inputs` and `outputs`."""
+        return list(self.graphs.values())
 
     @property
     def input_tensors(self) -> list[TensorSpec]:

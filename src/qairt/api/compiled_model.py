@@ -13,6 +13,7 @@ from qairt._core.findings import AppliedRepair
 from qairt._core.paths import choose_destination
 from qairt._formats.manifest import Stage
 from qairt._protocol.options import FileFormat
+from qairt.api._module import Module
 from qairt.api._runnable import Runnable
 from qairt.api.configs.common import BackendType
 
@@ -22,12 +23,22 @@ __all__ = ["CompiledModel"]
 class CompiledModel(Runnable):
     """A QNN context binary with one or more graphs, and any stages that the host runs."""
 
+    _IS_COMPILED = True
     _saved: Artifact | None = None
 
     @property
     def _artifact(self) -> Artifact:
         assert isinstance(self._model, Artifact)
         return self._model
+
+    @property
+    def module(self) -> Module:
+        """Its context binary, as `module.path`."""
+        if self.cpu_nodes:
+            raise UnsupportedError(
+                f"{self.name!r} needs the host for a part, so no one file holds it. Use `save`."
+            )
+        return Module(self._artifact)
 
     @property
     def backend(self) -> BackendType:

@@ -1,11 +1,13 @@
 """A model that is converted, but not compiled for a chip."""
 
+import functools
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qairt._accuracy.shipping import prepare_for_saving
+from qairt._compiler.artifact import AnyModel, Artifact
 from qairt._compiler.compilation import lower_source
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
@@ -13,13 +15,40 @@ from qairt._compiler.storage import files as storage
 from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.paths import choose_destination
+from qairt.api._module import Module
 from qairt.api._runnable import Runnable
+from qairt.api.configs._backend import BackendType, get_backend_spec
 
 __all__ = ["Model"]
 
 
 class Model(Runnable):
-    """An ONNX model, which runs on the CPU unless told otherwise, or a DLC, which runs on HTP."""
+    """A source, which runs on the CPU unless told otherwise, or a DLC, which runs on HTP."""
+
+    _made_for = BackendType.HTP
+
+    def _hold(self, model: AnyModel) -> None:
+        super()._hold(model)
+        self.__dict__.pop("module", None)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "lora_use_cases":
+            raise UnsupportedError(
+                "LoRA adapters cannot be switched here. Merge each into the weights, and compile "
+                "the models as a list with weight_sharing_enabled."
+            )
+        super().__setattr__(name, value)
+
+    @functools.cached_property
+    def module(self) -> Module:
+        """Its DLC, as `module.path`. It is made when first asked for."""
+        return Module(self._lower())
+
+    def _lower(self) -> Artifact:
+        if not isinstance(self._model, Source):
+            return self._model
+        backend = get_backend_spec(self._made_for)
+        return lower_source(self._model, CompileOptions(resolve_chip(), backend))
 
     @property
     def name(self) -> str:
@@ -59,9 +88,7 @@ class Model(Runnable):
         advice = "For a .bin, save what qairt.compile(model) returns."
         file = choose_destination(path, self.name, (".dlc", ".onnx"), advice)
         if file.suffix.lower() == ".dlc":
-            if isinstance(model, Source):
-                model = lower_source(model, CompileOptions(resolve_chip()))
-            storage.save_with_manifest(prepare_for_saving(model, verify=True), file)
+            storage.save_with_manifest(prepare_for_saving(self._lower(), verify=True), file)
         elif isinstance(model, Source):
             storage.save_onnx(model, file)
         else:

@@ -83,4 +83,6 @@ def _take_notes(model: ir.Model, options: ConvertOptions) -> None:
     notes.preserved.extend(
         map(get_name, tensors) if options.preserved is None else options.preserved
     )
+    if options.half_boundary:
+        notes.half.extend(name for name in map(get_name, tensors) if name not in notes.preserved)
     notes.store_in(model)

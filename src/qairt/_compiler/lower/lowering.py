@@ -166,6 +166,7 @@ def _bind_draft(draft: _Draft) -> GraphManifest:
     model, source, context = draft.model, draft.source, draft.context
     inputs, outputs = boundary.bind(model, source.spec, host_constants=True)
     inputs = [b._replace(limit=context.input_limits.get(b.source.name)) for b in inputs]
+    boundary.narrow_to_half(model)
     common.RemoveUnusedNodesPass()(model)
     names = boundary.use_qnn_names(model)
     inputs, outputs = (

@@ -1,20 +1,27 @@
 """The options of `qairt.compile`."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import PrivateAttr, model_validator
 
-from qairt._core.errors import QairtError
-from qairt.api._base import BUILT_ON_IMPORT
-from qairt.api._fields import Backend, BackendConfig
+from qairt._core.errors import ArgumentError, QairtError
+from qairt.api._base import BUILT_ON_IMPORT, ConfigEnum
+from qairt.api._fields import BackendConfig
 from qairt.api.common.backends.aic.config import AicCompilerConfig
-from qairt.api.common.backends.htp.config import HtpDeviceConfig, HtpGraphConfig
+from qairt.api.common.backends.htp.config import HtpContextConfig, HtpDeviceConfig, HtpGraphConfig
 from qairt.api.common.backends.htp_mcp.config import HtpMcpGraphConfig
-from qairt.api.configs._backend import get_backend_spec
+from qairt.api.configs._backend import Backend, get_backend_spec
 from qairt.api.configs._soc import DspArchitecture, find_one_chip
 
-__all__ = ["CompileConfig"]
+__all__ = ["CompileConfig", "CompilerModes"]
+
+
+class CompilerModes(ConfigEnum):
+    """A set of options that `CompileConfig.set_mode` turns on."""
+
+    WEIGHT_SHARING = "weight_sharing"
 
 
 class CompileConfig(BackendConfig):
@@ -32,6 +39,45 @@ class CompileConfig(BackendConfig):
     """Compile with this SDK's libraries, for a device that has no newer ones."""
 
     _filled_for: Any = PrivateAttr(default=None)
+
+    _LACKING: ClassVar[Mapping[str, str]] = {
+        "data_format_config": "Tensors are always dense and row-major here. Leave it out.",
+        "enable_intermediate_outputs": "Pass debug=True.",
+    }
+
+    def set_mode(
+        self,
+        mode: CompilerModes | str,
+        *,
+        graph_names: Sequence[str] = (),
+        soc_model: int | None = None,
+        dsp_arch: DspArchitecture | str | None = None,
+    ) -> Self:
+        """Turn weight sharing on.
+
+        Args:
+            mode: "weight_sharing".
+            graph_names: Graphs that get a config of their own, if they have none.
+            soc_model: The chip, where `soc_details` does not name it.
+            dsp_arch: Its architecture.
+
+        Returns:
+            This config.
+        """
+        CompilerModes._parse(mode, "compiler mode")
+        if not get_backend_spec(self.backend).per_chip:
+            raise ArgumentError(f"Weight sharing is for HTP, but the backend is {self.backend}.")
+        contexts: list[Any] = list(self.context_custom_configs or [HtpContextConfig()])
+        shared = {"weight_sharing_enabled": True}
+        self.context_custom_configs = [context.model_copy(update=shared) for context in contexts]
+        graphs: list[Any] = list(self.graph_custom_configs or ())
+        named = {graph.name for graph in graphs}
+        graphs += (HtpGraphConfig(name=name) for name in graph_names if name not in named)
+        self.graph_custom_configs = graphs or None
+        if chip := {k: v for k, v in (("soc_model", soc_model), ("dsp_arch", dsp_arch)) if v}:
+            device, *_ = self.device_custom_configs or [HtpDeviceConfig()]
+            self.device_custom_configs = [HtpDeviceConfig(**device.model_dump() | chip)]
+        return self
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -1,5 +1,9 @@
 """The backends, by name and by QNN's number."""
 
+from typing import Annotated
+
+from pydantic import AfterValidator
+
 from qairt._core.backends import BACKENDS, BackendSpec
 from qairt._core.errors import ArgumentError
 from qairt.api._base import ConfigEnum
@@ -53,3 +57,6 @@ def parse_backend(name: object) -> BackendType:
 
 def get_backend_spec(name: object) -> BackendSpec:
     return BACKENDS[parse_backend(name)]
+
+
+Backend = Annotated[BackendType | str, AfterValidator(parse_backend)]

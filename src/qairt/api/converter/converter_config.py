@@ -3,8 +3,9 @@
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import (
@@ -22,6 +23,7 @@ from qairt._core.atomic import write_atomically
 from qairt._protocol.scratch import find_scratch_parent
 from qairt._quantization.recipe import Method
 from qairt.api._base import ANY_CASE, BUILT_ON_IMPORT, AISWBaseModel, to_lowercase, to_uppercase
+from qairt.api.configs._backend import Backend
 
 __all__ = ["CalibrationConfig", "ConverterConfig", "InputTensorConfig", "OutputTensorConfig"]
 
@@ -44,6 +46,11 @@ def _split_shape(value: object) -> object:
     return re.findall(r"[^\s,x]+", value.strip(" ()[]")) if isinstance(value, str) else value
 
 
+def _parse_layout(value: object) -> object:
+    """Read Qualcomm's NONTRIVIAL, which keeps the axes as they are, as no layout."""
+    return None if to_uppercase(value) == "NONTRIVIAL" else to_uppercase(value)
+
+
 def _list_pairs(value: object) -> object:
     return list(value.items()) if isinstance(value, dict) else value
 
@@ -54,7 +61,7 @@ _Datatype = Annotated[
 _Layouts = Literal[
     "NCDHW", "NDHWC", "NCHW", "NHWC", "HWIO", "OIHW", "NFC", "NCF", "NTF", "TNF", "NF", "NC", "F"
 ]
-_Layout = Annotated[_Layouts | None, BeforeValidator(to_uppercase)]
+_Layout = Annotated[_Layouts | None, BeforeValidator(_parse_layout)]
 # Exporters give names that are numbers, and YAML reads them as such.
 _Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 _Names = Annotated[list[_Name] | None, BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
@@ -100,6 +107,25 @@ class ConverterConfig(AISWBaseModel):
     end_at: _Names = None
     """Tensors that become the outputs, in place of the nodes after them."""
 
+    backend: Backend | None = None
+    """What a DLC is made for, and what `compile` takes for its backend unless told otherwise."""
+    float_precision: Literal[16, 32] = 32
+    """Of a binary's float inputs and outputs. Within, HTP computes in 16 bits either way."""
+    float_bias_precision: Literal[32] = 32
+    onnx_simplification: bool = True
+    enable_framework_trace: bool = True
+
+    _LACKING: ClassVar[Mapping[str, str]] = {
+        "use_quantize_v2": "There is one quantizer here. Leave it out.",
+    }
+
+    @field_validator("float_bias_precision", mode="before")
+    @classmethod
+    def _check_bias_precision(cls, bits: object) -> object:
+        if bits == 16:
+            raise ValueError("The compiler is always given biases in 32 bits. Leave it out.")
+        return bits or 32
+
     def dump_json(self, output_path: str | os.PathLike[str] | None = None, indent: int = 2) -> str:
         """Write the config as JSON, to a temporary file if no path is given; return the path."""
         if output_path is None:
@@ -123,6 +149,8 @@ class CalibrationConfig(AISWBaseModel):
     """Typical inputs: any form a model can be called with, an iterable of samples, or a folder."""
     num_of_samples: PositiveInt | None = None
     """Use at most this many samples, from the start."""
+    batch_size: PositiveInt | None = None
+    """Join this many samples for each run of the model, whose batch it must be."""
     act_precision: Literal[8, 16] = 8
     weights_precision: Literal[4, 8, 16] = 8
     bias_precision: Literal[8, 32] = 32

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from qairt.api._base import ANY_CASE
-from qairt.api._fields import Backend, BackendConfig
+from qairt.api._fields import BackendConfig
 from qairt.api.common.backends.aic.config import AicRuntimeConfig
 from qairt.api.common.backends.htp.config import HtpGraphConfig, HtpMemoryConfig
+from qairt.api.configs._backend import Backend
 from qairt.api.configs.common import ContextExecuteConfig, PerfProfile
 
 __all__ = ["ExecutionConfig"]

@@ -22,6 +22,9 @@ _KEY_UNPUBLISHED = frozenset(
         "direct_api",
         "do_host_preproc",
         "enable_debug",
+        "overlap_split_factor",
+        "pmu_recipe_opt",
+        "size_split_granularity",
     }
 )
 
@@ -44,12 +47,21 @@ class AicCompilerConfig(JsonSection):
     do_host_preproc: bool = True
     enable_debug: bool = True
     enable_depth_first: bool = True
+    graph_names: list[str] | None = Field(default=None, exclude=True)
+    """The graphs that the options are for; by default, all."""
     hardware_version: str | None = None
+    max_out_channel_split: str | None = None
     mdp_load_partition_config: str | None = None
     mxfp6_matmul_weights: bool | None = None
     num_of_cores: PositiveInt | None = None
+    overlap_split_factor: PositiveInt | None = None
+    perf_warnings: bool | None = Field(default=None, serialization_alias="perfWarnings")
+    pmu_recipe_opt: str | None = None
+    print_perf_metrics: bool | None = Field(default=None, serialization_alias="printPerfMetrics")
     retained_state: bool | None = None
+    size_split_granularity: PositiveInt | None = None
     stat_level: NonNegativeInt | None = None
+    stats_batch_size: PositiveInt | None = None
 
 
 class AicRuntimeConfig(JsonSection):
@@ -76,6 +88,7 @@ class AicConfigHelper(ConfigHelper):
         """Write the configs as one flat object, which is empty when there is nothing to set."""
         options: dict[str, Any] = {}
         if compiler_config is not None:
+            graph_names = compiler_config.graph_names or graph_names
             options |= compiler_config._as_json(_KEY_UNPUBLISHED - compiler_config.model_fields_set)
             if guessed := sorted(_KEY_UNPUBLISHED & compiler_config.model_fields_set):
                 warn(
