@@ -35,5 +35,5 @@ $(BIN)/uv:
 # pip goes first for PyTorch, since it finds a CPU build where the machine is set up with one.
 .venv/dev.stamp: pyproject.toml | $(BIN)/uv
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[cluster,gpu,images,torch]' --group dev
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[cluster,gpu,images,tflite,torch]' --group dev
 	touch $@

@@ -78,6 +78,22 @@ def silero_vad():
     return kept("silero_vad.onnx", lambda: _from_wheel("silero-vad==6.2.3", member))
 
 
+def mediapipe():
+    """The folder of the 14 float TFLite models in MediaPipe's wheel."""
+    folder = FOLDER / "mediapipe"
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+        if not folder.exists():
+            download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", scratch]
+            subprocess.run([*download, "--python-version=3.11", "mediapipe==0.10.14"], check=True)
+            (models := Path(scratch, "models")).mkdir()
+            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+                for name in (name for name in wheel.namelist() if name.endswith(".tflite")):
+                    (models / Path(name).name).write_bytes(wheel.read(name))
+            models.rename(folder)
+    return folder
+
+
 def resnet18():
     """ResNet-18 with timm's weights: `image` float32[1, 3, 224, 224] to `logits` [1, 1000]."""
     return kept("resnet18.onnx", lambda: _build_resnet18().SerializeToString())
@@ -138,3 +154,14 @@ def prepare_picture(image):
     image = ImageOps.fit(image.convert("RGB"), (224, 224))
     pixels = (np.asarray(image) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
+
+
+def mediapipe_picture(name, shape):
+    """One of those photographs as MediaPipe's models take it: NHWC, from 0 to 1."""
+    import skimage.data
+    from PIL import Image, ImageOps
+
+    image = ImageOps.fit(
+        Image.fromarray(getattr(skimage.data, name)()).convert("RGB"), shape[2:0:-1]
+    )
+    return np.float32(image)[None] / 255

@@ -14,7 +14,7 @@ def command(model_path: options.ModelPath, as_json: options.Json = False) -> Non
     with output.show_spinner(f"Reading {model_path.name}"):
         model = qairt.load(model_path)
     onnx = "EPContext model" if isinstance(model, qairt.CompiledModel) else "ONNX"
-    formats = {".bin": "context binary", ".dlc": "DLC", ".onnx": onnx}
+    formats = {".bin": "context binary", ".dlc": "DLC", ".onnx": onnx, ".tflite": "TFLite"}
     suffix = model_path.suffix.lower()
     facts: dict[str, Any] = {"file": str(model_path), "format": formats.get(suffix, "PyTorch")}
     facts |= model.describe()

@@ -38,8 +38,6 @@ def parse(data: bytes, origin: str) -> onnx.ModelProto:
     if proto.graph.output and proto.opset_import:
         return proto
     found = next((kind for start, kind in _LOOKALIKES.items() if data.startswith(start)), None)
-    if data[4:8] == b"TFL3":
-        found = "a TFLite model; convert it to ONNX first"
     if found:
         raise ArgumentError(f"{origin} is not an ONNX model but {found}.")
     raise ArgumentError(

@@ -2,6 +2,7 @@
 
 import sys
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.paths import as_path, require_readable
 from qairt._frontends.interface import Examples, Frontend
 from qairt._frontends.onnx_models import OnnxFile, OnnxProto
+from qairt._frontends.tflite.file import TfliteFile
 
 _EXPECTED = "the path of a model, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
 PYTORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ckpt", ".torchscript", ".safetensors")
@@ -24,6 +26,13 @@ def select_frontend(model: Any, examples: Examples) -> Frontend:
 
         return open_object(model, examples)
     path = require_readable(as_path(model, _EXPECTED))
+    if _is_tflite(path):
+        if find_spec("ai_edge_litert") is None:
+            raise UnsupportedError(
+                f"{str(path)!r} is a TFLite model, which needs LiteRT. Install it with: "
+                "pip install 'open-qairt[tflite]'"
+            )
+        return TfliteFile(path, examples)
     if (kind := identify_pytorch_file(path)) is not None:
         try:
             from qairt._frontends.pytorch import models
@@ -35,7 +44,17 @@ def select_frontend(model: Any, examples: Examples) -> Frontend:
         return models.ProgramFile(path) if kind == "pt2" else models.ScriptFile(path, examples)
     if path.suffix.lower() in (".bin", ".dlc"):
         raise ArgumentError(f"{str(path)!r} is already converted. Open it with `qairt.load`.")
+    if path.suffix.lower() == ".tflite":
+        raise ArgumentError(
+            f"Damaged file: {str(path)!r} ({path.stat().st_size} bytes) does not start as a TFLite "
+            "model does. Download it again; from Git LFS, with `git lfs pull`."
+        )
     return OnnxFile(path)
+
+
+def _is_tflite(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8)[4:] == b"TFL3"
 
 
 def identify_pytorch_file(path: Path) -> str | None:

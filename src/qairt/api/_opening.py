@@ -22,10 +22,13 @@ def open_file(path: str | os.PathLike[str]) -> AnyModel:
     # Hugging Face names its checkpoints .bin too.
     if suffix == ".bin" and identify_pytorch_file(file) is None:
         return storage.load_native(file, FileFormat.BINARY)
-    if suffix not in (".onnx", *PYTORCH_SUFFIXES) and identify_pytorch_file(file) is None:
+    if (
+        suffix not in (".onnx", ".tflite", *PYTORCH_SUFFIXES)
+        and identify_pytorch_file(file) is None
+    ):
         raise ArgumentError(
             f"Cannot load {str(file)!r}: its name ends in {suffix!r}. Expected .bin (a QNN context "
-            "binary), .dlc, .onnx or .pt2; export other models to ONNX first."
+            "binary), .dlc, .onnx, .tflite or .pt2; export other models to ONNX first."
         )
     frontend = select_frontend(file, Examples())
     if isinstance(frontend, OnnxFile) and frontend.is_compiled:

@@ -1,0 +1,1 @@
+"""TFLite models, read by LiteRT's schema."""
