@@ -46,6 +46,12 @@ def minilm():
     return kept("minilm.onnx", lambda: _downloaded(MINILM, "onnx/model.onnx").read_bytes())
 
 
+def minilm_quantized():
+    """As published, after ONNX Runtime's dynamic quantization."""
+    name = "onnx/model_quantized.onnx"
+    return kept("minilm-quantized.onnx", lambda: _downloaded(MINILM, name).read_bytes())
+
+
 def minilm_inputs(sentence, length=32):
     """The tokens of a sentence, padded to `length`."""
     from tokenizers import Tokenizer

@@ -1,5 +1,7 @@
 """ONNX Runtime, which runs a source as it is: on the CPU, or on an execution provider."""
 
+from dataclasses import replace
+
 from qairt._backends.interface import Backend, LoadPlan
 from qairt._compiler.artifact import AnyModel
 from qairt._compiler.compilation import prepare_for_onnx_runtime
@@ -30,6 +32,9 @@ class ProviderBackend(Backend):
         engine, chip = self._configure(model, unapplied)
         if options.debug:
             engine = engine._replace(exact_quantization=self.is_reference)
+        shows_layers = engine.exact_quantization or options.set_output_tensors
+        if model.as_written and self.is_reference and not shows_layers:
+            model = replace(model.as_written, name=model.name)  # The file's own result.
         artifact = prepare_for_onnx_runtime(model, options.debug, options.set_output_tensors)
         program = self._make_program(artifact, chip)
         strictly = not (self.is_reference or options.allow_cpu_fallback)

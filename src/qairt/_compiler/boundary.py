@@ -12,7 +12,7 @@ from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 from qairt._formats.manifest import Binding, GraphManifest, source_map_to_json
 from qairt._graph.builder import build_on
-from qairt._graph.expressions import look_behind
+from qairt._graph.expressions import get_only_user, look_behind
 from qairt._graph.graphs import (
     TensorNotes,
     get_constant,
@@ -38,14 +38,23 @@ def find_quantization(value: ir.Value) -> Quantization | None:
     return encoding if value.dtype == ir.DataType.FLOAT else None
 
 
+def _look_past_widening(value: ir.Value) -> ir.Value:
+    """Find the float32 form of an input or output in float16, which is only cast."""
+    cast = get_only_user(value) if value.is_graph_input() else value.producer()
+    if value.dtype != ir.DataType.FLOAT16 or cast is None or get_op(cast) != "Cast":
+        return value
+    return cast.outputs[0] if value.is_graph_input() else get_inputs(cast)[0]
+
+
 def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
     """Describe the graph's tensors as its user sees them."""
     notes = TensorNotes.of(model)
 
     def describe(value: ir.Value) -> TensorSpec:
+        encoding = find_quantization(_look_past_widening(value))
         return replace(
             get_spec(value),
-            quantization=None if value.name in notes.preserved else find_quantization(value),
+            quantization=None if value.name in notes.preserved else encoding,
             layout=notes.layouts.get(get_name(value)),
             optional=value.name in notes.optional,
         )
@@ -149,7 +158,8 @@ def bind(
     inputs = []
     for tensor in spec.inputs:
         value = by_name.get(tensor.name)
-        if value and integers and tensor.quantization and (encoding := find_quantization(value)):
+        encoding = value and find_quantization(_look_past_widening(value))
+        if value and integers and tensor.quantization and encoding:
             _take_integers(graph, value, encoding)
         else:
             tensor = replace(tensor, quantization=None)
@@ -163,7 +173,7 @@ def bind(
             known = replace(tensor, shape=tensor.shape if tensor.is_fixed else constant.shape)
             outputs.append(Binding(known, None, constant=tuple(constant.reshape(-1).tolist())))
             continue
-        if integers and tensor.quantization and find_quantization(value):
+        if integers and tensor.quantization and find_quantization(_look_past_widening(value)):
             value = _give_integers(graph, value)
         else:
             tensor = replace(tensor, quantization=None)
@@ -186,14 +196,15 @@ def _copy_input(model: ir.Model, value: ir.Value) -> ir.Value:
 
 
 def _take_integers(graph: ir.Graph, value: ir.Value, encoding: Quantization) -> None:
+    quantizers = _look_past_widening(value).consumers()
     value.type = ir.TensorType(ir.DataType.from_numpy(encoding.dtype))
-    for quantizer in value.consumers():
+    for quantizer in quantizers:
         quantizer.outputs[0].replace_all_uses_with(value, replace_graph_outputs=True)
         graph.remove(quantizer, safe=True)
 
 
 def _give_integers(graph: ir.Graph, value: ir.Value) -> ir.Value:
-    stored = _get_stored_form(value)
+    stored = _get_stored_form(_look_past_widening(value))
     if stored.is_graph_output() or stored.is_graph_input():
         graph.outputs.remove(value)
         if not stored.is_graph_output():

@@ -3,7 +3,8 @@
 The modules that rewrite graphs are imported only after a miss: they take over a second to load.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,6 +14,8 @@ from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._compiler.source import Source, make_arrays_key
 from qairt._core.cache import find_or_build, make_key
 from qairt._core.errors import warn
+from qairt._core.findings import AppliedRepair
+from qairt._core.node_tracing import list_stems
 from qairt._core.source_map import SourceMap, TensorOrigin
 from qairt._core.tensors import Array, Values
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
@@ -27,8 +30,6 @@ if TYPE_CHECKING:
 Rewritten: TypeAlias = "tuple[ir.Model, Mapping[str, Any]]"
 """A new model and its report. A rewrite that changes the model in place returns None."""
 
-_QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear")
-
 
 def make_conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
     return make_key("convert", content_key, options, make_arrays_key(options.constants))
@@ -37,20 +38,39 @@ def make_conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -
 def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:
     """Give a user's model the shapes and the boundary that were asked for, and simplify it."""
     content_key = frontend.content_key
+    key = make_conversion_key(content_key, options)
+    written_key = make_key("as written", key)
+    origin = add_step({"sha256": content_key, "bytes": frontend.size, "steps": ()}, options)
 
-    def build(folder: Path) -> dict[str, Any]:
+    @functools.cache
+    def convert() -> "tuple[ir.Model, SourceMap, PassContext]":
         from qairt._compiler.convert.steps import convert_graph
         from qairt._graph.graphs import get_name, list_skeleton
+        from qairt._graph.passes import PassContext
 
-        model = frontend.read()
+        model, context = frontend.read(), PassContext()
         inputs = [get_name(v) for v in model.graph.inputs if v.name not in options.constants]
         source_map = SourceMap.from_source(list_skeleton(model.graph), inputs)
-        convert_graph(model, options, frontend.origin)
-        facts = _store(model, folder, follow_source_map(source_map, model), {})
-        files = {"sha256": content_key, "bytes": frontend.size, "steps": ()}
-        return facts | {"origin": add_step(files, options)}
+        convert_graph(model, options, frontend.origin, context)
+        return model, source_map, context
 
-    return Source(frontend.name, find_or_build(make_conversion_key(content_key, options), build))
+    def store(folder: Path) -> dict[str, Any]:
+        model, source_map, context = convert()
+        facts = _store(model, folder, follow_source_map(source_map, model), {}, context.applied)
+        return facts | {"origin": origin}
+
+    def build(folder: Path) -> dict[str, Any]:
+        from qairt._compiler.dialects.normalization import has_integer_weights, normalize_weights
+
+        model, _, context = convert()
+        if has_two_forms := has_integer_weights(model):
+            find_or_build(written_key, store)
+        normalize_weights(model, context)
+        return store(folder) | {"has_two_forms": has_two_forms}
+
+    entry = find_or_build(key, build)
+    written = find_or_build(written_key, store) if entry.facts["has_two_forms"] else None
+    return Source(frontend.name, entry, as_written=written and Source(frontend.name, written))
 
 
 def load_graph(source: Source) -> "ir.Model":
@@ -89,9 +109,11 @@ def derive(
         model, report = rewrite(model, context) or (model, source.report)
         source_map = follow_source_map(source.source_map, model, context.renamed)
         origin = add_step(source.origin, conversion) if conversion else source.origin
-        return _store(model, folder, source_map, report) | {"origin": origin}
+        repairs = [*source.repairs, *(context.applied if conversion else ())]
+        return _store(model, folder, source_map, report, repairs) | {"origin": origin}
 
-    derived = replace(source, entry=find_or_build(make_key("derive", source.key, key_parts), build))
+    entry = find_or_build(make_key("derive", source.key, key_parts), build)
+    derived = replace(source, entry=entry, as_written=None)
     if derived.quantized and not source.quantized:
         return replace(derived, float_source=source)
     return derived
@@ -102,10 +124,12 @@ def specialize(source: Source, shapes: Mapping[str, tuple[int, ...]], constants:
     requests = tuple(TensorRequest(name, shape) for name, shape in shapes.items())
     options = ConvertOptions(inputs=requests, constants=constants)
 
-    def rewrite(model: "ir.Model", _: object) -> None:
+    def rewrite(model: "ir.Model", context: "PassContext") -> None:
         from qairt._compiler.convert.steps import convert_graph
+        from qairt._compiler.dialects.normalization import normalize_weights
 
-        convert_graph(model, options, repr(source.name))
+        convert_graph(model, options, repr(source.name), context)
+        normalize_weights(model, context)
 
     special = derive(source, (options, make_arrays_key(constants)), rewrite, options)
 
@@ -130,13 +154,25 @@ def specialize(source: Source, shapes: Mapping[str, tuple[int, ...]], constants:
 
 
 def _store(
-    model: "ir.Model", folder: Path, source_map: SourceMap, report: Mapping[str, Any]
+    model: "ir.Model",
+    folder: Path,
+    source_map: SourceMap,
+    report: Mapping[str, Any],
+    repairs: Iterable[AppliedRepair],
 ) -> dict[str, Any]:
     from qairt._compiler.boundary import describe_graph
+    from qairt._compiler.dialects.weights import rounds_activations
     from qairt._graph.graphs import save_model
     from qairt._graph.parameters import find_parameter_inputs
 
-    spec = describe_graph(model)
+    spec, is_quantized = describe_graph(model), rounds_activations(model)
+    if not is_quantized:
+        spec = replace(spec, outputs=tuple(replace(t, quantization=None) for t in spec.outputs))
+    names = {node.name for node in source_map.source}
+    traced = (
+        r._replace(node=next((stem for stem in list_stems(r.node) if stem in names), r.node))
+        for r in repairs
+    )
     save_model(model, folder / GRAPH_FILE)
     weights = folder / WEIGHTS_FILE
     if weights.exists() and not weights.stat().st_size:
@@ -144,7 +180,8 @@ def _store(
     return {
         "spec": spec_to_json(spec),
         "source_map": source_map_to_json(source_map),
-        "quantized": any(n.op_type.startswith(_QUANTIZED_OPS) for n in model.graph.all_nodes()),
+        "quantized": is_quantized,
+        "repairs": list(dict.fromkeys(traced)),
         "parameter_inputs": find_parameter_inputs(model),
         "report": dict(report),
     }

@@ -11,6 +11,7 @@ import numpy as np
 from qairt._core.backends import CPU
 from qairt._core.cache import Entry
 from qairt._core.digests import digest_bytes
+from qairt._core.findings import AppliedRepair
 from qairt._core.source_map import SourceMap
 from qairt._core.tensors import Array, GraphSpec, Values
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
@@ -30,6 +31,8 @@ class Source:
     """Inputs that it once got wrong, and gets right with them as samples."""
     calibration_samples: Sequence[Values] = field(default=(), repr=False)
     """The first few that it was quantized on."""
+    as_written: "Source | None" = None
+    """The same model with its integer weights and their operators, where this one has floats."""
 
     # What an `Artifact` says of itself, so that most code need not tell the two apart.
     backend = CPU
@@ -64,7 +67,13 @@ class Source:
 
     @property
     def quantized(self) -> bool:
+        """Whether its activations are integers. Integer weights alone leave it a float model."""
         return bool(self.entry.facts["quantized"])
+
+    @property
+    def repairs(self) -> tuple[AppliedRepair, ...]:
+        """What conversion did to the dialects of the user's file."""
+        return tuple(AppliedRepair(*fields) for fields in self.entry.facts["repairs"])
 
     @property
     def parameter_inputs(self) -> Sequence[str]:

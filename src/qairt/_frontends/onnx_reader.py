@@ -40,6 +40,11 @@ def parse(data: bytes, origin: str) -> onnx.ModelProto:
     found = next((kind for start, kind in _LOOKALIKES.items() if data.startswith(start)), None)
     if data[4:8] == b"TFL3":
         found = "a TFLite model; convert it to ONNX first"
+    if data[4:8] == b"ORTM":
+        found = (
+            "a model in ONNX Runtime's own .ort format, which cannot be turned back into ONNX; "
+            "use the .onnx file that it was made from"
+        )
     if found:
         raise ArgumentError(f"{origin} is not an ONNX model but {found}.")
     raise ArgumentError(

@@ -9,6 +9,7 @@ from qairt._graph.graphs import MICROSOFT, get_constant, get_op, get_shape
 _LARGEST_PARAMETER = 64
 _SHAPED_LIKE_INPUT = frozenset(
     {"DequantizeLinear", "Gelu", "LayerNormalization", "QuantizeLinear"}
+    | {"Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"}
     | {"SimplifiedLayerNormalization", f"{MICROSOFT}:MatMulNBits", f"{MICROSOFT}:QuickGelu"}
 )
 
@@ -66,7 +67,7 @@ def infer_outputs(model: ir.Model, node: ir.Node) -> None:
 
 
 def _infer_without_schema(node: ir.Node) -> None:
-    """Infer for those of ONNX Runtime's own operators that stay, since the NPU has them."""
+    """Infer for the operators that ONNX Runtime knows, and ONNX does not."""
     x, second, zero_point = (*node.inputs, None, None, None)[:3]
     if x is None or x.shape is None or get_op(node) not in _SHAPED_LIKE_INPUT:
         return

@@ -21,6 +21,7 @@ _PARAMETER_SLOTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
     **dict.fromkeys(("Pad", "STFT"), (1, 3)),
     "ConstantOfShape": (0,),
+    "com.microsoft:GroupQueryAttention": (6,),
     "If": (0,),
     "Loop": (0, 1),
     "MaxUnpool": (2,),

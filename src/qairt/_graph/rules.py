@@ -81,7 +81,7 @@ class RuleSet(Pass):
         # The iteration also reaches the nodes that a replacement inserts.
         for node in model.graph:
             if _SHAPED not in node.meta:
-                _complete_shapes(model, node)
+                complete_shapes(model, node)
             for rule in self._list_rules(node):
                 site = Site(model, node)
                 try:
@@ -121,6 +121,10 @@ class RuleSet(Pass):
                 site.discard()
         return None
 
+    def covers(self, node: ir.Node) -> bool:
+        """Whether any rule is for the node's operator."""
+        return bool(self._list_rules(node))
+
     def _list_rules(self, node: ir.Node) -> Sequence[_Rule]:
         operator = f"{node.domain}:{node.op_type}" if node.domain else node.op_type
         rules = self._rules.get(operator, ()) + self._rules.get(ANY_OPERATOR, ())
@@ -143,7 +147,7 @@ def _attempt(rule: _Rule, site: Site) -> Sequence[Tensor | None] | None:
     return [results] if isinstance(results, Tensor) else results
 
 
-def _complete_shapes(model: ir.Model, node: ir.Node) -> None:
+def complete_shapes(model: ir.Model, node: ir.Node) -> None:
     """Infer shapes that were unknown behind an operator until a rule replaced it."""
     if all(not value.name or get_shape(value) is not None for value in node.outputs):
         node.meta[_SHAPED] = True

@@ -5,10 +5,10 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from qairt._compiler.dialects.opset import upgrade_opset
 from qairt._compiler.legalize.numeric.activations import fuse_gelus, fuse_softmaxes
 from qairt._compiler.legalize.numeric.masks import clamp_masks_for_integers
 from qairt._compiler.legalize.numeric.norms import fuse_norms
-from qairt._compiler.legalize.opset import upgrade_opset
 from qairt._graph.graphs import find_nodes, get_constant, get_name, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor

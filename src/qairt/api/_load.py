@@ -31,7 +31,7 @@ def load(path: str | os.PathLike[str]) -> Model | CompiledModel:
         return Model._wrap(storage.load_native(file, FileFormat.DLC))
     if suffix == ".bin":
         return CompiledModel._wrap(storage.load_native(file, FileFormat.BINARY))
-    if suffix != ".onnx":
+    if suffix not in (".onnx", ".ort"):  # The reader says what an .ort file is.
         raise ArgumentError(
             f"Cannot load {str(file)!r}: its name ends in {suffix!r}. Expected .bin (a QNN context "
             "binary), .dlc or .onnx; export other models to ONNX first."

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from qairt._compiler.convert import shapes, tensor_forms
+from qairt._compiler.dialects.normalization import normalize_operators
 from qairt._compiler.request import ConvertOptions
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import format_shape
@@ -12,7 +13,9 @@ from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
 
 
-def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None:
+def convert_graph(
+    model: ir.Model, options: ConvertOptions, origin: str, context: PassContext
+) -> None:
     graph = model.graph
     inputs = [
         (shapes.require_named(list(graph.inputs), r.name, "input", "input_tensor_config"), r)
@@ -45,7 +48,8 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
     resized = before != [value.shape for value in graph.inputs]
     shapes.freeze_inputs(model, options.constants)
     require_within_limits(model, origin)
-    run_passes(model, [Pass("simplify", _simplify)], PassContext())
+    run_passes(model, [Pass("simplify", _simplify)], context)
+    normalize_operators(model, context)
     if resized:
         shapes.require_consistent(model)
     for value in graph.outputs:
@@ -64,7 +68,11 @@ def convert_graph(model: ir.Model, options: ConvertOptions, origin: str) -> None
 
 
 def _simplify(model: ir.Model, _: PassContext) -> bool:
+    declared = [value.type for value in model.graph.outputs]
     simplify(model)
+    # Folding forgets the type of what follows an operator that it does not know.
+    for value, own in zip(model.graph.outputs, declared, strict=True):
+        value.type = value.type or own
     if any(value.type is None or value.shape is None for value in model.graph.outputs):
         infer_shapes(model)
     return True

@@ -19,7 +19,7 @@ _NEED_CHANNELS_FIRST = frozenset(
 _KEEP_AXES = frozenset(
     "Abs Add Cast Clip Concat DequantizeLinear Div Dropout Elu Erf Exp Gelu HardSigmoid HardSwish "
     "Identity LeakyRelu Log Max Min Mul Neg PRelu Pad Pow QuantizeLinear Relu Resize Sigmoid Slice "
-    "Softmax Softplus Sqrt Sub Tanh".split()
+    "Softmax Softplus Sqrt Sub Tanh DynamicQuantizeLinear".split()
 )
 
 

@@ -7,10 +7,20 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
+from qairt._core.fixed_point import find_real_range
 from qairt._core.range_proof import UNBOUNDED, Bound, Interval
 from qairt._core.tensors import Array
+from qairt._graph.encodings import dequantize, get_quantizer
 from qairt._graph.expressions import get_scalar
-from qairt._graph.graphs import get_constant, get_inputs, get_name, get_op, get_producer, get_shape
+from qairt._graph.graphs import (
+    get_constant,
+    get_inputs,
+    get_name,
+    get_op,
+    get_producer,
+    get_shape,
+    read_encoding,
+)
 from qairt._graph.weights import find_affine
 
 _WITHIN: dict[str, Interval] = {
@@ -68,6 +78,12 @@ def _describe(node: ir.Node) -> list[_Step]:
     """Describe a node as a chain of rules. Each takes the last one's result as first operand."""
     op, given = get_op(node), get_inputs(node)
     data = given[:1]
+    # A float graph has quantizers only where `keep-integer-weights` has shown that they suffice.
+    rounded = read_encoding(get_quantizer(node.outputs[0]), "QuantizeLinear")
+    if encoding := rounded or read_encoding(node, "DequantizeLinear"):
+        return [("within", [], find_real_range(encoding))]
+    if (weights := dequantize(node.outputs[0])) is not None:
+        return [("within", [], _find_extremes(weights))]
     if op in _WITHIN:
         return [("within", [], _WITHIN[op])]
     if op in _OF_ALL_OPERANDS:

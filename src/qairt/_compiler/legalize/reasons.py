@@ -26,7 +26,8 @@ _SIZED_BY_DATA = Obstacle(
     "End the model before this node and do the rest in Python, or pass `allow_cpu_fallback=True`.",
 )
 _DYNAMIC = Obstacle(
-    "it belongs to dynamic quantization, and the NPU needs its scales when it compiles",
+    "the model uses its integers themselves, where the NPU can only compute the floats that they "
+    "stand for",
     "Start from the float model, and quantize it with `calibration_config`.",
 )
 _RANDOM = Obstacle(
@@ -59,6 +60,8 @@ def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[Rul
     for node in model.graph:
         faults = (rules.find_fault(model, node) for rules in rule_sets)
         if obstacle := find_obstacle(node):
+            if _is_namesake(node):  # A rule for its own domain knows better what is wrong.
+                obstacle = next(filter(None, faults), obstacle)
             context.refuse(node, obstacle.reason, obstacle.remedy)
         elif context.chip and ADDED_BY in node.meta and lacks_floats(context.chip, node):
             context.refuse(

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qairt._compiler.dialects.normalization import DIALECTS, RULE_SETS
+from qairt._compiler.dialects.opset import upgrade_for_rules
 from qairt._compiler.legalize.functions import STANDARD_FUNCTIONS, inline_local_functions
 from qairt._compiler.legalize.input_limits import limit_inputs
+from qairt._compiler.legalize.integer_weights import keep_integer_weights
 from qairt._compiler.legalize.narrow_types import NARROW_TYPES, cast_at_boundary
 from qairt._compiler.legalize.numeric.activations import fuse_gelus, fuse_softmaxes
 from qairt._compiler.legalize.numeric.masks import clamp_masks
@@ -19,7 +22,6 @@ from qairt._compiler.legalize.operators.control_flow import CONTROL_FLOW
 from qairt._compiler.legalize.operators.convolution import CONVOLUTION
 from qairt._compiler.legalize.operators.elementwise import ELEMENTWISE
 from qairt._compiler.legalize.operators.fourier import FOURIER
-from qairt._compiler.legalize.operators.fused import FUSED
 from qairt._compiler.legalize.operators.fusions import FUSIONS
 from qairt._compiler.legalize.operators.indexing import INDEXING
 from qairt._compiler.legalize.operators.integers import INTEGERS
@@ -32,7 +34,6 @@ from qairt._compiler.legalize.operators.recurrent import RECURRENT
 from qairt._compiler.legalize.operators.reductions import REDUCTIONS
 from qairt._compiler.legalize.operators.resize import RESIZE
 from qairt._compiler.legalize.operators.sampling import SAMPLING
-from qairt._compiler.legalize.opset import upgrade_for_rules
 from qairt._compiler.legalize.quantized.arithmetic import ARITHMETIC
 from qairt._compiler.legalize.quantized.functions import FUNCTIONS
 from qairt._compiler.legalize.quantized.layers import LAYERS
@@ -56,7 +57,6 @@ _DECOMPOSITIONS = (
     MOVEMENT,
     STANDARD_FUNCTIONS,
     CONTROL_FLOW,
-    FUSED,
     ATTENTION,
     RECURRENT,
     FOURIER,
@@ -89,7 +89,7 @@ STAGES = {
     "upgrade": Stage([upgrade_for_rules, limit_inputs]),
     # Fusions come first, while an Erf is still an Erf.
     "fuse": Stage([fuse_gelus, fuse_norms, fuse_softmaxes]),
-    "decompose": Stage(_DECOMPOSITIONS, repeats=True),
+    "decompose": Stage([*_DECOMPOSITIONS, *DIALECTS], repeats=True),
     # Decompositions spell out norms and masks of their own. Measuring sees what is left, and
     # leaves no factor to split.
     "rescale": Stage(
@@ -97,7 +97,7 @@ STAGES = {
     ),
     "limit": Stage([limit_inputs]),
     "fit kernels": Stage([*_DECOMPOSITIONS, *_KERNEL_LIMITS], repeats=True),
-    "finish": Stage([cast_at_boundary, merge_reshaped, separate_constants]),
+    "finish": Stage([cast_at_boundary, merge_reshaped, keep_integer_weights, separate_constants]),
 }
 
 # Folding constants may let rules apply that could not. Few rounds are needed.
@@ -127,7 +127,7 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     values = (value for node in model.graph for value in node.outputs)
     if any(value.type is None or get_shape(value) is None for value in values):
         infer_shapes(model)
-    refuse_faults(model, context, _DECOMPOSITIONS + _KERNEL_LIMITS)
+    refuse_faults(model, context, RULE_SETS + _DECOMPOSITIONS + _KERNEL_LIMITS)
 
 
 def _run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:

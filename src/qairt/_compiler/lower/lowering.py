@@ -79,7 +79,8 @@ class _Draft:
 
     @property
     def applied(self) -> list[AppliedRepair]:
-        return [r._replace(node=self.trace_node(r.node)) for r in self.context.applied]
+        own = (r._replace(node=self.trace_node(r.node)) for r in self.context.applied)
+        return [*self.source.repairs, *own]
 
 
 def assess(source: Source, options: CompileOptions) -> Assessment:

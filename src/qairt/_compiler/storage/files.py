@@ -61,6 +61,7 @@ def save_onnx(source: Source, path: Path) -> None:
 
     from qairt._frontends.onnx_reader import relocate_tensors
 
+    source = replace(source.as_written or source, name=source.name)
     model = load_graph(source)
     model.graph.name = source.name
     with contextlib.ExitStack() as stack:

@@ -13,7 +13,6 @@ import onnx_ir as ir
 
 from qairt._compiler.legalize.numeric import moments
 from qairt._compiler.legalize.numeric.moments import Moment
-from qairt._compiler.legalize.operators.normalization import normalize
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
 from qairt._graph.builder import Tensor
@@ -25,6 +24,7 @@ from qairt._graph.expressions import (
     match_scalar,
 )
 from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op
+from qairt._graph.layers import normalize
 from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site, find_site
 

@@ -1,9 +1,11 @@
 """Functions of one element. The formulas keep every intermediate within fp16's range."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from qairt._graph.rounding import requantize, round_to
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 ELEMENTWISE = RuleSet("rewrite-elementwise")
@@ -201,3 +203,12 @@ def _dropout(
     if training and op.known(training).item() and (ratio is None or op.known(ratio).item()):
         return None
     return [x, op.constant(np.ones(x.shape, bool)) if op.wants(1) else None]
+
+
+@ELEMENTWISE.rule("LeakyRelu", "computed on unsigned integers")
+def _leak_unsigned(op: Site, x: Tensor) -> Tensor | None:
+    encodings = op.require_encodings(8)
+    if encodings[0].dtype != np.int8:
+        return None
+    own, result = (replace(e, offset=e.offset - 128, dtype=np.dtype(np.uint8)) for e in encodings)
+    return round_to(op.again(requantize(x, own)), result)

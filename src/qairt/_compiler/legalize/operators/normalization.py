@@ -4,31 +4,10 @@ import math
 
 import numpy as np
 
+from qairt._graph.layers import EPSILON, normalize, normalize_groups
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 NORMALIZATION = RuleSet("rewrite-normalization")
-
-_EPSILON = 1e-5
-
-
-def normalize(
-    x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float, is_centred: bool = True
-) -> Tensor:
-    """Apply a layer norm to the last axis; if not centred, an RMS norm, which has no bias."""
-    if is_centred:
-        return x.builder("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
-    op_type = "RMSNormalization" if x.builder.opset >= 23 else "SimplifiedLayerNormalization"
-    return x.builder(op_type, x, scale, axis=-1, epsilon=epsilon)
-
-
-def normalize_groups(op: Site, x: Tensor, groups: int, scale: Tensor, bias: Tensor) -> Tensor:
-    """Apply a group norm to axis 1. `scale` and `bias` have a value for each channel or group."""
-    rows = x.reshape(x.shape[0], groups, -1)
-    ones, zeros = x.like(np.ones(groups)), x.like(np.zeros(groups))
-    epsilon = op.attribute("epsilon", _EPSILON)
-    normal = op("InstanceNormalization", rows, ones, zeros, epsilon=epsilon)
-    parts = normal.reshape(x.shape[0], scale.size, -1)
-    return (parts * scale.reshape(-1, 1) + bias.reshape(-1, 1)).reshape(*x.shape)
 
 
 @NORMALIZATION.rule("LayerNormalization", "written as its bias, since each row has one element")
@@ -45,7 +24,7 @@ def _keep_only_bias(op: Site, x: Tensor, _: Tensor, bias: Tensor | None) -> Tens
 def _layer_norm(
     op: Site, x: Tensor, scale: Tensor, bias: Tensor | None
 ) -> list[Tensor | None] | None:
-    axis, epsilon = op.attribute("axis", -1) % x.rank, op.attribute("epsilon", _EPSILON)
+    axis, epsilon = op.attribute("axis", -1) % x.rank, op.attribute("epsilon", EPSILON)
     width = math.prod(x.shape[axis:])
     weights = [tensor for tensor in (scale, bias) if tensor]
     is_plain = axis == x.rank - 1 and x.rank <= 4 and len(op.outputs) == 1
@@ -89,7 +68,7 @@ def _batch_norm(
         square = (deviation * deviation).reduce("Mean", [0, 2])
         running = [mean * kept + now * (1 - kept), variance * kept + square * (1 - kept)]
         mean, variance = now, square
-    gain = scale / op("Sqrt", variance + op.attribute("epsilon", _EPSILON))
+    gain = scale / op("Sqrt", variance + op.attribute("epsilon", EPSILON))
     y = (channels - mean) * gain + bias
     return [y.reshape(*x.shape), *(statistic.reshape(-1) for statistic in running)]
 

@@ -9,13 +9,15 @@ from qairt._core.errors import CompileError
 from qairt._graph.graphs import get_op, tidy
 from qairt._graph.inference import get_schema
 from qairt._graph.passes import PassContext, make_pass
-from qairt._graph.rules import OLDEST_OPSET
+from qairt._graph.rules import OLDEST_OPSET, complete_shapes
 from qairt._graph.simplify import simplify
 from qairt._graph.weights import set_constant
 
 # ONNX's converter skips other domains, but stops at an operator of its own that it does not know,
 # and ONNX Runtime puts some there, such as LayerNormalization before opset 17.
 _ASIDE = "qairt.aside"
+# Older operators infer no shapes, which the converter needs from here on.
+_FIRST_WITH_SHAPES = 6
 # From opset 11 to 13, these attributes became the second input.
 _NOW_INPUTS = {"ReduceSum": "axes", "Split": "split", "Squeeze": "axes", "Unsqueeze": "axes"}
 # Before opset 13, these also covered every axis after their own.
@@ -35,6 +37,8 @@ def upgrade_opset(model: ir.Model, target: int, purpose: str) -> bool:
     if found >= 11 and target == 13 and not model.functions and all(map(_is_plain, model.graph)):
         _upgrade_in_place(model.graph)
         return True
+    if found < _FIRST_WITH_SHAPES:
+        _convert(model, _FIRST_WITH_SHAPES)
     _convert(model, target)
     if model.opset_imports.setdefault("", target) < target:
         raise CompileError(
@@ -49,6 +53,7 @@ def upgrade_opset(model: ir.Model, target: int, purpose: str) -> bool:
 
 def _convert(model: ir.Model, target: int) -> None:
     for node in model.graph.all_nodes():
+        complete_shapes(model, node)  # The converter needs some, even behind such an operator.
         if node.domain == "" and get_schema(model, node) is None:
             node.domain = _ASIDE
     model.opset_imports[_ASIDE] = 1
