@@ -29,18 +29,16 @@ SENTENCES = (
 LEAST_COSINE = 0.99
 
 
-def make_half(path, keeps_types=True):
-    onnx.save(
-        float16.convert_float_to_float16(
-            onnx.load(real_models.minilm()), keep_io_types=keeps_types
-        ),
-        path,
-    )
+def make_half(path):
+    model = onnx.load(real_models.minilm())
+    onnx.save(float16.convert_float_to_float16(model, keep_io_types=True), path)
 
 
 def make_4_bit(path):
+    # For its 4-bit tables, the quantizer raises the opset without converting any node.
+    model = onnx.version_converter.convert_version(onnx.load(real_models.minilm()), 21)
     quantizer = MatMulNBitsQuantizer(
-        onnx.load(real_models.minilm()), block_size=32, op_types_to_quantize=("MatMul", "Gather")
+        model, block_size=32, op_types_to_quantize=("MatMul", "Gather")
     )
     quantizer.process()
     onnx.save(quantizer.model.model, path)

@@ -10,6 +10,8 @@ from qairt._compiler.conversion import load_graph, specialize
 from qairt._graph.evaluation import run_on_cpu
 from tests.support.graphs import normal, on_cpu, parse, sqnr_db
 
+OLD_CHIP = qairt.CompileConfig(backend="HTP", soc_details="chipset:QCS6490")
+
 
 def mlp(width=64, batch=4):
     return parse(

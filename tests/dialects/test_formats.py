@@ -6,7 +6,7 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import qairt
-from tests.dialects.files import assert_close, assert_runs_on_npu, mlp
+from tests.dialects.files import OLD_CHIP, assert_close, assert_runs_on_npu, mlp
 from tests.operators.building import ints
 from tests.support.graphs import normal, on_cpu, parse
 
@@ -21,9 +21,20 @@ def test_a_float16_file_runs_and_is_quantized(keeps_types):
     model = qairt.convert(proto, batch=4, calibration_config=config)
     assert model.quantized
     assert not model.quantization_report["float_nodes"]
-    old_chip = qairt.CompileConfig(backend="HTP", soc_details="chipset:QCS6490")
-    with qairt.compile(model, config=old_chip) as compiled:
+    with qairt.compile(model, config=OLD_CHIP) as compiled:
         assert_close(on_cpu(proto, inputs), dict(compiled(inputs)), 28)
+
+
+def test_a_float16_file_can_be_given_float32_tensors():
+    inputs, proto = {"x": normal(4, 64)}, convert_float_to_float16(mlp())
+    model = qairt.convert(
+        proto,
+        input_tensor_config=[{"name": "x", "datatype": "float32"}],
+        output_tensor_config=[{"name": "y", "datatype": "float32"}],
+        calibration_config=qairt.CalibrationConfig(dataset=[inputs]),
+    )
+    with qairt.compile(model, config=OLD_CHIP) as compiled:
+        assert_close(on_cpu(mlp(), inputs), dict(compiled(inputs)), 28)
 
 
 X = normal(1, 3, 6, 6)

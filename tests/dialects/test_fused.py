@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import qairt
 from qairt._compiler.conversion import load_graph
@@ -80,6 +82,33 @@ def test_a_cache_of_open_length_grows_with_each_call():
     )
     for options in ({}, _STEP):
         assert_runs_on_npu(proto, group_query(packed=True, **options)[1], 50)
+
+
+def test_a_decoder_in_float16_with_4_bit_weights_runs_on_the_npu():
+    source = in_microsoft_domain(
+        """g (int64[b,n] t, int64[b,all] m, float[b,2,p,16] pk, float[b,2,p,16] pv)
+            => (float[b,n,64] y, float[b,2,all,16] nk, float[b,2,all,16] nv) {
+            count = ReduceSum(m, axes)  less = Sub(count, one)  last = Cast<to=6>(less)
+            shape = Shape(m)  length = Gather(shape, one)  total = Cast<to=6>(length)
+            e = Gather(table, t)  h = SimplifiedLayerNormalization<axis=-1>(e, g)  q = MatMul(h, w)
+            a, nk, nv = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>(
+                q, , , pk, pv, last, total, cos, sin)
+            y = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-5>(e, a, g) }""",
+        14,
+        axes=ints(1),
+        one=np.int64(1),
+        table=normal(32, 64),
+        g=1 + normal(64) / 9,
+        w=normal(64, 128) / 8,
+        cos=_WEIGHTS["cos"],
+        sin=_WEIGHTS["sin"],
+    )
+    quantizer = MatMulNBitsQuantizer(convert_float_to_float16(source), block_size=32)
+    quantizer.process()
+    for new, past in ((4, 0), (1, 4)):
+        cache = normal(1, 2, past, 16).astype(np.float16)
+        inputs = {"t": np.arange(new)[None], "m": np.ones((1, new + past), np.int64)}
+        assert_runs_on_npu(quantizer.model.model, inputs | {"pk": cache, "pv": -cache}, 45)
 
 
 def encoder():

@@ -13,6 +13,7 @@ from qairt._compiler.lower.lowering import lower
 from qairt._compiler.request import CompileOptions
 from qairt._core.chips import require_chip
 from tests.dialects.files import (
+    OLD_CHIP,
     assert_close,
     assert_runs_on_npu,
     in_microsoft_domain,
@@ -107,8 +108,23 @@ def test_repairs_name_the_files_nodes_and_need_no_option(tmp_path):
     for each in (qairt.check(model), *(qairt.compile(model, config=c) for c in configs)):
         named = {r.node for r in each.repairs if r.repair == "drop-dynamic-quantization"}
         assert products <= named <= {node.name for node in proto.graph.node}
-    layers = {layer.name for layer in qairt.compare(model, X).layers}
+    comparison = qairt.compare(model, X)
+    assert "quantized dynamically" in comparison.notes[0]
+    layers = {layer.name for layer in comparison.layers}
     assert "Relu_r" in layers <= {node.name for node in proto.graph.node}
+
+
+def test_the_branches_of_a_merged_model_run_on_the_npu(tmp_path):
+    source = parse(
+        """g (float[4,64] x, bool c) => (float[4,64] y) { y = If(c) <
+            then_branch = a () => (float[4,64] p) { p = MatMul(x, u) },
+            else_branch = b () => (float[4,64] q) { q = Neg(x) }> }""",
+        u=normal(64, 64),
+    )
+    options = {"extra_options": {"EnableSubgraph": True}, "reduce_range": True}
+    proto = quantize_dynamically(source, tmp_path, **options)
+    assert b"MatMulInteger" in proto.SerializeToString()
+    assert_runs_on_npu(proto, X | {"c": np.array(True)}, 33)
 
 
 def quantize_blocks(source, config):
@@ -195,11 +211,10 @@ def test_a_weight_only_model_is_a_float_model():
     proto = by_channel(64)
     model = qairt.convert(proto)
     assert not model.quantized
-    old_chip = qairt.CompileConfig(backend="HTP", soc_details="chipset:QCS6490")
     with pytest.raises(qairt.QairtError, match="no floating point: quantize"):
-        qairt.compile(model, config=old_chip)
+        qairt.compile(model, config=OLD_CHIP)
     calibrated = qairt.convert(proto, calibration_config=qairt.CalibrationConfig(dataset=[X]))
-    with qairt.compile(calibrated, config=old_chip) as compiled:
+    with qairt.compile(calibrated, config=OLD_CHIP) as compiled:
         assert sqnr_db(on_cpu(proto, X)["y"], compiled(X)["y"]) > 25
 
 

@@ -10,6 +10,7 @@ from tests.dialects.files import (
     assert_runs_on_npu,
     in_microsoft_domain,
     list_operators,
+    quantize_dynamically,
     quantize_to_operators,
     run_normalized,
 )
@@ -83,6 +84,18 @@ def test_it_stays_on_integers_under_its_own_names(tmp_path):
     assert_close(on_cpu(proto, SAMPLES[0]), dict(model(SAMPLES[0])), 45)
     verdict = model(SAMPLES[0], backend="HTP").run.verified
     assert "the same quantized weights, unrounded" in verdict.reason
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+def test_the_layout_of_its_input_is_found(is_static, tmp_path):
+    if is_static:
+        proto = quantize_to_operators(residual(), SAMPLES, tmp_path)
+    else:
+        proto = quantize_dynamically(residual(), tmp_path, weight_type=QuantType.QUInt8)
+    with qairt.convert(proto, input_tensor_config=[{"name": "x", "layout": "NHWC"}]) as model:
+        for backend in ("CPU", "HTP"):
+            result = model(SAMPLES[0]["x"].transpose(0, 2, 3, 1), backend=backend)
+            assert_close(on_cpu(proto, SAMPLES[0]), dict(result), 35)
 
 
 @pytest.mark.parametrize(

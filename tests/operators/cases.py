@@ -317,19 +317,20 @@ _HEADS = {"q": noise(2, 4, 3, 8), "k": noise(2, 2, 5, 8), "v": noise(2, 2, 5, 6)
 add(_, "window", "y = Attention<is_causal=1, left_window_size=1>(q, k, v)", _HEADS, opset=25)
 add(_, "mask", "y = Attention<softcap=2.0>(q, k, v, m)",
     _HEADS | {"m": np.tril(np.ones((3, 5), bool), -1)}, opset=23)
+
+# Conversion does these, whatever `repairs` says.
+_ = "unfuse-microsoft"
 add(_, "packed", "y = com.microsoft.Attention<num_heads=2>(x, w, b, m)",
     {"x": noise(2, 4, 8), "m": ints([1, 1, 1, 0], [1, 1, 0, 0], dtype="i4")},
-    w=noise(8, 24) / 3, b=noise(24))
+    w=noise(8, 24) / 3, b=noise(24), without=None)
 add(_, "causal", "y, p = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, b, n, c)",
     {"x": noise(1, 3, 8), "n": ints(4, dtype="i4"), "c": noise(2, 1, 2, 2, 4)}, outputs="y, p",
-    w=noise(8, 24) / 3, b=noise(24))
+    w=noise(8, 24) / 3, b=noise(24), without=None)
 add(_, "multi-head", "y = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v, b, , s)",
     {"q": noise(2, 3, 8), "k": noise(2, 5, 8), "v": noise(2, 5, 4), "s": noise(1, 2, 3, 5)},
     b=noise(20), without=None)
 add(_, "rotary", "y = com.microsoft.RotaryEmbedding<interleaved=1>(x, at, c, s)",
     {"x": noise(1, 3, 16), "at": ints(2)}, c=noise(8, 4), s=noise(8, 4), without=None)
-
-_ = "unfuse-microsoft"
 for name, (node, weights) in {
     "BiasGelu": ("(x, a)", {}),
     "FastGelu": ("(x, a)", {}),
@@ -341,14 +342,14 @@ for name, (node, weights) in {
     add(_, name, f"y = com.microsoft.{name}{node}", noise(2, 3, 8, scale=3), without=None,
         a=noise(8), b=noise(8), **weights)
 add(_, "FusedConv", """y = com.microsoft.FusedConv<activation="LeakyRelu", activation_params=[0.2],
-    pads=[1,1,1,1]>(x, w, b)""", noise(1, 2, 4, 4), w=noise(3, 2, 3, 3), b=noise(3))
+    pads=[1,1,1,1]>(x, w, b)""", noise(1, 2, 4, 4), w=noise(3, 2, 3, 3), b=noise(3), without=None)
 add(_, "FusedGemm", 'y = com.microsoft.FusedGemm<activation="Relu", transB=1>(x, w, b)',
-    noise(2, 4), w=noise(3, 4), b=noise(3))
+    noise(2, 4), w=noise(3, 4), b=noise(3), without=None)
 add(_, "EmbedLayerNormalization",
     "y, n = com.microsoft.EmbedLayerNormalization(t, s, words, places, kinds, a, b, m)",
     {"t": whole(0, 9, 2, 4, dtype="i4"), "s": whole(0, 1, 2, 4, dtype="i4"),
      "m": ints([1, 1, 1, 0], [1, 1, 0, 0], dtype="i4")}, outputs="y, n",
-    words=noise(10, 8), places=noise(6, 8), kinds=noise(2, 8), a=noise(8), b=noise(8))
+    words=noise(10, 8), places=noise(6, 8), kinds=noise(2, 8), a=noise(8), b=noise(8), without=None)
 
 _ = "rewrite-integers"
 _LARGE = {"x": ints(2**30 + 7, -40_001, 5, -9, dtype="i4"), "d": ints(11, 7, -3, -3, dtype="i4")}

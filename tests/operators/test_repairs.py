@@ -1,6 +1,8 @@
 import pytest
 
 import qairt
+from qairt._compiler.dialects.fused import FUSED
+from qairt._compiler.dialects.normalization import DIALECTS
 from qairt._compiler.legalize.registry import STAGES, list_repair_names
 from qairt._core.errors import CompileError
 from tests.operators.building import assert_agrees, evaluate, repaired
@@ -44,5 +46,7 @@ def test_every_operator_repair_has_cases():
     # The others have theirs in tests/numerics and tests/quantization/test_npu_faults.py.
     others = {step.name for stage in ("fuse", "rescale") for step in STAGES[stage].passes}
     others |= {"fit-quantized-ranges", "rewrite-quantized"}
+    # And these in tests/dialects.
+    others |= {step.name for step in DIALECTS if step is not FUSED} | {"keep-integer-weights"}
     tested = {case.repair for case in CASES.values()}
     assert set(list_repair_names()) - others == tested

@@ -232,9 +232,9 @@ def test_source_names_keep_their_meaning():
 
 
 def test_a_model_without_float32_is_refused():
-    source = parse("g (float16[4] x) => (float16[4] y) { y = Neg(x) }")
+    source = parse("g (double[4] x) => (double[4] y) { y = Neg(x) }")
     with pytest.raises(qairt.QairtError, match="no float32 tensor"):
-        quantize(source, np.ones(4, np.float16))
+        quantize(source, np.ones(4))
 
 
 def test_a_quantized_model_is_not_quantized_again(tmp_path):

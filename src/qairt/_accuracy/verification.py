@@ -49,7 +49,7 @@ class Verifier:
         self._came_quantized = source.quantized and source.float_source is None
         if self._came_quantized:
             self.reference_name = "the CPU's result of the same quantized weights, unrounded"
-        elif any(each.repair == "drop-dynamic-quantization" for each in source.repairs):
+        elif source.came_dynamic:
             self.reference_name += " of the file's weights, with activations unrounded"
         self._parts: dict[object, list[Part]] = {}
 

@@ -69,8 +69,10 @@ def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:
         return store(folder) | {"has_two_forms": has_two_forms}
 
     entry = find_or_build(key, build)
-    written = find_or_build(written_key, store) if entry.facts["has_two_forms"] else None
-    return Source(frontend.name, entry, as_written=written and Source(frontend.name, written))
+    if not entry.facts["has_two_forms"]:
+        return Source(frontend.name, entry)
+    written = Source(frontend.name, find_or_build(written_key, store))
+    return Source(frontend.name, entry, as_written=written)
 
 
 def load_graph(source: Source) -> "ir.Model":

@@ -76,6 +76,11 @@ class Source:
         return tuple(AppliedRepair(*fields) for fields in self.entry.facts["repairs"])
 
     @property
+    def came_dynamic(self) -> bool:
+        """Whether the user's file rounds activations by dynamic quantization, and this does not."""
+        return any(each.repair == "drop-dynamic-quantization" for each in self.repairs)
+
+    @property
     def parameter_inputs(self) -> Sequence[str]:
         """Inputs that only give axes, sizes or a branch."""
         return tuple(self.entry.facts["parameter_inputs"])

@@ -46,7 +46,7 @@ def quantize(
     if not network.groups:
         raise UnsupportedError(
             f"The model {model.graph.name!r} computes no float32 tensor, so there is nothing to "
-            "quantize. If it is in float16 or float64, quantize its float32 export."
+            "quantize. If it is in float64, quantize its float32 export."
         )
     calibration = Calibration()
     if samples is not None:

@@ -27,6 +27,10 @@ _CAME_QUANTIZED = (
     "The model came quantized, so its float form is the same weights without rounding between "
     "layers. To include the weights' error, compare the float model, with this one as `compiled`."
 )
+_CAME_DYNAMIC = (
+    "The model came quantized dynamically, so its float form is the same weights without rounding "
+    "the activations. A plain call on the CPU rounds them, as the file does."
+)
 _NO_LAYERS = (
     "The binary gives only its outputs. To see its layers, compile it with "
     "CompileConfig(debug=True), or compare without `compiled`."
@@ -48,6 +52,7 @@ def compare_models(
     if reference.quantized:
         reference = derive(source, "float form to compare", make_float_form)
         notes.append(_CAME_QUANTIZED)
+    notes += [_CAME_DYNAMIC] if reference.came_dynamic else []
     tested = _drop_limits(tested)
     graph = _find_graph(source.spec, tested)
 

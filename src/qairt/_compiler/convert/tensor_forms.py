@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.request import TensorRequest
 from qairt._core.errors import ArgumentError
 from qairt._graph.builder import build_on
+from qairt._graph.expressions import get_only_user
 from qairt._graph.graphs import get_inputs, get_op, get_spec, replace_output
 
 _CHANNELS_FIRST = {3: "NCF", 4: "NCHW", 5: "NCDHW"}
@@ -78,6 +79,17 @@ def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> Non
     order, own = find_axis_order(value, request.layout), get_spec(value).dtype
     if request.dtype is not None:
         value.type = ir.TensorType(ir.DataType.from_numpy(request.dtype))
+    cast = get_only_user(value)
+    if (
+        own == np.float16
+        and cast
+        and get_op(cast) == "Cast"
+        and cast.outputs[0].dtype == value.dtype
+        and not cast.outputs[0].is_graph_output()
+    ):
+        # The model itself only widens it, so it need not pass through float16.
+        cast.outputs[0].replace_all_uses_with(value)
+        own = get_spec(value).dtype
     if order and value.shape is not None:
         value.shape = ir.Shape([value.shape[order.index(axis)] for axis in range(len(order))])
     inner = build_on(model, value).cast(own).permute(order or ())
@@ -89,6 +101,10 @@ def adapt_output(model: ir.Model, value: ir.Value, request: TensorRequest) -> No
     """Give an output the form that was asked for."""
     order, outer = find_axis_order(value, request.layout) or [], build_on(model, value)
     if request.dtype is not None and request.dtype != get_spec(value).dtype:
+        if outer.dtype == np.float16 and outer.op_type == "Cast":
+            inner = outer.operands[0]
+            is_free = inner.value.producer() and not inner.value.is_graph_output()
+            outer = inner if is_free and inner.dtype == request.dtype else outer
         outer = outer.cast(request.dtype)
     outer = outer.permute(np.argsort(order).tolist())
     if outer.value is not value:

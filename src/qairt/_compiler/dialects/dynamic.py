@@ -13,6 +13,7 @@ import onnx_ir as ir
 from qairt._compiler.dialects.forms import accept, get_attributes
 from qairt._compiler.dialects.qoperator import MOVING
 from qairt._compiler.dialects.weights import store_floats
+from qairt._core.tensors import Array
 from qairt._graph.expressions import get_only_user, look_behind
 from qairt._graph.graphs import (
     MICROSOFT,
@@ -121,13 +122,14 @@ def _find_own_scale(stored: ir.Value) -> ir.Value | None:
     return quantizer.outputs[1] if quantizer else None
 
 
-def _match_scaling(product: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
+def _match_scaling(product: ir.Node) -> tuple[ir.Value, Array] | None:
     """Find the product in its real units, and the constant part of what scales it to them."""
     own = list(map(_find_own_scale, get_inputs(product)[:2]))
     cast = get_only_user(product.outputs[0])
     if cast is None or get_op(cast) != "Cast" or cast.outputs[0].dtype != ir.DataType.FLOAT:
         return None
-    result, missing, constants = cast.outputs[0], list(filter(None, own)), []
+    result, missing = cast.outputs[0], list(filter(None, own))
+    constants: list[Array] = []
     while missing or (None in own and not constants):
         if (step := get_only_user(result)) is None or get_op(step) != "Mul":
             return None

@@ -14,7 +14,7 @@ _DESCRIPTION = "written as today's operators"
 @EXPERIMENTAL.rule("ImageScaler Scale", _DESCRIPTION, when=accept("scale bias"))
 def _scale(op: Site, x: Tensor) -> Tensor:
     bias = op.attribute("bias")
-    return x * op.attribute("scale", 1.0) + (np.reshape(bias, (-1, 1, 1)) if bias else 0)
+    return x * float(op.attribute("scale", 1.0)) + (np.reshape(bias, (-1, 1, 1)) if bias else 0)
 
 
 @EXPERIMENTAL.rule("Affine", _DESCRIPTION, when=accept("alpha beta"))

@@ -6,6 +6,7 @@ The NPU computes both alike, and the repairs and the quantizer know only float32
 import numpy as np
 import onnx_ir as ir
 
+from qairt._core import operator_traits as traits
 from qairt._graph.builder import build_on
 from qairt._graph.graphs import MICROSOFT, get_op, replace_output
 from qairt._graph.passes import PassContext, make_pass
@@ -20,7 +21,7 @@ def widen_float16(model: ir.Model, context: PassContext) -> None:
     halves = [
         node
         for node in graph.all_nodes()
-        if get_op(node) not in ("Cast", "CastLike", "Identity")
+        if get_op(node) not in traits.REARRANGING | {"Cast", "CastLike"}
         and any(value and value.dtype == _HALF for value in (*node.inputs, *node.outputs))
     ]
     bodies = [graph, *(function.graph for function in model.functions.values())]
@@ -74,5 +75,5 @@ def _widen_value(value: ir.Value) -> None:
         value.type = ir.TensorType(_SINGLE) if isinstance(value.type, ir.TensorType) else None
 
 
-def _widen_tensor(tensor: ir.TensorProtocol) -> ir.Tensor:
+def _widen_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)

@@ -156,8 +156,8 @@ def dequantize_moves(model: ir.Model, context: PassContext) -> None:
             _enclose(model, node, like, context)
     pending = find_nodes(model, "DequantizeLinear")
     for like in pending:
-        if node := get_producer(like.inputs[0], *MOVING):
-            pending += _enclose(model, node, like, context)
+        if mover := get_producer(like.inputs[0], *MOVING):
+            pending += _enclose(model, mover, like, context)
 
 
 def _enclose(model: ir.Model, node: ir.Node, like: ir.Node, context: PassContext) -> list[ir.Node]:

@@ -74,6 +74,7 @@ def _unpack(packed: Array, bits: int, count: int) -> Array:
 @PACKED_WEIGHTS.rule(
     "com.microsoft:MatMulNBits",
     _DESCRIPTION,
+    fault="the compiler crashes on it",
     # `accuracy_level` only permits a coarser product.
     when=accept("K N bits block_size accuracy_level", inputs=6, weight_prepacked=0),
 )
@@ -149,8 +150,8 @@ def expand_weights(model: ir.Model, context: PassContext) -> bool:
         op, maker = Site(model, node), get_inputs(node)[0].producer()
         if maker and get_op(maker) == "DynamicQuantizeLinear":
             if node.inputs == tuple(maker.outputs):
-                context.report(maker, "its input stays in floats")
                 op.replace([Tensor(op, get_inputs(maker)[0])])
+                modified = True
         elif maker and LOSSLESS in maker.meta and not is_quantized:
             _take_place(op, Tensor(op, get_inputs(maker)[0]))
             modified = True

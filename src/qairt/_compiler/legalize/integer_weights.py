@@ -15,7 +15,7 @@ import onnx_ir as ir
 from qairt._compiler.dialects.weights import HAD_INTEGER_WEIGHTS
 from qairt._core.tensors import Array, Quantization
 from qairt._graph.encodings import span
-from qairt._graph.graphs import find_nodes, get_inputs, get_op, get_shape
+from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op, get_shape
 from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rounding import round_to, store
 from qairt._graph.rules import Site, Tensor
@@ -51,7 +51,8 @@ def keep_integer_weights(model: ir.Model, context: PassContext) -> None:
 
 
 def _look_up(op: Site, table: Array) -> Tensor | None:
-    if (encoding := _find_one_scale(table)) is None:
+    # Rows that are known now are folded, and the table is then dropped.
+    if get_constant(op.node.inputs[1]) is not None or (encoding := _find_one_scale(table)) is None:
         return None
     return round_to(op.again(store(op, table, encoding), op.inputs[1]), encoding)
 

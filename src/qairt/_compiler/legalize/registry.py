@@ -95,9 +95,9 @@ STAGES = {
     "rescale": Stage(
         [fuse_norms, clamp_masks, SCALE_ROOTS, SCALE_SUMS, rescale_measured, SPLIT_FACTORS]
     ),
-    "limit": Stage([limit_inputs]),
+    "limit": Stage([limit_inputs, keep_integer_weights]),
     "fit kernels": Stage([*_DECOMPOSITIONS, *_KERNEL_LIMITS], repeats=True),
-    "finish": Stage([cast_at_boundary, merge_reshaped, keep_integer_weights, separate_constants]),
+    "finish": Stage([cast_at_boundary, merge_reshaped, separate_constants]),
 }
 
 # Folding constants may let rules apply that could not. Few rounds are needed.
