@@ -21,7 +21,7 @@ def widen_float16(model: ir.Model, context: PassContext) -> None:
     halves = [
         node
         for node in graph.all_nodes()
-        if get_op(node) not in traits.REARRANGING | {"Cast", "CastLike"}
+        if get_op(node) not in traits.REARRANGING | {"Cast", "CastLike", "IsNaN"}
         and any(value and value.dtype == _HALF for value in (*node.inputs, *node.outputs))
     ]
     bodies = [graph, *(function.graph for function in model.functions.values())]
@@ -41,7 +41,11 @@ def widen_float16(model: ir.Model, context: PassContext) -> None:
     for node in nodes:
         _widen_node(node)
     for value in inputs:
+        # A test for NaN is refused only if it reads the input itself.
+        tests = [user for user in value.consumers() if get_op(user) == "IsNaN"]
         build_on(model, value).cast(np.float32).interpose(value)
+        for user in tests:
+            user.replace_input_with(0, value)
     for value in outputs:
         if not value.is_graph_input():
             narrow = build_on(model, value).cast(np.float16).insert()

@@ -34,18 +34,16 @@ _DESCRIPTION = "its integer weights are written as floats"
 
 def rounds_activations(model: ir.Model) -> bool:
     """Whether a model keeps activations as integers with fixed scales: what `quantized` means."""
-    for node in model.graph.all_nodes():
-        if get_op(node) in traits.QUANTIZERS:
-            origin = look_behind(node.outputs[0], MOVING | traits.QUANTIZERS)
-            if get_op(origin) != "DynamicQuantizeLinear" and not _is_constant(origin):
-                return True
-        elif node.op_type.startswith(("QLinear", "QGemm")):
-            return True
-    return False
+    return any(map(_shows_rounding, model.graph.all_nodes()))
 
 
-def _is_constant(value: ir.Value) -> bool:
-    return value.is_initializer() or get_op(value) == "Constant"
+def _shows_rounding(node: ir.Node) -> bool:
+    if get_op(node) not in traits.QUANTIZERS:
+        return node.op_type.startswith(("QLinear", "QGemm"))
+    # Integers may be moved before they are dequantized, as the rows of a table are.
+    origin = look_behind(get_inputs(node)[0], MOVING if get_op(node) == "DequantizeLinear" else ())
+    makers = ("Constant", "DynamicQuantizeLinear", "QuantizeLinear")
+    return not origin.is_initializer() and get_op(origin) not in makers
 
 
 def store_floats(op: Site, stored: Array, scale: Array, zero: Array | int) -> Tensor:
