@@ -19,6 +19,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers import float16, optimizer
 
 import qairt
+from tests.dialects.files import optimize
 from tests.quantization import real_data
 from tests.support import real_models
 from tests.support.graphs import on_cpu
@@ -44,7 +45,7 @@ def make_4_bit(path):
 
 
 def make_optimized(path, is_half=False):
-    fused = optimizer.optimize_model(str(real_models.minilm()), "bert", 12, 384)
+    fused = optimizer.optimize_model(str(real_models.minilm()), "bert", 12, 384, opt_level=0)
     if is_half:
         fused.convert_float_to_float16(keep_io_types=False)
     fused.save_model_to_file(str(path))
@@ -61,6 +62,9 @@ FORMS = {
     "published-int8": lambda path: path.write_bytes(real_models.minilm_quantized().read_bytes()),
     "float16": make_half,
     "4-bit": make_4_bit,
+    "saved-by-a-session": lambda path: onnx.save(
+        optimize(onnx.load(real_models.minilm()), path.parent), path
+    ),
     "optimized": make_optimized,
     "optimized-float16": lambda path: make_optimized(path, is_half=True),
     "optimized-int8": make_optimized_dynamic,

@@ -84,7 +84,8 @@ def test_dynamic_quantization_runs_on_the_npu(kind, per_channel, tmp_path):
     }
     proto = quantize_dynamically(source, tmp_path, **options)
     assert kind in list_operators(proto)
-    assert_runs_on_npu(proto, inputs, 33)
+    repairs = assert_runs_on_npu(proto, inputs, 33)
+    assert {r.node for r in repairs} <= {node.name for node in proto.graph.node}
     fused = optimize(proto, tmp_path)
     assert_close(on_cpu(fused, inputs), run_normalized(fused, inputs), 33)
 

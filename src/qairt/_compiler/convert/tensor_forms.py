@@ -80,10 +80,11 @@ def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> Non
     if request.dtype is not None:
         value.type = ir.TensorType(ir.DataType.from_numpy(request.dtype))
     # A float16 model widens its inputs at once, and a float32 one need not be narrowed for that.
-    if own == np.float16 and (cast := get_only_user(value)) and get_op(cast) == "Cast":
-        if (wide := cast.outputs[0]).dtype == value.dtype and not wide.is_graph_output():
-            wide.replace_all_uses_with(value)
-            own = get_spec(value).dtype
+    cast = get_only_user(value) if own == np.float16 else None
+    wide = cast.outputs[0] if cast and get_op(cast) == "Cast" else None
+    if wide and wide.dtype == value.dtype and not wide.is_graph_output():
+        wide.replace_all_uses_with(value)
+        own = get_spec(value).dtype
     if order and value.shape is not None:
         value.shape = ir.Shape([value.shape[order.index(axis)] for axis in range(len(order))])
     inner = build_on(model, value).cast(own).permute(order or ())

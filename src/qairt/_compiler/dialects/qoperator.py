@@ -27,7 +27,7 @@ QOPERATOR = RuleSet("rewrite-qoperator")
 MOVING = traits.COPYING | {"MaxPool", "Pad", "Resize"}
 """Operators that quantizers apply to stored integers as they are."""
 LOSSLESS = "qairt.lossless"
-"""On a QuantizeLinear: its input lies on its levels already."""
+"""On the quantizers around a node that moved stored integers: they round nothing."""
 _DESCRIPTION = "written as its float operator between quantizers"
 
 
@@ -176,6 +176,7 @@ def _enclose(model: ir.Model, node: ir.Node, like: ir.Node, context: PassContext
         node.resize_inputs(max(index + 1, len(node.inputs)))
         node.replace_input_with(index, real.value)
     dequantizer = op.nodes[0]
+    dequantizer.meta[LOSSLESS] = True
     results = node.outputs[: None if get_op(node) == "Split" else 1]
     for value in results if get_op(node) in MOVING else ():
         users, name = list(value.uses()), value.name

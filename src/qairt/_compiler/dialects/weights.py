@@ -154,8 +154,10 @@ def expand_weights(model: ir.Model, context: PassContext) -> bool:
             _take_place(op, Tensor(op, get_inputs(maker)[0]))
             modified = True
         elif (not is_quantized or _needs_floats(node)) and (real := _read_weights(op)):
-            context.report(node, _DESCRIPTION)
+            if LOSSLESS not in node.meta:
+                context.report(node, _DESCRIPTION)
             _take_place(op, real)
+            modified = True
     return modified
 
 
