@@ -15,14 +15,7 @@ from qairt._compiler.dialects.qoperator import MOVING
 from qairt._compiler.dialects.weights import store_floats
 from qairt._core.tensors import Array
 from qairt._graph.expressions import get_only_user, look_behind
-from qairt._graph.graphs import (
-    MICROSOFT,
-    find_nodes,
-    get_constant,
-    get_inputs,
-    get_op,
-    get_producer,
-)
+from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_op, get_producer
 from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rules import RuleSet, Site, Tensor
 
@@ -67,7 +60,7 @@ def _attention(op: Site, x: Tensor, weights: Tensor, bias: Tensor, *rest: Tensor
     mask, zero, weights_zero, past = (*rest[2:], *[None] * 4)[:4]
     inputs = [_restore(op, x, rest[0], zero), _restore(op, weights, rest[1], weights_zero)]
     fields = get_attributes(op)
-    return op.add("Attention", [*inputs, bias, mask, past], fields, len(op.outputs), MICROSOFT)
+    return op.add("Attention", [*inputs, bias, mask, past], fields, len(op.outputs), op.node.domain)
 
 
 @DYNAMIC.rule("com.microsoft:QEmbedLayerNormalization", "its integer tables are written as floats")
@@ -76,7 +69,7 @@ def _embed(op: Site, tokens: Tensor, segments: Tensor | None, *rest: Tensor | No
     groups = zip(given[:5], given[6:11], given[11:16], strict=True)
     tables = [x and scale and _restore(op, x, scale, zero) for x, scale, zero in groups]
     inputs, fields = [tokens, segments, *tables, given[5]], get_attributes(op)
-    return op.add("EmbedLayerNormalization", inputs, fields, len(op.outputs), MICROSOFT)
+    return op.add("EmbedLayerNormalization", inputs, fields, len(op.outputs), op.node.domain)
 
 
 @DYNAMIC.rule("com.microsoft:DynamicQuantizeLSTM", _DESCRIPTION)
