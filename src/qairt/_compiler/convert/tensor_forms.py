@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qairt._compiler.request import TensorRequest
 from qairt._core.errors import ArgumentError
 from qairt._graph.builder import build_on
+from qairt._graph.expressions import get_only_user
 from qairt._graph.graphs import get_inputs, get_op, get_spec, replace_output
 
 _CHANNELS_FIRST = {3: "NCF", 4: "NCHW", 5: "NCDHW"}
@@ -19,7 +20,7 @@ _NEED_CHANNELS_FIRST = frozenset(
 _KEEP_AXES = frozenset(
     "Abs Add Cast Clip Concat DequantizeLinear Div Dropout Elu Erf Exp Gelu HardSigmoid HardSwish "
     "Identity LeakyRelu Log Max Min Mul Neg PRelu Pad Pow QuantizeLinear Relu Resize Sigmoid Slice "
-    "Softmax Softplus Sqrt Sub Tanh".split()
+    "Softmax Softplus Sqrt Sub Tanh DynamicQuantizeLinear".split()
 )
 
 
@@ -78,6 +79,12 @@ def adapt_input(model: ir.Model, value: ir.Value, request: TensorRequest) -> Non
     order, own = find_axis_order(value, request.layout), get_spec(value).dtype
     if request.dtype is not None:
         value.type = ir.TensorType(ir.DataType.from_numpy(request.dtype))
+    # A float16 model widens its inputs at once, and a float32 one need not be narrowed for that.
+    cast = get_only_user(value) if own == np.float16 else None
+    wide = cast.outputs[0] if cast and get_op(cast) == "Cast" else None
+    if wide and wide.dtype == value.dtype and not wide.is_graph_output():
+        wide.replace_all_uses_with(value)
+        own = get_spec(value).dtype
     if order and value.shape is not None:
         value.shape = ir.Shape([value.shape[order.index(axis)] for axis in range(len(order))])
     inner = build_on(model, value).cast(own).permute(order or ())
@@ -89,6 +96,10 @@ def adapt_output(model: ir.Model, value: ir.Value, request: TensorRequest) -> No
     """Give an output the form that was asked for."""
     order, outer = find_axis_order(value, request.layout) or [], build_on(model, value)
     if request.dtype is not None and request.dtype != get_spec(value).dtype:
+        if outer.dtype == np.float16 and outer.op_type == "Cast":
+            inner = outer.operands[0]
+            is_free = inner.value.producer() and not inner.value.is_graph_output()
+            outer = inner if is_free and inner.dtype == request.dtype else outer
         outer = outer.cast(request.dtype)
     outer = outer.permute(np.argsort(order).tolist())
     if outer.value is not value:

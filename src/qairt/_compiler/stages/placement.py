@@ -200,13 +200,14 @@ class _Staging:
         # Between the stages, and so at the boundary, tensors are as the source has them.
         sides = (tuple(replace(b.source, quantization=None) for b in s) for s in (inputs, outputs))
         on_host = (node for stage in stages if stage.kind == "host" for node in stage.nodes)
+        repairs = (each for stage in stages for graph in stage.graphs for each in graph.repairs)
         return GraphManifest(
             spec.name,
             inputs,
             tuple(outputs),
             GraphSpec(spec.name, *sides),
             cpu_nodes=tuple(dict.fromkeys(on_host)),
-            repairs=tuple(r for stage in stages for g in stage.graphs[:1] for r in g.repairs),
+            repairs=tuple(dict.fromkeys([*self._source.repairs, *repairs])),
             stored_map=self._source.entry.facts["source_map"],
             stages=tuple(stages),
         )
