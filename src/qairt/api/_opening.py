@@ -23,7 +23,7 @@ def open_file(path: str | os.PathLike[str]) -> AnyModel:
     if suffix == ".bin" and identify_pytorch_file(file) is None:
         return storage.load_native(file, FileFormat.BINARY)
     if (
-        suffix not in (".onnx", ".tflite", *PYTORCH_SUFFIXES)
+        suffix not in (".onnx", ".ort", ".tflite", *PYTORCH_SUFFIXES)
         and identify_pytorch_file(file) is None
     ):
         raise ArgumentError(
