@@ -97,3 +97,25 @@ def test_an_ort_file_is_named_for_what_it_is(tmp_path):
     for read in (qairt.convert, qairt.load):
         with pytest.raises(qairt.QairtError, match=r"own \.ort format.*the \.onnx file"):
             read(path)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16"])
+def test_a_model_that_takes_and_gives_integers_gets_them_as_they_are(dtype, tmp_path):
+    proto = parse(
+        f"""g ({dtype}[1,32] x) => ({dtype}[1,32] y) {{
+            a = DequantizeLinear(x, s, z)  b = Sigmoid(a)  c = QuantizeLinear(b, t, z)
+            d = DequantizeLinear(c, t, z)  e = Mul(d, d)  y = QuantizeLinear(e, t, z) }}""",
+        s=np.float32(0.02),
+        t=np.float32(0.01),
+        z=np.array(3, dtype),
+    )
+    x, model = np.arange(0, 128, 4, dtype=dtype)[None], qairt.convert(proto)
+    assert model.output_tensors[0].quantization.scale == np.float32(0.01)
+    expected = on_cpu(proto, {"x": x})["y"]
+    compiled = qairt.compile(model)
+    files = (qairt.load(compiled.save(tmp_path / name)) for name in ("m.bin", "m.onnx"))
+    for result in (model(x), compiled(x, use_native_input_data=True), *(m(x) for m in files)):
+        assert result["y"].dtype == dtype
+        assert np.abs(result["y"].astype(int) - expected).max() <= 2
+    assert result.run.verified.status == "passed"
+    assert qairt.compare(model, x).ok

@@ -152,7 +152,7 @@ class Judge:
         for binding in self._manifest.inputs:
             if self._options.is_native_input(name := binding.source.name):
                 encoding = binding.source.quantization or encodings.get(binding.native or "")
-                is_stored = encoding and real[name].dtype.kind != "f"
+                is_stored = real[name].dtype.kind != binding.source.dtype.kind
                 array = dequantize(real[name], encoding) if encoding and is_stored else real[name]
                 real[name] = array.astype(binding.source.dtype, copy=False)
         return real

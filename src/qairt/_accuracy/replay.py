@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qairt._accuracy.defects import KEEPS_ELEMENTS, KEEPS_SCALE
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array, Values
-from qairt._graph.builder import Tensor
+from qairt._graph.builder import Tensor, build_on
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
@@ -20,9 +20,11 @@ from qairt._graph.graphs import (
     get_op,
     get_shape,
     read_encoding,
+    replace_output,
     tidy,
 )
 from qairt._graph.passes import PassContext
+from qairt._graph.rounding import add_quantizer
 from qairt._graph.site import Site
 
 
@@ -96,8 +98,14 @@ def list_parts(output: ir.Value) -> list[Part]:
 def remove_rounding(model: ir.Model, _: PassContext) -> None:
     """Turn a quantized graph into a float one that keeps its weights and its ranges.
 
-    The ranges stay because quantizers let them stand in for a Relu or a Clip.
+    The ranges stay because quantizers let them stand in for a Relu or a Clip. An output of
+    quantized integers becomes the real numbers that they stand for.
     """
+    for stored in list(model.graph.outputs):
+        if encoding := read_encoding(stored.producer(), "QuantizeLinear"):
+            real = add_quantizer("DequantizeLinear", build_on(model, stored), encoding).insert()
+            replace_output(model.graph, stored, real)
+            real.name, stored.name = stored.name, f"{stored.name}/stored"
     for node in find_nodes(model, "DequantizeLinear"):
         stored = get_inputs(node)[0]
         encoding = read_encoding(stored.producer(), "QuantizeLinear")

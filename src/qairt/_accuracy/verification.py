@@ -20,6 +20,7 @@ from qairt._compiler.source import Source
 from qairt._core import operator_traits as traits
 from qairt._core.errors import QairtError, UnsupportedError
 from qairt._core.findings import Verification
+from qairt._core.fixed_point import dequantize_outputs
 from qairt._core.metrics import FEWEST_LEVELS, measure_error, measure_sqnr
 from qairt._core.tensors import Array, TensorSpec, Values
 
@@ -91,6 +92,10 @@ class Verifier:
         is_open = not all(tensor.is_fixed for tensor in self.reference.spec.outputs)
         return is_open or any(n.op_type in deciding for n in self.reference.source_map.graph)
 
+    def make_real(self, values: Values) -> Values:
+        """Give the source's tensors as the reference has them."""
+        return dequantize_outputs(values, self.source.spec.outputs if self._came_quantized else ())
+
     def list_parts(self, output: str, inputs: Values) -> list["Part"]:
         """List what a Concat has joined into an output."""
         from qairt._accuracy.replay import list_parts
@@ -126,7 +131,7 @@ class Verifier:
             return Verification(
                 "failed", f"The CPU refuses these inputs, so they have no right result: {error}"
             )
-        outputs = {name: array for name, array in outputs.items() if name in expected}
+        outputs = self.make_real({n: array for n, array in outputs.items() if n in expected})
         if not outputs:
             return Verification("skipped", "none of the model's own outputs was asked for")
         # Noise that would do for 8 bits is no excuse for an input that was cut off.
@@ -182,9 +187,11 @@ class _Case:
 
     @functools.cached_property
     def _quantized_on_cpu(self) -> Values | None:
-        source, runs = self._verifier.source, self._verifier.runs
+        verifier = self._verifier
+        if not verifier.source.quantized:
+            return None
         try:
-            return runs.run_on_cpu(source, self._inputs) if source.quantized else None
+            return verifier.make_real(verifier.runs.run_on_cpu(verifier.source, self._inputs))
         except QairtError:
             return None
 
@@ -194,7 +201,8 @@ class _Case:
         if verifier.is_quantized and not verifier.source.quantized:
             raise UnsupportedError("only the float model is at hand, and not its quantized form.")
         expected = verifier.runs.run_layers(verifier.reference, self._inputs, on_cpu=True)
-        return expected, verifier.runs.run_layers(verifier.source, self._inputs, on_cpu=False)
+        actual = verifier.runs.run_layers(verifier.source, self._inputs, on_cpu=False)
+        return expected, verifier.make_real(actual)
 
     @property
     def _has_faint_input(self) -> bool:
@@ -202,7 +210,7 @@ class _Case:
         return any(
             0 < np.abs(array).max(initial=0) < FEWEST_LEVELS * encoding.scale
             for name, array in self._inputs.items()
-            if (encoding := self._verifier.encodings.get(name))
+            if array.dtype.kind == "f" and (encoding := self._verifier.encodings.get(name))
         )
 
     def _is_within_steps(self, output: str, actual: Array) -> bool:

@@ -139,6 +139,9 @@ def make_random_inputs(graph: GraphSpec) -> dict[str, Array]:
         if tensor.shape is None or tensor.dtype.kind not in "biuf":
             raise ArgumentError(f"Cannot make up values for the input {tensor}. Give --input.")
         shape = [size if isinstance(size, int) else 1 for size in tensor.shape]
+        if tensor.dtype.kind != "f" and tensor.quantization:
+            limits = np.iinfo(tensor.dtype)
+            return generator.integers(limits.min, limits.max, shape).astype(tensor.dtype)
         if tensor.dtype.kind != "f":
             return generator.integers(0, 2, shape).astype(tensor.dtype)
         if encoding := tensor.quantization:

@@ -38,6 +38,14 @@ def find_quantization(value: ir.Value) -> Quantization | None:
     return encoding if value.dtype == ir.DataType.FLOAT else None
 
 
+def _find_own_encoding(value: ir.Value) -> Quantization | None:
+    """Find what an input or an output of quantized integers stands for."""
+    if not value.is_graph_input():
+        return read_encoding(value.producer(), _QUANTIZE)
+    encodings = {read_encoding(node, _DEQUANTIZE) for node in value.consumers()}
+    return encodings.pop() if len(encodings) == 1 else None
+
+
 def _look_past_widening(value: ir.Value) -> ir.Value:
     """Find the float32 form of an input or output in float16, which is only cast."""
     cast = get_only_user(value) if value.is_graph_input() else value.producer()
@@ -52,9 +60,10 @@ def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
 
     def describe(value: ir.Value) -> TensorSpec:
         encoding = find_quantization(_look_past_widening(value))
+        encoding = None if value.name in notes.preserved else encoding
         return replace(
             get_spec(value),
-            quantization=None if value.name in notes.preserved else encoding,
+            quantization=encoding or _find_own_encoding(value),
             layout=notes.layouts.get(get_name(value)),
             optional=value.name in notes.optional,
         )
@@ -161,7 +170,7 @@ def bind(
         encoding = value and find_quantization(_look_past_widening(value))
         if value and tensor.quantization and encoding:
             _take_integers(graph, value, encoding)
-        else:
+        elif tensor.dtype.kind == "f":
             tensor = replace(tensor, quantization=None)
         inputs.append(Binding(tensor, None if value is None else tensor.name))
 
@@ -175,7 +184,7 @@ def bind(
             continue
         if tensor.quantization and find_quantization(_look_past_widening(value)):
             value = _give_integers(graph, value)
-        else:
+        elif tensor.dtype.kind == "f":
             tensor = replace(tensor, quantization=None)
         shape = get_shape(value)
         if not tensor.is_fixed and shape is not None and len(tensor.shape or shape) == len(shape):

@@ -178,7 +178,10 @@ def _store(
 
     spec, is_quantized = describe_graph(model), rounds_activations(model)
     if not is_quantized:
-        spec = replace(spec, outputs=tuple(replace(t, quantization=None) for t in spec.outputs))
+        outputs = (
+            replace(t, quantization=None) if t.dtype.kind == "f" else t for t in spec.outputs
+        )
+        spec = replace(spec, outputs=tuple(outputs))
     names = {node.name for node in source_map.source}
     traced = (
         r._replace(node=next((stem for stem in list_stems(r.node) if stem in names), r.node))

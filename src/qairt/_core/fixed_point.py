@@ -1,12 +1,13 @@
 """Quantizes and dequantizes on the host, exactly as ONNX's QuantizeLinear and its inverse do."""
 
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qairt._core.tensors import Array, Quantization
+from qairt._core.tensors import Array, Quantization, TensorSpec, Values
 
 # From here ONNX Runtime's single pass beats numpy's several by more than its call costs.
 _MIN_KERNEL_SIZE = 1 << 16
@@ -69,3 +70,10 @@ def _load_kernel(op_type: str, stored: str) -> Any:
     # One thread: others would compete with the model, and would not survive a fork.
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(model.read_bytes(), options, ["CPUExecutionProvider"])
+
+
+def dequantize_outputs(values: Values, outputs: Iterable[TensorSpec]) -> dict[str, Array]:
+    """Give the real numbers of the outputs that a model itself gives as quantized integers."""
+    stored = (t for t in outputs if t.name in values and values[t.name].dtype.kind in "iu")
+    real = {t.name: dequantize(values[t.name], t.quantization) for t in stored if t.quantization}
+    return {**values, **real}

@@ -1,6 +1,7 @@
 """One input's data from a file: raw values, a NumPy array or an image."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,9 @@ def read_input_file(path: Path, spec: TensorSpec, native: np.dtype[Any] | None =
     Raw values are of the type `native`, or else float32.
     """
     suffix = path.suffix.lower()
+    if native is None and spec.dtype.kind in "iu":
+        # A model that takes integers is given them as they are.
+        spec = replace(spec, quantization=None)
     try:
         if suffix == ".npy":
             return _read_npy(path, spec)

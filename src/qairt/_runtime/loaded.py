@@ -13,7 +13,7 @@ from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._core.findings import NO_RESULT, Rejection, make_placement_error
 from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.source_map import SourceMap
-from qairt._core.tensors import Array, TensorSpec, Values
+from qairt._core.tensors import Array, Quantization, TensorSpec, Values
 from qairt._formats.manifest import Binding, GraphManifest
 from qairt._runtime.record import Latency, RunRecord
 from qairt._runtime.sessions import SessionPool
@@ -170,9 +170,14 @@ def _find_reshape(have: TensorSpec, want: TensorSpec) -> tuple[int, ...] | None:
     return want.fixed_shape if differ else None
 
 
+def _find_encoding(source: TensorSpec, native: TensorSpec, is_native: bool) -> Quantization | None:
+    """Find how the host converts a tensor: not at all if the source has the integers itself."""
+    return None if is_native or source.dtype.kind in "iu" else native.quantization
+
+
 def _make_encoder(binding: Binding, native: TensorSpec, is_native: bool) -> _Convert | None:
     source, limit = binding.source, binding.limit
-    encoding = None if is_native else native.quantization
+    encoding = _find_encoding(source, native, is_native)
     shape = _find_reshape(source, native)
     if is_native and native.quantization:
         limit = None
@@ -205,7 +210,7 @@ def _make_decoder(
     """Make an output's conversion. `copy` is for a tensor that another output hands out too."""
     source, scale = binding.source.multiply_batch(multiplier), binding.scale
     shape = _find_reshape(native.multiply_batch(multiplier), source)
-    encoding = None if is_native else native.quantization
+    encoding = _find_encoding(source, native, is_native)
     dtype = native.dtype if is_native else source.dtype
     if is_native and scale != 1:
         raise UnsupportedError(

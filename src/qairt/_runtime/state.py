@@ -179,4 +179,4 @@ class Feedback:
         """Give a real value as the caller would pass it: a copy, since results are the caller's."""
         native = self._signature.natives.get(name)
         encoding = native and native.quantization
-        return quantize(real, encoding) if encoding else real.copy()
+        return quantize(real, encoding) if encoding and real.dtype.kind == "f" else real.copy()

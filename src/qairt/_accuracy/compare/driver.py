@@ -16,6 +16,7 @@ from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import derive, load_graph
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, cite
+from qairt._core.fixed_point import dequantize_outputs
 from qairt._core.progress import track
 from qairt._core.tensors import GraphSpec, Values, copy_values
 from qairt._formats.manifest import GraphManifest
@@ -48,7 +49,7 @@ def compare_models(
 ) -> Comparison:
     """Set `tested`, which is `source` or was made from it, against the float model on the CPU."""
     reference, notes = source.float_source or source, []
-    source_map = reference.source_map
+    source_map, stored = reference.source_map, source.spec.outputs if reference.quantized else ()
     if reference.quantized:
         reference = derive(source, "float form to compare", make_float_form)
         notes.append(_CAME_QUANTIZED)
@@ -75,8 +76,8 @@ def compare_models(
             rows = track(rows, f"Comparing {source.name}", None)
         for sample, floats, *results in rows:
             seen = {
-                stage: Observation(dict(outputs), dict(exposed or ()))
-                for stage, (outputs, exposed) in zip(stages, results, strict=True)
+                stage: Observation(*(dequantize_outputs(dict(r or ()), stored) for r in pair))
+                for stage, pair in zip(stages, results, strict=True)
             }
             comparer.add(sample, dict(floats), seen)
             run = results[-1][0].run
