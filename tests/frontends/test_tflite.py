@@ -13,6 +13,7 @@ from tests.frontends.tflite_files import Graph, on_litert, open_interpreter, qua
 from tests.support import real_models
 from tests.support.graphs import normal, sqnr_db
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*preserve_all_tensors")
 SAME, VALID = 0, 1
 RELU, RELU6, TANH = 1, 3, 4
 ONE = {"strideH": 1, "strideW": 1}
@@ -88,8 +89,8 @@ def strided(begin, end, steps, **masks):
 
 
 PADS = [[0, 0], [1, 2], [2, 0], [0, 1]]
-UNARY = """ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOG LOGISTIC NEG RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1
-    ROUND RSQRT SIGN SIN SQRT SQUARE TANH ZEROS_LIKE LOG_SOFTMAX"""
+UNARY = """ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOG LOGISTIC NEG RELU RELU6 RELU_0_TO_1
+    RELU_N1_TO_1 ROUND RSQRT SIGN SIN SQRT SQUARE TANH ZEROS_LIKE LOG_SOFTMAX"""
 BINARY = "FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM POW PRELU SQUARED_DIFFERENCE"
 COMPARING = "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL"
 # Each takes x[1, 5, 6, 4].

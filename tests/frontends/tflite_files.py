@@ -44,6 +44,7 @@ class Graph:
         code.builtinCode = getattr(schema.BuiltinOperator, operator, schema.BuiltinOperator.CUSTOM)
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         code.customCode = None if hasattr(schema.BuiltinOperator, operator) else operator
+        code.version = 2 if operator == "BROADCAST_TO" else 1
         node.opcodeIndex = len(self.file.operatorCodes)
         self.file.operatorCodes.append(code)
         node.inputs = [x if type(x) is int else self.constant(x) for x in inputs]
@@ -88,7 +89,7 @@ def quantize(path, recipe_name, samples, destination):
     from ai_edge_quantizer import Quantizer, recipe
 
     file = schema.ModelT.InitFromPackedBuf(path.read_bytes())
-    _widen_weights(file)
+    _widen_weights(file, path)
     _add_signature(file)
     quantizer = Quantizer(str(write(file, destination)), getattr(recipe, recipe_name)())
     ranges = quantizer.calibrate({"main": samples}) if quantizer.need_calibration else None
@@ -96,15 +97,20 @@ def quantize(path, recipe_name, samples, destination):
     return destination
 
 
-def _widen_weights(file):
-    """Store float16 weights as float32, which alone the quantizer takes."""
-    body = file.subgraphs[0]
+def _widen_weights(file, path):
+    """Store sparse and float16 weights as dense float32, which alone the quantizer takes."""
+    body, kinds = file.subgraphs[0], schema.BuiltinOperator
+    interpreter = Interpreter(str(path), experimental_preserve_all_tensors=True)
+    interpreter.allocate_tensors()
+    interpreter.invoke()
     for node in list(body.operators):
-        half, wide = body.tensors[node.inputs[0]], body.tensors[node.outputs[0]]
-        if half.type == schema.TensorType.FLOAT16:
-            stored = file.buffers[half.buffer]
-            stored.data = stored.data.view(np.float16).astype(np.float32).view(np.uint8)
-            wide.buffer, half.buffer = half.buffer, 0
+        code = file.operatorCodes[node.opcodeIndex]
+        if max(code.builtinCode, code.deprecatedBuiltinCode) in (kinds.DENSIFY, kinds.DEQUANTIZE):
+            stored, wide = body.tensors[node.inputs[0]], body.tensors[node.outputs[0]]
+            file.buffers[stored.buffer].data = None
+            stored.buffer, stored.sparsity, wide.buffer = 0, None, len(file.buffers)
+            file.buffers.append(buffer := schema.BufferT())
+            buffer.data = interpreter.get_tensor(node.outputs[0]).reshape(-1).view(np.uint8)
             body.operators.remove(node)
 
 

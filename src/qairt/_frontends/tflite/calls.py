@@ -6,6 +6,7 @@ in which it was computed, and most operators follow it, so only the ends of a mo
 
 import enum
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from ai_edge_litert import schema_py_generated as schema
 from onnx.reference import ReferenceEvaluator
 
+from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Array
 from qairt._frontends.tflite.operands import Operand, UnknownFormError
 from qairt._graph.builder import Builder, Tensor
@@ -20,6 +22,13 @@ from qairt._graph.graphs import get_constant, get_inputs, get_name
 from qairt._graph.rounding import round_to
 
 _TO_FIRST, _TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
+_KINDS = schema.ActivationFunctionType
+_BOUNDS = {
+    _KINDS.NONE: (-inf, inf),
+    _KINDS.RELU: (0, inf),
+    _KINDS.RELU6: (0, 6),
+    _KINDS.RELU_N1_TO_1: (-1, 1),
+}
 _Item = TypeVar("_Item")
 
 
@@ -123,17 +132,19 @@ class Call(Builder):
 
     def activate(self, x: Tensor) -> Tensor:
         """Apply the activation that the options fuse into the operator."""
-        kinds, code = (
-            schema.ActivationFunctionType,
-            self.options and self.options.fusedActivationFunction,
-        )
-        if code in (kinds.RELU6, kinds.RELU_N1_TO_1):
-            return x.clip(0, 6) if code == kinds.RELU6 else x.clip(-1, 1)
-        if code in (kinds.RELU, kinds.TANH):
-            return self("Relu" if code == kinds.RELU else "Tanh", x)
-        if code:
+        code = self.options.fusedActivationFunction if self.options else _KINDS.NONE
+        if code == _KINDS.TANH:
+            return self("Tanh", x)
+        if code not in _BOUNDS:
             raise UnknownFormError(f"the fused activation number {code}")
-        return x
+        (low, high), encoding = _BOUNDS[code], self.outputs[0].encoding
+        if encoding is not None:
+            least, most = find_real_range(encoding)
+            if low <= least + encoding.scale / 2 and most - encoding.scale / 2 <= high:
+                return x
+            # The NPU needs the layer's own result rounded. Clipping that gives the same integers.
+            x = self.round(x)
+        return x if code == _KINDS.NONE else self("Relu", x) if high == inf else x.clip(low, high)
 
     def round(self, x: Tensor, output: int = 0) -> Tensor:
         """Give a tensor the encoding of one of the results, if that has one."""

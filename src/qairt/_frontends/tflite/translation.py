@@ -17,7 +17,8 @@ from qairt._graph.builder import Tensor
 from qairt._graph.graphs import get_constant, get_op, tidy
 from qairt._graph.rounding import add_quantizer, insert_quantizers
 
-_OPSET = 21
+# In opset 21, ONNX Runtime fails to move a Transpose past signed quantizers.
+_OPSET = 20
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _COMPOSITE = "STABLEHLO_COMPOSITE"
 _ON_WEIGHTS = ("DENSIFY", "DEQUANTIZE")
