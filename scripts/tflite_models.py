@@ -3,7 +3,7 @@
     python -m scripts.tflite_models [TEXT]
 
 The exit status is 1 unless each model without custom operators runs wholly on the NPU, at 30 dB as
-it is, and within 2 dB of LiteRT once quantized. TEXT selects models by their names.
+it is, and within 2 dB of LiteRT once quantized. TEXT is how their names start.
 """
 
 import sys
@@ -73,7 +73,7 @@ def main(text=""):
     print("| Model | Float | Full integer: NPU, LiteRT | Dynamic range: NPU, LiteRT |")
     print("|---|---|---|---|")
     failures = 0
-    for path in sorted(real_models.mediapipe().glob(f"*{text}*.tflite")):
+    for path in sorted(real_models.mediapipe().glob(f"{text}*.tflite")):
         try:
             qairt.convert(path)
             with tempfile.TemporaryDirectory() as folder:
