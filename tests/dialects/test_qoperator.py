@@ -1,7 +1,12 @@
 """Files in which `quantize_static` has written operators on integers."""
 
+import functools
+import types
+
 import numpy as np
+import onnx
 import pytest
+from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
 
 import qairt
@@ -15,7 +20,7 @@ from tests.dialects.files import (
     run_normalized,
 )
 from tests.operators.building import floats, ints
-from tests.support.graphs import normal, on_cpu, parse
+from tests.support.graphs import normal, on_cpu, parse, sqnr_db
 
 SAMPLES = [{"x": normal(1, 3, 8, 8, seed=seed)} for seed in range(4)]
 
@@ -122,3 +127,24 @@ def test_the_forms_of_optimized_files_keep_their_meaning(body):
         bias=ints(900, -2000, 0, 40, dtype=np.int32),
     )
     assert_close(on_cpu(proto, SAMPLES[0]), run_normalized(proto, SAMPLES[0]), 35)
+
+
+@pytest.mark.parametrize("chip", ["SM8650", "QCS6490"])
+def test_signed_activations_are_padded_with_zeros_and_keep_their_boundary(chip, tmp_path):
+    proto = parse(
+        """g (float[1,4,6,6] x) => (float[1,4,6,6] y) {
+            a = Conv(x, v)  r = Relu(a)  s = Add(r, offsets)  p = Pad(s, pads)  y = Conv(p, w) }""",
+        opset=17,
+        v=normal(4, 4, 1, 1),
+        offsets=np.abs(normal(4, 1, 1)),
+        pads=np.int64([0, 0, 1, 1] * 2),
+        w=normal(4, 4, 3, 3),
+    )
+    onnx.save(proto, tmp_path / "float.onnx")
+    x = normal(1, 4, 6, 6, seed=3)
+    reader = types.SimpleNamespace(get_next=functools.partial(next, iter([{"x": x}]), None))
+    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "m.onnx", reader)
+    config = qairt.CompileConfig(backend="HTP", soc_details=chip)
+    compiled = qairt.compile(qairt.convert(tmp_path / "m.onnx"), config=config)
+    assert sqnr_db(on_cpu(proto, {"x": x})["y"], compiled(x)["y"]) > 30
+    assert compiled(x, use_native_output_data=True)["y"].dtype == np.int8

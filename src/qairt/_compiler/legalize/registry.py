@@ -39,6 +39,7 @@ from qairt._compiler.legalize.quantized.functions import FUNCTIONS
 from qairt._compiler.legalize.quantized.layers import LAYERS
 from qairt._compiler.legalize.quantized.movement import MOVEMENT
 from qairt._compiler.legalize.quantized.ranges import RANGES
+from qairt._compiler.legalize.quantized.signs import unsign_activations
 from qairt._compiler.legalize.rank import RANK, merge_reshaped
 from qairt._compiler.legalize.reasons import refuse_faults
 from qairt._compiler.legalize.shared_constants import separate_constants
@@ -86,7 +87,7 @@ class Stage(NamedTuple):
 
 STAGES = {
     "inline": Stage([inline_local_functions], repeats=True),
-    "upgrade": Stage([upgrade_for_rules, limit_inputs]),
+    "upgrade": Stage([upgrade_for_rules, unsign_activations, limit_inputs]),
     # Fusions come first, while an Erf is still an Erf.
     "fuse": Stage([fuse_gelus, fuse_norms, fuse_softmaxes]),
     "decompose": Stage([*_DECOMPOSITIONS, *DIALECTS], repeats=True),
