@@ -1,5 +1,7 @@
 """Writes tiny TFLite files, and runs and quantizes any with Google's own tools."""
 
+import contextlib
+
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -69,9 +71,9 @@ def write(file, path):
     return path
 
 
-def open_interpreter(path):
+def open_interpreter(path, **options):
     kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels)
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels, **options)
     interpreter.allocate_tensors()
     return interpreter
 
@@ -93,22 +95,23 @@ def quantize(path, recipe_name, samples, destination):
     _add_signature(file)
     quantizer = Quantizer(str(write(file, destination)), getattr(recipe, recipe_name)())
     ranges = quantizer.calibrate({"main": samples}) if quantizer.need_calibration else None
-    destination.write_bytes(quantizer.quantize(ranges).quantized_model)
+    with contextlib.redirect_stdout(None):
+        destination.write_bytes(quantizer.quantize(ranges).quantized_model)
     return destination
 
 
 def _widen_weights(file, path):
     """Store sparse and float16 weights as dense float32, which alone the quantizer takes."""
     body, kinds = file.subgraphs[0], schema.BuiltinOperator
-    interpreter = Interpreter(str(path), experimental_preserve_all_tensors=True)
-    interpreter.allocate_tensors()
+    interpreter = open_interpreter(path, experimental_preserve_all_tensors=True)
     interpreter.invoke()
     for node in list(body.operators):
         code = file.operatorCodes[node.opcodeIndex]
         if max(code.builtinCode, code.deprecatedBuiltinCode) in (kinds.DENSIFY, kinds.DEQUANTIZE):
             stored, wide = body.tensors[node.inputs[0]], body.tensors[node.outputs[0]]
-            file.buffers[stored.buffer].data = None
-            stored.buffer, stored.sparsity, wide.buffer = 0, None, len(file.buffers)
+            # The quantizer reads every tensor, even one that is no longer used.
+            file.buffers[stored.buffer].data = np.zeros(2, np.uint8)
+            stored.shape, stored.sparsity, wide.buffer = [1], None, len(file.buffers)
             file.buffers.append(buffer := schema.BufferT())
             buffer.data = interpreter.get_tensor(node.outputs[0]).reshape(-1).view(np.uint8)
             body.operators.remove(node)
