@@ -4,10 +4,14 @@
     python benchmarks/operators.py --only 'resize|pool' --side qairt --list
     python benchmarks/operators.py --sample 100
     python benchmarks/operators.py --side qairt --write tests/operators/verdicts.txt
+    python benchmarks/operators.py --quantized           # in w8a16, as QCS6490
 
 The cases are those on plain numpy number types that ONNX Runtime's CPU provider passes. qairt runs
 with verify="off", so that verification does not catch what a repair has missed. The exit status is
 1 if qairt gives a wrong answer, uses the CPU unasked, crashes, or fails without a reason.
+
+With --quantized, each side quantizes the same float model with its own quantizer, calibrated on the
+case's input. The results are held to the float cases' expected values and tolerance.
 """
 
 import argparse
@@ -33,9 +37,20 @@ import numpy as np
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-SM8650 = "57"
+SM8650, QCS6490 = "57", "93"
 # The messages that give a reason and a remedy: for a node, an input, or a constant graph.
-REFUSALS = re.compile(r"cannot run on|outside the limits|nothing for the NPU to do")
+REFUSALS = re.compile(
+    r"cannot run on|outside the limits|nothing for the NPU to do"
+    # The quantizer's: for NaN or infinity, and for a graph that computes nothing from its floats.
+    r"|needs finite values|holds NaN or infinity|nothing to quantize"
+)
+# The inputs that hold weights and bounds. The cases feed them, and a trained model stores them.
+WEIGHTS = {
+    **dict.fromkeys(["Clip", "Conv", "ConvTranspose", "Gemm", "PRelu"], (1, 2)),
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], (1, 2, 3, 7)),
+    **{f"{kind}Normalization": (1, 2, 3, 4) for kind in "Batch Group Instance Layer RMS".split()},
+    "Pad": (2,),
+}
 
 
 class Verdict(enum.Enum):
@@ -58,6 +73,7 @@ class Case(NamedTuple):
     model: bytes
     inputs: dict[str, np.ndarray]
     expected: list[np.ndarray]
+    quantized: bool = False
 
 
 class Outcome(NamedTuple):
@@ -75,7 +91,7 @@ def agrees(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> bool
     return True
 
 
-def collect(only: str = "", sample: int | None = None) -> list[Case]:
+def collect(only: str = "", sample: int | None = None, quantized: bool = False) -> list[Case]:
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
@@ -91,10 +107,35 @@ def collect(only: str = "", sample: int | None = None) -> list[Case]:
             names = (value.name for value in case.model.graph.input)
             feed = dict(zip(names, map(np.asarray, inputs), strict=True))
             cases.append(Case(name, case.model.SerializeToString(), feed, list(outputs)))
+    if quantized:
+        cases = list(filter(None, map(_prepare_for_quantizing, cases)))
     cases.sort(key=lambda case: case.name)
     if sample is not None:
         random.Random(0).shuffle(cases)
     return list(itertools.islice(filter(_passes_on_cpu, cases), sample))
+
+
+def _prepare_for_quantizing(case: Case) -> Case | None:
+    """Store a case's weights, axes and sizes in its model. None if it has no floats to quantize."""
+    import onnx
+    import onnx_ir as ir
+
+    from qairt._graph.parameters import find_parameter_inputs
+
+    proto = onnx.load_from_string(case.model)
+    graph, stored = proto.graph, set(find_parameter_inputs(ir.from_proto(proto)))
+    if any("quantizelinear" in n.op_type.lower() or "QLinear" in n.op_type for n in graph.node):
+        return None
+    for node in graph.node:
+        stored |= {name for i, name in enumerate(node.input) if i in WEIGHTS.get(node.op_type, ())}
+    for value in [value for value in graph.input if value.name in stored]:
+        graph.initializer.append(onnx.numpy_helper.from_array(case.inputs[value.name], value.name))
+        graph.input.remove(value)
+    proto.ir_version = max(proto.ir_version, 4)  # Before that, initializers had to be inputs too.
+    inputs = {name: array for name, array in case.inputs.items() if name not in stored}
+    if all(array.dtype != np.float32 for array in inputs.values()):
+        return None
+    return Case(case.name, proto.SerializeToString(), inputs, case.expected, quantized=True)
 
 
 def _is_plain(data: object) -> bool:
@@ -128,7 +169,8 @@ def with_qairt(case: Case) -> Outcome:
     from qairt._core.errors import WorkerLostError
 
     try:
-        with qairt.convert(onnx.load_from_string(case.model)) as model:
+        proto = onnx.load_from_string(case.model)
+        with _compile(case) if case.quantized else qairt.convert(proto) as model:
             result = model(case.inputs, backend="HTP", verify="off")
             outputs = [result[tensor.name] for tensor in model.output_tensors]
     except WorkerLostError as error:
@@ -147,8 +189,7 @@ def with_qairt(case: Case) -> Outcome:
     return Outcome(Verdict.RIGHT)
 
 
-def _list_compiled_operators(case: Case) -> list[str]:
-    """The operators of the compiled graph, as the manifest of a saved binary records them."""
+def _compile(case: Case) -> Any:
     import onnx
     import onnx_ir as ir
 
@@ -156,9 +197,17 @@ def _list_compiled_operators(case: Case) -> list[str]:
     from qairt._graph.parameters import find_parameter_inputs
 
     proto = onnx.load_from_string(case.model)
+    if case.quantized:
+        recipe = qairt.CalibrationConfig(dataset=[case.inputs], act_precision=16)
+        config = qairt.CompileConfig(backend="HTP", soc_details="chipset:QCS6490")
+        return qairt.compile(qairt.convert(proto, calibration_config=recipe), config=config)
     constants = {name: case.inputs[name] for name in find_parameter_inputs(ir.from_proto(proto))}
-    model = qairt.convert(proto, constant_inputs=constants)
-    with qairt.compile(model, backend="HTP") as compiled, tempfile.TemporaryDirectory() as folder:
+    return qairt.compile(qairt.convert(proto, constant_inputs=constants), backend="HTP")
+
+
+def _list_compiled_operators(case: Case) -> list[str]:
+    """The operators of the compiled graph, as the manifest of a saved binary records them."""
+    with _compile(case) as compiled, tempfile.TemporaryDirectory() as folder:
         compiled.save(Path(folder, "case.bin"), verify=False)
         (graph,) = json.loads(Path(folder, "case.bin.json").read_bytes())["graphs"]
     return [op_type for _, op_type, *_ in graph["source_map"]["graph"]]
@@ -166,9 +215,11 @@ def _list_compiled_operators(case: Case) -> list[str]:
 
 def _judge_work(operators: Sequence[str]) -> Outcome:
     """The verdict on a right result, for which the NPU ran these operators."""
-    from qairt._core.operator_traits import RESHAPES
+    from qairt._core.operator_traits import QUANTIZERS, RESHAPES
 
-    verdict = Verdict.COPIES if RESHAPES.issuperset(operators) else Verdict.RIGHT
+    # A quantizer is work only where it is the operator under test.
+    work = set(operators) - QUANTIZERS or set(operators)
+    verdict = Verdict.COPIES if work <= RESHAPES else Verdict.RIGHT
     return Outcome(verdict, " ".join(operators))
 
 
@@ -186,6 +237,30 @@ def _stock_devices() -> list[Any]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == name]
 
 
+def _quantize_with_stock(case: Case) -> bytes:
+    """Quantize as ONNX Runtime's tools for its QNN provider do."""
+    from onnxruntime import quantization
+    from onnxruntime.quantization.execution_providers import qnn
+
+    samples = iter([case.inputs])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(samples, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        source, prepared, result = (Path(folder, f"{name}.onnx") for name in "abc")
+        source.write_bytes(case.model)
+        if qnn.qnn_preprocess_model(source, prepared):
+            source = prepared
+        types = quantization.QuantType
+        config = qnn.get_qnn_qdq_config(
+            source, Reader(), activation_type=types.QUInt16, weight_type=types.QUInt8
+        )
+        quantization.quantize(source, result, config)
+        return result.read_bytes()
+
+
 def with_stock(case: Case) -> Outcome:
     import onnxruntime
     import onnxruntime_qnn
@@ -196,12 +271,13 @@ def with_stock(case: Case) -> Outcome:
         _stock_devices(),
         {
             "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
-            "soc_model": SM8650,
+            "soc_model": QCS6490 if case.quantized else SM8650,
             "offload_graph_io_quantization": "0",
         },
     )
     try:
-        session = onnxruntime.InferenceSession(case.model, options, enable_fallback=False)
+        model = _quantize_with_stock(case) if case.quantized else case.model
+        session = onnxruntime.InferenceSession(model, options, enable_fallback=False)
         outputs = session.run(None, case.inputs)
     except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
         return Outcome(Verdict.OPAQUE, str(error))
@@ -237,11 +313,12 @@ def main() -> int:
     )
     parser.add_argument("--only", default="", metavar="REGEX", help="cases whose name matches")
     parser.add_argument("--sample", type=int, metavar="N", help="N cases, the same each time")
+    parser.add_argument("--quantized", action="store_true", help="in w8a16, as QCS6490")
     parser.add_argument("--side", choices=SIDES, help="run only this side")
     parser.add_argument("--list", action="store_true", help="print each case that is not right")
     parser.add_argument("--write", type=Path, metavar="FILE", help="store qairt's verdicts")
     arguments = parser.parse_args()
-    cases = collect(arguments.only, arguments.sample)
+    cases = collect(arguments.only, arguments.sample, arguments.quantized)
     if not cases:
         parser.error(f"no case matches {arguments.only!r}; names look like 'resize_upsample_sizes'")
 
