@@ -89,6 +89,10 @@ def get_constant(value: ir.Value | None) -> Array | None:
     return None if tensor is None else tensor.numpy()
 
 
+def is_float32(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT
+
+
 def is_random(node: ir.Node) -> bool:
     """Whether the node may give other numbers on each run."""
     if get_op(node) != "Dropout":

@@ -76,13 +76,22 @@ class RuleSet(Pass):
 
         return register
 
-    def _apply(self, model: ir.Model, context: PassContext) -> bool:
+    def restrict(self, is_chosen: Callable[[ir.Node], bool]) -> Pass:
+        """Make a pass that offers the rules only some nodes."""
+        return Pass(self.name, lambda model, context: self._apply(model, context, is_chosen))
+
+    def _apply(
+        self,
+        model: ir.Model,
+        context: PassContext,
+        is_chosen: Callable[[ir.Node], bool] = lambda _: True,
+    ) -> bool:
         modified = False
         # The iteration also reaches the nodes that a replacement inserts.
         for node in model.graph:
             if _SHAPED not in node.meta:
                 _complete_shapes(model, node)
-            for rule in self._list_rules(node):
+            for rule in self._list_rules(node) if is_chosen(node) else ():
                 site = Site(model, node)
                 try:
                     results = _attempt(rule, site)

@@ -15,6 +15,8 @@ from qairt._graph.rounding import insert_quantizers
 
 # On a node: the names of the repairs that led to it.
 ADDED_BY = "qairt.added_by"
+# On a model: its floats are about to be quantized; its chip has no floating point.
+TO_BE_QUANTIZED, WITHOUT_FLOATS = "qairt.to_be_quantized", "qairt.without_floats"
 
 
 @dataclass(eq=False)
@@ -49,8 +51,15 @@ class Site(Builder):
 
     @property
     def quantized(self) -> bool:
-        """Whether the NPU would run the node on integers."""
+        """Whether the NPU would run the node on integers, now or once the model is quantized."""
+        if TO_BE_QUANTIZED in self.model.meta:
+            return True
         return bool(get_dequantizer(self.node.inputs[0]) and get_quantizer(self.node.outputs[0]))
+
+    @property
+    def has_floats(self) -> bool:
+        """Whether the chip can compute in floating point between two quantizers."""
+        return not self.model.meta.get(WITHOUT_FLOATS)
 
     def require_result_encoding(self) -> Quantization:
         """Give the encoding of the result, or end the rule with no match if it has none."""

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._formats.encodings import Encoding, GivenEncodings
 from qairt._graph.expressions import get_only_user, get_scalar
-from qairt._graph.graphs import get_input, get_name
+from qairt._graph.graphs import get_input, get_name, is_float32
 from qairt._graph.weights import find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
@@ -97,10 +97,6 @@ def get_source_name(value: ir.Value) -> str:
     return str(value.meta.get(ORIGINAL_NAME) or get_name(value))
 
 
-def _is_float(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == ir.DataType.FLOAT
-
-
 class Network:
     """The layers and groups of a graph, in order."""
 
@@ -116,7 +112,7 @@ class Network:
                 continue
             if self._only_moves(node):
                 self._add_mover(node)
-            elif node.op_type != "Cast" and any(map(_is_float, (*node.inputs, *node.outputs))):
+            elif node.op_type != "Cast" and any(map(is_float32, (*node.inputs, *node.outputs))):
                 absorbed.add(self._add_layer(node).activation)
 
     def find_given(self, group: TensorGroup) -> ir.Value | None:
@@ -140,7 +136,7 @@ class Network:
             moves = node.attributes.get_string("mode", "nearest") != "cubic"
         elif node.op_type == "Pad":
             moves = get_input(node, 2) is None
-        if not moves or node.inputs[0] is None or not _is_float(node.inputs[0]):
+        if not moves or node.inputs[0] is None or not is_float32(node.inputs[0]):
             return False
         # Where a file gives other encodings on the two sides, the node has to convert.
         entries = [self.find_given(self._get_group(node.inputs[0])), *node.outputs]
@@ -152,7 +148,7 @@ class Network:
         assert node.inputs[0] is not None
         group = self._get_group(node.inputs[0])
         self.movers.add(node)
-        for value in filter(_is_float, node.outputs):
+        for value in filter(is_float32, node.outputs):
             group.tensors.append(value)
             self.group_at[value] = group
 
@@ -161,14 +157,14 @@ class Network:
         self.layers.append(layer)
         data = node.inputs[:1] if node.op_type in _ONE_DATA_INPUT else node.inputs
         for index, value in enumerate(data):
-            if value is None or not _is_float(value):
+            if value is None or not is_float32(value):
                 continue
             if value.is_initializer() and not value.is_graph_input():
                 layer.constants.append(_describe_constant(node, index, value))
             else:
                 layer.inputs.append(self._get_group(value))
                 layer.inputs[-1].readers.append(layer)
-        for value in filter(_is_float, (layer.activation or node).outputs):
+        for value in filter(is_float32, (layer.activation or node).outputs):
             if value.name:
                 layer.outputs.append(self._get_group(value))
                 layer.outputs[-1].producer = layer

@@ -9,6 +9,10 @@ from qairt._compiler.legalize.numeric.activations import fuse_gelus, fuse_softma
 from qairt._compiler.legalize.numeric.masks import clamp_masks_for_integers
 from qairt._compiler.legalize.numeric.norms import fuse_norms
 from qairt._compiler.legalize.opset import upgrade_opset
+from qairt._compiler.legalize.functions import inline_local_functions
+from qairt._compiler.legalize.registry import run_until_settled
+from qairt._formats.encodings import GivenEncodings
+from qairt._quantization.decomposition import decompose
 from qairt._graph.graphs import find_nodes, get_constant, get_name, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
@@ -25,13 +29,20 @@ from qairt._quantization.layers import ORIGINAL_NAME
 # The first with 4-bit and 16-bit integers.
 _OPSET = 21
 
-BEFORE_QUANTIZATION = (fuse_gelus, fuse_norms, fuse_softmaxes, clamp_masks_for_integers)
+_FUSIONS = (fuse_gelus, fuse_norms, fuse_softmaxes)
+BEFORE_QUANTIZATION = (*_FUSIONS, clamp_masks_for_integers)
 
 
-def normalize_graph(model: ir.Model, context: PassContext) -> None:
+def normalize_graph(model: ir.Model, context: PassContext, given: GivenEncodings) -> None:
     """Fuse what has an integer kernel as a whole, and give each layer plain weights and a bias."""
     upgrade_opset(model, _OPSET, "quantized")
     model.ir_version = max(model.ir_version, 10)
+    context.pinned = given
+    # Without samples, nothing would give a range to the steps of a decomposition.
+    if context.samples:
+        run_until_settled(model, [inline_local_functions], context)
+        run_passes(model, _FUSIONS, context)
+        decompose(model, context, given)
     passes = (
         *BEFORE_QUANTIZATION,
         Pass("fold-transposed-weights", _fold_transposes),

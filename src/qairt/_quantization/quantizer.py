@@ -40,8 +40,7 @@ def quantize(
         first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
         # Of a stream, only the first sample is sure to have the state.
         context.samples = [first[0] | inputs for inputs in first]
-    context.pinned = given
-    normalize_graph(model, context)
+    normalize_graph(model, context, given)
     network = Network(model, given)
     if not network.groups:
         raise UnsupportedError(

@@ -46,6 +46,7 @@ from qairt._core.errors import ArgumentError, suggest
 from qairt._graph.graphs import get_op, get_shape, has_open_result, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
+from qairt._graph.site import WITHOUT_FLOATS
 
 _DECOMPOSITIONS = (
     # The first five see each node with its quantizers, before others compute it in floats.
@@ -73,6 +74,23 @@ _DECOMPOSITIONS = (
     INDEXING,
     LAYOUT,
 )
+INTO_STEPS = (
+    STANDARD_FUNCTIONS,
+    CONTROL_FLOW,
+    FUSED,
+    ATTENTION,
+    RECURRENT,
+    FOURIER,
+    LINEAR,
+    NORMALIZATION,
+    SAMPLING,
+    RESIZE,
+    POOLING,
+    REDUCTIONS,
+    ELEMENTWISE,
+    INDEXING,
+)
+"""The decompositions that compute new values, and so come before calibration too."""
 # These come last: they hide the patterns, and change the types, that the others look at.
 _KERNEL_LIMITS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)
 
@@ -115,13 +133,14 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     known = list_repair_names()
     if (unknown := next((name for name in names or () if name not in known), None)) is not None:
         raise ArgumentError(f"There is no repair named {unknown!r}. {suggest(unknown, known)}")
+    model.meta[WITHOUT_FLOATS] = context.chip is not None and context.chip.fp16 is False
     # Conversion has folded all that it could, so these are too large or have no evaluator.
     for node in filter(_reads_only_constants, model.graph):
         node.meta[_UNFOLDABLE] = True
     for passes, repeats in STAGES.values():
         chosen = [p for p in passes if names is None or p.name in names or not p.is_repair]
         if repeats:
-            _run_until_settled(model, chosen, context)
+            run_until_settled(model, chosen, context)
         else:
             run_passes(model, chosen, context)
     values = (value for node in model.graph for value in node.outputs)
@@ -130,7 +149,7 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     refuse_faults(model, context, _DECOMPOSITIONS + _KERNEL_LIMITS)
 
 
-def _run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:
+def run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:
     for _ in range(_MAX_ROUNDS):
         is_settled = True
         for step in passes:

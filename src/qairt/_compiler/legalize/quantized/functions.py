@@ -33,6 +33,11 @@ _SOUND_PEAKS = {
     "Softsign": ((0.01, math.inf), (0.01, math.inf)),
     "Tanh": (_ALWAYS, (0.01, WITHIN_FP16)),
 }
+# These have no integer kernel. Where the chip can, it computes them in fp16, which is faster.
+_WITHOUT_KERNEL = frozenset(
+    "Acos Acosh Asin Asinh Atanh Cosh Erf Shrink Sinh Softsign Tan".split()
+)
+TABULATED = _WITHOUT_KERNEL | _SOUND_PEAKS.keys()
 # The encodings in which the 16-bit kernels write, whatever the graph says.
 FIXED_RESULTS = {
     "HardSigmoid": Quantization(2**-16, 0, np.dtype(np.uint16)),
@@ -52,6 +57,12 @@ def _tabulate(op: Site, x: Tensor) -> Tensor | None:
     if least <= measure_peak(own) <= most:
         return None
     return look_up(x, _evaluate(op, list_levels(own)), result)
+
+
+@FUNCTIONS.rule(" ".join(_WITHOUT_KERNEL), "looked up in a table of all its results")
+def _tabulate_without_floats(op: Site, x: Tensor) -> Tensor | None:
+    own, result = op.require_encodings()
+    return None if op.has_floats else look_up(x, _evaluate(op, list_levels(own)), result)
 
 
 def _evaluate(op: Site, values: Array) -> Array:
