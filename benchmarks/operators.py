@@ -41,15 +41,15 @@ SM8650, QCS6490 = "57", "93"
 # The messages that give a reason and a remedy: for a node, an input, or a constant graph.
 REFUSALS = re.compile(
     r"cannot run on|outside the limits|nothing for the NPU to do"
-    # The quantizer's: for NaN or infinity, and for a graph that computes nothing from its floats.
-    r"|needs finite values|holds NaN or infinity|nothing to quantize"
+    # The quantizer's: for NaN or infinity, a graph that computes nothing, and an old opset.
+    r"|needs finite values|holds NaN or infinity|nothing to quantize|cannot be quantized in its"
 )
 # The inputs that hold weights and bounds. The cases feed them, and a trained model stores them.
 WEIGHTS = {
-    **dict.fromkeys(["Clip", "Conv", "ConvTranspose", "Gemm", "PRelu"], (1, 2)),
+    **dict.fromkeys(["CausalConvWithState", "Clip", "Conv", "ConvTranspose", "Gemm", "PRelu"], (1, 2)),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], (1, 2, 3, 7)),
     **{f"{kind}Normalization": (1, 2, 3, 4) for kind in "Batch Group Instance Layer RMS".split()},
-    "Pad": (2,),
+    **dict.fromkeys(["Pad", "STFT"], (2,)),
 }
 
 
@@ -257,6 +257,8 @@ def _quantize_with_stock(case: Case) -> bytes:
         config = qnn.get_qnn_qdq_config(
             source, Reader(), activation_type=types.QUInt16, weight_type=types.QUInt8
         )
+        # Else it leaves in floats an operator that is alone and only moves data, such as MaxPool.
+        config.extra_options["ForceQuantizeNoInputCheck"] = True
         quantization.quantize(source, result, config)
         return result.read_bytes()
 

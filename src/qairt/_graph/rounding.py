@@ -88,19 +88,24 @@ def requantize(x: Tensor, encoding: Quantization) -> Tensor:
 
 def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
     """Look each element of `x` up in `table`, which has an entry a level, from the lowest."""
-    own = x.require_encoding()
     if x.rank > _MAX_AXES:
-        flat = round_to(x.reshape(-1), own)
+        flat = round_to(x.reshape(-1), x.require_encoding())
         return round_to(look_up(flat, table, result), result).reshape(*x.shape)
+    return store(x.builder, table, result).take(count_levels(x))
+
+
+def count_levels(x: Tensor) -> Tensor:
+    """Give the level of each element, counted from the lowest, as int32."""
+    own = x.require_encoding()
     lowest = int(np.iinfo(own.dtype).min) + own.offset
+    if (contents := x.constant) is not None:
+        return x.builder.constant(np.rint(contents / own.scale) - lowest, np.int32)
     counting = Quantization(1.0, lowest, np.dtype(f"uint{count_bits(own)}"))
     steps = multiply(requantize(x, replace(counting, scale=own.scale)), 1 / own.scale)
     # The NPU casts 8 bits as they are stored, and 16 bits only by the values that they stand for.
     if count_bits(own) == 8:
-        index = add_quantizer("QuantizeLinear", steps, counting).cast(np.int32)
-    else:
-        index = round_to(steps, counting).cast(np.int32) - lowest
-    return store(x.builder, table, result).take(index)
+        return add_quantizer("QuantizeLinear", steps, counting).cast(np.int32)
+    return round_to(steps, counting).cast(np.int32) - lowest
 
 
 def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:

@@ -4,17 +4,18 @@ Whole numbers get an encoding that holds each of them, which works on every chip
 in floating point from the model's inputs to the node that tests them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._graph.encodings import WITHIN_FP16
 from qairt._graph.graphs import get_constant, get_name, get_op
-from qairt._quantization.layers import Network, TensorGroup
+from qairt._graph.site import ADDED_BY
+from qairt._quantization.layers import Layer, Network, TensorGroup
 from qairt._quantization.ranges import Observed
 
-_STEPS = traits.COMPARISONS | {"Ceil", "Floor", "Mod"}
+_STEPS = traits.COMPARISONS | {"Ceil", "Floor", "Mod", "Round"}
 # What lies behind any other operator is a measurement or a learned value, and inexact anyway.
 _ARITHMETIC = frozenset(
     {"Abs", "Add", "Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg"}
@@ -23,7 +24,22 @@ _ARITHMETIC = frozenset(
 _SMALL = 1e-3
 
 
-def list_tested_groups(network: Network) -> Iterator[TensorGroup]:
+def list_tested_groups(
+    network: Network, steps: Iterable[Layer], bits: int
+) -> Iterator[TensorGroup]:
+    """List the tensors in which whole numbers are kept exact.
+
+    They are what a step function reads, the `steps` of decompositions, which may compute
+    positions, and inputs, where 16 bits leave room for it.
+    """
+    for layer in steps:
+        yield from layer.outputs
+    if bits == 16:
+        yield from (group for group in network.groups if group.tensors[0].is_graph_input())
+    yield from list_stepped_groups(network)
+
+
+def list_stepped_groups(network: Network) -> Iterator[TensorGroup]:
     """List the tensors that a comparison, a cast to integers or another step function reads."""
     for node in network.model.graph:
         if get_op(node) in _STEPS or _casts_to_integers(node):
@@ -36,7 +52,8 @@ def keep_exact(
     """Find the nodes that must compute on unrounded floats, and warn where even that fails."""
     unrounded, warnings = set(), []
     for node in network.model.graph:
-        if get_op(node) != "Equal" and not _casts_to_integers(node):
+        # A decomposition tests only values that it has made whole.
+        if ADDED_BY in node.meta or (get_op(node) != "Equal" and not _casts_to_integers(node)):
             continue
         feeders = _trace_arithmetic(network, node)
         if feeders is None:

@@ -14,6 +14,7 @@ from qairt._formats.encodings import Encoding
 from qairt._graph.graphs import get_constant, get_name
 from qairt._graph.rounding import MAX_SCALE_RATIO
 from qairt._quantization.calibration import Calibration
+from qairt._quantization.exactness import list_stepped_groups
 from qairt._quantization.layers import NORMS, Constant, Layer, Network, TensorGroup, get_upper_limit
 from qairt._quantization.ranges import NARROWEST_RANGE, encode_range, encode_weight, encode_whole
 from qairt._quantization.recipe import Recipe
@@ -95,6 +96,7 @@ class Chooser:
     ) -> None:
         self.network, self.recipe, self.unrounded = network, recipe, unrounded
         self.observed, self.means = calibration.observed, calibration.means
+        self._stepped = set(list_stepped_groups(network))
         self._known: dict[tuple[object, ...], Choice] = {}
 
     def choose_widths(self) -> dict[Layer, Precision]:
@@ -174,12 +176,15 @@ class Chooser:
         if group.floored:
             return self.encode_group(group.floored, bits)._replace(origin="shared")
         if seen := self.observed.get(group.name):
-            if seen.fits_whole_numbers(bits):
+            if seen.fits_whole_numbers(bits) and (seen.peak or group in self._stepped):
                 return Choice(encode_whole(seen.low, seen.high, bits), "calibration")
             low, high = seen.choose_range(self.recipe, bits)
             if (least := self._find_least_span(group)) > high - low:
                 low, high = (low, low + least) if high > 0 or low == 0 else (-least, 0)
-            return Choice(encode_range(low, high, bits), "calibration")
+            # Steps of a power of two keep 2 and 2.5 exact, for at most one of the 16 bits.
+            is_binary = bits == 16 and group in self._stepped and 1 <= high - low < 2**14
+            encode = encode_whole if is_binary else encode_range
+            return Choice(encode(low, high, bits), "calibration")
         return Choice(encode_range(*find_extremes(group.tensors[0]), bits), "values")
 
     def _find_least_span(self, group: TensorGroup) -> float:

@@ -9,6 +9,8 @@ from qairt._compiler.legalize.numeric.activations import fuse_gelus, fuse_softma
 from qairt._compiler.legalize.numeric.masks import clamp_masks_for_integers
 from qairt._compiler.legalize.numeric.norms import fuse_norms
 from qairt._compiler.legalize.opset import upgrade_opset
+from qairt._core.errors import UnsupportedError
+from qairt._compiler.legalize.operators.indexing import require_indices_in_range
 from qairt._compiler.legalize.functions import inline_local_functions
 from qairt._compiler.legalize.registry import run_until_settled
 from qairt._formats.encodings import GivenEncodings
@@ -33,16 +35,27 @@ _FUSIONS = (fuse_gelus, fuse_norms, fuse_softmaxes)
 BEFORE_QUANTIZATION = (*_FUSIONS, clamp_masks_for_integers)
 
 
-def normalize_graph(model: ir.Model, context: PassContext, given: GivenEncodings) -> None:
-    """Fuse what has an integer kernel as a whole, and give each layer plain weights and a bias."""
+def normalize_graph(model: ir.Model, context: PassContext, given: GivenEncodings) -> dict[str, str]:
+    """Fuse what has an integer kernel as a whole, and give each layer plain weights and a bias.
+
+    Returns what became of each node that was decomposed.
+    """
+    ranks = [len(value.shape or ()) for value in model.graph.inputs]
     upgrade_opset(model, _OPSET, "quantized")
+    if ranks != [len(value.shape or ()) for value in model.graph.inputs]:
+        raise UnsupportedError(
+            f"The graph {model.graph.name!r} cannot be quantized in its opset: ONNX's version "
+            f"converter changes the shapes of its inputs. Export it with opset {_OPSET}."
+        )
     model.ir_version = max(model.ir_version, 10)
     context.pinned = given
+    run_passes(model, [require_indices_in_range], context)
+    decomposed = {}
     # Without samples, nothing would give a range to the steps of a decomposition.
     if context.samples:
         run_until_settled(model, [inline_local_functions], context)
         run_passes(model, _FUSIONS, context)
-        decompose(model, context, given)
+        decomposed = decompose(model, context, given)
     passes = (
         *BEFORE_QUANTIZATION,
         Pass("fold-transposed-weights", _fold_transposes),
@@ -54,6 +67,7 @@ def normalize_graph(model: ir.Model, context: PassContext, given: GivenEncodings
     )
     run_passes(model, passes, context)
     infer_shapes(model)
+    return decomposed
 
 
 def _fold_transposes(model: ir.Model, _: PassContext) -> bool:

@@ -13,10 +13,11 @@ from qairt._quantization import report
 from qairt._quantization.biases import find_averaged_input
 from qairt._quantization.calibration import Calibration, Samples, calibrate
 from qairt._quantization.concat import warn_of_concats, widen_concats
+from qairt._quantization.decomposition import list_steps
 from qairt._quantization.exactness import keep_exact, list_tested_groups
 from qairt._quantization.graph_plan import plan_graph
-from qairt._quantization.layers import Network
-from qairt._quantization.plan import Chooser, Widths
+from qairt._quantization.layers import Layer, Network
+from qairt._quantization.plan import Chooser, Precision, Widths
 from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
@@ -40,19 +41,20 @@ def quantize(
         first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
         # Of a stream, only the first sample is sure to have the state.
         context.samples = [first[0] | inputs for inputs in first]
-    normalize_graph(model, context, given)
+    decomposed = normalize_graph(model, context, given)
     network = Network(model, given)
     if not network.groups:
         raise UnsupportedError(
             f"The model {model.graph.name!r} computes no float32 tensor, so there is nothing to "
             "quantize. If it is in float16 or float64, quantize its float32 export."
         )
+    steps = dict(list_steps(network.layers, decomposed))
     calibration = Calibration()
     if samples is not None:
         variables = (group for group in network.groups if not group.tensors[0].is_initializer())
         computed = [group.name for group in variables if not group.floored]
         averaged = set(filter(None, map(find_averaged_input, network.layers)))
-        tested = {group.name for group in list_tested_groups(network)}
+        tested = {group.name for group in list_tested_groups(network, steps, recipe.activation_bits)}
         calibration = calibrate(model, computed, averaged, tested, samples, recipe)
 
     unrounded, warnings = keep_exact(network, calibration.observed, recipe.activation_bits)
@@ -60,7 +62,7 @@ def quantize(
     base = chooser.choose_widths()
     _require_ranges(chooser, base)
     start = dict(base)
-    reasons = widen_concats(chooser, start)
+    reasons = _widen_steps(chooser, start, steps) | widen_concats(chooser, start)
     widths: Widths = start
     target = None
     if recipe.target_sqnr_db is not None:
@@ -80,6 +82,7 @@ def quantize(
         "samples": calibration.count,
         "layers": len(widths),
         "widened": report.describe_widened(base, widths, reasons),
+        "decomposed": decomposed,
         "float_nodes": report.list_float_nodes(network, widths),
         "target": target,
         "tensors": tensors,
@@ -102,6 +105,18 @@ def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]
             f"{cite(unknown)}. {suggest(unknown[0], sorted(known))} Use the ONNX file that "
             "AIMET exported together with the encodings."
         )
+
+
+def _widen_steps(
+    chooser: Chooser, widths: dict[Layer, Precision], steps: dict[Layer, str]
+) -> dict[Layer, str]:
+    """Give 16 bits to the steps of one operator, which would else be rounded many times over."""
+    reasons = {}
+    for layer, owner in steps.items():
+        if layer in widths and widths[layer].activations == 8 and not chooser.is_pinned(layer):
+            widths[layer] = widths[layer]._replace(activations=16)
+            reasons[layer] = f"a step of {owner!r}"
+    return reasons
 
 
 def _require_ranges(chooser: Chooser, widths: Widths) -> None:

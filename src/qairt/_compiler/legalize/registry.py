@@ -21,7 +21,7 @@ from qairt._compiler.legalize.operators.elementwise import ELEMENTWISE
 from qairt._compiler.legalize.operators.fourier import FOURIER
 from qairt._compiler.legalize.operators.fused import FUSED
 from qairt._compiler.legalize.operators.fusions import FUSIONS
-from qairt._compiler.legalize.operators.indexing import INDEXING
+from qairt._compiler.legalize.operators.indexing import INDEXING, require_indices_in_range
 from qairt._compiler.legalize.operators.integers import INTEGERS
 from qairt._compiler.legalize.operators.layout import LAYOUT
 from qairt._compiler.legalize.operators.linear import LINEAR
@@ -35,6 +35,7 @@ from qairt._compiler.legalize.operators.sampling import SAMPLING
 from qairt._compiler.legalize.opset import upgrade_for_rules
 from qairt._compiler.legalize.quantized.arithmetic import ARITHMETIC
 from qairt._compiler.legalize.quantized.functions import FUNCTIONS
+from qairt._compiler.legalize.quantized.indices import INDICES
 from qairt._compiler.legalize.quantized.layers import LAYERS
 from qairt._compiler.legalize.quantized.movement import MOVEMENT
 from qairt._compiler.legalize.quantized.ranges import RANGES
@@ -49,11 +50,12 @@ from qairt._graph.simplify import simplify
 from qairt._graph.site import WITHOUT_FLOATS
 
 _DECOMPOSITIONS = (
-    # The first five see each node with its quantizers, before others compute it in floats.
+    # The first six see each node with its quantizers, before others compute it in floats.
     FUNCTIONS,
     RANGES,
     LAYERS,
     ARITHMETIC,
+    INDICES,
     MOVEMENT,
     STANDARD_FUNCTIONS,
     CONTROL_FLOW,
@@ -104,7 +106,7 @@ class Stage(NamedTuple):
 
 STAGES = {
     "inline": Stage([inline_local_functions], repeats=True),
-    "upgrade": Stage([upgrade_for_rules, limit_inputs]),
+    "upgrade": Stage([upgrade_for_rules, require_indices_in_range, limit_inputs]),
     # Fusions come first, while an Erf is still an Erf.
     "fuse": Stage([fuse_gelus, fuse_norms, fuse_softmaxes]),
     "decompose": Stage(_DECOMPOSITIONS, repeats=True),

@@ -3,12 +3,38 @@
 import math
 
 import numpy as np
+import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
+from qairt._core.errors import ArgumentError
+from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_shape
+from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 INDEXING = RuleSet("rewrite-indexing")
+
+
+@make_pass("check-indices", is_repair=False)
+def require_indices_in_range(model: ir.Model, _: PassContext) -> None:
+    """Refuse a constant index beyond its axis, which a repair or the NPU would wrap around."""
+    for node in find_nodes(model, *traits.GATHERS, "ScatterElements", "ScatterND"):
+        data, positions = get_inputs(node)[:2]
+        shape, indices = get_shape(data), get_constant(positions)
+        if not shape or indices is None or not indices.size:
+            continue
+        if node.op_type.endswith("ND"):
+            first = node.attributes.get_int("batch_dims", 0)
+            rows = indices.reshape(-1, indices.shape[-1])
+        else:
+            first, rows = node.attributes.get_int("axis", 0) % len(shape), indices.reshape(-1, 1)
+        for axis, (size, column) in enumerate(zip(shape[first:], rows.T, strict=False), first):
+            if (outside := column[(column < -size) | (column >= size)]).size:
+                raise ArgumentError(
+                    f"{node.op_type} {node.name!r}: index {outside[0]} is out of range for {size}, "
+                    f"the size of axis {axis} of {data.name!r}. Expected {-size} to {size - 1}. "
+                    f"Correct {positions.name!r}, or give the model the shapes it was made for."
+                )
 
 
 def _count_along(length: int, axis: int, rank: int) -> Array:
@@ -16,7 +42,7 @@ def _count_along(length: int, axis: int, rank: int) -> Array:
     return np.arange(length).reshape([length if i == axis else 1 for i in range(rank)])
 
 
-def _wrap_indices(op: Site, indices: Tensor, length: Array | int) -> Tensor:
+def wrap_indices(op: Site, indices: Tensor, length: Array | int) -> Tensor:
     """Make indices that count from the end count from the start."""
     if (known := indices.constant) is not None:
         return indices.like(known % length) if (known < 0).any() else indices
@@ -35,7 +61,7 @@ def _reducing_scatter(op: Site, data: Tensor, indices: Tensor, updates: Tensor) 
     others = sum(
         _count_along(n, i, data.rank) * strides[i] for i, n in enumerate(indices.shape) if i != axis
     )
-    flat = _wrap_indices(op, indices, data.shape[axis]) * strides[axis] + others
+    flat = wrap_indices(op, indices, data.shape[axis]) * strides[axis] + others
     inputs = data.reshape(-1), flat.reshape(-1, 1).cast(np.int64), updates.reshape(-1)
     return op("ScatterND", *inputs, reduction=reduction).reshape(*data.shape)
 
@@ -47,9 +73,9 @@ def _reducing_scatter(op: Site, data: Tensor, indices: Tensor, updates: Tensor) 
 )
 def _remove_negatives(op: Site, data: Tensor, indices: Tensor, *updates: Tensor) -> Tensor | None:
     if op.op_type == "ScatterND":
-        positive = _wrap_indices(op, indices, np.array(data.shape[: indices.shape[-1]]))
+        positive = wrap_indices(op, indices, np.array(data.shape[: indices.shape[-1]]))
     else:
-        positive = _wrap_indices(op, indices, data.shape[op.attribute("axis", 0)])
+        positive = wrap_indices(op, indices, data.shape[op.attribute("axis", 0)])
     return None if positive is indices else op.again(data, positive, *updates)
 
 
@@ -58,7 +84,7 @@ def _gather_nd(op: Site, data: Tensor, indices: Tensor) -> Tensor:
     batch_axes, depth = op.attribute("batch_dims", 0), indices.shape[-1]
     lengths = data.shape[batch_axes : batch_axes + depth]
     batch, rows = math.prod(data.shape[:batch_axes]), math.prod(lengths)
-    tuples = _wrap_indices(op, indices.reshape(batch, -1, depth), np.array(lengths))
+    tuples = wrap_indices(op, indices.reshape(batch, -1, depth), np.array(lengths))
     flat = tuples.pick(2, 0)
     for axis in range(1, depth):
         flat = flat * lengths[axis] + tuples.pick(2, axis)

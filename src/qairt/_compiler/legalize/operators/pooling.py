@@ -59,9 +59,12 @@ def _average_pool(op: Site, x: Tensor) -> Tensor | None:
     )
     if is_plain and x.op_type != "Pad" and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
-    # The integer kernel pads rightly, as long as the image is no smaller than a window.
-    is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)
-    if op.quantized and is_even and _is_spelled_out(op) and x.rank == 4:
+    # The integer kernel pads rightly, by under half a window, if there are several channels.
+    is_even = all(
+        w.dilation == 1 and w.before == w.after and 2 * w.before < w.kernel <= w.length
+        for w in windows
+    )
+    if op.quantized and is_even and _is_spelled_out(op) and x.rank == 4 and x.shape[1] > 1:
         return None
     result = _average(op, x, windows)
     corrections = []

@@ -39,6 +39,18 @@ def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None
 
 
 @ARITHMETIC.rule(
+    "ReduceSum",
+    "kept apart from the Mul before it",
+    fault="the 16-bit sum of a product is wrong on a chip without floats",
+)
+def _fence_product(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+    own = x.require_encoding(bits=16)
+    if op.has_floats or find_origin(x) != "Mul":
+        return None
+    return op.again(round_to(copy(x), own), axes)
+
+
+@ARITHMETIC.rule(
     "Max Min",
     "computed in 16 bits",
     fault="the compiler fails on an 8-bit constant in the encoding of the other operand",

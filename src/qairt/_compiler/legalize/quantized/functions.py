@@ -35,7 +35,7 @@ _SOUND_PEAKS = {
 }
 # These have no integer kernel. Where the chip can, it computes them in fp16, which is faster.
 _WITHOUT_KERNEL = frozenset(
-    "Acos Acosh Asin Asinh Atanh Cosh Erf Shrink Sinh Softsign Tan".split()
+    "Acos Acosh Asin Asinh Atanh Cosh Erf Selu Shrink Sinh Softsign Tan ThresholdedRelu".split()
 )
 TABULATED = _WITHOUT_KERNEL | _SOUND_PEAKS.keys()
 # The encodings in which the 16-bit kernels write, whatever the graph says.

@@ -68,6 +68,18 @@ def _log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     return shifted - log if is_softmax else (largest + log).reshape(*op.outputs[0].shape)
 
 
+@RANGES.rule("ReduceL2", "computed from the sum of squares")
+def _add_squares(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+    if op.has_floats:
+        return None
+    own, result = map(widen, op.require_encodings())
+    squares, sums = (span(0, measure_peak(each) ** 2, own.dtype) for each in (own, result))
+    wide = requantize(x, own)
+    total = round_to(wide * wide, squares).reduce("Sum", read_axes(op, x, axes))
+    root = round_to(op("Sqrt", round_to(total, sums)), result)
+    return copy(round_to(root.reshape(*op.outputs[0].shape), result))
+
+
 @RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
 def _scale_for_fp16(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
     (own, result), degree = op.require_encodings(), _DEGREES[op.op_type]
