@@ -46,7 +46,9 @@ REFUSALS = re.compile(
 )
 # The inputs that hold weights and bounds. The cases feed them, and a trained model stores them.
 WEIGHTS = {
-    **dict.fromkeys(["CausalConvWithState", "Clip", "Conv", "ConvTranspose", "Gemm", "PRelu"], (1, 2)),
+    **dict.fromkeys(
+        ["CausalConvWithState", "Clip", "Conv", "ConvTranspose", "Gemm", "PRelu"], (1, 2)
+    ),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], (1, 2, 3, 7)),
     **{f"{kind}Normalization": (1, 2, 3, 4) for kind in "Batch Group Instance Layer RMS".split()},
     **dict.fromkeys(["Pad", "STFT"], (2,)),

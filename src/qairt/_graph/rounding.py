@@ -105,7 +105,11 @@ def count_levels(x: Tensor) -> Tensor:
     # The NPU casts 8 bits as they are stored, and 16 bits only by the values that they stand for.
     if count_bits(own) == 8:
         return add_quantizer("QuantizeLinear", steps, counting).cast(np.int32)
-    return round_to(steps, counting).cast(np.int32) - lowest
+    steps = round_to(steps, counting)
+    if lowest:  # It casts -1, -2, -4 and so on to one more.
+        from_zero = replace(counting, offset=0)
+        steps = round_to(steps + store(x.builder, -lowest, from_zero), from_zero)
+    return steps.cast(np.int32)
 
 
 def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value]) -> list[ir.Node]:

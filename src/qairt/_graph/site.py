@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from qairt._core.chips import Chip
 from qairt._core.tensors import Array, Quantization
 from qairt._graph.builder import Builder, Input, Tensor
 from qairt._graph.encodings import find_quantizer_after, get_dequantizer, get_quantizer
@@ -15,8 +16,8 @@ from qairt._graph.rounding import insert_quantizers
 
 # On a node: the names of the repairs that led to it.
 ADDED_BY = "qairt.added_by"
-# On a model: its floats are about to be quantized; its chip has no floating point.
-TO_BE_QUANTIZED, WITHOUT_FLOATS = "qairt.to_be_quantized", "qairt.without_floats"
+# On a model: that its floats are about to be quantized, and the chip that it is repaired for.
+TO_BE_QUANTIZED, CHIP = "qairt.to_be_quantized", "qairt.chip"
 
 
 @dataclass(eq=False)
@@ -57,9 +58,13 @@ class Site(Builder):
         return bool(get_dequantizer(self.node.inputs[0]) and get_quantizer(self.node.outputs[0]))
 
     @property
+    def chip(self) -> Chip | None:
+        return self.model.meta.get(CHIP)
+
+    @property
     def has_floats(self) -> bool:
         """Whether the chip can compute in floating point between two quantizers."""
-        return not self.model.meta.get(WITHOUT_FLOATS)
+        return self.chip is None or self.chip.fp16 is not False
 
     def require_result_encoding(self) -> Quantization:
         """Give the encoding of the result, or end the rule with no match if it has none."""

@@ -15,20 +15,28 @@ import onnx_ir as ir
 
 from qairt._compiler.legalize.operators.control_flow import CONTROL_FLOW
 from qairt._compiler.legalize.operators.convolution import CONVOLUTION
+from qairt._compiler.legalize.operators.fourier import FOURIER
 from qairt._compiler.legalize.operators.normalization import normalize_groups
+from qairt._compiler.legalize.operators.recurrent import RECURRENT
 from qairt._compiler.legalize.quantized.functions import TABULATED
 from qairt._compiler.legalize.registry import INTO_STEPS, run_until_settled
 from qairt._core import operator_traits as traits
 from qairt._core.node_tracing import list_stems
 from qairt._formats.encodings import GivenEncodings
 from qairt._graph.graphs import get_name, get_op, is_float32
-from qairt._graph.passes import PassContext
+from qairt._graph.passes import PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.site import TO_BE_QUANTIZED
+from qairt._graph.weights import find_output_axis
 from qairt._quantization.layers import Layer
+from qairt._quantization.ranges import encode_weight
+from qairt._quantization.recipe import Recipe
 
 # The NPU has these operators, but in these forms only for floats.
 _FLOAT_FORMS = RuleSet("decompose-for-integers")
+_FINE_WEIGHTS = RuleSet("split-weights")
+# On a constant: its two terms, which all the steps of a recurrence share.
+_TERMS = "qairt.terms"
 
 _KEPT_WHOLE = TABULATED | {
     # Compiling keeps these on integers, and rewrites some for the faults of their kernels.
@@ -39,13 +47,13 @@ _KEPT_WHOLE = TABULATED | {
 }
 
 
-def decompose(model: ir.Model, context: PassContext, given: GivenEncodings) -> dict[str, str]:
+def decompose(
+    model: ir.Model, context: PassContext, given: GivenEncodings, recipe: Recipe
+) -> dict[str, str]:
     """Decompose the nodes that have fixed shapes. Returns what became of each, by its name."""
 
     def is_chosen(node: ir.Node) -> bool:
-        # Sixteen bits would hold too few of the small values' higher powers.
-        is_steep = get_op(node).endswith("LpPool") and node.attributes.get_int("p", 2) > 2
-        if is_steep or get_op(node) in _KEPT_WHOLE:
+        if get_op(node) in _KEPT_WHOLE or _needs_floats(node):
             return False
         tensors = [value for value in (*node.inputs, *node.outputs) if value is not None]
         # The steps would lose a file's encoding of a weight, or its wish for floats.
@@ -58,8 +66,17 @@ def decompose(model: ir.Model, context: PassContext, given: GivenEncodings) -> d
     names, earlier = set(map(get_name, model.graph)), len(context.applied)
     model.meta[TO_BE_QUANTIZED] = True
     run_until_settled(model, passes, context)
+    if recipe.precision == "w8a16":
+        run_passes(model, [_FINE_WEIGHTS], context)
     del model.meta[TO_BE_QUANTIZED]
     return {each.node: each.description for each in context.applied[earlier:] if each.node in names}
+
+
+def _needs_floats(node: ir.Node) -> bool:
+    if get_op(node) == "GridSample":  # A point halfway between two pixels would take either.
+        return node.attributes.get_string("mode") == "nearest"
+    # Sixteen bits hold no higher power of the smaller values.
+    return get_op(node).endswith("LpPool") and node.attributes.get_int("p", 2) > 2
 
 
 def list_steps(layers: Iterable[Layer], decomposed: Collection[str]) -> Iterator[tuple[Layer, str]]:
@@ -126,3 +143,19 @@ def _multiply_elementwise(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
     if math.prod((*a.shape[-2:], b.shape[-1])) > max(math.prod(t.shape[-2:]) for t in (a, b)):
         return a * b if a.shape[-1] == 1 else None
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).reduce("Sum", [-2]).reshape(*op.outputs[0].shape)
+
+
+@_FINE_WEIGHTS.rule("Conv Gemm MatMul", "its weights are split into two terms of 8 bits")
+def _split_weights(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    # Errors add up over the steps of a recurrence, and bury the faint bins of a spectrum.
+    is_delicate = op.was_added_by(RECURRENT.name) or op.was_added_by(FOURIER.name)
+    if not is_delicate or (values := weights.constant) is None:
+        return None
+    if _TERMS not in weights.value.meta:
+        axis = 1 if op.op_type == "MatMul" else find_output_axis(op.node)
+        coarse = encode_weight(values, 8, axis).round_values(values, axis)
+        weights.value.meta[_TERMS] = [
+            weights.like(term).value for term in (coarse, values - coarse)
+        ]
+    first, second = (Tensor(op, value) for value in weights.value.meta[_TERMS])
+    return op.again(x, first, bias) + op.again(x, second)

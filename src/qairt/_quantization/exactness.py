@@ -39,11 +39,14 @@ def list_tested_groups(
     yield from list_stepped_groups(network)
 
 
-def list_stepped_groups(network: Network) -> Iterator[TensorGroup]:
-    """List the tensors that a comparison, a cast to integers or another step function reads."""
-    for node in network.model.graph:
-        if get_op(node) in _STEPS or _casts_to_integers(node):
-            yield from _list_groups(network, node)
+def list_stepped_groups(network: Network) -> set[TensorGroup]:
+    """List what a step function reads, and what plain arithmetic computes that from."""
+    found: set[TensorGroup] = set()
+    for node in reversed(network.model.graph):
+        is_before = get_op(node) in _ARITHMETIC and network.group_at.get(node.outputs[0]) in found
+        if is_before or get_op(node) in _STEPS or _casts_to_integers(node):
+            found.update(_list_groups(network, node))
+    return found
 
 
 def keep_exact(

@@ -84,7 +84,7 @@ class Layer:
     @property
     def computed_weight(self) -> ir.Value | None:
         """The second operand of a product, if it is computed. The NPU takes it as a weight."""
-        is_product = self.node.op_type in traits.PRODUCTS
+        is_product = self.node.op_type in ("Gemm", "MatMul")
         return self.node.inputs[1] if is_product and not self.weight else None
 
     @property

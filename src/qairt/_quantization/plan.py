@@ -96,7 +96,7 @@ class Chooser:
     ) -> None:
         self.network, self.recipe, self.unrounded = network, recipe, unrounded
         self.observed, self.means = calibration.observed, calibration.means
-        self._stepped = set(list_stepped_groups(network))
+        self._stepped = list_stepped_groups(network)
         self._known: dict[tuple[object, ...], Choice] = {}
 
     def choose_widths(self) -> dict[Layer, Precision]:

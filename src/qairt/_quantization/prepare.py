@@ -5,16 +5,15 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from qairt._compiler.legalize.functions import inline_local_functions
 from qairt._compiler.legalize.numeric.activations import fuse_gelus, fuse_softmaxes
 from qairt._compiler.legalize.numeric.masks import clamp_masks_for_integers
 from qairt._compiler.legalize.numeric.norms import fuse_norms
-from qairt._compiler.legalize.opset import upgrade_opset
-from qairt._core.errors import UnsupportedError
 from qairt._compiler.legalize.operators.indexing import require_indices_in_range
-from qairt._compiler.legalize.functions import inline_local_functions
+from qairt._compiler.legalize.opset import upgrade_opset
 from qairt._compiler.legalize.registry import run_until_settled
+from qairt._core.errors import UnsupportedError
 from qairt._formats.encodings import GivenEncodings
-from qairt._quantization.decomposition import decompose
 from qairt._graph.graphs import find_nodes, get_constant, get_name, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
@@ -26,7 +25,9 @@ from qairt._graph.weights import (
     has_pinned_weights,
     set_constant,
 )
+from qairt._quantization.decomposition import decompose
 from qairt._quantization.layers import ORIGINAL_NAME
+from qairt._quantization.recipe import Recipe
 
 # The first with 4-bit and 16-bit integers.
 _OPSET = 21
@@ -35,7 +36,9 @@ _FUSIONS = (fuse_gelus, fuse_norms, fuse_softmaxes)
 BEFORE_QUANTIZATION = (*_FUSIONS, clamp_masks_for_integers)
 
 
-def normalize_graph(model: ir.Model, context: PassContext, given: GivenEncodings) -> dict[str, str]:
+def normalize_graph(
+    model: ir.Model, context: PassContext, given: GivenEncodings, recipe: Recipe
+) -> dict[str, str]:
     """Fuse what has an integer kernel as a whole, and give each layer plain weights and a bias.
 
     Returns what became of each node that was decomposed.
@@ -55,7 +58,7 @@ def normalize_graph(model: ir.Model, context: PassContext, given: GivenEncodings
     if context.samples:
         run_until_settled(model, [inline_local_functions], context)
         run_passes(model, _FUSIONS, context)
-        decomposed = decompose(model, context, given)
+        decomposed = decompose(model, context, given, recipe)
     passes = (
         *BEFORE_QUANTIZATION,
         Pass("fold-transposed-weights", _fold_transposes),

@@ -41,7 +41,7 @@ def quantize(
         first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
         # Of a stream, only the first sample is sure to have the state.
         context.samples = [first[0] | inputs for inputs in first]
-    decomposed = normalize_graph(model, context, given)
+    decomposed = normalize_graph(model, context, given, recipe)
     network = Network(model, given)
     if not network.groups:
         raise UnsupportedError(
@@ -54,7 +54,9 @@ def quantize(
         variables = (group for group in network.groups if not group.tensors[0].is_initializer())
         computed = [group.name for group in variables if not group.floored]
         averaged = set(filter(None, map(find_averaged_input, network.layers)))
-        tested = {group.name for group in list_tested_groups(network, steps, recipe.activation_bits)}
+        tested = {
+            group.name for group in list_tested_groups(network, steps, recipe.activation_bits)
+        }
         calibration = calibrate(model, computed, averaged, tested, samples, recipe)
 
     unrounded, warnings = keep_exact(network, calibration.observed, recipe.activation_bits)
@@ -113,8 +115,9 @@ def _widen_steps(
     """Give 16 bits to the steps of one operator, which would else be rounded many times over."""
     reasons = {}
     for layer, owner in steps.items():
-        if layer in widths and widths[layer].activations == 8 and not chooser.is_pinned(layer):
-            widths[layer] = widths[layer]._replace(activations=16)
+        if layer in widths and not chooser.is_pinned(layer):
+            weights, activations = widths[layer]
+            widths[layer] = Precision(activations if layer.computed_weight else weights, 16)
             reasons[layer] = f"a step of {owner!r}"
     return reasons
 

@@ -18,7 +18,7 @@ from qairt._graph.rules import REMEDY, RuleSet
 from qairt._graph.site import ADDED_BY, Obstacle, explain_unknown
 
 HIGHEST_RANK = 5
-_FIRST_WITH_16_BIT_WEIGHTS = 73
+FIRST_WITH_16_BIT_WEIGHTS = 73
 _WITH_WEIGHTS = traits.PRODUCTS | {"LayerNormalization"}
 
 _SIZED_BY_DATA = Obstacle(
@@ -64,7 +64,8 @@ def refuse_faults(model: ir.Model, context: PassContext, rule_sets: Sequence[Rul
             context.refuse(
                 node,
                 f"it is right on the NPU only rewritten in floats, which {context.chip} lacks",
-                "Choose a newer chip, or pass `allow_cpu_fallback=True`.",
+                "Quantize the float model with fixed shapes and a dataset, choose a newer chip, "
+                "or pass `allow_cpu_fallback=True`.",
             )
         elif fault := next(filter(None, faults), None):
             context.refuse(node, fault.reason, fault.remedy)
@@ -184,19 +185,18 @@ def _has_16_bit_weights(node: ir.Node) -> bool:
     stored = dequantizer.inputs[0] if dequantizer else None
     if stored is None or stored.dtype not in (ir.DataType.INT16, ir.DataType.UINT16):
         return False
-    is_narrowed = node.op_type == "MatMul" and stored.dtype == ir.DataType.UINT16
-    # The lowering itself narrows the second operand of a MatMul, if it is computed and unsigned.
-    return not is_narrowed or get_constant(stored) is not None
+    # A repair narrows the second operand of a product, if it is computed.
+    return get_op(node) not in traits.PRODUCTS or get_constant(stored) is not None
 
 
 def require_precision(model: ir.Model, chip: Chip) -> None:
     """Raise `UnsupportedError` if a quantized graph needs kernels that `chip` does not have."""
-    if chip.arch is None or chip.arch >= _FIRST_WITH_16_BIT_WEIGHTS:
+    if chip.arch is None or chip.arch >= FIRST_WITH_16_BIT_WEIGHTS:
         return
     if wide := [get_name(node) for node in model.graph if _has_16_bit_weights(node)]:
         raise UnsupportedError(
             f"{chip} cannot multiply by 16-bit weights, which needs "
-            f"v{_FIRST_WITH_16_BIT_WEIGHTS} or later, and these layers have them: {cite(wide)}. "
+            f"v{FIRST_WITH_16_BIT_WEIGHTS} or later, and these layers have them: {cite(wide)}. "
             "Quantize with weights_precision=8 (act_precision=16 is fine), and with a lower "
             "target_sqnr_db if that widened them; or choose a newer chip."
         )

@@ -47,7 +47,7 @@ from qairt._core.errors import ArgumentError, suggest
 from qairt._graph.graphs import get_op, get_shape, has_open_result, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
-from qairt._graph.site import WITHOUT_FLOATS
+from qairt._graph.site import CHIP
 
 _DECOMPOSITIONS = (
     # The first six see each node with its quantizers, before others compute it in floats.
@@ -135,7 +135,7 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     known = list_repair_names()
     if (unknown := next((name for name in names or () if name not in known), None)) is not None:
         raise ArgumentError(f"There is no repair named {unknown!r}. {suggest(unknown, known)}")
-    model.meta[WITHOUT_FLOATS] = context.chip is not None and context.chip.fp16 is False
+    model.meta[CHIP] = context.chip
     # Conversion has folded all that it could, so these are too large or have no evaluator.
     for node in filter(_reads_only_constants, model.graph):
         node.meta[_UNFOLDABLE] = True

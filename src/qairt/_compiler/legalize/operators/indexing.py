@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._core.tensors import Array
 from qairt._core.errors import ArgumentError
+from qairt._core.tensors import Array
 from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_shape
 from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.rules import RuleSet, Site, Tensor

@@ -9,6 +9,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.windows import Window, read_windows
 from qairt._core.tensors import Array
+from qairt._graph.rounding import round_to
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 POOLING = RuleSet("rewrite-pooling")
@@ -103,7 +104,10 @@ def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
     for axis, window in enumerate(windows, start=2):
         parts = [largest.take(column, axis) for column in _clamp_positions(window).T]
         largest = functools.reduce(Tensor.at_least, parts)
-    return [largest, _locate_maxima(op, x, largest, windows) if op.wants(1) else None]
+    if not op.wants(1):
+        return [largest]
+    largest = round_to(largest, x.encoding) if x.encoding else largest
+    return [largest, _locate_maxima(op, x, largest, windows)]
 
 
 def _is_faulty_maximum(w: Window) -> bool:

@@ -76,9 +76,11 @@ def _list_taps(
 
     inside = []
     for tap, weight in taps:
-        index = tap.clip(0, length - 1)
+        # Quantized arithmetic may miss a whole number by a step.
+        whole = op("Round", tap).cast(np.int32) if op.quantized else tap
+        index = whole.clip(0, length - 1)
         if op.attribute("padding_mode", "zeros") == "zeros":
-            weight = index.equals(tap).cast(tap.dtype) * weight
+            weight = index.equals(whole).cast(tap.dtype) * weight
         inside.append((index.cast(np.int32), weight))
     return inside
 

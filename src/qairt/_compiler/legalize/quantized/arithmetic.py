@@ -4,8 +4,9 @@ import math
 
 from qairt._compiler.legalize.operators.reductions import read_axes
 from qairt._compiler.legalize.quantized.neighbours import find_origin
+from qairt._core import operator_traits as traits
 from qairt._graph.encodings import widen
-from qairt._graph.expressions import find_readers
+from qairt._graph.expressions import find_readers, look_behind
 from qairt._graph.graphs import get_op
 from qairt._graph.rounding import copy, requantize, round_to, store
 from qairt._graph.rules import RuleSet, Site, Tensor
@@ -40,14 +41,13 @@ def _reduce_idle_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None
 
 @ARITHMETIC.rule(
     "ReduceSum",
-    "kept apart from the Mul before it",
-    fault="the 16-bit sum of a product is wrong on a chip without floats",
+    "its axes are kept, and then dropped",
+    fault="before v73, the NPU's 16-bit sum of a product is wrong if the result has no axis",
 )
-def _fence_product(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
-    own = x.require_encoding(bits=16)
-    if op.has_floats or find_origin(x) != "Mul":
-        return None
-    return op.again(round_to(copy(x), own), axes)
+def _keep_axes(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+    op.require_encodings(bits=16)
+    is_dot_product = find_origin(x) == "Mul" and x.rank and not op.outputs[0].rank
+    return op.again(x, axes, keepdims=1).reshape() if is_dot_product else None
 
 
 @ARITHMETIC.rule(
@@ -102,7 +102,7 @@ def _flatten_tanh(op: Site, x: Tensor) -> Tensor | None:
 @ARITHMETIC.rule(
     "Add Div Max Min Mul Sub",
     "its column is first repeated",
-    fault="the NPU mixes up a computed column that is combined with a row",
+    fault="the NPU mixes up a computed or reshaped column that is combined with a row",
 )
 def _repeat_column(op: Site, *operands: Tensor) -> Tensor | None:
     op.require_encodings()
@@ -112,7 +112,8 @@ def _repeat_column(op: Site, *operands: Tensor) -> Tensor | None:
 
     def repeat(x: Tensor) -> Tensor:
         is_column = x.size > 1 and x.shape[-1] < result.shape[-1]
-        return x.expand(*result.shape) if is_column and find_origin(x) else x
+        is_computed = get_op(look_behind(x.value, traits.QUANTIZERS))
+        return x.expand(*result.shape) if is_column and is_computed else x
 
     repeated = list(map(repeat, operands))
     return op.again(*repeated) if op.nodes else None

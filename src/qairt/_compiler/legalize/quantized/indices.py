@@ -24,6 +24,18 @@ def _gather(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
     return None if positive is indices else op.again(x, positive)
 
 
+@INDICES.rule(
+    "Cast",
+    "looked up in a table of all its results",
+    fault="the NPU casts -1, -2, -4 and so on from 16 bits to one more",
+)
+def _cast(op: Site, x: Tensor) -> Tensor | None:
+    levels, target = list_levels(x.require_encoding(bits=16)), op.outputs[0].dtype
+    if target.kind != "i" or levels[0] > -1 or np.abs(levels).max() >= 2**31:
+        return None
+    return op.constant(levels, np.int32).take(count_levels(x)).cast(target)
+
+
 @INDICES.rule("TopK", "its input's levels are ranked as 32-bit integers")
 def _top_k(op: Site, x: Tensor, count: Tensor) -> list[Tensor] | None:
     if op.has_floats:
@@ -54,7 +66,9 @@ def _scatter_levels(op: Site, data: Tensor, indices: Tensor, updates: Tensor) ->
         return None
     shared = result = op.require_result_encoding()
     if reduction == "add":  # Terms that cancel may lie outside the result's range.
-        ends = [find_real_range(e) for e in (result, *map(Tensor.require_encoding, (data, updates)))]
+        ends = [
+            find_real_range(e) for e in (result, *map(Tensor.require_encoding, (data, updates)))
+        ]
         shared = span(np.min(ends), np.max(ends), result.dtype)
     before, new = (count_levels(requantize(x, shared)) for x in (data, updates))
     levels = list_levels(shared)

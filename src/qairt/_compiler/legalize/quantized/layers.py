@@ -1,10 +1,15 @@
 """Quantized layers with weights, in the forms that the NPU gets wrong or cannot compile."""
 
+import numpy as np
+
 from qairt._compiler.legalize.operators.windows import list_pads, read_windows
 from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
+from qairt._compiler.legalize.reasons import FIRST_WITH_16_BIT_WEIGHTS
 from qairt._core import operator_traits as traits
-from qairt._graph.encodings import WITHIN_FP16, count_bits, is_symmetric, measure_peak
-from qairt._graph.rounding import copy, round_to, store
+from qairt._core.fixed_point import find_real_range
+from qairt._core.tensors import Quantization
+from qairt._graph.encodings import WITHIN_FP16, count_bits, is_symmetric, measure_peak, span
+from qairt._graph.rounding import copy, requantize, round_to, store
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 LAYERS = RuleSet("rewrite-quantized")
@@ -16,6 +21,22 @@ _FAINTEST_INPUT = 2.0**-10
 
 def _can_pad(weights: Tensor) -> bool:
     return is_symmetric(weights.value) and weights.constant is not None
+
+
+@LAYERS.rule(" ".join(traits.PRODUCTS), "its computed second operand is narrowed to 8 bits")
+def _narrow_operand(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    own = weights.require_encoding(bits=16)
+    is_old = op.chip and op.chip.arch and op.chip.arch < FIRST_WITH_16_BIT_WEIGHTS
+    if not is_old or weights.constant is not None:
+        return None
+    # Where the graph converts it only for this product, its first encoding is the tighter one.
+    earlier = list_steps_back(weights, traits.QUANTIZERS)
+    weights = earlier[2] if len(earlier) > 2 else weights
+    narrow = span(*find_real_range(weights.encoding or own), np.dtype(np.uint8))
+    if bias and bias.constant is not None and x.encoding:
+        step = x.encoding.scale * narrow.scale
+        bias = store(op, bias.constant, Quantization(step, 0, np.dtype(np.int32)))
+    return op.again(x, requantize(weights, narrow), bias)
 
 
 @LAYERS.rule(

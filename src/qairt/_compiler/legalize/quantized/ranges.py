@@ -65,7 +65,11 @@ def _log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     terms = round_to(look_up(shifted, np.exp(list_levels(gaps)), shares), shares)
     total = round_to(terms.reduce("Sum", chosen), sums)
     log = round_to(look_up(total, np.log(list_levels(sums).clip(1)), logs), logs)
-    return shifted - log if is_softmax else (largest + log).reshape(*op.outputs[0].shape)
+    if not is_softmax:
+        return (largest + log).reshape(*op.outputs[0].shape)
+    if is_narrow:  # Sub would round the logarithm to the coarse steps of the other operand.
+        shifted = round_to(look_up(shifted, list_levels(gaps), result), result)
+    return shifted - log
 
 
 @RANGES.rule("ReduceL2", "computed from the sum of squares")
