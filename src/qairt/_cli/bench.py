@@ -35,18 +35,23 @@ def command(
     duration = _DEFAULT_SECONDS if runs is None and duration is None else duration
     fields = {"num_inferences": runs, "duration": duration, "profiling_level": "client"}
     with output.show_spinner(f"Measuring {model_path.name}"):
-        result, about_inputs = measuring.measure(model_path, measurement, conversion, **fields)
+        result, about_inputs, asked = measuring.measure(
+            model_path, measurement, conversion, **fields
+        )
     profile, run = result.profiling_data, result.run
     assert profile is not None
     report = ProfilingReport(profile)
     steady = report.data["graphs"][0]["steady_seconds"] or {}
     rate = 1 / steady["mean"] if steady.get("mean") else None
+    obstacle = run.unapplied.get("perf_profile")
+    power = asked if asked and not obstacle else "system_settings"
     if as_json:
         figures = {
             "load_seconds": profile.load_seconds,
             "first_seconds": run.latency.first,
             "steady_seconds": steady or None,
             "inferences_per_second": rate,
+            "perf_profile": power,
             "random_inputs": not measurement.inputs,
             "run": run.to_dict(),
         }
@@ -58,5 +63,10 @@ def command(
         notes.append(f"{rate:,.{digits}f} inferences a second, one at a time.")
     if run.cpu_nodes:
         notes.append(f"On the CPU: {', '.join(run.cpu_nodes)}")
+    if asked and obstacle:
+        notes.append(f"Power profile: {power}, since {asked} was not applied: {obstacle}")
+    else:
+        hint = "" if asked else ", the default. --perf-profile chooses another"
+        notes.append(f"Power profile: {power}{hint}.")
     notes.append(f"Verification {run.verified}.")
     print(output.escape("\n".join([report.table(), "", *notes, *about_inputs]).rstrip()))

@@ -63,22 +63,23 @@ def command(
     from qairt._core.errors import ArgumentError
     from qairt.api.common.backends.htp.config import HtpContextConfig, HtpGraphConfig
 
-    keywords = loading.make_conversion_fields(conversion)
     models = []
-    for path in model_paths:
+    for path, own in zip(
+        model_paths, loading.share_conversion(model_paths, conversion), strict=True
+    ):
         if destination is not None and destination.resolve() == path.resolve():
             raise ArgumentError(
                 f"--output {str(destination)!r} would overwrite the model. Name another file."
             )
         with output.show_spinner(f"Converting {path.name}"):
-            model = loading.open_model(path, conversion)
+            model = loading.open_model(path, own)
             if not isinstance(model, qairt.Model):
                 raise ArgumentError(
                     f"{str(path)!r} is already compiled. Give an ONNX model or a DLC."
                 )
             if samples:
                 typical = loading.read_inputs(samples, loading.pick_graph(model, None))
-                model = qairt.convert(path, samples=typical, **keywords)
+                model = qairt.convert(path, samples=typical, **loading.make_conversion_fields(own))
         models.append(model)
 
     backend = backend or "HTP"

@@ -75,6 +75,33 @@ def open_model(path: Path, conversion: Conversion) -> "qairt.Model | qairt.Compi
     return qairt.convert(path, **fields)
 
 
+def share_conversion(paths: Sequence[Path], flags: Conversion) -> list[Conversion]:
+    """Give each model the --dim, --shape and --constant that name something of its own."""
+    if len(paths) < 2 or not (flags.dimensions or flags.shapes or flags.constants):
+        return [flags] * len(paths)
+    tensors = [
+        pick_graph(qairt.load(path), None).inputs if path.suffix.lower() == ".onnx" else ()
+        for path in paths
+    ]
+    inputs = [{tensor.name for tensor in own} for own in tensors]
+    sizes = [{s for t in own for s in t.shape or () if isinstance(s, str)} for own in tensors]
+
+    def share(flag: str, texts: Sequence[str] | None, known: list[set[str]]) -> list[list[str]]:
+        pairs, every = parse_pairs(flag, texts), sorted(set().union(*known))
+        if unknown := [name for name in pairs if name not in every]:
+            hint = suggest(unknown[0], every) if every else "Leave it out."
+            raise ArgumentError(f"{flag} names {unknown[0]!r}, which no model's input has. {hint}")
+        return [[f"{n}={value}" for n, value in pairs.items() if n in own] for own in known]
+
+    shared = zip(
+        share("--dim", flags.dimensions, sizes),
+        share("--shape", flags.shapes, inputs),
+        share("--constant", flags.constants, inputs),
+        strict=True,
+    )
+    return [flags._replace(dimensions=d, shapes=s, constants=c) for d, s, c in shared]
+
+
 def open_device(text: str | None) -> "qairt.Device | None":
     return None if text is None else tools.parse_device(text)
 

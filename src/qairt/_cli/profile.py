@@ -47,7 +47,7 @@ def command(
         require_ending(path, "report")
     profiler = Profiler({"level": level})
     with output.show_spinner(f"Profiling {model_path.name}"), profiler:
-        _, notes = measuring.measure(model_path, measurement, conversion, num_inferences=runs)
+        notes = measuring.measure(model_path, measurement, conversion, num_inferences=runs).notes
     report = profiler.generate_report()
     notes += [f"Saved {report.dump(path)}" for path in outputs or ()]
     if as_json:

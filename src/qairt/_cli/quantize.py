@@ -100,11 +100,14 @@ def command(
 
 
 def _summarize(report: Mapping[str, Any]) -> dict[str, object]:
+    from qairt._core.errors import cite
+
     origins = Counter(entry["origin"] for entry in report["tensors"].values())
     facts = {
         "precision": f"{report['precision']}, {report['layers']} layers",
         "calibration": report["method"] and f"{report['method']}, {report['samples']} sample(s)",
         "encodings": ", ".join(f"{origin} {count}" for origin, count in origins.most_common()),
+        "decomposed": cite(report["decomposed"]) if report["decomposed"] else None,
         "left in float": ", ".join(report["float_nodes"]) or None,
     }
     if target := report["target"]:

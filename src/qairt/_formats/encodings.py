@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -57,22 +57,30 @@ class Encoding:
         return np.asarray(self.steps(values, axis) * self.scale.reshape(along))
 
 
+class Width(NamedTuple):
+    """An entry that leaves the range to calibration, or to a constant's own values."""
+
+    bits: int
+    symmetric: bool | None = None
+
+
 GivenEncodings: TypeAlias = dict[str, Encoding | None]
 """By tensor name; None stands for a tensor that stays in floating point."""
+Entries: TypeAlias = dict[str, Encoding | Width | None]
 
 
-def read_encodings(path: str | os.PathLike[str]) -> GivenEncodings:
+def read_encodings(path: str | os.PathLike[str]) -> Entries:
     return parse_encodings(read_config(path), f"Encodings file '{path}'")
 
 
-def parse_encodings(document: object, where: str) -> GivenEncodings:
+def parse_encodings(document: object, where: str) -> Entries:
     """Read version 0.6.1, whose sections map names to channels, or 1.0.0, where they are lists."""
     if not isinstance(document, dict):
         raise ArgumentError(f"{where} does not hold a JSON object. {_EXPORT_AGAIN}")
     version = str(document.get("version", "0.6.1")).strip()
     if not version.startswith(("0.", "1.")):
         raise ArgumentError(f"{where} has version {version!r}, which is not read. {_EXPORT_AGAIN}")
-    encodings: GivenEncodings = {}
+    encodings: Entries = {}
     for section in _SECTIONS:
         for name, entry in _list_entries(document.get(section), f"{where}: {section}"):
             if name in encodings:
@@ -98,7 +106,7 @@ def _list_entries(section: object, where: str) -> Iterator[tuple[str, object]]:
         raise ArgumentError(f"{where} is neither an object nor a list. {_EXPORT_AGAIN}")
 
 
-def _parse_encoding(entry: object) -> Encoding | None:
+def _parse_encoding(entry: object) -> Encoding | Width | None:
     parts: list[Any] = entry if isinstance(entry, list) else [entry]
     if not parts or not all(isinstance(part, dict) for part in parts):
         raise ValueError(f"is not an object or a list of objects. {_EXPORT_AGAIN}")
@@ -118,6 +126,8 @@ def _parse_encoding(entry: object) -> Encoding | None:
         found = " and ".join(f"{bits:g}" for bits in sorted(widths))
         raise ValueError(f"has bit width {found}; expected one of 4, 8, 16, or 32 for a bias.")
     bits = int(widths.pop())
+    if not any(key in part for part in parts for key in ("scale", "offset", "min", "max")):
+        return Width(bits, _parse_symmetry(first))
     channels = [channel for part in parts for channel in _parse_channels(part, bits)]
     for scale, offset in channels:
         if not 1e-37 < scale < 1e37:
@@ -138,11 +148,16 @@ def _parse_channels(part: dict[str, Any], bits: int) -> list[tuple[float, float]
             raise ValueError(f"has {len(scales)} scales but {len(offsets)} offsets.")
         return list(zip(scales, offsets, strict=True))
     low, high = min(0.0, *_parse_numbers(part, "min")), max(0.0, *_parse_numbers(part, "max"))
-    if str(part.get("is_symmetric", part.get("is_sym"))).strip().lower() == "true":
+    if _parse_symmetry(part):
         half = 2 ** (bits - 1)
         return [(max(-low / half, high / (half - 1)), -half)]
     scale = (high - low) / (2**bits - 1)
     return [(scale, round(low / scale) if scale else 0)]
+
+
+def _parse_symmetry(part: dict[str, Any]) -> bool | None:
+    written = str(part.get("is_symmetric", part.get("is_sym"))).strip().lower()
+    return {"true": True, "false": False}.get(written)
 
 
 def _parse_numbers(part: dict[str, Any], *spellings: str) -> list[float]:

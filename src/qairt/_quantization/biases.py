@@ -45,8 +45,9 @@ def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice 
         values = values - _compute_mean_shift(layer.weight, weight, mean)
         limits = float(values.min()), float(values.max())
     encoding = chooser.network.given.get(bias.source_name)
-    if encoding is None and chooser.recipe.bias_bits == 8:
-        encoding = encode_range(*limits, 8)
+    asked = chooser.network.asked.get(bias.source_name)
+    if encoding is None and (bits := asked.bits if asked else chooser.recipe.bias_bits) < 32:
+        encoding = encode_range(*limits, bits)
     if encoding is not None and encoding.bits < 32 and encoding.scale.size in (1, values.size):
         values = encoding.round_values(values, axis=0)
     return values.astype(np.float32)

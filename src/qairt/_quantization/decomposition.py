@@ -8,7 +8,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -79,14 +79,14 @@ def _needs_floats(node: ir.Node) -> bool:
     return get_op(node).endswith("LpPool") and node.attributes.get_int("p", 2) > 2
 
 
-def list_steps(layers: Iterable[Layer], decomposed: Collection[str]) -> Iterator[tuple[Layer, str]]:
-    """List the layers that compute a decomposed node together, each with that node's name."""
+def list_steps(layers: Iterable[Layer], decomposed: Collection[str]) -> list[Layer]:
+    """List the layers that are one of several for a decomposed node."""
     steps = collections.defaultdict(list)
     for layer in layers:
         stems = (stem for stem in list_stems(layer.name) if layer.name.startswith(f"{stem}/"))
         if owner := next((stem for stem in stems if stem in decomposed), None):
             steps[owner].append(layer)
-    return ((layer, owner) for owner, own in steps.items() if len(own) > 1 for layer in own)
+    return [layer for own in steps.values() if len(own) > 1 for layer in own]
 
 
 @_FLOAT_FORMS.rule("Mean Sum", "written as Add")

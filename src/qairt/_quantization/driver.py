@@ -96,6 +96,6 @@ def _warn_about(report: Mapping[str, Any]) -> None:
     if unused := report["unused_encodings"]:
         warn(
             f"{len(unused)} of the given encodings were not applied, because their tensors are "
-            f"inside a fused operator or need none: {cite(unused)}. Remove them from the file "
-            "to silence this."
+            f"inside a fused operator, need none, or cannot have that form: {cite(unused)}. "
+            "Remove them from the file to silence this."
         )

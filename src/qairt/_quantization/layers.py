@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._formats.encodings import Encoding, GivenEncodings
-from qairt._graph.expressions import get_only_user, get_scalar
-from qairt._graph.graphs import get_input, get_name, is_float32
+from qairt._formats.encodings import Encoding, Entries, GivenEncodings, Width
+from qairt._graph.expressions import get_only_user, get_scalar, look_behind
+from qairt._graph.graphs import get_input, get_inputs, get_name, get_op, get_producer, is_float32
 from qairt._graph.weights import find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
-"""The key in `Value.meta` under which a rearranged weight keeps the name it has in the source."""
+"""The key in `Value.meta` under which a rearranged or cast tensor keeps its name in the source."""
 
 # These only move or pick values, so their output keeps the encoding of their first input.
 _MOVERS = traits.SELECTING | {"TopK"}
@@ -97,11 +97,32 @@ def get_source_name(value: ir.Value) -> str:
     return str(value.meta.get(ORIGINAL_NAME) or get_name(value))
 
 
+def select_complete(entries: Entries) -> GivenEncodings:
+    return {name: entry for name, entry in entries.items() if not isinstance(entry, Width)}
+
+
+def _name_cast_floats(graph: ir.Graph, entries: Entries) -> None:
+    """Give the entry of an input or output of another dtype to the floats behind its Cast."""
+    for outer in (*graph.inputs, *graph.outputs):
+        if outer.name not in entries or is_float32(outer):
+            continue
+        if outer.is_graph_input():
+            casts = [node for node in outer.consumers() if get_op(node) == "Cast"]
+            inner = [node.outputs[0] for node in casts]
+        else:
+            cast = get_producer(look_behind(outer, {"Transpose"}), "Cast")
+            inner = get_inputs(cast) if cast else []
+        for value in filter(is_float32, inner):
+            value.meta[ORIGINAL_NAME] = outer.name
+
+
 class Network:
     """The layers and groups of a graph, in order."""
 
-    def __init__(self, model: ir.Model, given: GivenEncodings) -> None:
-        self.model, self.given = model, given
+    def __init__(self, model: ir.Model, entries: Entries) -> None:
+        self.model, self.given = model, select_complete(entries)
+        self.asked = {name: entry for name, entry in entries.items() if isinstance(entry, Width)}
+        _name_cast_floats(model.graph, entries)
         self.layers: list[Layer] = []
         self.groups: list[TensorGroup] = []
         self.movers: set[ir.Node] = set()
@@ -123,6 +144,11 @@ class Network:
         """Give the file's encoding of a group; None if it has none, or asks for floats."""
         value = self.find_given(group)
         return None if value is None else self.given[get_source_name(value)]
+
+    def get_asked(self, group: TensorGroup) -> Width | None:
+        """Give the width that the file asks for, where it gives a group no range."""
+        names = map(get_source_name, group.tensors)
+        return next((self.asked[name] for name in names if name in self.asked), None)
 
     def _get_group(self, value: ir.Value) -> TensorGroup:
         if value not in self.group_at:
@@ -172,7 +198,8 @@ class Network:
 
     def _find_activation(self, node: ir.Node) -> ir.Node | None:
         output = node.outputs[0]
-        if node.op_type not in traits.ABSORBING or output.name in self.given:
+        has_entry = output.name in self.given or output.name in self.asked
+        if node.op_type not in traits.ABSORBING or has_entry:
             return None
         user = get_only_user(output)
         if user is None or user.graph is not node.graph or user.inputs[0] is not output:

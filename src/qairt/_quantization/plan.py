@@ -1,6 +1,6 @@
 """Decides the encoding of every tensor, and remembers where each came from."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,20 @@ from qairt._compiler.legalize.quantized.functions import FIXED_RESULTS
 from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
-from qairt._formats.encodings import Encoding
+from qairt._formats.encodings import Encoding, Width
 from qairt._graph.graphs import get_constant, get_name
 from qairt._graph.rounding import MAX_SCALE_RATIO
 from qairt._quantization.calibration import Calibration
 from qairt._quantization.exactness import list_stepped_groups
-from qairt._quantization.layers import NORMS, Constant, Layer, Network, TensorGroup, get_upper_limit
+from qairt._quantization.layers import (
+    NORMS,
+    Constant,
+    Layer,
+    Network,
+    TensorGroup,
+    get_source_name,
+    get_upper_limit,
+)
 from qairt._quantization.ranges import NARROWEST_RANGE, encode_range, encode_weight, encode_whole
 from qairt._quantization.recipe import Recipe
 
@@ -117,6 +125,8 @@ class Chooser:
             if self.network.find_given(group) is not None:
                 given = self.network.get_given(group)
                 return given.bits if given else None
+        if asked := next(filter(None, map(self._find_asked_bits, layer.outputs)), None):
+            return asked
         if self.observed:
             return self.recipe.activation_bits
         return max((self.find_bits(group, widths) or 8 for group in layer.inputs), default=8)
@@ -127,15 +137,25 @@ class Chooser:
         if (name := layer.weight.source_name) in self.network.given:
             given = self.network.given[name]
             return given.bits if given else None
-        return max(self.recipe.weight_bits, 8 if layer.weight.axis is None else 4)
+        least = 8 if layer.weight.axis is None else 4
+        if asked := self.network.asked.get(name):
+            return _require_width(name, asked, range(least, 17))
+        return max(self.recipe.weight_bits, least)
+
+    def _find_asked_bits(self, group: TensorGroup) -> int | None:
+        asked = self.network.get_asked(group)
+        return asked and _require_width(get_source_name(group.tensors[0]), asked, (8, 16))
 
     def is_pinned(self, layer: Layer) -> bool:
         """Whether the encodings file decides the width of the layer's output."""
-        return any(self.network.find_given(group) is not None for group in layer.outputs)
+        network = self.network
+        return any(network.find_given(group) or network.get_asked(group) for group in layer.outputs)
 
     def find_bits(self, group: TensorGroup, widths: Widths) -> int | None:
         """Find the width in which a group is written; None for floating point."""
         given = self.network.get_given(group)
+        if self.network.find_given(group) is None and (asked := self._find_asked_bits(group)):
+            return asked
         if group.producer is not None and group.producer in widths:
             return given.bits if given else widths[group.producer].activations
         readers = [widths[reader].activations for reader in group.readers if reader in widths]
@@ -176,6 +196,9 @@ class Chooser:
         if group.floored:
             return self.encode_group(group.floored, bits)._replace(origin="shared")
         if seen := self.observed.get(group.name):
+            if (asked := self.network.get_asked(group)) and asked.symmetric:
+                limits = np.array(seen.choose_range(self.recipe, bits), np.float32)
+                return Choice(encode_weight(limits, bits, None), "calibration")
             if seen.fits_whole_numbers(bits) and (seen.peak or group in self._stepped):
                 return Choice(encode_whole(seen.low, seen.high, bits), "calibration")
             low, high = seen.choose_range(self.recipe, bits)
@@ -246,6 +269,16 @@ class Chooser:
         axis = constant.axis if self.recipe.per_channel else None
         encoding = encode_weight(get_values(constant.value), bits, axis)
         return _fit_weight(constant, encoding, "values")
+
+
+def _require_width(name: str, asked: Width, allowed: Container[int]) -> int:
+    if asked.bits not in allowed:
+        listed = " or ".join(str(bits) for bits in (4, 8, 16) if bits in allowed)
+        raise ArgumentError(
+            f"The encodings ask for {asked.bits} bits for {name!r}, but the NPU takes {listed} "
+            "for it. Change that entry."
+        )
+    return asked.bits
 
 
 def _fit_weight(weight: Constant, encoding: Encoding, origin: str) -> Choice:

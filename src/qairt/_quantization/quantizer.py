@@ -1,12 +1,13 @@
 """Quantizes a graph: prepare, calibrate, choose the widths, write, report."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
-from qairt._formats.encodings import GivenEncodings
+from qairt._formats.encodings import Encoding, Entries, Width
 from qairt._graph.graphs import get_name, list_skeleton
 from qairt._graph.passes import PassContext
 from qairt._quantization import report
@@ -16,7 +17,7 @@ from qairt._quantization.concat import warn_of_concats, widen_concats
 from qairt._quantization.decomposition import list_steps
 from qairt._quantization.exactness import keep_exact, list_tested_groups
 from qairt._quantization.graph_plan import plan_graph
-from qairt._quantization.layers import Layer, Network
+from qairt._quantization.layers import Layer, Network, select_complete
 from qairt._quantization.plan import Chooser, Precision, Widths
 from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
@@ -33,7 +34,7 @@ def quantize(
     context: PassContext,
     recipe: Recipe,
     samples: Samples | None,
-    given: GivenEncodings,
+    entries: Entries,
     executor: Any = None,
 ) -> tuple[ir.Model, dict[str, Any]]:
     """Give the quantized graph, and a report that JSON can hold. `model` is used up."""
@@ -41,14 +42,14 @@ def quantize(
         first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
         # Of a stream, only the first sample is sure to have the state.
         context.samples = [first[0] | inputs for inputs in first]
-    decomposed = normalize_graph(model, context, given, recipe)
-    network = Network(model, given)
+    decomposed = normalize_graph(model, context, select_complete(entries), recipe)
+    network = Network(model, entries)
     if not network.groups:
         raise UnsupportedError(
             f"The model {model.graph.name!r} computes no float32 tensor, so there is nothing to "
             "quantize. If it is in float16 or float64, quantize its float32 export."
         )
-    steps = dict(list_steps(network.layers, decomposed))
+    steps = list_steps(network.layers, decomposed)
     calibration = Calibration()
     if samples is not None:
         variables = (group for group in network.groups if not group.tensors[0].is_initializer())
@@ -62,9 +63,11 @@ def quantize(
     unrounded, warnings = keep_exact(network, calibration.observed, recipe.activation_bits)
     chooser = Chooser(network, calibration, recipe, unrounded)
     base = chooser.choose_widths()
+    precision = report.find_usual_precision(base) or recipe.precision
+    _widen_steps(chooser, base, steps)
     _require_ranges(chooser, base)
     start = dict(base)
-    reasons = _widen_steps(chooser, start, steps) | widen_concats(chooser, start)
+    reasons = widen_concats(chooser, start)
     widths: Widths = start
     target = None
     if recipe.target_sqnr_db is not None:
@@ -79,7 +82,7 @@ def quantize(
     plan = plan_graph(chooser, widths)
     tensors = report.describe_tensors(network, plan)
     return write_plan(model, plan), {
-        "precision": report.find_usual_precision(base) or recipe.precision,
+        "precision": precision,
         "method": recipe.method if samples else None,
         "samples": calibration.count,
         "layers": len(widths),
@@ -90,14 +93,14 @@ def quantize(
         "tensors": tensors,
         "unused_encodings": [
             name
-            for name, encoding in given.items()
-            if encoding and tensors.get(name, {}).get("origin") not in _ACCOUNTED_FOR
+            for name, entry in entries.items()
+            if entry and not _is_applied(entry, tensors.get(name, {}))
         ],
         "warnings": [*warn_of_concats(chooser, widths), *warnings],
     }
 
 
-def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]) -> None:
+def require_known_names(model: ir.Model, given: Entries, others: set[str]) -> None:
     """Refuse encodings of unknown tensors. `others` are those that conversion has removed."""
     known = {*others, *map(get_name, model.graph.inputs), *model.graph.initializers}
     known |= {name for node in list_skeleton(model.graph) for name in node.outputs}
@@ -109,17 +112,19 @@ def require_known_names(model: ir.Model, given: GivenEncodings, others: set[str]
         )
 
 
-def _widen_steps(
-    chooser: Chooser, widths: dict[Layer, Precision], steps: dict[Layer, str]
-) -> dict[Layer, str]:
+def _widen_steps(chooser: Chooser, widths: dict[Layer, Precision], steps: list[Layer]) -> None:
     """Give 16 bits to the steps of one operator, which would else be rounded many times over."""
-    reasons = {}
-    for layer, owner in steps.items():
+    for layer in steps:
         if layer in widths and not chooser.is_pinned(layer):
             weights, activations = widths[layer]
             widths[layer] = Precision(activations if layer.computed_weight else weights, 16)
-            reasons[layer] = f"a step of {owner!r}"
-    return reasons
+
+
+def _is_applied(entry: Encoding | Width, described: Mapping[str, Any]) -> bool:
+    if isinstance(entry, Width) and described.get("bits") == entry.bits:
+        # Weights are always symmetric.
+        return entry.symmetric is not False or described["kind"] != "weight"
+    return described.get("origin") in _ACCOUNTED_FOR
 
 
 def _require_ranges(chooser: Chooser, widths: Widths) -> None:

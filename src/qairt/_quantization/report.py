@@ -29,7 +29,7 @@ def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str
                 continue
             use, name = (get_name(node), index), get_name(value)
             if name in plan.activations:
-                entries[name] = _describe("activation", plan.activations[name])
+                entries[get_source_name(value)] = _describe("activation", plan.activations[name])
             elif use in plan.constants:
                 kind = roles.get(use, "operand").replace("operand", "constant")
                 entries[get_source_name(value)] = _describe(kind, plan.constants[use])

@@ -36,6 +36,12 @@ _Section = TypeVar("_Section", bound=JsonSection)
 _OUTER_SECTIONS = ("backend_extensions", "context_configs")
 _EXTENSION_KEYS = ("shared_library_path", "config_file_path")
 _HTP_MCP_SECTIONS = ("context", "graphs", "devices")
+_SECTIONS_OF_ONE_STEP = {
+    "memory_custom_config": ("'memory'", "running"),
+    "context_execute_custom_config": ("'context_configs'", "running"),
+    "runtime_custom_config": ("each 'runtime_' key", "running"),
+    "compiler_custom_configs": ("each 'compiler_' key", "compiling"),
+}
 _AIC_PREFIXES = (AicCompilerConfig._KEY_PREFIX, AicRuntimeConfig._KEY_PREFIX)
 
 
@@ -78,8 +84,9 @@ def read_config_file(
 ) -> _Config:
     """Read a CompileConfig or an ExecutionConfig. `fields` win over the file."""
     read = read_config_fields(path, fields.get("backend"))
-    for name in read.keys() - config.model_fields.keys():
-        warn(f"{path}: {config.__name__} has no {name}, so that part is not applied.")
+    for name in sorted(read.keys() - config.model_fields.keys()):
+        section, step = _SECTIONS_OF_ONE_STEP[name]
+        warn(f"{path}: {section} is not applied, since it is for {step}. Give the file then too.")
         del read[name]
     return config.model_validate({**read, **fields})
 
