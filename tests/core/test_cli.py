@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -179,3 +180,42 @@ def test_a_failure_on_random_inputs_says_that_they_were_random(qairt_):
     text = "g (float[1,3,H,W] x) => (float[1,4,A,B] y) { y = Conv(x, w) }"
     onnx.save(parse(text, w=normal(4, 3, 3, 3)), "open.onnx")
     assert "with 1 for each open dimension" in qairt_("run open.onnx", status=1)
+
+
+def test_each_of_several_models_takes_the_flags_that_name_its_inputs(qairt_):
+    onnx.save(parse("g (float[n] v, float k) => (float[n] y) { y = Mul(v, k) }"), "v.onnx")
+    qairt_("compile conv.onnx v.onnx --shape x=2,3,8,8 --dim n=4 --constant k=3 -o both.bin")
+    graphs = qairt.load("both.bin").graphs
+    shapes = {name: [tensor.shape for tensor in graph.inputs] for name, graph in graphs.items()}
+    assert shapes == {"conv": [(2, 3, 8, 8)], "v": [(4,)]}
+    for flag in ("--dim", "--shape", "--constant"):
+        assert f"{flag} names 'q', which no" in qairt_(f"compile conv.onnx v.onnx {flag} q=1", 1)
+
+
+def write_app_config():
+    core = {"core_id": 0, "perf_profile": "power_saver", "rpc_control_latency": 100}
+    content = {
+        "graphs": [{"graph_names": ["heads"], "vtcm_mb": 2, "O": 3}],
+        "devices": [{"soc_model": 43, "dsp_arch": "v73", "cores": [core]}],
+        "context": {"weight_sharing_enabled": False},
+        "memory": {"mem_type": "shared_buffer"},
+    }
+    Path("htp.json").write_text(json.dumps(content))
+
+
+def test_compile_takes_an_apps_backend_json_and_lists_what_is_for_running(qairt_):
+    write_app_config()
+    line = [sys.executable, "-m", "qairt", *"compile heads.onnx --config htp.json".split()]
+    run = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert "HTP of SM8550" in run.stdout
+    assert "'memory' is not applied, since it is for running" in run.stderr
+    assert "'perf_profile', 'rpc_control_latency' are not kept in a binary" in run.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*not applied")
+def test_bench_names_its_power_profile(qairt_):
+    write_app_config()
+    line = "bench heads.onnx -n 2"
+    assert "Power profile: system_settings, the default" in qairt_(line)
+    assert "Power profile: burst." in qairt_(f"{line} --perf-profile burst")
+    assert qairt_(f"{line} -b HTP --config htp.json --json")["perf_profile"] == "power_saver"

@@ -89,3 +89,21 @@ def test_an_operator_with_typed_attributes_is_not_narrowed():
     with pytest.raises(CompileError, match="LabelEncoder 'LabelEncoder_y': the NPU has no"):
         qairt.compile(model)
     assert model(x, backend="HTP", allow_cpu_fallback=True)["y"].tolist() == [6, 5, -1]
+
+
+@pytest.mark.parametrize(
+    ("body", "index", "message"),
+    [
+        ("Gather(x, i)", [0, 99], "index 99 is out of range for 8, the size of axis 0 of 'x'"),
+        ("Gather<axis=-1>(x, i)", [-3], "index -3 is out of range for 2"),
+        ("GatherElements(x, i)", [[8, -1]], "index 8 is out of range for 8"),
+        ("GatherND(x, i)", [[7, 2]], "index 2 is out of range for 2, the size of axis 1"),
+        ("ScatterElements(x, i, row)", [[-9, 0]], "index -9 is out of range for 8"),
+        ("ScatterND(x, i, row)", [[99]], "index 99 is out of range for 8"),
+    ],
+)
+def test_a_constant_index_out_of_range_is_named(body, index, message):
+    constants = {"i": np.array(index), "row": np.ones((1, 2), np.float32)}
+    source = parse(f"g (float[8,2] x) => (y) {{ y = {body} }}", **constants)
+    with pytest.raises(ArgumentError, match=message):
+        qairt.compile(qairt.convert(source))

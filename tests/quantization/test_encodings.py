@@ -5,7 +5,7 @@ import pytest
 
 import qairt
 from tests.quantization.helpers import accuracy, images, stored_constants, two_layers
-from tests.support.graphs import normal, parse
+from tests.support.graphs import normal, on_cpu, parse, sqnr_db
 
 WEIGHT_SCALES = [0.02 + channel / 1000 for channel in range(8)]
 ACTIVATIONS = {"x": (8, [1 / 32], [-128]), "r": (8, [0.1], [0]), "y": (16, [0.01], [-30000])}
@@ -137,3 +137,46 @@ def test_an_entry_for_a_tensor_that_was_fused_away_is_reported(tmp_path):
         assert qairt.convert(source, encodings=path).quantization_report["unused_encodings"] == [
             "e"
         ]
+
+
+def overrides(folder, **widths):
+    entries = {name: [entry] for name, entry in widths.items()}
+    path = folder / "overrides.json"
+    path.write_text(json.dumps({"activation_encodings": entries}))
+    return path
+
+
+def test_an_entry_with_only_a_width_is_calibrated_at_that_width(tmp_path):
+    source, config = two_layers(), qairt.CalibrationConfig(dataset=images())
+    wide, even = {"bitwidth": 16}, {"bitwidth": 16, "is_symmetric": "True"}
+    path = overrides(tmp_path, x=wide, r=wide, y=even, v={"bitwidth": 4})
+    model = qairt.convert(source, encodings=path, calibration_config=config)
+    tensors = model.quantization_report["tensors"]
+    assert [tensors[name]["bits"] for name in "xrywv"] == [16, 16, 16, 8, 4]
+    assert (tensors["y"]["origin"], tensors["y"]["offset"]) == ("calibration", -32768)
+    assert accuracy(source, model, images(), backend="HTP") > 15
+
+
+def test_a_width_needs_data_and_must_suit_its_tensor(tmp_path):
+    with pytest.raises(qairt.QairtError, match=r"without a range: 'x'.*dataset"):
+        qairt.convert(two_layers(), encodings=overrides(tmp_path, x={"bitwidth": 16}))
+    config, path = qairt.CalibrationConfig(dataset=images()), overrides(tmp_path, r={"bw": 4})
+    with pytest.raises(qairt.QairtError, match="4 bits for 'r', but the NPU takes 8 or 16"):
+        qairt.convert(two_layers(), encodings=path, calibration_config=config)
+
+
+def test_entries_apply_behind_another_dtype_and_layout(tmp_path):
+    source = parse(
+        "net (float[1,3,8,8] x) => (float[1,4,6,6] y) { y = Conv(x, w) }", w=normal(4, 3, 3, 3) / 50
+    )
+    model = qairt.convert(
+        source,
+        encodings=write(tmp_path, {"x": (8, [1], [0]), "y": (8, [0.5], [-128])}, {}),
+        input_tensor_config=[{"name": "x", "datatype": "uint8", "layout": "NHWC"}],
+        output_tensor_config=[{"name": "y", "datatype": "float64", "layout": "NHWC"}],
+    )
+    assert origins(model)["x"] == origins(model)["y"] == "file"
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 8, 8, 3), np.uint8)
+    expected = on_cpu(source, {"x": pixels.transpose(0, 3, 1, 2).astype(np.float32)})["y"]
+    found = qairt.compile(model)(pixels)["y"]
+    assert sqnr_db(expected.transpose(0, 2, 3, 1), found) > 30

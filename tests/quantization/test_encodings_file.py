@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qairt._core.errors import ArgumentError
-from qairt._formats.encodings import parse_encodings, read_encodings
+from qairt._formats.encodings import Width, parse_encodings, read_encodings
 
 
 def old(bits=8, scale=0.5, offset=-128, **more):
@@ -96,6 +96,9 @@ def test_any_entry_gives_a_usable_encoding_or_our_error(changes, removed):
     try:
         encoding = parse_encodings({"param_encodings": [entry]}, "file")["x"]
     except ArgumentError:
+        return
+    if isinstance(encoding, Width):
+        assert not entry.keys() & {"scale", "offset", "min", "max"}
         return
     low, high = encoding.range
     assert np.isfinite([low, high]).all()

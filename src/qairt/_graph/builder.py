@@ -235,7 +235,7 @@ class Tensor:
         return self.builder("Abs", self)
 
     def __matmul__(self, other: Operand) -> Tensor:
-        return self.builder("MatMul", self, self.like(other))
+        return self._combine("MatMul", np.matmul, other)
 
     def __lt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return self._combine("Less", np.less, other)

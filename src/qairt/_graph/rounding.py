@@ -97,6 +97,8 @@ def look_up(x: Tensor, table: Array, result: Quantization) -> Tensor:
 def count_levels(x: Tensor) -> Tensor:
     """Give the level of each element, counted from the lowest, as int32."""
     own = x.require_encoding()
+    if x.rank > _MAX_AXES and x.constant is None:
+        return count_levels(round_to(x.reshape(-1), own)).reshape(*x.shape)
     lowest = int(np.iinfo(own.dtype).min) + own.offset
     if (contents := x.constant) is not None:
         return x.builder.constant(np.rint(contents / own.scale) - lowest, np.int32)

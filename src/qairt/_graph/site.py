@@ -53,9 +53,15 @@ class Site(Builder):
     @property
     def quantized(self) -> bool:
         """Whether the NPU would run the node on integers, now or once the model is quantized."""
-        if TO_BE_QUANTIZED in self.model.meta:
-            return True
-        return bool(get_dequantizer(self.node.inputs[0]) and get_quantizer(self.node.outputs[0]))
+        has_quantizers = get_dequantizer(self.node.inputs[0]) and get_quantizer(
+            self.node.outputs[0]
+        )
+        return bool(has_quantizers) or self.awaits_quantizing
+
+    @property
+    def awaits_quantizing(self) -> bool:
+        """Whether calibration will give the new nodes encodings of their own."""
+        return TO_BE_QUANTIZED in self.model.meta
 
     @property
     def chip(self) -> Chip | None:

@@ -39,12 +39,14 @@ def calibrate(
     tensors: Sequence[str],
     averaged: Collection[str],
     tested: Collection[str],
+    looped: Iterable[tuple[str, str]],
     samples: Samples,
     recipe: Recipe,
 ) -> Calibration:
     """Observe the named tensors, given in graph order. Memory does not grow with the set.
 
-    Of those that are `tested`, it also notes whether they hold whole numbers.
+    Of those that are `tested`, it also notes whether they hold whole numbers. The `looped`
+    pairs hold a state as it is given out and as it is fed, and get one range.
     """
     result = Calibration({name: Observed(is_whole=name in tested) for name in tensors})
     stride = 1
@@ -68,7 +70,7 @@ def calibrate(
             if len(result.kept) > _MAX_KEPT:
                 result.kept, stride = result.kept[::2], stride * 2
         result.count += 1
-    pairs = [pair for pair in recipe.state.items() if result.observed.keys() >= set(pair)]
+    pairs = [pair for pair in looped if result.observed.keys() >= set(pair)]
     for output, fed in pairs:
         result.observed[fed].widen(result.observed[output].low, result.observed[output].high)
     if recipe.method != "min-max":

@@ -18,6 +18,7 @@ from qairt._compiler.legalize.operators.convolution import CONVOLUTION
 from qairt._compiler.legalize.operators.fourier import FOURIER
 from qairt._compiler.legalize.operators.normalization import normalize_groups
 from qairt._compiler.legalize.operators.recurrent import RECURRENT
+from qairt._compiler.legalize.operators.sampling import SAMPLING
 from qairt._compiler.legalize.quantized.functions import TABULATED
 from qairt._compiler.legalize.registry import INTO_STEPS, run_until_settled
 from qairt._core import operator_traits as traits
@@ -147,8 +148,8 @@ def _multiply_elementwise(op: Site, a: Tensor, b: Tensor) -> Tensor | None:
 
 @_FINE_WEIGHTS.rule("Conv Gemm MatMul", "its weights are split into two terms of 8 bits")
 def _split_weights(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
-    # Errors add up over the steps of a recurrence, and bury the faint bins of a spectrum.
-    is_delicate = op.was_added_by(RECURRENT.name) or op.was_added_by(FOURIER.name)
+    # Errors add up over a recurrence, bury the faint bins of a spectrum, and shift a grid.
+    is_delicate = any(op.was_added_by(rules.name) for rules in (RECURRENT, FOURIER, SAMPLING))
     if not is_delicate or (values := weights.constant) is None:
         return None
     if _TERMS not in weights.value.meta:

@@ -9,7 +9,15 @@ import onnx_ir as ir
 from qairt._core import operator_traits as traits
 from qairt._formats.encodings import Encoding, Entries, GivenEncodings, Width
 from qairt._graph.expressions import get_only_user, get_scalar, look_behind
-from qairt._graph.graphs import get_input, get_inputs, get_name, get_op, get_producer, is_float32
+from qairt._graph.graphs import (
+    get_constant,
+    get_input,
+    get_inputs,
+    get_name,
+    get_op,
+    get_producer,
+    is_float32,
+)
 from qairt._graph.weights import find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
@@ -38,15 +46,15 @@ class TensorGroup:
 
     @property
     def floored(self) -> "TensorGroup | None":
-        """The result of a Max with a constant, if nothing else reads the group.
+        """The result of the Max with the lowest constant, if only such nodes read the group.
 
         Quantizing saturates, so what lies under that floor, such as a mask's -inf, needs no levels.
         """
-        if len(self.readers) != 1 or any(value.is_graph_output() for value in self.tensors):
+        if not self.readers or any(value.is_graph_output() for value in self.tensors):
             return None
-        (reader,) = self.readers
-        is_floor = reader.node.op_type == "Max" and len(reader.inputs) == 1
-        return reader.outputs[0] if is_floor else None
+        if any(each.node.op_type != "Max" or len(each.inputs) != 1 for each in self.readers):
+            return None
+        return min(self.readers, key=_find_floor).outputs[0]
 
 
 class Constant(NamedTuple):
@@ -90,6 +98,11 @@ class Layer:
     @property
     def bias(self) -> Constant | None:
         return next((constant for constant in self.constants if constant.role == "bias"), None)
+
+
+def _find_floor(layer: Layer) -> float:
+    arrays = (get_constant(constant.value) for constant in layer.constants)
+    return max((float(array.min()) for array in arrays if array is not None), default=0)
 
 
 def get_source_name(value: ir.Value) -> str:

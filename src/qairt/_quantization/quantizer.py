@@ -58,7 +58,9 @@ def quantize(
         tested = {
             group.name for group in list_tested_groups(network, steps, recipe.activation_bits)
         }
-        calibration = calibrate(model, computed, averaged, tested, samples, recipe)
+        heads = {get_name(value): group.name for value, group in network.group_at.items()}
+        looped = [(heads.get(output, output), fed) for output, fed in recipe.state.items()]
+        calibration = calibrate(model, computed, averaged, tested, looped, samples, recipe)
 
     unrounded, warnings = keep_exact(network, calibration.observed, recipe.activation_bits)
     chooser = Chooser(network, calibration, recipe, unrounded)

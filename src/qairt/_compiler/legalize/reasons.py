@@ -185,7 +185,7 @@ def _has_16_bit_weights(node: ir.Node) -> bool:
     stored = dequantizer.inputs[0] if dequantizer else None
     if stored is None or stored.dtype not in (ir.DataType.INT16, ir.DataType.UINT16):
         return False
-    # A repair narrows the second operand of a product, if it is computed.
+    # The second operand of a product is narrowed or split, if it is computed.
     return get_op(node) not in traits.PRODUCTS or get_constant(stored) is not None
 
 

@@ -13,6 +13,8 @@ ATTENTION = RuleSet("rewrite-attention")
 
 # Far below any score, yet two of them add up within fp16, which has no infinity on the NPU.
 _MASKED = -30000.0
+# A float mask is quantized down to this, and so keeps fine steps for its other values.
+_MASKED_IN_INTEGERS = -100.0
 
 
 def _split_heads(x: Tensor, count: int) -> Tensor:
@@ -57,23 +59,24 @@ def _attention(op: Site, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | No
     if cap := op.attribute("softcap", 0.0):
         capped = op("Tanh", raw / cap) * cap
     allowed = _list_conditions(op, q.shape[2], keys, past_k.shape[2] if past_k else 0, lengths)
-    bias = None
+    bias, masked = None, _MASKED
     if mask is not None:
         mask = mask.with_rank(4)
         if mask.dtype == bool:
             mask = mask.pad([0], [keys - mask.shape[3]])
             allowed.append(mask)
         else:
-            bias = mask.cast(raw.dtype).at_least(_MASKED).pad([0], [keys - mask.shape[3]], _MASKED)
+            masked = _MASKED_IN_INTEGERS if op.awaits_quantizing else _MASKED
+            bias = mask.cast(raw.dtype).at_least(masked).pad([0], [keys - mask.shape[3]], masked)
     if allowed:
         visible = functools.reduce(operator.and_, allowed)
-        bias = op.where(visible, bias or raw.like(0), _MASKED)
+        bias = op.where(visible, bias or raw.like(0), masked)
 
     biased = capped + (bias or 0)
     weights = op("Softmax", biased, axis=-1)
     if bias is not None and (mask or lengths or not _sees_a_key(allowed)):
         # A query that may see no key gives zeros.
-        weights *= (bias.reduce("Max", [-1]) > _MASKED).cast(weights.dtype)
+        weights *= (bias.reduce("Max", [-1]) > masked).cast(weights.dtype)
     y = _multiply_groups(weights.cast(v.dtype), v).cast(q.dtype)
     stage = (raw, capped, biased, weights)[op.attribute("qk_matmul_output_mode", 0)]
     return [_join_heads(y) if is_flat else y, k, v, stage]

@@ -124,7 +124,7 @@ def _clip(op: Site, x: Tensor) -> Tensor:
 def _clip_always(op: Site, x: Tensor) -> Tensor:
     """Clip a sum, or else the NPU fuses it with the activation after it, and loses 20 dB."""
     limit = op.attribute("clip", FP16_MAX)
-    return x.clip(-limit, limit)
+    return _clip(op, x) if op.awaits_quantizing else x.clip(-limit, limit)
 
 
 def _step_rnn(op: Site, cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:

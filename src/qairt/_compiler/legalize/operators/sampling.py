@@ -77,7 +77,7 @@ def _list_taps(
     inside = []
     for tap, weight in taps:
         # Quantized arithmetic may miss a whole number by a step.
-        whole = op("Round", tap).cast(np.int32) if op.quantized else tap
+        whole = op("Round", tap).cast(np.int32) if op.awaits_quantizing else tap
         index = whole.clip(0, length - 1)
         if op.attribute("padding_mode", "zeros") == "zeros":
             weight = index.equals(whole).cast(tap.dtype) * weight

@@ -1,5 +1,7 @@
 """Quantized layers with weights, in the forms that the NPU gets wrong or cannot compile."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from qairt._compiler.legalize.operators.windows import list_pads, read_windows
@@ -8,7 +10,7 @@ from qairt._compiler.legalize.reasons import FIRST_WITH_16_BIT_WEIGHTS
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Quantization
-from qairt._graph.encodings import WITHIN_FP16, count_bits, is_symmetric, measure_peak, span
+from qairt._graph.encodings import WITHIN_FP16, count_bits, is_symmetric, measure_peak, span, widen
 from qairt._graph.rounding import copy, requantize, round_to, store
 from qairt._graph.rules import RuleSet, Site, Tensor
 
@@ -23,20 +25,30 @@ def _can_pad(weights: Tensor) -> bool:
     return is_symmetric(weights.value) and weights.constant is not None
 
 
-@LAYERS.rule(" ".join(traits.PRODUCTS), "its computed second operand is narrowed to 8 bits")
-def _narrow_operand(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
-    own = weights.require_encoding(bits=16)
+@LAYERS.rule(" ".join(traits.PRODUCTS), "its computed operand is split into two terms of 8 bits")
+def _split_operand(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
+    (data, result), own = op.require_encodings(bits=16), weights.require_encoding(bits=16)
     is_old = op.chip and op.chip.arch and op.chip.arch < FIRST_WITH_16_BIT_WEIGHTS
-    if not is_old or weights.constant is not None:
+    is_narrowed_anyway = op.op_type == "MatMul" and own.dtype == np.uint16
+    if not is_old or is_narrowed_anyway or weights.constant is not None:
         return None
-    # Where the graph converts it only for this product, its first encoding is the tighter one.
+    # The graph may have converted it only for this product.
     earlier = list_steps_back(weights, traits.QUANTIZERS)
-    weights = earlier[2] if len(earlier) > 2 else weights
-    narrow = span(*find_real_range(weights.encoding or own), np.dtype(np.uint8))
-    if bias and bias.constant is not None and x.encoding:
-        step = x.encoding.scale * narrow.scale
-        bias = store(op, bias.constant, Quantization(step, 0, np.dtype(np.int32)))
-    return op.again(x, requantize(weights, narrow), bias)
+    if len(earlier) > 2 and earlier[2].encoding and earlier[2].encoding.dtype == np.uint16:
+        weights = earlier[2]
+    # The NPU would round asymmetric terms once more.
+    steps = Quantization(measure_peak(weights.encoding or own) / 127, -128, np.dtype(np.uint8))
+    coarse, fine = requantize(weights, steps), widen(steps)
+    rest = round_to(weights - round_to(coarse, fine), fine)
+    rest = round_to(rest, replace(steps, scale=steps.scale / 127))
+    if bias and bias.constant is not None:
+        unit = Quantization(data.scale * steps.scale, 0, np.dtype(np.int32))
+        bias = store(op, bias.constant, unit)
+    # The second product is a sum of rounding errors, and the first is off by as much.
+    terms = x.shape[-1] if op.op_type == "MatMul" else weights.size / min(weights.shape[:2])
+    margin, (low, high) = measure_peak(data) * steps.scale * terms**0.5, find_real_range(result)
+    wide = span(low - margin, high + margin, result.dtype)
+    return round_to(op.again(x, coarse, bias), wide) + round_to(op.again(x, rest), wide)
 
 
 @LAYERS.rule(

@@ -64,6 +64,25 @@ def _join_transposes(op: Site, x: Tensor) -> Tensor | None:
     return x if order == sorted(order) else None
 
 
+@MOVEMENT.rule("Slice", "taken before the Transpose that it shares with another Slice")
+def _slice_first(
+    op: Site, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
+) -> Tensor | None:
+    # ONNX Runtime may move such a Transpose past both to cancel a later one, and
+    # part them from their quantizers.
+    own, earlier = x.require_encoding(), list_steps_back(x, TRANSPARENT)[2:3]
+    first = get_producer(earlier[0].value, "Transpose") if earlier else None
+    if first is None or (source := earlier[0].operands[0]).encoding != own:
+        return None
+    cuts = [user for user in find_readers(first.outputs[0]) if get_op(user) == "Slice"]
+    later = (user for cut in cuts for user in find_readers(cut.outputs[0]))
+    if len(cuts) < 2 or "Transpose" not in map(get_op, later):
+        return None
+    order = list(first.attributes.get_ints("perm", range(x.rank)[::-1]))
+    moved = [order[axis] for axis in (op.integers(axes) if axes else range(starts.size))]
+    return op.again(source, starts, ends, starts.like(np.array(moved)), steps).permute(order)
+
+
 @MOVEMENT.rule("QuantizeLinear", "removed, since it restores the integers before it")
 def _drop_quantizer(op: Site, x: Tensor, *_: Tensor | None) -> Tensor | None:
     is_same = x.require_encoding() == read_encoding(op.node, "QuantizeLinear")

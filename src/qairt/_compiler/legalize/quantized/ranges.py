@@ -79,9 +79,11 @@ def _add_squares(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     own, result = map(widen, op.require_encodings())
     squares, sums = (span(0, measure_peak(each) ** 2, own.dtype) for each in (own, result))
     wide = requantize(x, own)
-    total = round_to(wide * wide, squares).reduce("Sum", read_axes(op, x, axes))
-    root = round_to(op("Sqrt", round_to(total, sums)), result)
-    return copy(round_to(root.reshape(*op.outputs[0].shape), result))
+    total = round_to(wide * wide, squares).reduce(
+        "Sum", read_axes(op, x, axes), op.attribute("keepdims", 1)
+    )
+    root = op("Sqrt", round_to(total, sums))
+    return round_to(root, result) if count_bits(op.require_result_encoding()) == 8 else root
 
 
 @RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
