@@ -52,11 +52,12 @@ def test_a_quantized_node_stays_quantized(node, shape, weights):
 
 def test_a_quantized_node_whose_rewrite_needs_floats_runs_only_on_chips_that_have_them():
     inputs = {"x": normal(4, 8)}
-    source = model_of(f"{quantized('x', 'a')} b = Erf(a) {quantized('b', 'y')}", inputs, **ENCODING)
+    body = f"{quantized('x', 'a')} b = LpNormalization<p=1>(a) {quantized('b', 'y')}"
+    source = model_of(body, inputs, **ENCODING)
     with qairt.convert(source) as model:
         result = model(inputs, backend="HTP", verify="off")
         np.testing.assert_allclose(result["y"], on_cpu(source, inputs)["y"], atol=STEP * 1.01)
-        with pytest.raises(CompileError, match=r"'Erf_b': .* rewritten in floats, which SM7325"):
+        with pytest.raises(CompileError, match=r"_b': .* rewritten in floats, which SM7325"):
             model(inputs, backend="HTP", soc_details="chipset:SM7325")
 
 

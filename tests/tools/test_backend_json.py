@@ -72,7 +72,7 @@ def test_whole_configs():
     config = read_config_file(ExecutionConfig, "htp.json", {"backend": "htp"})
     assert config.context_execute_custom_config.enable_graphs == ["g"]
     assert write_backend_json(config) == HTP_JSON
-    with pytest.warns(QairtWarning, match="CompileConfig has no (context_execute|memory)"):
+    with pytest.warns(QairtWarning, match="'(context_configs|memory)' is not applied"):
         config = read_config_file(CompileConfig, "htp.json", {"backend": "HTP"})
     assert config.graph_custom_configs == HTP_FIELDS["graph_custom_configs"]
     assert write_backend_json(ExecutionConfig(soc_details="chipset:SM8750")) == {

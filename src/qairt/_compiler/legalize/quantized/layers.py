@@ -10,7 +10,7 @@ from qairt._compiler.legalize.reasons import FIRST_WITH_16_BIT_WEIGHTS
 from qairt._core import operator_traits as traits
 from qairt._core.fixed_point import find_real_range
 from qairt._core.tensors import Quantization
-from qairt._graph.encodings import WITHIN_FP16, count_bits, is_symmetric, measure_peak, span, widen
+from qairt._graph.encodings import WITHIN_FP16, count_bits, is_symmetric, measure_peak, span
 from qairt._graph.rounding import copy, requantize, round_to, store
 from qairt._graph.rules import RuleSet, Site, Tensor
 
@@ -38,9 +38,11 @@ def _split_operand(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) ->
         weights = earlier[2]
     # The NPU would round asymmetric terms once more.
     steps = Quantization(measure_peak(weights.encoding or own) / 127, -128, np.dtype(np.uint8))
-    coarse, fine = requantize(weights, steps), widen(steps)
+    fine = Quantization(steps.scale / 256, -(2**15), np.dtype(np.uint16))
+    weights = requantize(weights, fine)
+    coarse = round_to(weights, steps)
     rest = round_to(weights - round_to(coarse, fine), fine)
-    rest = round_to(rest, replace(steps, scale=steps.scale / 127))
+    rest = round_to(rest, replace(steps, scale=fine.scale))
     if bias and bias.constant is not None:
         unit = Quantization(data.scale * steps.scale, 0, np.dtype(np.int32))
         bias = store(op, bias.constant, unit)
