@@ -72,6 +72,7 @@ def test_min_and_max_alone_give_an_encoding():
         ([new("x"), new("x")], "lists 'x' twice"),
         ([{"bw": 8}], r'activation_encodings\[0\] has no "name"'),
         ({"x": [old(8), old(16)]}, "bit width 8 and 16"),
+        ({"x": [{"bitwidth": 8, "Scale": 0.5}]}, "'x' has no 'scale'"),
         ([], "has nothing under activation_encodings"),
     ],
 )

@@ -17,6 +17,7 @@ from qairt._formats.text import read_config
 
 _SECTIONS = ("activation_encodings", "param_encodings")
 _BIT_WIDTHS = (4, 8, 16, 32)
+_WIDTH_KEYS = {"name", "bw", "bitwidth", "dtype", "enc_type", "is_sym", "is_symmetric"}
 _EXPORT_AGAIN = "Export it again from AIMET with encoding version 0.6.1 or 1.0.0."
 
 
@@ -126,7 +127,8 @@ def _parse_encoding(entry: object) -> Encoding | Width | None:
         found = " and ".join(f"{bits:g}" for bits in sorted(widths))
         raise ValueError(f"has bit width {found}; expected one of 4, 8, 16, or 32 for a bias.")
     bits = int(widths.pop())
-    if not any(key in part for part in parts for key in ("scale", "offset", "min", "max")):
+    # Any other key may be a misspelt range, which calibration must not replace.
+    if all(part.keys() <= _WIDTH_KEYS for part in parts):
         return Width(bits, _parse_symmetry(first))
     channels = [channel for part in parts for channel in _parse_channels(part, bits)]
     for scale, offset in channels:

@@ -49,14 +49,10 @@ from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
 from qairt._graph.site import CHIP
 
+# These see each node with its quantizers, before others compute it in floats.
+_ON_INTEGERS = (FUNCTIONS, RANGES, LAYERS, ARITHMETIC, INDICES, MOVEMENT)
 _DECOMPOSITIONS = (
-    # The first six see each node with its quantizers, before others compute it in floats.
-    FUNCTIONS,
-    RANGES,
-    LAYERS,
-    ARITHMETIC,
-    INDICES,
-    MOVEMENT,
+    *_ON_INTEGERS,
     STANDARD_FUNCTIONS,
     CONTROL_FLOW,
     FUSED,
@@ -76,23 +72,10 @@ _DECOMPOSITIONS = (
     INDEXING,
     LAYOUT,
 )
-INTO_STEPS = (
-    STANDARD_FUNCTIONS,
-    CONTROL_FLOW,
-    FUSED,
-    ATTENTION,
-    RECURRENT,
-    FOURIER,
-    LINEAR,
-    NORMALIZATION,
-    SAMPLING,
-    RESIZE,
-    POOLING,
-    REDUCTIONS,
-    ELEMENTWISE,
-    INDEXING,
-)
-"""The decompositions that compute new values, and so come before calibration too."""
+# Compiling keeps a quantized node of these on integers, or they are for fp16 alone.
+_ONLY_WHEN_COMPILING = (*_ON_INTEGERS, CONVOLUTION, LOGARITHMS, ANGLES, LAYOUT)
+INTO_STEPS = [rules for rules in _DECOMPOSITIONS if rules not in _ONLY_WHEN_COMPILING]
+"""The decompositions that also come before calibration."""
 # These come last: they hide the patterns, and change the types, that the others look at.
 _KERNEL_LIMITS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)
 
