@@ -65,7 +65,25 @@ def _log_sum_exp(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
     terms = round_to(look_up(shifted, np.exp(list_levels(gaps)), shares), shares)
     total = round_to(terms.reduce("Sum", chosen), sums)
     log = round_to(look_up(total, np.log(list_levels(sums).clip(1)), logs), logs)
-    return shifted - log if is_softmax else (largest + log).reshape(*op.outputs[0].shape)
+    if not is_softmax:
+        return (largest + log).reshape(*op.outputs[0].shape)
+    if is_narrow:  # Sub would round the logarithm to the coarse steps of the other operand.
+        shifted = round_to(look_up(shifted, list_levels(gaps), result), result)
+    return shifted - log
+
+
+@RANGES.rule("ReduceL2", "computed from the sum of squares")
+def _add_squares(op: Site, x: Tensor, axes: Tensor | None) -> Tensor | None:
+    if op.has_floats:
+        return None
+    own, result = map(widen, op.require_encodings())
+    squares, sums = (span(0, measure_peak(each) ** 2, own.dtype) for each in (own, result))
+    wide = requantize(x, own)
+    total = round_to(wide * wide, squares).reduce(
+        "Sum", read_axes(op, x, axes), op.attribute("keepdims", 1)
+    )
+    root = op("Sqrt", round_to(total, sums))
+    return round_to(root, result) if count_bits(op.require_result_encoding()) == 8 else root
 
 
 @RANGES.rule(" ".join(_DEGREES), "scaled to where fp16 holds what it computes")
