@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qairt._core.errors import ArgumentError
-from qairt._formats.encodings import parse_encodings, read_encodings
+from qairt._formats.encodings import Width, parse_encodings, read_encodings
 
 
 def old(bits=8, scale=0.5, offset=-128, **more):
@@ -72,6 +72,7 @@ def test_min_and_max_alone_give_an_encoding():
         ([new("x"), new("x")], "lists 'x' twice"),
         ([{"bw": 8}], r'activation_encodings\[0\] has no "name"'),
         ({"x": [old(8), old(16)]}, "bit width 8 and 16"),
+        ({"x": [{"bitwidth": 8, "Scale": 0.5}]}, "'x' has no 'scale'"),
         ([], "has nothing under activation_encodings"),
     ],
 )
@@ -96,6 +97,9 @@ def test_any_entry_gives_a_usable_encoding_or_our_error(changes, removed):
     try:
         encoding = parse_encodings({"param_encodings": [entry]}, "file")["x"]
     except ArgumentError:
+        return
+    if isinstance(encoding, Width):
+        assert not entry.keys() & {"scale", "offset", "min", "max"}
         return
     low, high = encoding.range
     assert np.isfinite([low, high]).all()

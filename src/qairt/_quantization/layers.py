@@ -7,13 +7,21 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._formats.encodings import Encoding, GivenEncodings
-from qairt._graph.expressions import get_only_user, get_scalar
-from qairt._graph.graphs import get_input, get_name
+from qairt._formats.encodings import Encoding, Entries, GivenEncodings, Width
+from qairt._graph.expressions import get_only_user, get_scalar, look_behind
+from qairt._graph.graphs import (
+    get_constant,
+    get_input,
+    get_inputs,
+    get_name,
+    get_op,
+    get_producer,
+    is_float32,
+)
 from qairt._graph.weights import find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
-"""The key in `Value.meta` under which a rearranged weight keeps the name it has in the source."""
+"""The key in `Value.meta` under which a rearranged or cast tensor keeps its name in the source."""
 
 # These only move or pick values, so their output keeps the encoding of their first input.
 _MOVERS = traits.SELECTING | {"TopK"}
@@ -38,15 +46,15 @@ class TensorGroup:
 
     @property
     def floored(self) -> "TensorGroup | None":
-        """The result of a Max with a constant, if nothing else reads the group.
+        """The result of the Max with the lowest constant, if only such nodes read the group.
 
         Quantizing saturates, so what lies under that floor, such as a mask's -inf, needs no levels.
         """
-        if len(self.readers) != 1 or any(value.is_graph_output() for value in self.tensors):
+        if not self.readers or any(value.is_graph_output() for value in self.tensors):
             return None
-        (reader,) = self.readers
-        is_floor = reader.node.op_type == "Max" and len(reader.inputs) == 1
-        return reader.outputs[0] if is_floor else None
+        if any(each.node.op_type != "Max" or len(each.inputs) != 1 for each in self.readers):
+            return None
+        return min(self.readers, key=_find_floor).outputs[0]
 
 
 class Constant(NamedTuple):
@@ -92,20 +100,42 @@ class Layer:
         return next((constant for constant in self.constants if constant.role == "bias"), None)
 
 
+def _find_floor(layer: Layer) -> float:
+    arrays = (get_constant(constant.value) for constant in layer.constants)
+    return max((float(array.min()) for array in arrays if array is not None), default=0)
+
+
 def get_source_name(value: ir.Value) -> str:
     """Get the name by which an encodings file knows the value."""
     return str(value.meta.get(ORIGINAL_NAME) or get_name(value))
 
 
-def _is_float(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == ir.DataType.FLOAT
+def select_complete(entries: Entries) -> GivenEncodings:
+    return {name: entry for name, entry in entries.items() if not isinstance(entry, Width)}
+
+
+def _name_cast_floats(graph: ir.Graph, entries: Entries) -> None:
+    """Give the entry of an input or output of another dtype to the floats behind its Cast."""
+    for outer in (*graph.inputs, *graph.outputs):
+        if outer.name not in entries or is_float32(outer):
+            continue
+        if outer.is_graph_input():
+            casts = [node for node in outer.consumers() if get_op(node) == "Cast"]
+            inner = [node.outputs[0] for node in casts]
+        else:
+            cast = get_producer(look_behind(outer, {"Transpose"}), "Cast")
+            inner = get_inputs(cast) if cast else []
+        for value in filter(is_float32, inner):
+            value.meta[ORIGINAL_NAME] = outer.name
 
 
 class Network:
     """The layers and groups of a graph, in order."""
 
-    def __init__(self, model: ir.Model, given: GivenEncodings) -> None:
-        self.model, self.given = model, given
+    def __init__(self, model: ir.Model, entries: Entries) -> None:
+        self.model, self.given = model, select_complete(entries)
+        self.asked = {name: entry for name, entry in entries.items() if isinstance(entry, Width)}
+        _name_cast_floats(model.graph, entries)
         self.layers: list[Layer] = []
         self.groups: list[TensorGroup] = []
         self.movers: set[ir.Node] = set()
@@ -116,7 +146,7 @@ class Network:
                 continue
             if self._only_moves(node):
                 self._add_mover(node)
-            elif node.op_type != "Cast" and any(map(_is_float, (*node.inputs, *node.outputs))):
+            elif node.op_type != "Cast" and any(map(is_float32, (*node.inputs, *node.outputs))):
                 absorbed.add(self._add_layer(node).activation)
 
     def find_given(self, group: TensorGroup) -> ir.Value | None:
@@ -127,6 +157,11 @@ class Network:
         """Give the file's encoding of a group; None if it has none, or asks for floats."""
         value = self.find_given(group)
         return None if value is None else self.given[get_source_name(value)]
+
+    def get_asked(self, group: TensorGroup) -> Width | None:
+        """Give the width that the file asks for, where it gives a group no range."""
+        names = map(get_source_name, group.tensors)
+        return next((self.asked[name] for name in names if name in self.asked), None)
 
     def _get_group(self, value: ir.Value) -> TensorGroup:
         if value not in self.group_at:
@@ -140,7 +175,7 @@ class Network:
             moves = node.attributes.get_string("mode", "nearest") != "cubic"
         elif node.op_type == "Pad":
             moves = get_input(node, 2) is None
-        if not moves or node.inputs[0] is None or not _is_float(node.inputs[0]):
+        if not moves or node.inputs[0] is None or not is_float32(node.inputs[0]):
             return False
         # Where a file gives other encodings on the two sides, the node has to convert.
         entries = [self.find_given(self._get_group(node.inputs[0])), *node.outputs]
@@ -152,7 +187,7 @@ class Network:
         assert node.inputs[0] is not None
         group = self._get_group(node.inputs[0])
         self.movers.add(node)
-        for value in filter(_is_float, node.outputs):
+        for value in filter(is_float32, node.outputs):
             group.tensors.append(value)
             self.group_at[value] = group
 
@@ -161,14 +196,14 @@ class Network:
         self.layers.append(layer)
         data = node.inputs[:1] if node.op_type in _ONE_DATA_INPUT else node.inputs
         for index, value in enumerate(data):
-            if value is None or not _is_float(value):
+            if value is None or not is_float32(value):
                 continue
             if value.is_initializer() and not value.is_graph_input():
                 layer.constants.append(_describe_constant(node, index, value))
             else:
                 layer.inputs.append(self._get_group(value))
                 layer.inputs[-1].readers.append(layer)
-        for value in filter(_is_float, (layer.activation or node).outputs):
+        for value in filter(is_float32, (layer.activation or node).outputs):
             if value.name:
                 layer.outputs.append(self._get_group(value))
                 layer.outputs[-1].producer = layer
@@ -176,7 +211,8 @@ class Network:
 
     def _find_activation(self, node: ir.Node) -> ir.Node | None:
         output = node.outputs[0]
-        if node.op_type not in traits.ABSORBING or output.name in self.given:
+        has_entry = output.name in self.given or output.name in self.asked
+        if node.op_type not in traits.ABSORBING or has_entry:
             return None
         user = get_only_user(output)
         if user is None or user.graph is not node.graph or user.inputs[0] is not output:

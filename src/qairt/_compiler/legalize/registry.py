@@ -23,7 +23,7 @@ from qairt._compiler.legalize.operators.convolution import CONVOLUTION
 from qairt._compiler.legalize.operators.elementwise import ELEMENTWISE
 from qairt._compiler.legalize.operators.fourier import FOURIER
 from qairt._compiler.legalize.operators.fusions import FUSIONS
-from qairt._compiler.legalize.operators.indexing import INDEXING
+from qairt._compiler.legalize.operators.indexing import INDEXING, require_indices_in_range
 from qairt._compiler.legalize.operators.integers import INTEGERS
 from qairt._compiler.legalize.operators.layout import LAYOUT
 from qairt._compiler.legalize.operators.linear import LINEAR
@@ -36,6 +36,7 @@ from qairt._compiler.legalize.operators.resize import RESIZE
 from qairt._compiler.legalize.operators.sampling import SAMPLING
 from qairt._compiler.legalize.quantized.arithmetic import ARITHMETIC
 from qairt._compiler.legalize.quantized.functions import FUNCTIONS
+from qairt._compiler.legalize.quantized.indices import INDICES
 from qairt._compiler.legalize.quantized.layers import LAYERS
 from qairt._compiler.legalize.quantized.movement import MOVEMENT
 from qairt._compiler.legalize.quantized.ranges import RANGES
@@ -48,14 +49,12 @@ from qairt._core.errors import ArgumentError, suggest
 from qairt._graph.graphs import get_op, get_shape, has_open_result, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.simplify import simplify
+from qairt._graph.site import CHIP
 
+# These see each node with its quantizers, before others compute it in floats.
+_ON_INTEGERS = (FUNCTIONS, RANGES, LAYERS, ARITHMETIC, INDICES, MOVEMENT)
 _DECOMPOSITIONS = (
-    # The first five see each node with its quantizers, before others compute it in floats.
-    FUNCTIONS,
-    RANGES,
-    LAYERS,
-    ARITHMETIC,
-    MOVEMENT,
+    *_ON_INTEGERS,
     STANDARD_FUNCTIONS,
     CONTROL_FLOW,
     ATTENTION,
@@ -74,6 +73,10 @@ _DECOMPOSITIONS = (
     INDEXING,
     LAYOUT,
 )
+# Compiling keeps a quantized node of these on integers, or they are for fp16 alone.
+_ONLY_WHEN_COMPILING = (*_ON_INTEGERS, CONVOLUTION, LOGARITHMS, ANGLES, LAYOUT)
+INTO_STEPS = [rules for rules in _DECOMPOSITIONS if rules not in _ONLY_WHEN_COMPILING]
+"""The decompositions that also come before calibration."""
 # These come last: they hide the patterns, and change the types, that the others look at.
 _KERNEL_LIMITS = (INTEGERS, NARROW_TYPES, RANK, FUSIONS)
 
@@ -87,7 +90,9 @@ class Stage(NamedTuple):
 
 STAGES = {
     "inline": Stage([inline_local_functions], repeats=True),
-    "upgrade": Stage([upgrade_for_rules, unsign_activations, limit_inputs]),
+    "upgrade": Stage(
+        [upgrade_for_rules, unsign_activations, require_indices_in_range, limit_inputs]
+    ),
     # Fusions come first, while an Erf is still an Erf.
     "fuse": Stage([fuse_gelus, fuse_norms, fuse_softmaxes]),
     "decompose": Stage([*_DECOMPOSITIONS, *DIALECTS], repeats=True),
@@ -116,13 +121,14 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     known = list_repair_names()
     if (unknown := next((name for name in names or () if name not in known), None)) is not None:
         raise ArgumentError(f"There is no repair named {unknown!r}. {suggest(unknown, known)}")
+    model.meta[CHIP] = context.chip
     # Conversion has folded all that it could, so these are too large or have no evaluator.
     for node in filter(_reads_only_constants, model.graph):
         node.meta[_UNFOLDABLE] = True
     for passes, repeats in STAGES.values():
         chosen = [p for p in passes if names is None or p.name in names or not p.is_repair]
         if repeats:
-            _run_until_settled(model, chosen, context)
+            run_until_settled(model, chosen, context)
         else:
             run_passes(model, chosen, context)
     values = (value for node in model.graph for value in node.outputs)
@@ -131,7 +137,7 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     refuse_faults(model, context, RULE_SETS + _DECOMPOSITIONS + _KERNEL_LIMITS)
 
 
-def _run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:
+def run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:
     for _ in range(_MAX_ROUNDS):
         is_settled = True
         for step in passes:

@@ -9,6 +9,7 @@ import numpy as np
 
 from qairt._compiler.legalize.operators.windows import Window, read_windows
 from qairt._core.tensors import Array
+from qairt._graph.rounding import round_to
 from qairt._graph.rules import RuleSet, Site, Tensor
 
 POOLING = RuleSet("rewrite-pooling")
@@ -59,9 +60,12 @@ def _average_pool(op: Site, x: Tensor) -> Tensor | None:
     )
     if is_plain and x.op_type != "Pad" and (is_sound or op.quantized):
         return None if _is_spelled_out(op) else op.again(x, ceil_mode=None, auto_pad=None)
-    # The integer kernel pads rightly, as long as the image is no smaller than a window.
-    is_even = all(w.dilation == 1 and w.before == w.after and w.kernel <= w.length for w in windows)
-    if op.quantized and is_even and _is_spelled_out(op) and x.rank == 4:
+    # The integer kernel pads rightly, by under half a window, if there are several channels.
+    is_even = all(
+        w.dilation == 1 and w.before == w.after and 2 * w.before < w.kernel <= w.length
+        for w in windows
+    )
+    if op.quantized and is_even and _is_spelled_out(op) and x.rank == 4 and x.shape[1] > 1:
         return None
     result = _average(op, x, windows)
     corrections = []
@@ -100,7 +104,10 @@ def _max_pool_by_slices(op: Site, x: Tensor) -> list[Tensor | None] | None:
     for axis, window in enumerate(windows, start=2):
         parts = [largest.take(column, axis) for column in _clamp_positions(window).T]
         largest = functools.reduce(Tensor.at_least, parts)
-    return [largest, _locate_maxima(op, x, largest, windows) if op.wants(1) else None]
+    if not op.wants(1):
+        return [largest]
+    largest = round_to(largest, x.encoding) if x.encoding else largest
+    return [largest, _locate_maxima(op, x, largest, windows)]
 
 
 def _is_faulty_maximum(w: Window) -> bool:
