@@ -91,6 +91,9 @@ def quantize(path, recipe_name, samples, destination):
     from ai_edge_quantizer import Quantizer, recipe
 
     file = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    for code in file.operatorCodes:
+        # Old files have only the older field, which the quantizer does not read.
+        code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     _widen_weights(file, path)
     _add_signature(file)
     quantizer = Quantizer(str(write(file, destination)), getattr(recipe, recipe_name)())
@@ -106,8 +109,7 @@ def _widen_weights(file, path):
     interpreter = open_interpreter(path, experimental_preserve_all_tensors=True)
     interpreter.invoke()
     for node in list(body.operators):
-        code = file.operatorCodes[node.opcodeIndex]
-        if max(code.builtinCode, code.deprecatedBuiltinCode) in (kinds.DENSIFY, kinds.DEQUANTIZE):
+        if file.operatorCodes[node.opcodeIndex].builtinCode in (kinds.DENSIFY, kinds.DEQUANTIZE):
             stored, wide = body.tensors[node.inputs[0]], body.tensors[node.outputs[0]]
             # The quantizer reads every tensor, even one that is no longer used.
             file.buffers[stored.buffer].data = np.zeros(2, np.uint8)
