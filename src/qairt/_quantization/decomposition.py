@@ -16,7 +16,6 @@ import onnx_ir as ir
 from qairt._compiler.legalize.operators.control_flow import CONTROL_FLOW
 from qairt._compiler.legalize.operators.convolution import CONVOLUTION
 from qairt._compiler.legalize.operators.fourier import FOURIER
-from qairt._compiler.legalize.operators.normalization import normalize_groups
 from qairt._compiler.legalize.operators.recurrent import RECURRENT
 from qairt._compiler.legalize.operators.sampling import SAMPLING
 from qairt._compiler.legalize.quantized.functions import TABULATED
@@ -25,6 +24,7 @@ from qairt._core import operator_traits as traits
 from qairt._core.node_tracing import list_stems
 from qairt._formats.encodings import GivenEncodings
 from qairt._graph.graphs import get_name, get_op, is_float32
+from qairt._graph.layers import normalize_groups
 from qairt._graph.passes import PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.site import TO_BE_QUANTIZED
