@@ -30,20 +30,26 @@ def list_samples(path):
 
 
 def run(path, samples):
-    """Each sample's outputs as one vector of real numbers, on LiteRT and on the NPU."""
+    """Each output's real numbers on LiteRT and on the NPU, and a mark if verification failed."""
     interpreter = open_interpreter(path)
     (taken,), given = interpreter.get_input_details(), interpreter.get_output_details()
     scale, zero_point = taken["quantization"]
-    theirs, ours = [], []
+    theirs, ours, mark = [], [], ""
     with qairt.compile(qairt.convert(path)) as compiled:
         for (x,) in (sample.values() for sample in samples):
             if scale:
                 limits = np.iinfo(taken["dtype"])
                 x = np.clip(np.rint(x / scale) + zero_point, limits.min, limits.max)
             inputs = {taken["name"]: x.astype(taken["dtype"])}
-            for rows, result in ((theirs, on_litert(path, inputs)), (ours, compiled(inputs))):
+            try:
+                outputs = compiled(inputs)
+            except qairt.AccuracyError as error:
+                print(f"{path.stem}: {error}", file=sys.stderr)
+                outputs, mark = error.result, " (AccuracyError)"
+            for rows, result in ((theirs, on_litert(path, inputs)), (ours, outputs)):
                 rows.append([to_real(result[each["name"]], each) for each in given])
-    return [[np.stack(output) for output in zip(*rows, strict=True)] for rows in (theirs, ours)]
+    sides = ([np.stack(output) for output in zip(*rows, strict=True)] for rows in (theirs, ours))
+    return *sides, mark
 
 
 def to_real(array, details):
@@ -56,14 +62,14 @@ def measure(path, folder):
     samples = list_samples(path)
     # A person, and the same picture mirrored, which is not among the calibration data.
     tests = [samples[0], {name: x[:, :, ::-1].copy() for name, x in samples[0].items()}]
-    exact, ours = run(path, tests)
+    exact, ours, mark = run(path, tests)
     worst = min(map(sqnr_db, exact, ours))
-    cells, is_good = [f"{worst:.1f}"], worst >= 30
+    cells, is_good = [f"{worst:.1f}{mark}"], worst >= 30 and not mark
     for recipe in RECIPES:
-        results = run(quantize(path, recipe, samples, folder / path.name), tests)
+        *results, mark = run(quantize(path, recipe, samples, folder / path.name), tests)
         whole = [np.concatenate([y.ravel() for y in side]) for side in (exact, *results)]
         on_cpu, on_npu = (sqnr_db(whole[0], side) for side in whole[1:])
-        cells.append(f"{on_npu:.1f}, {on_cpu:.1f}")
+        cells.append(f"{on_npu:.1f}, {on_cpu:.1f}{mark}")
         is_good &= on_npu >= on_cpu - 2
     return cells, is_good
 

@@ -1,4 +1,4 @@
-"""Run ONNX models on Qualcomm's Hexagon NPU: convert, quantize, compile, execute, profile."""
+"""Run models on Qualcomm's Hexagon NPU: convert, quantize, compile, execute, profile."""
 
 import importlib as _importlib
 import os as _os

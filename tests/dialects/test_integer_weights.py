@@ -244,3 +244,14 @@ def test_a_guards_watches_leave_the_integers_small(tmp_path):
     lowered = lower(source, CompileOptions(require_chip("SM8650"), watch=True), tmp_path)
     assert lowered.range_proof is not None
     assert lowered.path.stat().st_size < 1.3 * 2 * 512 * 512
+
+
+def test_columns_of_very_different_sizes_are_each_right(tmp_path):
+    weights = normal(512, 256) * np.float32([1, 1e-2, 1e-6, 0] * 64)
+    dense = parse("g (float[1,512] x) => (float[1,256] y) { y = MatMul(x, w) }", w=weights)
+    proto, x = quantize_dynamically(dense, tmp_path, per_channel=True), normal(1, 512, seed=1)
+    compiled = qairt.compile(qairt.convert(proto))
+    assert "keep-integer-weights" in [repair.repair for repair in compiled.repairs]
+    expected, actual = run_normalized(proto, {"x": x})["y"], compiled(x)["y"]
+    assert sqnr_db(expected[:, 1::4], actual[:, 1::4]) > 50
+    assert np.abs(actual[:, 2::4]).max() < 1e-3

@@ -6,7 +6,7 @@ import pytest
 import qairt
 from qairt._compiler.legalize.registry import list_repair_names
 from tests.numerics import cases
-from tests.support.graphs import on_cpu, sqnr_db
+from tests.support.graphs import on_cpu, parse, sqnr_db
 
 
 def on_npu(model, inputs, samples=None, **config):
@@ -92,3 +92,10 @@ def test_masked_softmax_survives_quantization(name, bits, least_db):
         result = quantized(inputs, backend="HTP")
     assert result.run.verified.status == "passed"
     assert sqnr_db(on_cpu(model, inputs)["y"], result["y"]) > least_db
+
+
+@pytest.mark.parametrize("logit", [-9, -3, 4])
+def test_a_lone_probability_is_right_however_faint(logit):
+    model = qairt.convert(parse("g (float[1,1] x) => (float[1,1] y) { y = Sigmoid(x) }"))
+    probability = model(np.float32([[logit]]), backend="HTP")["y"].item()
+    assert probability == pytest.approx(1 / (1 + np.exp(-logit)), rel=0.003)

@@ -48,5 +48,6 @@ def test_every_operator_repair_has_cases():
     others |= {"fit-quantized-ranges", "rewrite-quantized"}
     # And these in tests/dialects.
     others |= {step.name for step in DIALECTS if step is not FUSED} | {"keep-integer-weights"}
+    others |= {"unsign-activations"}
     tested = {case.repair for case in CASES.values()}
     assert set(list_repair_names()) - others == tested

@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Measure a model's load time and latency.
 
-    An ONNX model runs on the CPU, unless --backend, --chip or --device is given; the last two
+    A source model runs on the CPU, unless --backend, --chip or --device is given; the last two
     imply HTP. Times are the engine's: compiling and transfers are left out.
     """
     from qairt._cli import measuring

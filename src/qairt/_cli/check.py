@@ -25,7 +25,7 @@ Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
 
 
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .tflite or .pt2 file.")],
     chip: options.Chip = None,
     samples: Samples = None,
     *,
@@ -33,7 +33,7 @@ def command(
     strict: Strict = False,
     as_json: options.Json = False,
 ) -> None:
-    """Say what would keep an ONNX model from running wholly and rightly on the NPU.
+    """Say what would keep a model from running wholly and rightly on the NPU.
 
     The exit status is 0 if nothing would, 3 if something would, and 1 if the check cannot run.
     """

@@ -15,7 +15,7 @@ _LAYERS_SHOWN = 12
 
 
 def command(
-    model: Annotated[Path, Argument(metavar="MODEL", help="The .onnx file, best in float.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="The source, best in float.")],
     inputs: options.Dataset = None,
     compiled: Annotated[
         Path | None,

@@ -11,7 +11,7 @@ from qairt._cli import options, output
 
 def command(
     model_paths: Annotated[
-        list[Path], Argument(metavar="MODEL...", help=".onnx or .dlc files, a graph for each.")
+        list[Path], Argument(metavar="MODEL...", help="Models or DLCs, a graph for each.")
     ],
     destination: Annotated[
         Path | None,
@@ -57,7 +57,7 @@ def command(
     config: options.ConfigFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile ONNX models or DLCs for a chip, by default SM8650."""
+    """Compile models or DLCs for a chip, by default SM8650."""
     import qairt
     from qairt._cli import loading
     from qairt._core.errors import ArgumentError
@@ -75,7 +75,7 @@ def command(
             model = loading.open_model(path, own)
             if not isinstance(model, qairt.Model):
                 raise ArgumentError(
-                    f"{str(path)!r} is already compiled. Give an ONNX model or a DLC."
+                    f"{str(path)!r} is already compiled. Give its source or a DLC."
                 )
             if samples:
                 typical = loading.read_inputs(samples, loading.pick_graph(model, None))

@@ -8,7 +8,7 @@ from qairt._cli import options, output
 
 
 def command(model_path: options.ModelPath, as_json: options.Json = False) -> None:
-    """Show the graphs, tensors, chip and SDK of an .onnx, .dlc or .bin file."""
+    """Show the graphs, tensors, chip and SDK of a model, a DLC or a binary."""
     from qairt._core.tensors import format_shape
 
     with output.show_spinner(f"Reading {model_path.name}"):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 COMMANDS = {
     "run": "Run a model, and show or save its outputs",
-    "compile": "Compile ONNX models or DLCs for a chip",
+    "compile": "Compile models or DLCs for a chip",
     "quantize": "Quantize a model with calibration data or encodings",
     "check": "Say what would keep a model from running right on the NPU",
     "compare": "Find the layer where the NPU's numbers leave the CPU's",
@@ -48,7 +48,7 @@ _USAGE_ERROR, _INTERRUPTED = 2, 130
 def _format_help() -> str:
     commands = "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items())
     return (
-        "Usage: qairt COMMAND [OPTIONS]\n\n  Run ONNX models on Qualcomm's Hexagon NPU.\n\n"
+        "Usage: qairt COMMAND [OPTIONS]\n\n  Run ONNX, PyTorch and TFLite models on Qualcomm's Hexagon NPU.\n\n"
         f"Commands:\n{commands}\n\n`qairt COMMAND --help` shows a command's options, and "
         "`qairt --version` the version."
     )

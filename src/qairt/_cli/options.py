@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .dlc or .bin file.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite, .pt2, .pt, .dlc or .bin file.")]
 Inputs = Annotated[
     list[str] | None,
     Option(
@@ -78,7 +78,7 @@ Verify = Annotated[
 
 
 class Conversion(NamedTuple):
-    """The flags that say how an ONNX model is converted."""
+    """The flags that say how a model is converted."""
 
     dimensions: Annotated[
         list[str] | None,

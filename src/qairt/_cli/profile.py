@@ -36,7 +36,7 @@ def command(
 ) -> None:
     """Show where a model's time goes, node by node.
 
-    An ONNX model runs on the CPU, unless --backend, --chip or --device is given; the last two
+    A source model runs on the CPU, unless --backend, --chip or --device is given; the last two
     imply HTP.
     """
     from qairt._cli import measuring

@@ -12,7 +12,7 @@ from qairt._cli import options, output
 
 
 def command(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A float .onnx file.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A float .onnx, .tflite or .pt2 file.")],
     inputs: options.Dataset = None,
     path: Annotated[
         Path | None,
@@ -47,7 +47,7 @@ def command(
     cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
-    """Quantize an ONNX model with calibration data, AIMET encodings or both."""
+    """Quantize a model with calibration data, AIMET encodings or both."""
     import qairt
     from qairt._cli import loading
     from qairt._core.errors import ArgumentError

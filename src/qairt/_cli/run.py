@@ -58,7 +58,7 @@ def command(
 ) -> None:
     """Run a model, and show or save its outputs.
 
-    An ONNX model runs on the CPU, unless --backend, --chip or --device is given; the last two
+    A source model runs on the CPU, unless --backend, --chip or --device is given; the last two
     imply HTP.
     """
     from qairt._cli import loading

@@ -40,8 +40,8 @@ def convert(
     """Read a model, fix its shapes, simplify it and, if asked, quantize it.
 
     Args:
-        model: An .onnx, .pt2 or TorchScript file; or an `onnx.ModelProto`, a `torch.nn.Module`
-            or an `ExportedProgram`.
+        model: An .onnx, .tflite, .pt2 or TorchScript file; or an `onnx.ModelProto`, a
+            `torch.nn.Module` or an `ExportedProgram`.
         calibration_config: The data and the precisions with which to quantize.
         encodings: A file of AIMET's encodings, with which to quantize.
         samples: Typical inputs, from which repairs measure ranges. A module is exported on them.

@@ -12,7 +12,7 @@ def load(path: str | os.PathLike[str]) -> Model | CompiledModel:
     """Open a saved model.
 
     Args:
-        path: An .onnx, .pt2, .dlc or .bin file. A manifest beside it is read too.
+        path: An .onnx, .tflite, .pt2, .dlc or .bin file. A manifest beside it is read too.
 
     Returns:
         A `CompiledModel` for a .bin or an EPContext .onnx, and else a `Model`.

@@ -21,8 +21,8 @@ from qairt._graph.rounding import round_to, store
 from qairt._graph.rules import Site, Tensor
 from qairt._graph.weights import get_float_constant
 
-# Smaller weights save fewer bytes than the new nodes take.
-_FEWEST_ELEMENTS = 1 << 15
+# Smaller weights save too few bytes to pay for the new nodes, and for their coarser results.
+_FEWEST_ELEMENTS = 1 << 17
 _WORDS = np.dtype(np.uint16)
 # Rows get this size in place of 1, since the NPU's Div takes no divisor from 16384.
 _SIZE = 4.0
@@ -66,7 +66,10 @@ def _multiply(
     if x is None or not 2 <= x.rank <= 4 or op.attribute("transA", 0) or factors != {1}:
         return None
     weights = weights.T if op.attribute("transB", 0) else weights
-    if (stored := _store_columns(op, weights)) is None:
+    norms = np.linalg.norm(weights, axis=0)
+    # With a scale each, columns get one length: the kernel wraps round on far smaller ones.
+    gains = np.where(norms > 0, norms, 1) if _find_one_scale(weights) is None else np.float32(1)
+    if (stored := _store_columns(op, weights / gains)) is None:
         return None
     length = _SIZE * _MARGIN * math.sqrt(len(weights))
     if x.value not in rows:
@@ -76,8 +79,9 @@ def _multiply(
         divisor = op("Sqrt", peak) * (op("Sqrt", mean) / _SIZE)
         rows[x.value] = round_to(x / divisor, span(-length, length, _WORDS)).value, divisor.value
     scaled, divisor = (Tensor(op, value) for value in rows[x.value])
-    most = length * float(np.linalg.norm(weights, axis=0).max())
-    return round_to(scaled @ stored, span(-most, most, _WORDS)) * divisor + (bias or 0)
+    most = length * float((norms / gains).max())
+    product = round_to(scaled @ stored, span(-most, most, _WORDS))
+    return (product * gains if gains.ndim else product) * divisor + (bias or 0)
 
 
 def _store_columns(op: Site, weights: Array) -> Tensor | None:

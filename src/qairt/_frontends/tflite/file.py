@@ -1,7 +1,7 @@
 """The front end for a .tflite file, which is verified against LiteRT's own interpreter."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Floats differ only in their order of summing. Integers are rounded otherwise in every layer, and a
 # wrong translation leaves nothing of the signal.
 _FLOAT_DB, _INTEGER_DB = 50.0, 6.0
+_BEHIND_NOISE_DB = 12.0
 _ROUNDING, _STEPS = 1e-5, 4
 _SHAPES = "If you gave its inputs other shapes, give sizes that it was made for"
 
@@ -84,15 +85,17 @@ class TfliteFile(Frontend):
             if tuple(details["shape"]) != shape:
                 interpreter.resize_tensor_input(details["index"], shape)
         interpreter.allocate_tensors()
-        for array, details in zip(feed.values(), interpreter.get_input_details(), strict=True):
-            interpreter.set_tensor(details["index"], array)
-        interpreter.invoke()
+        expected = _invoke(interpreter, feed.values())
         (actual,) = run_on_cpu(model, [feed])
         is_exact = not any(get_op(node) == "DequantizeLinear" for node in graph)
-        outputs = {details["index"]: details for details in interpreter.get_output_details()}
-        for value, (index, details) in zip(graph.outputs, outputs.items(), strict=True):
-            pair = (interpreter.get_tensor(index), actual[get_name(value)])
-            if fault := _find_fault(*pair, details["quantization"], is_exact):
+        # A network of integers may magnify its rounding. A nudge of its inputs shows how much.
+        nudged = (_nudge(array, generator) for array in feed.values())
+        rivals = expected if is_exact else _invoke(interpreter, nudged)
+        for value, (details, wanted), (_, rival) in zip(
+            graph.outputs, expected, rivals, strict=True
+        ):
+            given = actual[get_name(value)]
+            if fault := _find_fault(wanted, given, rival, details["quantization"], is_exact):
                 raise UnsupportedError(
                     f"The translation of {self.origin} differs from LiteRT: its output "
                     f"{value.name!r} has {fault}. Report this to open-qairt, and meanwhile "
@@ -112,6 +115,24 @@ def _open_interpreter(data: bytes) -> Any:
     return Interpreter(model_content=data, experimental_op_resolver_type=kernels)
 
 
+def _invoke(interpreter: Any, inputs: Iterable[Array]) -> list[tuple[Any, Array]]:
+    """Give each output's details and values."""
+    interpreter.reset_all_variables()
+    for array, details in zip(inputs, interpreter.get_input_details(), strict=True):
+        interpreter.set_tensor(details["index"], array)
+    interpreter.invoke()
+    outputs = {details["index"]: details for details in interpreter.get_output_details()}
+    return [(details, interpreter.get_tensor(index)) for index, details in outputs.items()]
+
+
+def _nudge(array: Array, generator: np.random.Generator) -> Array:
+    """Move floats and quantized integers by about one step of 8 bits."""
+    steps = generator.integers(0, 2, array.shape)
+    if array.dtype.kind == "f":
+        return np.asarray(array + steps / 256, array.dtype)
+    return np.asarray(array ^ steps, array.dtype) if array.dtype.itemsize <= 2 else array
+
+
 def _draw(details: Any, shape: Sequence[int], generator: np.random.Generator) -> Array:
     """Draw an input. Integers without a scale are 0 or 1, which is a valid index and mask."""
     dtype = np.dtype(details["dtype"])
@@ -123,7 +144,7 @@ def _draw(details: Any, shape: Sequence[int], generator: np.random.Generator) ->
 
 
 def _find_fault(
-    expected: Array, actual: Array, encoding: tuple[float, int], is_exact: bool
+    expected: Array, actual: Array, rival: Array, encoding: tuple[float, int], is_exact: bool
 ) -> str | None:
     if expected.shape != actual.shape:
         return f"the shape {list(actual.shape)} for {list(expected.shape)}"
@@ -131,10 +152,11 @@ def _find_fault(
     if not (is_exact or scale or expected.dtype.kind == "f"):
         # An index or a choice may tip at a near tie.
         return None
-    pair = [array.astype(np.float64) - zero_point for array in (expected, actual)]
-    if np.allclose(pair[0], pair[1], 0, _STEPS if scale else _ROUNDING, equal_nan=True):
+    expected, actual, rival = (y.astype(np.float64) - zero_point for y in (expected, actual, rival))
+    if np.allclose(expected, actual, 0, _STEPS if scale else _ROUNDING, equal_nan=True):
         return None
-    reached, least = measure_sqnr(*pair), _FLOAT_DB if is_exact else _INTEGER_DB
+    reached, noise = measure_sqnr(expected, actual), measure_sqnr(expected, rival)
+    least = _FLOAT_DB if is_exact else min(_INTEGER_DB, noise - _BEHIND_NOISE_DB)
     return (
         None if reached >= least else f"an SQNR of {reached:.0f} dB, where {least:.0f} is expected"
     )

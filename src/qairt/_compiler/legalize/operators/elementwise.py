@@ -212,3 +212,12 @@ def _leak_unsigned(op: Site, x: Tensor) -> Tensor | None:
         return None
     own, result = (replace(e, offset=e.offset - 128, dtype=np.dtype(np.uint8)) for e in encodings)
     return round_to(op.again(requantize(x, own)), result)
+
+
+@ELEMENTWISE.rule("Sigmoid", "computed from Exp, since the NPU's own gives 0 for under 0.0005")
+def _lone_probability(op: Site, x: Tensor) -> Tensor | None:
+    # Among many probabilities, the faint ones do not matter.
+    is_lone = x.size == 1 and op.node.outputs[0].is_graph_output()
+    if not is_lone or op.awaits_quantizing or x.op_type == "DequantizeLinear":
+        return None
+    return op("Exp", x.at_most(0)) * op("Sigmoid", abs(x))
