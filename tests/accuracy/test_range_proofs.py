@@ -13,8 +13,8 @@ from qairt._compiler.request import CompileOptions
 from qairt._core.chips import resolve_chip
 from qairt._core.metrics import FP16_SMALLEST_NORMAL
 from qairt._core.range_proof import WATCHES
-from qairt._runtime.loaded import LoadedGraph
 from qairt._runtime.sessions import SessionPool
+from qairt._runtime.staged import load_graph_on
 from qairt._targets.local import LOCAL
 from tests.differential.graphs import generate
 from tests.numerics.cases import BIAS, GAIN, X, case
@@ -72,7 +72,7 @@ def test_the_npu_reads_its_watches_rightly(shape):
     source, options = qairt.convert(proto)._model, CompileOptions(resolve_chip(), watch=True)
     watched = compile_sources([source], options)
     proof = watched.get_range_proof(source.name)
-    graph = LoadedGraph(watched, source.name, RunOptions(), LOCAL, SessionPool())
+    graph = load_graph_on(watched, source.name, RunOptions(), LOCAL, SessionPool())
     names = [tensor.name for tensor in graph.manifest.native.outputs]
     readings = graph.run({"x": x}, None).inference.outputs[names.index(WATCHES)]
 

@@ -204,7 +204,7 @@ def test_settings_from_the_environment(path, tmp_path):
         logging.basicConfig(stream=sys.stdout, format="%(name)s")
         sys.addaudithook(lambda event, arguments: event == "tempfile.mkdtemp" and print(*arguments))
         qairt.convert(sys.argv[1])(np.ones((1, 3, 8, 8)))
-        qairt.check(qairt.convert(sys.argv[1], batch=1))
+        qairt.check(qairt.convert(sys.argv[1], batch=1), samples=np.ones((1, 3, 8, 8)))
     """
     (tmp_path / "scratch").mkdir()
     printed = run_python(script, path, QAIRT_TMP_DIR=tmp_path / "scratch").stdout

@@ -74,9 +74,7 @@ def command(
         with output.show_spinner(f"Converting {path.name}"):
             model = loading.open_model(path, own)
             if not isinstance(model, qairt.Model):
-                raise ArgumentError(
-                    f"{str(path)!r} is already compiled. Give its source or a DLC."
-                )
+                raise ArgumentError(f"{str(path)!r} is already compiled. Give its source or a DLC.")
             if samples:
                 typical = loading.read_inputs(samples, loading.pick_graph(model, None))
                 model = qairt.convert(path, samples=typical, **loading.make_conversion_fields(own))

@@ -48,7 +48,7 @@ _USAGE_ERROR, _INTERRUPTED = 2, 130
 def _format_help() -> str:
     commands = "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items())
     return (
-        "Usage: qairt COMMAND [OPTIONS]\n\n  Run ONNX, PyTorch and TFLite models on Qualcomm's Hexagon NPU.\n\n"
+        "Usage: qairt COMMAND [OPTIONS]\n\n  Run models on Qualcomm's Hexagon NPU.\n\n"
         f"Commands:\n{commands}\n\n`qairt COMMAND --help` shows a command's options, and "
         "`qairt --version` the version."
     )

@@ -11,7 +11,9 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite, .pt2, .pt, .dlc or .bin file.")]
+ModelPath = Annotated[
+    Path, Argument(metavar="MODEL", help="An .onnx, .tflite, .pt2, .pt, .dlc or .bin file.")
+]
 Inputs = Annotated[
     list[str] | None,
     Option(

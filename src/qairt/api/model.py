@@ -1,13 +1,12 @@
 """A model that is converted, but not compiled for a chip."""
 
-import functools
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qairt._accuracy.shipping import prepare_for_saving
-from qairt._compiler.artifact import AnyModel, Artifact
+from qairt._compiler.artifact import Artifact
 from qairt._compiler.compilation import lower_source
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
@@ -27,10 +26,6 @@ class Model(Runnable):
 
     _made_for = BackendType.HTP
 
-    def _hold(self, model: AnyModel) -> None:
-        super()._hold(model)
-        self.__dict__.pop("module", None)
-
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lora_use_cases":
             raise UnsupportedError(
@@ -39,10 +34,12 @@ class Model(Runnable):
             )
         super().__setattr__(name, value)
 
-    @functools.cached_property
+    @property
     def module(self) -> Module:
         """Its DLC, as `module.path`. It is made when first asked for."""
-        return Module(self._lower())
+        # Holding it keeps its file in the cache.
+        self._module = Module(self._lower())
+        return self._module
 
     def _lower(self) -> Artifact:
         if not isinstance(self._model, Source):

@@ -68,7 +68,11 @@ def _multiply(
     weights = weights.T if op.attribute("transB", 0) else weights
     norms = np.linalg.norm(weights, axis=0)
     # With a scale each, columns get one length: the kernel wraps round on far smaller ones.
-    gains = np.where(norms > 0, norms, 1) if _find_one_scale(weights) is None else np.float32(1)
+    gains = (
+        np.where(norms > 0, norms, 1)
+        if _find_one_scale(weights) is None
+        else np.ones((), np.float32)
+    )
     if (stored := _store_columns(op, weights / gains)) is None:
         return None
     length = _SIZE * _MARGIN * math.sqrt(len(weights))
