@@ -96,6 +96,6 @@ def test_masked_softmax_survives_quantization(name, bits, least_db):
 
 @pytest.mark.parametrize("logit", [-9, -3, 4])
 def test_a_lone_probability_is_right_however_faint(logit):
-    model = qairt.convert(parse("g (float[1,1] x) => (float[1,1] y) { y = Sigmoid(x) }"))
+    model = qairt.convert(parse("g (float[1,1] x) => (float y) { p = Sigmoid(x)  y = Squeeze(p) }"))
     probability = model(np.float32([[logit]]), backend="HTP")["y"].item()
     assert probability == pytest.approx(1 / (1 + np.exp(-logit)), rel=0.003)

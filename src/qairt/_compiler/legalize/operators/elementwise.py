@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from qairt._core import operator_traits as traits
+from qairt._graph.expressions import look_ahead
 from qairt._graph.rounding import requantize, round_to
 from qairt._graph.rules import RuleSet, Site, Tensor
 
@@ -217,7 +219,8 @@ def _leak_unsigned(op: Site, x: Tensor) -> Tensor | None:
 @ELEMENTWISE.rule("Sigmoid", "computed from Exp, since the NPU's own gives 0 for under 0.0005")
 def _lone_probability(op: Site, x: Tensor) -> Tensor | None:
     # Among many probabilities, the faint ones do not matter.
-    is_lone = x.size == 1 and op.node.outputs[0].is_graph_output()
+    results = look_ahead(op.node.outputs[0], traits.REARRANGING)
+    is_lone = x.size == 1 and any(value.is_graph_output() for value in results)
     if not is_lone or op.awaits_quantizing or x.op_type == "DequantizeLinear":
         return None
     return op("Exp", x.at_most(0)) * op("Sigmoid", abs(x))
