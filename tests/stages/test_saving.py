@@ -111,3 +111,48 @@ def test_an_ep_context_model_is_precompiled_for_stock_onnx_runtime(quantized, tm
     np.save(io := tmp_path / "io.npy", x)
     subprocess.run([sys.executable, "-c", STOCK, path, io, soc_model], check=True)
     assert_allclose(np.load(io), expected, atol=1e-3)
+
+
+def load_without_source(compiled, tmp_path, monkeypatch):
+    path = compiled.save(tmp_path / "m.bin")
+    monkeypatch.setenv("QAIRT_CACHE_DIR", str(tmp_path / "other cache"))
+    return qairt.load(path)
+
+
+@pytest.mark.parametrize("samples", [None, [gated_inputs(2)]])
+def test_a_stage_with_open_shapes_is_verified_without_the_source(samples, tmp_path, monkeypatch):
+    proto = parse(
+        """g (float[6,8] x, bool[6] keep) => (float[n,8] y) { a = MatMul(x, w)
+            r = Compress<axis=0>(a, keep)  b = MatMul(r, w)  m = Mul(b, b)  y = Div(m, b) }""",
+        w=np.eye(8, dtype=np.float32),
+    )
+    compiled = staged(qairt.convert(proto, samples=samples))
+    loaded, inputs = load_without_source(compiled, tmp_path, monkeypatch), gated_inputs(2)
+    assert_allclose(loaded(inputs | {"x": np.full((6, 8), 2.0)})["y"], 2, rtol=0.01)
+    with pytest.raises(qairt.AccuracyError, match=r"In the stage 'g_stage3.*'Mul_m'"):
+        loaded(inputs | {"x": np.full((6, 8), 4000.0)})
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("m = Mul(x, x)  q = Div(m, x)  y = Unique(q)", "Input 'x' spans 400"),
+        (
+            "a = Reshape(x, cube)  d = Det(a)  m = Mul(d, d)  y = Div(m, d)",
+            r"In the stage 'g_stage\d': Input 'd' spans 400",
+        ),
+    ],
+)
+def test_each_stage_has_limits_of_its_own(body, message, tmp_path, monkeypatch):
+    proto = parse(f"g (float[8] x) => (float[n] y) {{ {body} }}", cube=np.int64([8, 1, 1]))
+    loaded = load_without_source(staged(proto), tmp_path, monkeypatch)
+    assert_allclose(loaded(np.full(8, 2.0))["y"], 2, rtol=0.01)
+    for verify in ("auto", "off"):
+        with pytest.raises(qairt.AccuracyError, match=message):
+            loaded(np.full(8, 400.0), verify=verify)
+
+
+def test_the_hosts_large_numbers_set_no_limit(tmp_path, monkeypatch):
+    proto = parse("g (float[3,3] x) => (float y) { a = Relu(x)  y = Det(a) }")
+    loaded = load_without_source(staged(proto), tmp_path, monkeypatch)
+    assert loaded(np.eye(3) * 100)["y"] == pytest.approx(1e6, rel=0.01)

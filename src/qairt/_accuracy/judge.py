@@ -9,7 +9,10 @@ import numpy as np
 
 from qairt._accuracy.guard import Guard, Reading
 from qairt._accuracy.limits import Breach, Limits
+from qairt._compiler.conversion import specialize
 from qairt._compiler.source import Source
+from qairt._compiler.stages.files import open_stage
+from qairt._compiler.stages.sources import make_stage_source
 from qairt._core.findings import Verification, find_least_sure
 from qairt._core.fixed_point import dequantize
 from qairt._core.range_proof import WATCHES
@@ -54,7 +57,7 @@ class Judge:
     def judge(self, step: Step) -> Verification:
         """Give the verdict on a step of this judge's graph."""
         graph, inputs = step.graph, self._make_real(step.inputs)
-        breach = self._limits.find_breach(inputs)
+        breach = self._limits.find_breach(inputs) or self._limits.find_breach_in_stages(step)
         if self._excuse and not breach:
             return self._excuse
         outputs, given = graph.decode_as_real(step), step.inference.outputs or []
@@ -88,7 +91,7 @@ class Judge:
     ) -> Verification:
         verifier = self._find_verifier(step.graph)
         if verifier is None:
-            return Verification("failed", str(breach)) if breach else _NO_SOURCE
+            return Verification("failed", str(breach)) if breach else self._judge_open_stages(step)
         # A timed loop goes round the same inputs, and equal outputs need no second look.
         key = _hash_call(inputs, outputs) if self._options.schedule.repeats else None
         if key in self._verdicts:
@@ -103,19 +106,28 @@ class Judge:
             self._verdicts[key] = verdict
         return verdict
 
-    def _judge_stages(self, step: Step, source: Source) -> Verification:
-        from qairt._compiler.conversion import specialize
-        from qairt._compiler.stages.sources import make_stage_source
+    def _judge_open_stages(self, step: Step) -> Verification:
+        """Without the model's source, a stage with open shapes still has its own ONNX file."""
+        if (verdict := self._judge_stages(step, None)).status == "failed":
+            return verdict
+        if self._options.verify == "first":
+            self._excuse = _NO_SOURCE
+        return _NO_SOURCE
 
+    def _judge_stages(self, step: Step, source: Source | None) -> Verification:
         reasons = []
         for stage, own in step.inference.stages:
             graph, name = own.graph, own.graph.manifest.name
-            if graph.backend.is_reference:
+            if graph.backend.is_reference or not (source or stage.sha256):
                 continue
             if graph not in self._stages:
                 piece = graph.model
                 if piece is step.graph.model:
-                    piece = make_stage_source(source, name, stage.inputs, stage.outputs, True)
+                    piece = (
+                        make_stage_source(source, name, stage.inputs, stage.outputs, True)
+                        if source
+                        else open_stage(graph.plan.artifact.entry.folder, stage.sha256 or "", name)
+                    )
                     shapes = {n: array.shape for n, array in own.inputs.items()}
                     piece = piece if piece.is_static else specialize(piece, shapes, {})
                 assert isinstance(piece, Source)

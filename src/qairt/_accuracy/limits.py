@@ -9,6 +9,7 @@ from qairt._core.fixed_point import find_real_range
 from qairt._core.metrics import measure_sqnr
 from qairt._core.tensors import Array, Values
 from qairt._formats.manifest import GraphManifest
+from qairt._runtime.loaded import Step
 
 # From here down, a number beside zeros stands for minus infinity.
 _MASK = -500.0
@@ -47,9 +48,18 @@ class Limits:
                 self._limits.append(_Limit(tensor.name, *binding.safe_range, False))
             elif encoding is not None and calibrated:
                 self._limits.append(_Limit(tensor.name, *find_real_range(encoding), True))
+        staged = (own for stage in graph.stages for own in stage.graphs)
+        self._stages = {g.name: limits for g in staged if (limits := Limits(g, calibrated=False))}
 
     def __bool__(self) -> bool:
-        return bool(self._limits)
+        return bool(self._limits or self._stages)
+
+    def find_breach_in_stages(self, step: Step) -> Breach | None:
+        for _, own in step.inference.stages:
+            limits = self._stages.get(name := own.graph.manifest.name)
+            if limits and (breach := limits.find_breach(own.inputs)):
+                return breach._replace(finding=f"In the stage {name!r}: {breach.finding}")
+        return None
 
     def find_breach(self, inputs: Values) -> Breach | None:
         for name, low, high, is_calibrated in self._limits:

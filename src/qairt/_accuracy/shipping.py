@@ -1,8 +1,10 @@
 """Checks a compiled model that is about to be saved, and completes its manifest."""
 
 import contextlib
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +12,11 @@ from qairt._accuracy.judged import JudgedExecutor
 from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.source import Source
+from qairt._compiler.stages.sources import make_stage_source, measure_samples
 from qairt._core.errors import AccuracyError, QairtError, format_count, warn
 from qairt._core.findings import Verification, find_least_sure
 from qairt._core.tensors import Values
-from qairt._formats.manifest import GraphManifest
+from qairt._formats.manifest import GraphManifest, Stage
 from qairt._targets.local import LOCAL
 
 _NEVER_RUN = Verification("skipped", "it had no samples and had never run")
@@ -43,13 +46,30 @@ def _add_safe_ranges(artifact: Artifact, graph: GraphManifest) -> GraphManifest:
     source, options = artifact.sources[graph.name], artifact.options
     if source.quantized or options is None or not options.backend.narrow:
         return graph
-    ranges = artifact.entry.note(subject := f"safe ranges {graph.name}")
-    if ranges is None:
-        from qairt._compiler.guards.probing import find_safe_ranges
-        from qairt._compiler.lower.lowering import load_repaired_graph
 
-        ranges = find_safe_ranges(load_repaired_graph(source, options), source.list_samples())
-        artifact.entry.set_note(subject, ranges)
+    def probe(own: GraphManifest, stage: Stage | None = None) -> Mapping[str, Any]:
+        ranges: Mapping[str, Any] | None = artifact.entry.note(subject := f"safe ranges {own.name}")
+        if ranges is None:
+            from qairt._compiler.guards.probing import find_safe_ranges
+            from qairt._compiler.lower.lowering import load_repaired_graph
+
+            part = source
+            if stage:
+                part = make_stage_source(source, own.name, stage.inputs, stage.outputs, True)
+                part = part.with_samples(measure_samples(source, stage.inputs))
+            ranges = find_safe_ranges(load_repaired_graph(part, options), part.list_samples())
+            artifact.entry.set_note(subject, ranges)
+        return ranges
+
+    if not graph.stages:
+        return _set_safe_ranges(graph, probe(graph))
+    # The host's stages have float32, and those with open shapes have files to be verified against.
+    found = {g.name: probe(g, s) for s in graph.stages if not s.sha256 for g in s.graphs}
+    graph = graph.map_staged_graphs(lambda g: _set_safe_ranges(g, found.get(g.name, {})))
+    return _set_safe_ranges(graph, ChainMap(*map(dict, found.values())))
+
+
+def _set_safe_ranges(graph: GraphManifest, ranges: Mapping[str, Any]) -> GraphManifest:
     inputs = (
         binding._replace(safe_range=(found[0], found[1]))
         if (found := ranges.get(binding.source.name))

@@ -140,7 +140,7 @@ class Verifier:
         case = _Case(self, inputs, expected, tolerance)
         deviations = [found for item in outputs.items() for found in case.find_deviations(*item)]
         deviations.sort(key=lambda deviation: not deviation.defect.is_severe)
-        if deviations and by_stage and not breach and self._host_decides:
+        if deviations and by_stage and not is_cut_off and self._host_decides:
             verdict = by_stage()
             if verdict.status != "passed":
                 return verdict

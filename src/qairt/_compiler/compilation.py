@@ -110,9 +110,7 @@ def _build_binary(
     def bind(graph: GraphManifest) -> GraphManifest:
         if not graph.stages:
             return bound[graph.name]
-        graph = graph.map_stages(
-            lambda s: s._replace(graphs=tuple(bound[g.name] for g in s.graphs))
-        )
+        graph = graph.map_staged_graphs(bind)
         return replace(graph, settings=next((each.settings for each in graph.built), {}))
 
     chip = settings.complete_chip(options, binary.arch if dlcs else options.chip.arch)

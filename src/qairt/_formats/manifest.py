@@ -107,6 +107,11 @@ class GraphManifest:
     def map_stages(self, change: Callable[[Stage], Stage]) -> "GraphManifest":
         return replace(self, stages=tuple(map(change, self.stages)))
 
+    def map_staged_graphs(
+        self, change: Callable[["GraphManifest"], "GraphManifest"]
+    ) -> "GraphManifest":
+        return self.map_stages(lambda s: s._replace(graphs=tuple(map(change, s.graphs))))
+
     @functools.cached_property
     def source_map(self) -> SourceMap | None:
         return None if self.stored_map is None else source_map_from_json(self.stored_map)

@@ -10,18 +10,16 @@ from qairt._backends.interface import Backend, LoadPlan
 from qairt._backends.options import RunOptions
 from qairt._backends.selection import select_backend
 from qairt._compiler.artifact import AnyModel
-from qairt._compiler.conversion import convert_model, specialize
+from qairt._compiler.conversion import specialize
 from qairt._compiler.lower.settings import DEFAULT_VTCM_MB
-from qairt._compiler.request import ConvertOptions
 from qairt._compiler.source import Source
-from qairt._compiler.stages.files import locate_stage
+from qairt._compiler.stages.files import open_stage
 from qairt._core import operator_traits as traits
 from qairt._core.backends import CPU
 from qairt._core.errors import ArgumentError, warn
 from qairt._core.findings import PlacementError
 from qairt._core.tensors import Array, Values
 from qairt._formats.manifest import GraphManifest, Stage, measure_npu_share
-from qairt._frontends.onnx_models import OnnxFile
 from qairt._protocol.options import EngineOptions, GraphOptions
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._runtime.sessions import SessionPool, make_room
@@ -168,8 +166,7 @@ class _LoadedStage:
             self.graphs[key] = LoadedGraph(model, backend, own, self._options, pool)
         self._source: Source | None = None
         if stage.sha256 is not None:
-            file = OnnxFile(locate_stage(plan.artifact.entry.folder, stage.sha256))
-            self._source = replace(convert_model(file, ConvertOptions()), name=name)
+            self._source = open_stage(plan.artifact.entry.folder, stage.sha256, name)
             if stage.kind == "host":
                 self.graphs[None] = self._load_on_host(self._source)
         self._lock, self._compiled = threading.Lock(), 0

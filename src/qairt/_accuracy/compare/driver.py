@@ -152,10 +152,12 @@ def _drop_limits(model: AnyModel) -> AnyModel:
     """Let no limit stop a wrong result, which is what a comparison is there to show."""
     if isinstance(model, Source):
         return model
-    graphs = (
-        replace(graph, inputs=tuple(b._replace(safe_range=None) for b in graph.inputs))
-        for graph in model.manifest.graphs
-    )
+
+    def drop(graph: GraphManifest) -> GraphManifest:
+        inputs = tuple(binding._replace(safe_range=None) for binding in graph.inputs)
+        return replace(graph.map_staged_graphs(drop), inputs=inputs)
+
+    graphs = map(drop, model.manifest.graphs)
     return replace(model, manifest=replace(model.manifest, graphs=tuple(graphs)))
 
 

@@ -1,17 +1,25 @@
 """The ONNX files of the stages that a binary does not hold. In the cache, a digest names each."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from qairt._compiler.conversion import load_graph
+from qairt._compiler.conversion import convert_model, load_graph
+from qairt._compiler.request import ConvertOptions
 from qairt._compiler.source import Source
 from qairt._core.digests import digest_bytes
 from qairt._core.errors import UnsupportedError
+from qairt._frontends.onnx_models import OnnxFile
 
 _MAX_BYTES = (1 << 31) - (64 << 20)
 
 
 def locate_stage(folder: Path, sha256: str) -> Path:
     return folder / f"stage-{digest_bytes(sha256.encode())[:16]}.onnx"
+
+
+def open_stage(folder: Path, sha256: str, name: str) -> Source:
+    file = OnnxFile(locate_stage(folder, sha256))
+    return replace(convert_model(file, ConvertOptions()), name=name)
 
 
 def write_stage(data: bytes, folder: Path) -> str:

@@ -15,13 +15,12 @@ from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._compiler.stages.files import store_stage
 from qairt._compiler.stages.partition import Part, Place, partition
-from qairt._compiler.stages.sources import make_stage_source
+from qairt._compiler.stages.sources import make_stage_source, measure_samples
 from qairt._core import operator_traits as traits
 from qairt._core.errors import UnsupportedError, cite, format_count
 from qairt._core.findings import PlacementError, Rejection, format_share, make_placement_error
-from qairt._core.tensors import GraphSpec, Values
+from qairt._core.tensors import GraphSpec
 from qairt._formats.manifest import Binding, GraphManifest, Stage, measure_npu_share
-from qairt._graph.evaluation import EvaluationError, run_on_cpu
 from qairt._graph.graphs import get_name, get_op, get_spec
 from qairt._graph.work import count_multiply_adds
 
@@ -139,7 +138,7 @@ class _Staging:
                 f"{source.name!r} needs the host for some nodes, and options that only the SDK's "
                 "tools apply cannot be given to its stages. Leave them out, or use end_at."
             )
-        samples = self._measure_samples(parts)
+        samples = measure_samples(source, (get_name(v) for part in parts for v in part.inputs))
         stages, pieces = [], []
         extra: list[Binding] = []
         for index, part in enumerate(parts):
@@ -161,16 +160,6 @@ class _Staging:
             stages.append(stage._replace(graphs=tuple(each.graph for each in lowered)))
             pieces += lowered
         return Placed(self._describe(stages, extra), pieces)
-
-    def _measure_samples(self, parts: Sequence[Part]) -> list[Values]:
-        """Add to each sample the tensors that the stages take."""
-        samples = [*self._source.list_samples(), *self._source.calibration_samples[:1]]
-        names = [get_name(v) for part in parts for v in part.inputs if not v.is_graph_input()]
-        with contextlib.suppress(EvaluationError):
-            found = run_on_cpu(self._model, samples, list(dict.fromkeys(names))) if samples else ()
-            return [{**sample, **tensors} for sample, tensors in zip(samples, found, strict=True)]
-        # Verification will tell of a model that the CPU cannot run.
-        return []
 
     def _lower(self, piece: Source, stage: Stage, wanted: Sequence[str] = ()) -> Lowered:
         options = replace(self._options, set_output_tensors=tuple(wanted))

@@ -1,11 +1,13 @@
 """Makes a model of its own of one stage."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from qairt._compiler.conversion import derive
+from qairt._compiler.conversion import derive, load_graph
 from qairt._compiler.source import Source
+from qairt._core.tensors import Values
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -33,3 +35,19 @@ def make_stage_source(
 
     key = ("stage", tuple(inputs), tuple(outputs), on_npu)
     return replace(derive(Source(source.name, source.entry), key, rewrite, is_part=True), name=name)
+
+
+def measure_samples(source: Source, names: Iterable[str]) -> list[Values]:
+    """Give the named tensors for each of a source's samples."""
+    from qairt._graph.evaluation import EvaluationError, run_on_cpu
+
+    samples, names = [*source.list_samples(), *source.calibration_samples[:1]], list(names)
+    if not samples:
+        return []
+    with contextlib.suppress(EvaluationError):
+        inner = [name for name in dict.fromkeys(names) if name not in samples[0]]
+        found = run_on_cpu(load_graph(source), samples, inner)
+        merged = ({**sample, **tensors} for sample, tensors in zip(samples, found, strict=True))
+        return [{name: each[name] for name in names} for each in merged]
+    # Verification will tell of a model that the CPU cannot run.
+    return []
