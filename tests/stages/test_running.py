@@ -197,3 +197,20 @@ def test_compare_goes_past_a_data_dependent_shape(build, inputs):
     comparison = qairt.compare(model, inputs, compiled=staged(model))
     assert comparison.ok
     assert comparison.layers[-1].tensor in ("found", "y")
+
+
+def test_native_inputs_and_outputs_are_the_integers_of_their_encodings():
+    calibration = qairt.CalibrationConfig(dataset=[X])
+    compiled = staged(qairt.convert(around_det(), calibration_config=calibration))
+    x, y = (side[0].quantization for side in (compiled.input_tensors, compiled.output_tensors))
+    stored = np.clip(np.rint(X / x.scale) - x.offset, 0, 255).astype(np.uint8)
+    expected = compiled(X)["y"]
+    assert_array_equal(compiled(stored, use_native_input_data=True)["y"], expected)
+    result = compiled(X, use_native_output_data=True)
+    assert (result["y"].dtype, result.run.verified.status) == (np.uint8, "passed")
+    assert_allclose((result["y"].astype(int) + y.offset) * y.scale, expected, atol=1e-6)
+
+
+def test_results_of_unknown_size_are_not_joined_into_a_batch():
+    with pytest.raises(qairt.QairtError, match=r"size of .*chosen.* depends on the data"):
+        staged(detector())(np.concatenate([IMAGE, -IMAGE]), batch_multiplier=2)

@@ -16,10 +16,11 @@ from qairt._compiler.source import Source
 from qairt._compiler.stages.files import open_stage
 from qairt._core import operator_traits as traits
 from qairt._core.backends import CPU
-from qairt._core.errors import ArgumentError, warn
+from qairt._core.errors import ArgumentError, UnsupportedError, warn
 from qairt._core.findings import PlacementError
-from qairt._core.tensors import Array, Values
-from qairt._formats.manifest import GraphManifest, Stage, measure_npu_share
+from qairt._core.fixed_point import dequantize, quantize
+from qairt._core.tensors import Array, TensorSpec, Values
+from qairt._formats.manifest import Binding, GraphManifest, Stage, measure_npu_share
 from qairt._protocol.options import EngineOptions, GraphOptions
 from qairt._runtime.loaded import LoadedGraph, Step
 from qairt._runtime.sessions import SessionPool, make_room
@@ -35,7 +36,34 @@ def load_graph_on(
     """Compile a graph if need be, and load it."""
     backend = select_backend(model, options, target)
     plan = backend.plan(model, name)
-    return (StagedGraph if plan.graph.stages else LoadedGraph)(model, backend, plan, options, pool)
+    if not plan.graph.stages:
+        return LoadedGraph(model, backend, plan, options, pool)
+    graph = plan.graph
+    if options.engine.batch_multiplier > 1:
+        _require_fixed(graph.spec.outputs)
+    native = replace(
+        graph.native,
+        inputs=tuple(_as_passed(b, options.is_native_input(b.source.name)) for b in graph.inputs),
+        outputs=tuple(_as_passed(b, options.native_outputs) for b in graph.outputs),
+    )
+    plan = plan._replace(graph=replace(graph, native=native))
+    return StagedGraph(model, backend, plan, options, pool)
+
+
+def _require_fixed(outputs: Sequence[TensorSpec]) -> None:
+    if found := next((tensor for tensor in outputs if not tensor.is_fixed), None):
+        raise UnsupportedError(
+            f"batch_multiplier joins the results of its parts, but the size of {found} depends on "
+            "the data. Pass a list of inputs instead."
+        )
+
+
+def _as_passed(binding: Binding, is_native: bool) -> TensorSpec:
+    """Describe a tensor of the model as the session has it: a native one as its integers."""
+    tensor = binding.source
+    if is_native and tensor.quantization and tensor.dtype.kind == "f":
+        return replace(tensor, dtype=tensor.quantization.dtype)
+    return replace(tensor, quantization=None)
 
 
 class StagedGraph(LoadedGraph):
@@ -56,7 +84,9 @@ class StagedGraph(LoadedGraph):
             _split_by_part(stages, part) for part in range(self.options.engine.batch_multiplier)
         ]
         for name in self._layers:
-            if name not in step.outputs and name in runs[0]:
+            # Parts whose shapes follow the data, and scalars, do not make up a batch.
+            shapes = {values[name].shape for values in runs if name in values}
+            if name not in step.outputs and len(shapes) == 1 and (len(runs) == 1 or all(shapes)):
                 step.outputs[name] = _join([values[name] for values in runs])
         ran = [each for pair in stages for each in _describe_as_run(*pair)]
         on_host = (node for stage in ran if stage.kind == "host" for node in stage.nodes)
@@ -120,14 +150,20 @@ class _StagedSession(Session):
         native, runs, steps = self._graph.native, [], []
         for part in range(self._parts):
             own = inputs if self._parts == 1 else [np.split(x, self._parts)[part] for x in inputs]
-            values = {tensor.name: x for tensor, x in zip(native.inputs, own, strict=True)}
+            values = {
+                t.name: dequantize(x, t.quantization).astype(b.source.dtype)
+                if t.quantization
+                else x
+                for t, b, x in zip(native.inputs, self._graph.inputs, own, strict=True)
+            }
             for loaded in self._stages:
                 step = loaded.run({name: values[name] for name in loaded.stage.inputs}, timeout)
                 values |= step.outputs or {}
                 steps.append((loaded.stage, step))
             runs.append(values)
+        joined = ((t.quantization, _join([run[t.name] for run in runs])) for t in native.outputs)
         # A copy, since an output may be an input, or be read again to verify a stage.
-        outputs = [_join([values[t.name] for values in runs]).copy() for t in native.outputs]
+        outputs = [quantize(y, encoding) if encoding else y.copy() for encoding, y in joined]
         return Inference(outputs, sum(step.inference.seconds for _, step in steps), stages=steps)
 
     def close(self) -> None:
