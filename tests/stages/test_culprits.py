@@ -38,6 +38,10 @@ def blame(proto):
             "  c = ConstantOfShape(s)  y = Add(r, c)",
             ["Range_r"],
         ),
+        (
+            "d = Cast<to=11>(x)  r = RandomUniformLike(d)  m = Mul(d, r)  y = Cast<to=1>(m)",
+            ["RandomUniformLike_r"],
+        ),
     ],
 )
 def test_sound_neighbours_are_not_named(body, culprits):
@@ -112,6 +116,7 @@ def test_a_model_can_start_and_end_at_named_tensors():
     ("fields", "message"),
     [
         ({"end_at": ["Tanh_c"]}, "It is a node, which gives 'c'"),
+        ({"end_at": ["x"]}, "end_at names 'x', which is an input"),
         ({"start_at": ["bb"]}, "Did you mean 'b'"),
         ({"start_at": ["d"], "end_at": ["b"]}, "'d', which the outputs 'b' are not computed from"),
     ],
@@ -119,3 +124,21 @@ def test_a_model_can_start_and_end_at_named_tensors():
 def test_a_cut_that_does_not_fit_is_explained(fields, message):
     with pytest.raises(ValueError, match=message):
         qairt.convert(parse(CHAIN), **fields)
+
+
+def test_what_has_no_fallback_option_says_how_to_get_stages(tmp_path):
+    model = qairt.convert(detector())
+    with pytest.raises(qairt.QairtError, match="A DLC holds no stages"):
+        model.save(tmp_path / "m.dlc")
+    with pytest.raises(qairt.QairtError, match="give the result as `compiled`"):
+        qairt.compare(model, IMAGE)
+
+
+def test_a_model_that_quantizing_left_in_floats_is_not_told_to_be_quantized():
+    proto = parse("g (float[1,8] x) => (int32[1,8] y) { r = Round(x)  y = Cast<to=6>(r) }")
+    calibration = qairt.CalibrationConfig(dataset=[normal(1, 8)])
+    model, chip = qairt.convert(proto, calibration_config=calibration), "chipset:QCS6490"
+    with pytest.raises(qairt.QairtError, match=r"left the whole model in floats.*'Round_r'"):
+        staged(model, soc_details=chip)
+    (risk,) = qairt.check(model, soc_details=chip).risks
+    assert "left the whole model in floats" in risk.remedy

@@ -97,6 +97,7 @@ def test_an_empty_tensor_sends_its_stage_to_the_host_and_says_so():
 def test_several_shapes_are_staged_in_one_binary(tmp_path):
     compiled = staged(around_det("n"), shapes=[{"x": (1, 4, 3, 3)}, {"x": (2, 4, 3, 3)}])
     loaded = qairt.load(compiled.save(tmp_path / "m.bin"))
+    assert loaded.cpu_nodes == ["Det_d"]
     for x in (X, X[:1]):
         assert sqnr_db(on_cpu(around_det("n"), {"x": x})["y"], loaded(x)["y"]) > 40
 
@@ -214,3 +215,38 @@ def test_native_inputs_and_outputs_are_the_integers_of_their_encodings():
 def test_results_of_unknown_size_are_not_joined_into_a_batch():
     with pytest.raises(qairt.QairtError, match=r"size of .*chosen.* depends on the data"):
         staged(detector())(np.concatenate([IMAGE, -IMAGE]), batch_multiplier=2)
+
+
+def test_the_hosts_result_is_not_rounded_only_to_be_reshaped():
+    proto = parse(
+        "g (float[3,3] x) => (float[1] y, int64[2] s)"
+        "{ a = Relu(x)  d = Det(a)  y = Reshape(d, one)  s = Shape(a) }",
+        one=np.int64([1]),
+    )
+    result = staged(proto)(np.eye(3) * 100)
+    assert result["y"] == pytest.approx([1e6], rel=0.01)
+    assert set(result.run.cpu_nodes) - {"Shape_s"} == {"Det_d", "Reshape_y"}
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_sequence_stays_on_the_host(quantized, tmp_path):
+    proto = parse(
+        """g (float[4,8] x) => (float[1,8] y) { a = MatMul(x, w)  s = SplitToSequence(a)
+            m = ReduceMax<axes=[1],keepdims=0>(a)  i = ArgMax<keepdims=0>(m)
+            y = SequenceAt(s, i) }""",
+        17,
+        w=normal(8, 8),
+    )
+    x = normal(4, 8)
+    calibration = qairt.CalibrationConfig(dataset=[x]) if quantized else None
+    compiled = staged(qairt.convert(proto, calibration_config=calibration))
+    assert compiled.cpu_nodes == ["SplitToSequence_s", "SequenceAt_y"]
+    loaded = qairt.load(compiled.save(tmp_path / "m.bin"))
+    assert sqnr_db(on_cpu(proto, {"x": x})["y"], loaded(x)["y"]) > 30
+
+
+def test_noise_that_reads_no_input_is_listed_on_the_cpu():
+    proto = parse(
+        "g (float[1,8] x) => (float[1,8] y) { n = RandomNormal<shape=[1,8]>()  y = Add(x, n) }"
+    )
+    assert outline(staged(proto)) == [("host", "RandomNormal_n"), ("npu", "Add_y")]

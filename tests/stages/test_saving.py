@@ -156,3 +156,8 @@ def test_the_hosts_large_numbers_set_no_limit(tmp_path, monkeypatch):
     proto = parse("g (float[3,3] x) => (float y) { a = Relu(x)  y = Det(a) }")
     loaded = load_without_source(staged(proto), tmp_path, monkeypatch)
     assert loaded(np.eye(3) * 100)["y"] == pytest.approx(1e6, rel=0.01)
+
+
+def test_saving_over_a_binary_removes_its_stages(saved):
+    staged(parse("g (float[1,8] x) => (float[1,8] y) { y = Relu(x) }")).save(saved)
+    assert sorted(path.name for path in saved.parent.iterdir()) == ["m.bin", "m.bin.json"]

@@ -17,6 +17,7 @@ from qairt._core.atomic import copy_into, replace_atomically
 from qairt._core.backends import CPU, HTP
 from qairt._core.cache import find_or_build, make_key
 from qairt._core.errors import ArgumentError, CompilerFailedError, UnsupportedError, suggest
+from qairt._core.findings import add_to_refusal
 from qairt._formats.external_data import GRAPH_FILE
 from qairt._formats.manifest import GraphManifest, Manifest
 from qairt._protocol.messages import Description, Dlc
@@ -129,7 +130,8 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
         from qairt._compiler.stages.placement import place
 
         (folder / "scratch").mkdir()
-        (lowered,) = place(source, replace(options, allow_cpu_fallback=False), folder).pieces
+        with add_to_refusal("A DLC holds no stages, so compile the ONNX model with that option."):
+            (lowered,) = place(source, replace(options, allow_cpu_fallback=False), folder).pieces
         path = lowered.path.rename(folder / FileFormat.DLC.value)
         shutil.rmtree(folder / "scratch")
         graph = bind_to_built(lowered.graph, describe(path, FileFormat.DLC).graphs[0], options)

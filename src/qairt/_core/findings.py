@@ -1,11 +1,13 @@
 """What compilation has to say about a model's nodes, and verification about its results."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from qairt._core.errors import CompileError, cite, format_count
 
 _MAX_GROUPS = 12
+ON_THE_CPU = "and the rest would run on the CPU."
 
 
 class Rejection(NamedTuple):
@@ -82,6 +84,16 @@ def make_placement_error(
     error = PlacementError("\n".join([*lines, advice]))
     error.rejected, error.advice = rejected, advice
     return error
+
+
+@contextlib.contextmanager
+def add_to_refusal(how: str) -> Iterator[None]:
+    """Say how to fall back, where a refusal offers an option that the caller does not have."""
+    try:
+        yield
+    except PlacementError as error:
+        error.args = (str(error).replace(ON_THE_CPU, f"{ON_THE_CPU} {how}"),)
+        raise
 
 
 def format_share(share: float) -> str:

@@ -92,7 +92,9 @@ def get_constant(value: ir.Value | None) -> Array | None:
 
 
 def is_float32(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == ir.DataType.FLOAT
+    # A sequence has the dtype of its elements.
+    kind = value and value.type
+    return isinstance(kind, ir.TensorType) and kind.dtype == ir.DataType.FLOAT
 
 
 def is_random(node: ir.Node) -> bool:

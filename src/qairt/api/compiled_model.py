@@ -59,7 +59,7 @@ class CompiledModel(Runnable):
     @property
     def cpu_nodes(self) -> list[str]:
         """The source nodes that run on the CPU, which takes `allow_cpu_fallback`."""
-        return [node for graph in self._artifact.manifest.graphs for node in graph.cpu_nodes]
+        return list(dict.fromkeys(n for g in self._artifact.manifest.graphs for n in g.cpu_nodes))
 
     @property
     def stages(self) -> list[Stage]:

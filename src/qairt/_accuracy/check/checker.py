@@ -9,6 +9,7 @@ from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import load_graph, specialize
 from qairt._compiler.legalize.reasons import require_precision
 from qairt._compiler.lower.lowering import assess
+from qairt._compiler.lower.toolchain import explain_kept_floats
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._core.chips import DEFAULT_CHIPSET, Chip, require_chip
@@ -92,7 +93,9 @@ def _check_precision(source: Source, chip: Chip) -> Risk | None:
         if any(tensor.dtype.kind == "f" for tensor in tensors):
             found = f"{chip} has no floating point, and this is a float model."
             remedy = "Quantize it with `qairt quantize`, or `convert(calibration_config=...)`."
-            return Risk("precision", "error", source.name, found, remedy)
+            return Risk(
+                "precision", "error", source.name, found, explain_kept_floats(source) or remedy
+            )
     return None
 
 

@@ -16,6 +16,7 @@ from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import derive, load_graph
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, cite
+from qairt._core.findings import add_to_refusal
 from qairt._core.fixed_point import dequantize_outputs
 from qairt._core.progress import track
 from qairt._core.tensors import GraphSpec, Values, copy_values
@@ -32,6 +33,7 @@ _CAME_DYNAMIC = (
     "The model came quantized dynamically, so its float form is the same weights without rounding "
     "the activations. A plain call on the CPU rounds them, as the file does."
 )
+_IN_STAGES = "To compare that, compile with the option and give the result as `compiled`."
 _NO_LAYERS = (
     "The binary gives only its outputs. To see its layers, compile it with "
     "CompileConfig(debug=True), or compare without `compiled`."
@@ -57,7 +59,7 @@ def compare_models(
     tested = _drop_limits(tested)
     graph = _find_graph(source.spec, tested)
 
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, add_to_refusal(_IN_STAGES):
         feed = _Feed(samples, state or None, stack)
         inputs, expected = feed.tee(), feed.run(reference, RunOptions(debug=True), LOCAL, None)
         stages = {}

@@ -27,6 +27,12 @@ def cut_model(model: ir.Model, start_at: Sequence[str], end_at: Sequence[str]) -
                     f"{option} names {name!r}, which is not known to be a tensor of one type. "
                     "Name a tensor before or after it."
                 )
+    for name in end_at:
+        if name in start_at or values[name].is_graph_input():
+            raise ArgumentError(
+                f"end_at names {name!r}, which is an input, so nothing computes it. "
+                "Name a tensor after it."
+            )
     extract(model, start_at, end_at or list(map(get_name, graph.outputs)))
     if idle := [get_name(value) for value in graph.inputs if not value.uses()]:
         raise ArgumentError(

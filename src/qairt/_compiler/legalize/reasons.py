@@ -147,8 +147,9 @@ def _explain_tensors(node: ir.Node, chip: Chip) -> Obstacle | None:
     is_fed_floats = get_op(node) in traits.PRODUCTS and any(unrounded)
     if lacks_floats(chip, node) or (chip.fp16 is False and is_fed_floats):
         return Obstacle(
-            f"{chip} has no floating point, and this node is not quantized",
-            "Quantize the model with `calibration_config`, or choose a newer chip.",
+            f"{chip} has no floating point, and this node is left in floats",
+            "`calibration_config` quantizes all of a float model but its branches and what needs "
+            "exact values. For those, choose a newer chip, or pass `allow_cpu_fallback=True`.",
         )
     return None
 

@@ -24,6 +24,12 @@ _REJECTED_LATE = re.compile(r"Node '(.*?)' OpType:(\w+) with domain:com.ms.inter
 _COPY_SUFFIX = re.compile(r"_token_\d+$")
 
 
+def _casts_doubles(node: ir.Node) -> bool:
+    """Whether it casts to or from float64, at which no part of a graph can start or end."""
+    tensors = (*get_inputs(node), *node.outputs)
+    return get_op(node) == "Cast" and any(v.dtype == ir.DataType.DOUBLE for v in tensors)
+
+
 class CulpritSearch:
     """The search in one repaired graph. Each round leaves out what the earlier ones found."""
 
@@ -59,7 +65,11 @@ class CulpritSearch:
         graph, gone = self._model.graph, set(absent)
         # Cutting at the integers leaves the neighbours' groups of quantizers whole.
         for node in graph:
-            if get_op(node) == "QuantizeLinear" and get_inputs(node)[0].producer() in gone:
+            is_edge = get_op(node) == "QuantizeLinear" or _casts_doubles(node)
+            if is_edge and get_inputs(node)[0].producer() in gone:
+                gone.add(node)
+        for node in filter(_casts_doubles, graph):
+            if (users := node.outputs[0].consumers()) and gone.issuperset(users):
                 gone.add(node)
         kept = {node: list_operands(node) for node in graph if node not in gone}
         inputs = {v: None for operands in kept.values() for v in operands if v.producer() in gone}

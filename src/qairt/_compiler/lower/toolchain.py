@@ -18,6 +18,7 @@ from qairt._core.errors import (
     ExecutionError,
     UnsupportedError,
     WorkerLostError,
+    cite,
 )
 from qairt._core.tensors import format_shape
 from qairt._protocol import messages
@@ -41,11 +42,27 @@ def require_compilable(model: AnyModel, options: CompileOptions) -> None:
     tensors = (t for graph in model.graphs.values() for t in (*graph.inputs, *graph.outputs))
     floats = not model.quantized and any(tensor.dtype.kind == "f" for tensor in tensors)
     if floats and options.backend.per_chip and options.chip.fp16 is False:
+        if isinstance(model, Source) and (kept := explain_kept_floats(model)):
+            raise UnsupportedError(
+                f"Cannot compile {model.name!r} for {options.chip}. This chip has no floating "
+                f"point. {kept}"
+            )
         what, whose = ("", "the") if isinstance(model, Source) else ("the DLC ", "the ONNX")
         raise UnsupportedError(
             f"Cannot compile {what}{model.name!r} for {options.chip}. This chip has no floating "
             f"point: quantize {whose} model with `qairt.convert(..., calibration_config=...)`."
         )
+
+
+def explain_kept_floats(source: Source) -> str | None:
+    """Say why a model that went through the quantizer is still a float model, and what to do."""
+    if "float_nodes" not in source.report:
+        return None
+    return (
+        "Quantizing left the whole model in floats, since its nodes need exact values, are "
+        f"branches, or have float encodings: {cite(source.report['float_nodes'])}. Give the model "
+        "whole numbers, choose a newer chip, or run it with backend='CPU'."
+    )
 
 
 def _require_sizes(source: Source) -> None:

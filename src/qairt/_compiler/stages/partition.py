@@ -14,6 +14,7 @@ from qairt._graph.work import count_elements, count_multiply_adds
 # Each part for the NPU costs a round trip. Past this many, the smallest go to the host, up to that
 # share of all the work.
 _FEW_PARTS, _SPARE_SHARE = 2, 0.05
+_IDLE = traits.REARRANGING | traits.QUANTIZERS
 
 
 class Place(enum.IntEnum):
@@ -46,6 +47,9 @@ def partition(graph: ir.Graph, refused: Collection[ir.Node]) -> list[Part]:
     # A compilation for each new shape pays only for layers.
     opened = (part for part in planner.arrange() if part.place is Place.NPU_OPEN)
     planner.move_to_host([part for part in opened if not any(map(planner.is_layer, part.nodes))])
+
+    # The NPU would only round what is merely passed through it.
+    planner.move_to_host([p for p in planner.arrange() if _IDLE.issuperset(map(get_op, p.nodes))])
 
     parts = planner.arrange()
     allowance = _SPARE_SHARE * sum(part.work for part in parts)

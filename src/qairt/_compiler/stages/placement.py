@@ -18,10 +18,17 @@ from qairt._compiler.stages.partition import Part, Place, partition
 from qairt._compiler.stages.sources import make_stage_source, measure_samples
 from qairt._core import operator_traits as traits
 from qairt._core.errors import UnsupportedError, cite, format_count
-from qairt._core.findings import PlacementError, Rejection, format_share, make_placement_error
+from qairt._core.findings import (
+    ON_THE_CPU,
+    PlacementError,
+    Rejection,
+    format_share,
+    make_placement_error,
+)
 from qairt._core.tensors import GraphSpec
 from qairt._formats.manifest import Binding, GraphManifest, Stage, measure_npu_share
 from qairt._graph.graphs import get_name, get_op, get_spec
+from qairt._graph.subgraphs import list_operands
 from qairt._graph.work import count_multiply_adds
 
 _MAX_SHAPES_AHEAD = 8
@@ -59,6 +66,15 @@ def _make_scratch(folder: Path) -> Path:
     return Path(tempfile.mkdtemp(dir=folder / "scratch"))
 
 
+def _with_makers(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """Add the nodes that make the sequences which these read, and of which a stage has copies."""
+    found = list(nodes)
+    for node in found:
+        read = (v for v in list_operands(node) if isinstance(v.type, ir.SequenceType))
+        found += [maker for v in read if (maker := v.producer()) and maker not in found]
+    return [*reversed(found[len(nodes) :]), *nodes]
+
+
 class _Staging:
     """The division of one source into stages."""
 
@@ -74,7 +90,7 @@ class _Staging:
         layers = [node for node in nodes if get_op(node) not in traits.QUANTIZERS]
         origins = self._source.source_map.origins
         names: dict[str, None] = {}
-        for node in layers or nodes:
+        for node in (node for node in layers or nodes if get_op(node) != "Constant"):
             if (origin := origins.get(get_name(node))) is None:
                 names[get_name(node)] = None
             elif not origin.inserted or not layers:
@@ -118,7 +134,7 @@ class _Staging:
         stages = format_count(sum(part.place is not Place.HOST for part in parts), "stage")
         yield (
             f"With allow_cpu_fallback=True, {format_share(share)} of the work would stay on the "
-            f"NPU, in {stages}, and the rest would run on the CPU."
+            f"NPU, in {stages}, {ON_THE_CPU}"
         )
         first = next((n for n in source.source_map.source if n.name == rejected[0].node), None)
         ends = list(filter(source.source_map.find_producer, first.inputs if first else ()))
@@ -129,7 +145,7 @@ class _Staging:
         inputs, outputs = (tuple(map(get_name, side)) for side in (part.inputs, part.outputs))
         kind = "host" if part.place is Place.HOST else "npu"
         work = count_multiply_adds(part.nodes)
-        return Stage(kind, self._name_sources(part.nodes), inputs, outputs, work)
+        return Stage(kind, self._name_sources(_with_makers(part.nodes)), inputs, outputs, work)
 
     def build(self, parts: Sequence[Part]) -> Placed:
         source, options = self._source, self._options

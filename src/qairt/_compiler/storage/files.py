@@ -21,7 +21,7 @@ from qairt._core.atomic import copy_into, replace_atomically, write_atomically
 from qairt._core.backends import BACKENDS, HTP
 from qairt._core.cache import Entry, find_or_build, make_key
 from qairt._core.digests import compute_digest, digest_bytes, digest_file
-from qairt._core.errors import ArgumentError, ExecutionError
+from qairt._core.errors import ArgumentError, ExecutionError, QairtError
 from qairt._formats.external_data import find_beside
 from qairt._formats.manifest import Manifest, Stage, identify_chip
 from qairt._frontends.onnx_models import OnnxFile
@@ -49,6 +49,7 @@ def save_with_manifest(artifact: Artifact, path: Path) -> None:
 
     graphs = tuple(graph.map_stages(name_file) for graph in artifact.manifest.graphs)
     text = replace(artifact.manifest, graphs=graphs, sha256=digest).to_text()
+    earlier = _list_saved_stages(path)
     # All are written in full before any takes its place.
     with contextlib.ExitStack() as stack:
         description = stack.enter_context(replace_atomically(name_manifest(path)))
@@ -57,7 +58,20 @@ def save_with_manifest(artifact: Artifact, path: Path) -> None:
         for destination, original in files.items():
             copy_into(file := stack.enter_context(replace_atomically(destination)), original)
             file.flush()
+    for stale in earlier - files.keys():
+        stale.unlink(missing_ok=True)
     remember_sources(artifact, digest)
+
+
+def _list_saved_stages(path: Path) -> set[Path]:
+    """List the files that an earlier save to this path wrote for its stages, if still as saved."""
+    beside = name_manifest(path)
+    with contextlib.suppress(OSError, QairtError):
+        if beside.stat().st_size <= _MAX_MANIFEST_BYTES:
+            files = _find_stage_files(Manifest.from_text(beside.read_bytes(), beside.name), path)
+            own = (file.name for file in files.values())
+            return {path.with_name(name) for name in own if name.startswith(f"{path.name}.stage")}
+    return set()
 
 
 def save_ep_context(artifact: Artifact, path: Path) -> None:
