@@ -4,6 +4,7 @@ import collections
 import copy
 import pickle
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -133,6 +134,88 @@ def test_calibration_data_is_example_enough():
     assert sqnr_db(expect(Net(), X), result["output"]) > 30
 
 
+def test_a_data_loader_is_example_enough():
+    loader = torch.utils.data.DataLoader(torch.cat([X, -X]))
+    model = qairt.convert(Net(), calibration_config=qairt.CalibrationConfig(dataset=loader))
+    assert sqnr_db(expect(Net(), -X), model(-X)["output"]) > 20
+
+
+class Gated(nn.Module):
+    def forward(self, x, gate, gain: float = 2.0, mode: str = "plain"):
+        y = x * gate * gain
+        return {"y": -y if mode == "negative" else y, "total": y.sum()}
+
+
+@pytest.mark.parametrize(
+    ("samples", "gain"), [((X, X), 2), ({"gate": X, "x": X, "mode": "negative"}, -2)]
+)
+def test_torchscript_takes_settings_and_gives_a_dict(samples, gain):
+    model = qairt.convert(torch.jit.script(Gated()), samples=samples)
+    assert sqnr_db(X * (X + 1) * gain, model([X, X + 1])["y"]) > 100
+
+
+@pytest.mark.parametrize("samples", [{"x": X}, (X, X)])
+def test_a_modules_input_can_be_made_a_constant(samples):
+    model = qairt.convert(Gated(), samples=samples, constant_inputs={"gate": X + 1})
+    assert sqnr_db(2 * X * (X + 1), model(X)["y"]) > 100
+
+
+def test_settings_must_agree_and_reach_compare():
+    with pytest.raises(ValueError, match=r"Sample 1 .* differs from the first in 'gain'"):
+        qairt.convert(Gated(), samples=[(X, X, 2.0), (X, X, 3.0)])
+    assert qairt.compare(Gated(), {"x": X, "gate": X, "gain": 3.0}).samples == 1
+
+
+def test_nested_tensors_are_inputs_of_their_own():
+    lstm, x, state = nn.LSTM(8, 8), X[0, :, :1], (X[0, :1, :1], X[0, 1:2, :1])
+    model = qairt.convert(lstm, samples=(x, state))
+    result = model({"input": x, "hx_0": state[0], "hx_1": state[1]})
+    assert sqnr_db(expect(lstm, x, state)[0], result["output_0"]) > 100
+
+
+def test_an_encoder_takes_a_padding_mask():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    inputs = {"src": X[0], "src_key_padding_mask": (torch.arange(8) > 5).expand(3, 8)}
+    result = qairt.convert(encoder, samples=inputs)(inputs)
+    assert sqnr_db(encoder.eval()(**inputs).detach(), result["output"]) > 100
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_branch_on_an_open_size_is_noticed():
+    module = Function(lambda x: 2 * x if x.shape[0] > 2 else 5 * x)
+    with pytest.raises(qairt.QairtError, match=r"differs from PyTorch.* inputs of \[2, 8\]"):
+        qairt.convert(module, samples=[X[0, 0], X[0, 0, :2]])
+
+
+def test_a_program_names_its_open_sizes_and_may_write_into_its_input(cache_dir):
+    x, shapes = X[0].clone(), [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(Function(lambda x: x.mul_(2) + 1), (x,), dynamic_shapes=shapes)
+    with pytest.warns(qairt.QairtWarning, match="writes into its input"):
+        model = qairt.convert(program)
+    assert model.input_tensors[0].shape == model.output_tensors[0].shape == ("x_0", 8, 8)
+    assert sqnr_db(2 * X[0] + 1, model(x)["output"]) > 100
+
+
+def test_weights_and_the_random_state_are_left_alone():
+    table = nn.Embedding(4, 4, max_norm=0.1).eval()
+    weights, state = table.weight.clone(), torch.get_rng_state()
+    with pytest.raises(ValueError, match="changes 'weight' on each call"):
+        qairt.convert(table, samples=torch.arange(4))
+    qairt.convert(Function(lambda x: x + torch.rand_like(x)), samples=X)
+    assert torch.equal(table.weight, weights)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_attention_with_a_learnt_bias_is_exported_quietly():
+    import transformers
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 9}
+    module, ids = transformers.T5EncoderModel(transformers.T5Config(**sizes)), torch.arange(4)[None]
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        result = qairt.convert(module, samples=ids)(ids)
+    assert sqnr_db(expect(module, ids).last_hidden_state, result["last_hidden_state"]) > 100
+
+
 @pytest.mark.parametrize("kind", ["Bert", "Llama"])
 def test_a_model_of_transformers_works_as_it_is(kind):
     import transformers
@@ -246,6 +329,7 @@ def test_commands_take_the_files_and_name_a_cut_one(tmp_path, capsys):
     torch.export.save(torch.export.export(Net().eval(), (X,)), program := tmp_path / "net.pt2")
     torch.jit.script(Net()).save(script := tmp_path / "net.pt")
     assert "PyTorch" in run_qairt("inspect", program)
+    assert "[2, 3, 8, 8]" in run_qairt("inspect", script, "--shape", "image=2,3,8,8")
     run_qairt("compile", script, "--shape", "image=1,3,8,8", "-o", tmp_path / "net.bin")
     np.save(sample := tmp_path / "x.npy", X)
     assert "layer1.0.conv" in run_qairt("profile", program, "--chip", "SM8650")

@@ -5,10 +5,13 @@ import onnx
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from numpy.testing import assert_allclose
+from PIL import Image
 
 import qairt
+from qairt._cli.main import main
 from qairt._frontends.tflite import translation  # noqa: F401 - it fills the table.
 from qairt._frontends.tflite.calls import TRANSLATIONS
+from qairt.api import tools
 from tests.frontends.tflite_files import Graph, on_litert, open_interpreter, quantize
 from tests.support import real_models
 from tests.support.graphs import normal, sqnr_db
@@ -41,8 +44,12 @@ def lstm(g, x):
     )
 
 
+def transform(g, x):
+    return g("RFFT2D", g("RESHAPE", x, [4, 1, 30]), [1, 32], gives="complex64")
+
+
 def spectrum(g, x):
-    waves = g("RFFT2D", g("RESHAPE", x, [4, 1, 30]), [1, 32], gives="complex64")
+    waves = transform(g, x)
     return g(
         "COMPLEX_ABS", g("SQUEEZE", waves, options="Squeeze", squeezeDims=[1], gives="complex64")
     )
@@ -169,6 +176,48 @@ CASES = {
     "BATCH_MATMUL": lambda g, x: g("BATCH_MATMUL", x, x, options="BatchMatMul", adjY=True),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": lstm,
     "RFFT2D COMPLEX_ABS SQUEEZE": spectrum,
+    "REAL IMAG ATAN2": lambda g, x: g(
+        "ATAN2", g("IMAG", waves := transform(g, x)), g("ABS", g("REAL", waves))
+    ),
+    "ATAN2": lambda g, x: g("ATAN2", g("FLOOR", x), np.floor(normal(*X.shape))),
+    "LOCAL_RESPONSE_NORMALIZATION": lambda g, x: g(
+        "LOCAL_RESPONSE_NORMALIZATION",
+        x,
+        options="LocalResponseNormalization",
+        radius=1,
+        bias=2.0,
+        alpha=0.3,
+        beta=0.6,
+    ),
+    "SPACE_TO_BATCH_ND": lambda g, x: g("SPACE_TO_BATCH_ND", x, [2, 3], [[1, 0], [1, 2]]),
+    "BATCH_TO_SPACE_ND": lambda g, x: g(
+        "BATCH_TO_SPACE_ND", conv(g, CASES["SPACE_TO_BATCH_ND"](g, x)), [2, 3], [[0, 1], [2, 1]]
+    ),
+    "BATCH_TO_SPACE_ND of a line": lambda g, x: g(
+        "BATCH_TO_SPACE_ND", g("RESHAPE", x, [6, 5, 4]), [3], [[1, 0]]
+    ),
+    "GATHER by batches": lambda g, x: g(
+        "GATHER",
+        g("RESHAPE", x, [2, 3, 5, 4]),
+        [[4, 0], [1, 3]],
+        options="Gather",
+        axis=2,
+        batchDims=1,
+    ),
+    "SCATTER_ND": lambda g, x: g("SCATTER_ND", [[[3], [0], [3], [1], [6]]], x, [7, 6, 4]),
+    "DYNAMIC_UPDATE_SLICE": lambda g, x: g(
+        "DYNAMIC_UPDATE_SLICE",
+        x,
+        normal(1, 2, 1, 4),
+        g("ARG_MAX", g("RESHAPE", x, [4, 30]), [1], options="ArgMax", outputType=2, gives="int32"),
+    ),
+    "DYNAMIC_UPDATE_SLICE inside": lambda g, x: g(
+        "DYNAMIC_UPDATE_SLICE", x, normal(1, 2, 3, 4), [0, 1, 2, 0]
+    ),
+    "RANK": lambda g, x: g("MAXIMUM", x, g("CAST", g("RANK", x, gives="int32"))),
+    "BROADCAST_ARGS": lambda g, x: g(
+        "BROADCAST_TO", x, g("BROADCAST_ARGS", [2, 1, 1, 4], [5, 6, 1], gives="int32")
+    ),
     "SHAPE PACK RESHAPE": by_shape,
     "ADD_N": lambda g, x: g("ADD_N", x, x, normal(1, 5, 6, 4)),
     "GELU": lambda g, x: g("GELU", x, options="Gelu", approximate=True),
@@ -337,6 +386,99 @@ def test_scales_and_zero_points_are_kept_exactly(tmp_path):
         assert np.abs(actual.astype(int) - expected).max() <= 1
 
 
+def signed(g, operator, *inputs, encoding=(0.05, 3), **fields):
+    return g(operator, *inputs, gives="int8", encoding=encoding, **fields)
+
+
+def upsample(g, x):
+    w = g.constant(np.rint(normal(2, 1, 1, 4) * 40).astype(np.int8), ([0.01, 0.02], [0, 0]))
+    b = g.constant(np.int32([500, -700]), ([0.0002, 0.0004], [0, 0]))
+    fields = {"options": "TransposeConv", "strideH": 2, "strideW": 2}
+    return signed(g, "TRANSPOSE_CONV", [1, 10, 12, 2], w, x, b, **fields)
+
+
+INTEGER_CASES = {
+    "SQUARED_DIFFERENCE": lambda g, x: signed(
+        g, "SQUARED_DIFFERENCE", x, g.constant(np.int8([-20, 0, 9, 30]), (0.03, 2))
+    ),
+    "RSQRT": lambda g, x: signed(g, "RSQRT", signed(g, "ABS", x, encoding=(0.02, -128))),
+    "L2_NORMALIZATION": lambda g, x: signed(
+        g, "L2_NORMALIZATION", x, options="L2Norm", encoding=(1 / 128, 0)
+    ),
+    "SOFTMAX": lambda g, x: signed(
+        g, "SOFTMAX", x, options="Softmax", beta=0.7, encoding=(1 / 256, -128)
+    ),
+    "TRANSPOSE_CONV": upsample,
+}
+LEVELS = np.rint(X * 40).clip(-128, 127).astype(np.int8)
+
+
+@pytest.mark.parametrize("name", INTEGER_CASES)
+def test_an_integer_operator_runs_on_a_chip_without_floats(name, tmp_path):
+    g = Graph()
+    x = g.input(*X.shape, dtype="int8", encoding=(0.02, -5))
+    path = g.save(INTEGER_CASES[name](g, x), tmp_path / "m.tflite")
+    ((_, actual),) = qairt.convert(path)(LEVELS, backend="HTP", soc_details="QCS6490")
+    (expected,) = on_litert(path, {"x": LEVELS}).values()
+    assert np.abs(actual.astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "encoding", "level"),
+    [("uint8", (1 / 128, 128), 204), ("int8", (1 / 128, 0), 76), ("int16", (1e-4, 0), 8000)],
+)
+def test_an_integer_input_takes_an_image_and_explains_floats(dtype, encoding, level, tmp_path):
+    g = Graph()
+    x = g.input(1, 2, 2, 3, dtype=dtype, encoding=encoding)
+    model = qairt.load(g.save(g("TANH", g("DEQUANTIZE", x)), tmp_path / "m.tflite"))
+    Image.new("RGB", (2, 2), (204,) * 3).save(image := tmp_path / "grey.png")
+    assert (tools.read_input(image, model.input_tensors[0]) == level).all()
+    assert qairt.check(model, samples=[image]).ok
+    with pytest.raises(ValueError, match=rf"takes quantized {dtype}. Pass np.rint\(x / 0\.0"):
+        model(normal(1, 2, 2, 3))
+
+
+def test_a_full_integer_file_is_compared_with_its_float_original(tmp_path):
+    samples = [{"x": normal(1, 8, 8, 3, seed=seed)} for seed in range(2)]
+    original = network(tmp_path / "float.tflite")
+    path = quantize(original, "static_wi8_ai8", samples, tmp_path / "m.tflite")
+    (output,) = qairt.compare(original, samples, compiled=path).outputs.values()
+    assert all(15 < each.sqnr_db < 60 for each in output.stages.values())
+
+
+def test_a_binary_finds_the_file_beside_it(tmp_path, monkeypatch):
+    g = Graph()
+    path = g.save(conv(g, g.input(*X.shape)), tmp_path / "m.tflite")
+    saved = qairt.compile(qairt.convert(path, batch=2)).save(tmp_path)
+    monkeypatch.setenv("QAIRT_CACHE_DIR", str(tmp_path / "empty"))
+    assert qairt.load(saved)(np.concatenate([X, X])).run.verified.status == "passed"
+
+
+def test_a_shape_reaches_each_of_several_files(tmp_path):
+    for name in "ab":
+        g = Graph()
+        g.save(conv(g, g.input(*X.shape)), tmp_path / f"{name}.tflite")
+    files, saved = map(str, tmp_path.glob("*.tflite")), str(tmp_path / "m.bin")
+    with pytest.raises(SystemExit, match="0"):
+        main(["compile", *files, "--shape", "x=2,5,6,4", "-o", saved])
+    assert [graph.inputs[0].shape[0] for graph in qairt.load(saved).graphs.values()] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda g: g("COS", x := g.input(4), x), "input size 2"),
+        (lambda g: g("NEG", g.input(1, 5, 6 + 2**30, 4)), r"'x' would have the shape \[1, 5, 107"),
+        (lambda g: g("TILE", g.input(4), [2**30]), "'t2' would have the shape"),
+        (lambda g: g("MIRROR_PAD", g.input(4), [[2**30, 0]]), "'t2' would have the shape"),
+    ],
+)
+def test_a_flipped_bit_is_named(build, message, tmp_path):
+    g = Graph()
+    with pytest.raises(qairt.QairtError, match=f"Damaged file.*{message}"):
+        qairt.convert(g.save(build(g), tmp_path / "m.tflite"))
+
+
 def test_a_composite_is_its_decomposition(tmp_path):
     g, inner = Graph(), Graph()
     inner.file = g.file
@@ -367,8 +509,8 @@ def test_another_batch_or_layout_can_be_asked_for(tmp_path):
         (lambda g, x: g("MyLayer", x), r"not translated: the custom 'MyLayer' \(1\)"),
         (lambda g, x: g("UNIQUE", x, gives="float32 int32"), r"not translated: UNIQUE \(1\)"),
         (
-            lambda g, x: g("GATHER", x, [[0]], options="Gather", axis=1, batchDims=1),
-            "The GATHER 't2' .* has batch_dims",
+            lambda g, x: g("RFFT2D", x, [2, 4], gives="complex64"),
+            "The RFFT2D 't2' .* has a transform over two axes",
         ),
         (
             lambda g, x: g("RESHAPE", x, g.input(2, dtype="int32")),

@@ -7,12 +7,15 @@ import qairt
 from qairt._cli import options, output
 
 
-def command(model_path: options.ModelPath, as_json: options.Json = False) -> None:
+def command(
+    model_path: options.ModelPath, *, conversion: options.Conversion, as_json: options.Json = False
+) -> None:
     """Show the graphs, tensors, chip and SDK of a model, a DLC or a binary."""
+    from qairt._cli import loading
     from qairt._core.tensors import format_shape
 
     with output.show_spinner(f"Reading {model_path.name}"):
-        model = qairt.load(model_path)
+        model = loading.open_model(model_path, conversion)
     onnx = "EPContext model" if isinstance(model, qairt.CompiledModel) else "ONNX"
     formats = {".bin": "context binary", ".dlc": "DLC", ".onnx": onnx, ".tflite": "TFLite"}
     suffix = model_path.suffix.lower()

@@ -77,14 +77,20 @@ def open_model(path: Path, conversion: Conversion) -> "qairt.Model | qairt.Compi
     return qairt.convert(path, **fields)
 
 
+def _list_inputs(path: Path, flags: Conversion) -> Sequence[TensorSpec]:
+    if path.suffix.lower() in (".bin", ".dlc"):
+        return ()
+    if tools.is_torchscript(path):
+        # It has no inputs until it is given shapes.
+        return pick_graph(open_model(path, flags), None).inputs
+    return pick_graph(qairt.load(path), None).inputs
+
+
 def share_conversion(paths: Sequence[Path], flags: Conversion) -> list[Conversion]:
     """Give each model the --dim, --shape and --constant that name something of its own."""
     if len(paths) < 2 or not (flags.dimensions or flags.shapes or flags.constants):
         return [flags] * len(paths)
-    tensors = [
-        pick_graph(qairt.load(path), None).inputs if path.suffix.lower() == ".onnx" else ()
-        for path in paths
-    ]
+    tensors = [_list_inputs(path, flags) for path in paths]
     inputs = [{tensor.name for tensor in own} for own in tensors]
     sizes = [{s for t in own for s in t.shape or () if isinstance(s, str)} for own in tensors]
 

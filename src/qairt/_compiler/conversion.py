@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from qairt._compiler.origin import add_step
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._compiler.source import Source, make_arrays_key
@@ -17,10 +19,10 @@ from qairt._core.errors import warn
 from qairt._core.findings import AppliedRepair
 from qairt._core.node_tracing import list_stems
 from qairt._core.source_map import SourceMap, TensorOrigin
-from qairt._core.tensors import Array, Values
+from qairt._core.tensors import Array, TensorSpec, Values
 from qairt._formats.external_data import GRAPH_FILE, WEIGHTS_FILE
 from qairt._formats.manifest import source_map_to_json, spec_to_json
-from qairt._frontends.interface import Frontend
+from qairt._frontends.interface import Examples, Frontend
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -33,6 +35,14 @@ Rewritten: TypeAlias = "tuple[ir.Model, Mapping[str, Any]]"
 
 def make_conversion_key(content_key: tuple[str, ...], options: ConvertOptions) -> str:
     return make_key("convert", content_key, options, make_arrays_key(options.constants))
+
+
+def make_examples(options: ConvertOptions, samples: Any = None, dataset: Any = None) -> Examples:
+    declared = [
+        TensorSpec(r.name, r.shape, r.dtype or np.dtype(np.float32), layout=r.layout)
+        for r in options.inputs
+    ]
+    return Examples(samples, dataset, declared, options.batch, options.constants)
 
 
 def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:

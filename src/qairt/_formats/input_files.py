@@ -34,7 +34,7 @@ def read_input_file(path: Path, spec: TensorSpec, native: np.dtype[Any] | None =
     Raw values are of the type `native`, or else float32.
     """
     suffix = path.suffix.lower()
-    if native is None and spec.dtype.kind in "iu":
+    if native is None and spec.dtype.kind in "iu" and suffix not in IMAGE_SUFFIXES:
         # A model that takes integers is given them as they are.
         spec = replace(spec, quantization=None)
     try:
@@ -237,6 +237,9 @@ def _read_image(path: Path, spec: TensorSpec, native: np.dtype[Any] | None) -> A
     real = pixels / np.float32(255)
     if spec.quantization is None:
         return real.astype(spec.dtype) if spec.dtype.kind == "f" else pixels
+    if native is None and spec.dtype.kind in "iu" and (native := spec.dtype).itemsize == 1:
+        # Pixels span the levels of 8 bits, whatever those stand for.
+        return (pixels.astype(int) + np.iinfo(native).min).astype(native)
     if native is None or native.kind == "f":
         return real
     stored_values = np.rint(real / spec.quantization.scale) - spec.quantization.offset

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from qairt._core.tensors import TensorSpec
+from qairt._core.tensors import TensorSpec, Values
 
 if TYPE_CHECKING:
     import os
@@ -25,6 +26,7 @@ class Examples(NamedTuple):
     """The calibration data."""
     declared: Sequence[TensorSpec] = ()
     batch: int | None = None
+    constants: Values = MappingProxyType({})
 
 
 class Frontend(ABC):
@@ -36,7 +38,7 @@ class Frontend(ABC):
     size: int
     """Its bytes, by which the source of a binary is told from its neighbours."""
     samples: Any = None
-    """The user's samples by the graph's names, if the front end has had to name them."""
+    """The samples, or else the data set, by the graph's names, if the front end named them."""
 
     @property
     @abstractmethod

@@ -27,12 +27,7 @@ def select_frontend(model: Any, examples: Examples) -> Frontend:
         return open_object(model, examples)
     path = require_readable(as_path(model, _EXPECTED))
     if _is_tflite(path):
-        if find_spec("ai_edge_litert") is None:
-            raise UnsupportedError(
-                f"{str(path)!r} is a TFLite model, which needs LiteRT. Install it with: "
-                "pip install 'open-qairt[tflite]'"
-            )
-        return TfliteFile(path, examples)
+        return open_graph_file(path, examples)
     if (kind := identify_pytorch_file(path)) is not None:
         try:
             from qairt._frontends.pytorch import models
@@ -50,6 +45,18 @@ def select_frontend(model: Any, examples: Examples) -> Frontend:
             "model does. Download it again; from Git LFS, with `git lfs pull`."
         )
     return OnnxFile(path)
+
+
+def open_graph_file(path: Path, examples: Examples) -> Frontend:
+    """Open a TFLite or ONNX file, neither of which holds code."""
+    if not _is_tflite(path):
+        return OnnxFile(path)
+    if find_spec("ai_edge_litert") is None:
+        raise UnsupportedError(
+            f"{str(path)!r} is a TFLite model, which needs LiteRT. Install it with: "
+            "pip install 'open-qairt[tflite]'"
+        )
+    return TfliteFile(path, examples)
 
 
 def _is_tflite(path: Path) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import math
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
@@ -42,9 +43,11 @@ def _keep_weight_names(model: ir.Model) -> None:
 def simplify(model: ir.Model) -> None:
     _keep_weight_names(model)
     for _ in range(_MAX_ROUNDS):
-        folded = optimizer.fold_constants(
-            model, onnx_shape_inference=True, should_fold=_should_fold
-        )
+        # A graph may compute the logarithm of zero, and then leave it unused.
+        with np.errstate(all="ignore"):
+            folded = optimizer.fold_constants(
+                model, onnx_shape_inference=True, should_fold=_should_fold
+            )
         common.RemoveUnusedNodesPass()(model)
         if not folded.modified or not any(map(has_open_result, model.graph)):
             break

@@ -152,6 +152,12 @@ class Signature:
                 f"{what} has the shape {format_shape(array.shape)}, but the model takes "
                 f"{format_shape(tensor.shape)}. {self._advise(tensor, array.shape)}"
             )
+        own = tensor.quantization if tensor.dtype.kind in "iu" else None
+        if own and array.dtype.kind == "f" and (array != np.rint(array)).any():
+            raise ArgumentError(
+                f"{what} holds real numbers, but the model takes quantized {tensor.dtype}. Pass "
+                f"np.rint(x / {own.scale:.9g}) {-own.offset:+}, clipped to that type."
+            )
         return np.asarray(cast_keeping_values(array, tensor.dtype, what), order="C")
 
     def _advise(self, tensor: TensorSpec, shape: tuple[int, ...]) -> str:

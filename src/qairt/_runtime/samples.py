@@ -163,7 +163,8 @@ def _read_file(path: Path, form: Signature) -> Any:
         stack = read_input_file(path, replace(tensor, shape=None))
         if tensor.accepts(stack.shape) or _count_stacked(stack, tensor):
             return stack
-    return read_input_file(path, replace(tensor, quantization=None))
+    is_float = tensor.dtype.kind == "f"
+    return read_input_file(path, replace(tensor, quantization=None) if is_float else tensor)
 
 
 def _read_npz(path: Path) -> dict[str, Array]:

@@ -60,7 +60,8 @@ def compare(
     if isinstance(model, Runnable):
         source = model._model
     else:
-        source = convert_model(select_frontend(model, Examples(dataset=samples)), ConvertOptions())
+        frontend = select_frontend(model, Examples(dataset=samples))
+        source, samples = convert_model(frontend, ConvertOptions()), frontend.samples or samples
     if not isinstance(source, Source):
         raise ArgumentError(
             f"{source.name!r} holds no ONNX graph to run on the CPU. Pass the model that it was "

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from pydantic import ValidationError
 
-from qairt._compiler.conversion import convert_model
+from qairt._compiler.conversion import convert_model, make_examples
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._core.errors import ArgumentError, cite, suggest
-from qairt._core.tensors import Array, TensorSpec, to_numpy
-from qairt._frontends.interface import Examples
+from qairt._core.tensors import Array, to_numpy
 from qairt._frontends.selection import select_frontend
 from qairt._quantization.driver import quantize_source
 from qairt._quantization.recipe import Recipe
@@ -57,18 +55,16 @@ def convert(
     """
     settings = ConverterConfig(**fields)
     options = _make_options(settings, constant_inputs)
-    declared = [
-        TensorSpec(r.name, r.shape, r.dtype or np.dtype(np.float32), layout=r.layout)
-        for r in options.inputs
-    ]
     dataset = getattr(calibration_config, "dataset", None)
-    frontend = select_frontend(model, Examples(samples, dataset, declared, options.batch))
+    frontend = select_frontend(model, make_examples(options, samples, dataset))
     source = convert_model(frontend, options)
     if samples is not None:
         source = add_samples(source, frontend.samples or samples)
     if calibration_config is not None or encodings is not None:
         config = CalibrationConfig() if calibration_config is None else calibration_config
-        data = (config.dataset, config.num_of_samples)
+        if samples is None:
+            dataset = frontend.samples or dataset
+        data = (dataset, config.num_of_samples)
         if config.batch_size is not None:
             require_batch(source.spec, config.batch_size)
         if (config.batch_size or 1) > 1 and config.dataset is not None:

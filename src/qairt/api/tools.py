@@ -143,6 +143,14 @@ def read_input(path: str | os.PathLike[str], tensor: "TensorSpec") -> "Array":
     return read_input_file(Path(path), tensor)
 
 
+def is_torchscript(path: str | os.PathLike[str]) -> bool:
+    """Tell whether a file is TorchScript, which cannot be converted without its inputs' shapes."""
+    from qairt._core.paths import require_readable
+    from qairt._frontends.selection import identify_pytorch_file
+
+    return identify_pytorch_file(require_readable(Path(path))) == "torchscript"
+
+
 def net_run(arguments: Sequence[str], program: str = "qairt-net-run") -> None:
     """Do what qnn-net-run does with these arguments. `program` is its name in the help."""
     from qairt.api._net_run.flags import parse_flags

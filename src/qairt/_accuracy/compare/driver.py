@@ -16,7 +16,7 @@ from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import derive, load_graph
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, cite
-from qairt._core.fixed_point import dequantize_outputs
+from qairt._core.fixed_point import dequantize_outputs, quantize
 from qairt._core.progress import track
 from qairt._core.tensors import GraphSpec, Values, copy_values
 from qairt._formats.manifest import GraphManifest
@@ -56,6 +56,7 @@ def compare_models(
     notes += [_CAME_DYNAMIC] if reference.came_dynamic else []
     tested = _drop_limits(tested)
     graph = _find_graph(source.spec, tested)
+    stored = stored or tested.graphs[graph or next(iter(tested.graphs))].outputs
 
     with contextlib.ExitStack() as stack:
         feed = _Feed(samples, state or None, stack)
@@ -125,7 +126,17 @@ class _Feed:
     ) -> Iterator[ExecutionResult]:
         # An executor of its own: the caller's keeps its sessions.
         judged = self._stack.enter_context(contextlib.closing(JudgedExecutor(model)))
-        return judged.map(self.tee(), replace(options, verify="off"), [target], graph, self._state)
+        # A full-integer model takes integers where its float original takes real numbers.
+        taken = model.graphs.get(graph or "") or next(iter(model.graphs.values()))
+        own = {t.name: t.quantization for t in taken.inputs if t.dtype.kind in "iu"}
+        samples = (
+            {
+                n: quantize(x, q) if (q := own.get(n)) and x.dtype.kind == "f" else x
+                for n, x in each.items()
+            }
+            for each in self.tee()
+        )
+        return judged.map(samples, replace(options, verify="off"), [target], graph, self._state)
 
     def observe(
         self,

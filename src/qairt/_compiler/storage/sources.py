@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from qairt._compiler.artifact import Artifact
-from qairt._compiler.conversion import convert_model, make_conversion_key, specialize
+from qairt._compiler.conversion import convert_model, make_conversion_key, make_examples, specialize
 from qairt._compiler.origin import read_steps
 from qairt._compiler.request import ConvertOptions
 from qairt._compiler.source import Source
 from qairt._core.cache import find_entry, find_or_build, make_key
 from qairt._core.errors import QairtError
 from qairt._formats.manifest import GraphManifest
-from qairt._frontends.onnx_models import OnnxFile
+from qairt._frontends.selection import open_graph_file
+
+# PyTorch's files are programs, so none is opened unasked.
+_DATA_FILES = (".onnx", ".tflite")
 
 
 def remember_sources(artifact: Artifact, digest: str) -> None:
@@ -60,11 +63,11 @@ def _find_remembered(artifact: Artifact, graph: str) -> Source | None:
 def _convert_beside(
     artifact: Artifact, origin: Mapping[str, Any], options: ConvertOptions
 ) -> Source | None:
-    for path in sorted(artifact.folder.glob("*.[oO][nN][nN][xX]")) if artifact.folder else ():
+    for path in sorted(artifact.folder.glob("*")) if artifact.folder else ():
         # A neighbour that cannot be read is not the source.
         with contextlib.suppress(OSError, QairtError):
-            if path.stat().st_size == origin["bytes"]:
-                file = OnnxFile(path)
+            if path.suffix.lower() in _DATA_FILES and path.stat().st_size == origin["bytes"]:
+                file = open_graph_file(path, make_examples(options))
                 if list(file.content_key) == origin["sha256"]:
                     return convert_model(file, options)
     return None

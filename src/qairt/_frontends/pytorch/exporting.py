@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, cite
+from qairt._core.errors import ArgumentError, QairtError, UnsupportedError, cite, warn
 from qairt._core.metrics import measure_sqnr
-from qairt._core.tensors import to_numpy
+from qairt._core.tensors import format_shape, to_numpy
 from qairt._frontends.pytorch.modules import INNER
 from qairt._graph.evaluation import EvaluationError, run_on_cpu
 from qairt._graph.graphs import get_inputs, get_name, is_random
@@ -38,16 +38,24 @@ def explain_failure(action: str, remedy: str) -> Iterator[None]:
     """Turn the pages that PyTorch prints and raises into a few lines. `action` follows "Cannot"."""
     loggers = [logging.getLogger(name) for name in ("torch", "torch.onnx", "torch.export")]
     levels = [logger.level for logger in loggers]
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         for logger in loggers:
             logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        # No exporter takes that path, on which an encoder gives zeros for its padding.
+        torch.backends.mha.set_fastpath_enabled(False)
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            torch.random.fork_rng(devices=[]),
+        ):
             yield
     except (QairtError, MemoryError):
         raise
     except Exception as error:  # noqa: BLE001 - the user's own code may raise anything.
         raise UnsupportedError(f"Cannot {action}: {_summarize(error)}\n{remedy}") from None
     finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
 
@@ -65,21 +73,32 @@ def _summarize(error: BaseException) -> str:
 
 def translate(program: torch.export.ExportedProgram, origin: str) -> ir.Model:
     """Turn an exported program into ONNX. Conversion folds it, and keeps the modules' names."""
-    with explain_failure(f"translate {origin} to ONNX", "Replace that operation in the module."):
+    remedy = "Replace that operation in the module."
+    # With gradients, attention takes another kernel, whose strides do not fit the traced views.
+    with explain_failure(f"translate {origin} to ONNX", remedy), torch.no_grad():
         result = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
     assert result is not None
     assert result.exported_program is not None
     signature = result.exported_program.graph_signature
-    if changed := [
-        *signature.buffers_to_mutate.values(),
-        *signature.user_inputs_to_mutate.values(),
-    ]:
+    if changed := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
         names = (name.removeprefix(f"{INNER}.") for name in changed)
         raise ArgumentError(
             f"{origin} changes {cite(names)} on each call, and a model keeps nothing between "
             "calls. Export it after `eval()`. Pass other state in and return it, for `map(state=)`."
         )
     model: ir.Model = result.model
+    for index, value in enumerate(model.graph.inputs):
+        if value.name in signature.user_inputs_to_mutate.values():
+            warn(
+                f"{origin} writes into its input {index}, and the model leaves its inputs as they "
+                "are. If you need the new values, have `forward` return them."
+            )
+    weights = model.graph.initializers.values()
+    if any(value.dtype == ir.DataType.BFLOAT16 for value in (*model.graph.inputs, *weights)):
+        raise UnsupportedError(
+            f"{origin} computes in bfloat16, which neither the NPU nor the CPU backend has. "
+            "Export it after `float()`, or pass the module itself."
+        )
     for node in model.graph:
         # A constant that is cast like the data would count as computed from it.
         if node.op_type == "CastLike" and (dtype := get_inputs(node)[1].dtype):
@@ -100,12 +119,13 @@ def verify(
             "after `eval()`, and pass `training=self.training` to functional dropout."
         )
     feed = {get_name(value): to_numpy(x) for value, x in zip(graph.inputs, inputs, strict=True)}
+    shapes = ", ".join(format_shape(array.shape) for array in feed.values())
     try:
         (actual,) = run_on_cpu(model, [feed])
     except EvaluationError as error:
         raise UnsupportedError(
-            f"PyTorch exported {origin}, but ONNX Runtime cannot run the result: {error}\n"
-            "Replace that operation in the module."
+            f"ONNX Runtime cannot run the export of {origin} on inputs of {shapes}: {error}\n"
+            "Replace that operation in the module, or convert it for one shape at a time."
         ) from None
     for value, tensor in zip(graph.outputs, expected, strict=True):
         wanted, given = to_numpy(tensor), actual[get_name(value)]
@@ -118,7 +138,8 @@ def verify(
         else:
             continue
         raise UnsupportedError(
-            f"The export of {origin} differs from PyTorch: its output {value.name!r} has {found}. "
-            "Look for code that acts otherwise when exported, such as Python's own random numbers "
-            "or counters, and report it to PyTorch if there is none."
+            f"The export of {origin} differs from PyTorch: its output {value.name!r} has {found}, "
+            f"on inputs of {shapes}. Look for code that acts otherwise when exported, such as a "
+            "branch on an open size, or Python's own random numbers or counters, and report it to "
+            "PyTorch if there is none."
         )

@@ -18,14 +18,15 @@ from qairt._core.errors import ArgumentError
 from qairt._frontends.interface import Examples, Frontend
 from qairt._frontends.onnx_reader import complete_model
 from qairt._frontends.pytorch import naming
-from qairt._frontends.pytorch.examples import Call, Parameters, make_call
+from qairt._frontends.pytorch.examples import Call, Parameters, make_call, map_leaves
 from qairt._frontends.pytorch.exporting import explain_failure, translate, verify
 from qairt._frontends.pytorch.modules import Flat, copy_for_export, name_outputs, read_parameters
 
 _CHECK_THE_SAMPLE = "Check the names, shapes and types of its `samples` or input_tensor_config."
 _MAKE_EXPORTABLE = (
     "torch.export must be able to trace it: no Python branch or loop may depend on a tensor's "
-    "values. Use torch.where or torch.cond there, or convert a part of the module."
+    "values, and an open size is read as x.shape[0], not len(x). Use torch.where or torch.cond, "
+    "or convert a part of the module."
 )
 _SCRIPT_OPSET = 20
 
@@ -63,8 +64,22 @@ def _digest_program(program: ExportedProgram) -> object:
 
 
 def _describe_call(call: Call) -> object:
-    forms = {name: (tensor.dtype, tensor.shape) for name, tensor in call.tensors.items()}
-    return forms, call.settings, call.open_axes
+    forms = [{name: (x.dtype, x.shape) for name, x in each.items()} for each in call.trials]
+    return forms, call.arguments, call.by_position, call.open_axes
+
+
+def _run_trials(flat: Flat, call: Call, origin: str) -> list[dict[str, torch.Tensor]]:
+    with explain_failure(f"call {origin}", _CHECK_THE_SAMPLE), torch.no_grad():
+        return [name_outputs(flat.run(*(x.clone() for x in t.values()))) for t in call.trials]
+
+
+def _verify_trials(
+    model: ir.Model, call: Call, results: Sequence[dict[str, torch.Tensor]], origin: str
+) -> ir.Model:
+    complete_model(model, origin)
+    for trial, expected in zip(call.trials, results, strict=True):
+        verify(model, [*trial.values()], [*expected.values()], origin)
+    return model
 
 
 class Module(Frontend):
@@ -79,40 +94,38 @@ class Module(Frontend):
         self.samples = call.samples
         with explain_failure(f"copy {self.origin}", "Pass torch.export.export(module, inputs)."):
             self._flat = Flat(copy_for_export(module), call)
-        with explain_failure(f"call {self.origin}", _CHECK_THE_SAMPLE), torch.no_grad():
-            self._expected = name_outputs(self._flat.run(*self._copy_inputs()))
+        self._expected = _run_trials(self._flat, call, self.origin)
         axes = [dict.fromkeys(call.open_axes.get(name, ()), Dim.DYNAMIC) for name in call.tensors]
         with explain_failure(f"export {self.origin}", _MAKE_EXPORTABLE), torch.no_grad():
             shapes = {"tensors": tuple(axes)} if call.open_axes else None
             self._program = torch.export.export(
-                self._flat, self._copy_inputs(at_least=2), dynamic_shapes=shapes, strict=False
+                self._flat, self._copy_inputs(), dynamic_shapes=shapes, strict=False
             )
 
-    def _copy_inputs(self, at_least: int = 0) -> tuple[torch.Tensor, ...]:
+    def _copy_inputs(self) -> tuple[torch.Tensor, ...]:
         """Copy the example. An open axis needs two elements, or PyTorch takes it for fixed."""
         copies = []
         for name, tensor in self._call.tensors.items():
             for axis in self._call.open_axes.get(name, ()):
-                if tensor.shape[axis] < at_least:
-                    tensor = tensor.repeat_interleave(at_least, axis)
+                if tensor.shape[axis] < 2:
+                    tensor = tensor.repeat_interleave(2, axis)
             copies.append(tensor.clone())
         return tuple(copies)
 
     @functools.cached_property
     def content_key(self) -> tuple[str, ...]:
         program = _digest_program(self._program)
-        return _make_key(program, _describe_call(self._call), list(self._expected))
+        return _make_key(program, _describe_call(self._call), list(self._expected[0]))
 
     def read(self) -> ir.Model:
         model, call = translate(self._program, self.origin), self._call
-        graph = model.graph
-        naming.name_graph(graph, naming.find_exported_module, [*call.tensors], [*self._expected])
+        graph, outputs = model.graph, [*self._expected[0]]
+        naming.name_graph(graph, naming.find_exported_module, [*call.tensors], outputs)
+        naming.name_sizes(graph, call.open_axes)
         for value, name in zip(graph.inputs, call.tensors, strict=True):
             axes = call.open_axes.get(name, {})
             value.shape = ir.Shape([axes.get(i, n) for i, n in enumerate(call.tensors[name].shape)])
-        complete_model(model, self.origin)
-        verify(model, self._copy_inputs(), [*self._expected.values()], self.origin)
-        return model
+        return _verify_trials(model, call, self._expected, self.origin)
 
 
 class Program(Frontend):
@@ -138,15 +151,23 @@ class Program(Frontend):
                 "again, and leave `example_inputs` as it is."
             )
         model = translate(program, self.origin)
-        arguments, keywords = program.example_inputs
+        # It may write into its inputs.
+        arguments, keywords = map_leaves(_copy_tensor, program.example_inputs)
         with explain_failure(f"call {self.origin}", "Export it again."), torch.no_grad():
             expected = name_outputs(program.module()(*arguments, **keywords))
         specs = program.graph_signature.input_specs
         inputs = [s.arg.name for s in specs if s.target is None and type(s.arg) is TensorArgument]
         naming.name_graph(model.graph, naming.find_exported_module, inputs, [*expected])
+        naming.name_sizes(model.graph, {})
         complete_model(model, self.origin)
-        verify(model, list(_list_tensors([arguments, keywords])), [*expected.values()], self.origin)
+        verify(
+            model, list(_list_tensors(program.example_inputs)), [*expected.values()], self.origin
+        )
         return model
+
+
+def _copy_tensor(_: str, leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _list_tensors(item: Any) -> Iterator[torch.Tensor]:
@@ -199,38 +220,30 @@ class Script(Frontend):
         return _make_key(self._digest, _describe_call(self._call))
 
     def read(self) -> ir.Model:
-        call = self._call
-        given = {**call.tensors, **call.settings}
-        if not call.by_position:
-            taken = self._module.forward.schema.arguments[1:]
-            given = {a.name: given.get(a.name, a.default_value) for a in taken}
-        inputs = {name: value for name, value in given.items() if name in call.tensors}
-        with explain_failure(f"call {self.origin}", _CHECK_THE_SAMPLE), torch.no_grad():
-            copies = (x.clone() if isinstance(x, torch.Tensor) else x for x in given.values())
-            expected = name_outputs(self._module(*copies))
+        call, flat = self._call, Flat(self._module, self._call)
+        expected = _run_trials(flat, call, self.origin)
         remedy = "Pass the module that it was made from, or a .pt2 of that."
-        with explain_failure(f"export {self.origin}", remedy):
+        with explain_failure(f"export {self.origin}", remedy), torch.no_grad():
+            # The exporter takes neither settings nor dicts. A trace of the call has them folded in.
+            inputs = tuple(x.clone() for x in call.tensors.values())
             torch.onnx.export(
-                self._module,
-                tuple(given.values()),
+                torch.jit.trace(flat, inputs, check_trace=False),
+                inputs,
                 file := io.BytesIO(),
-                input_names=[name for name, value in given.items() if value is not None],
+                input_names=[*call.tensors],
                 dynamic_axes=call.open_axes,
                 opset_version=_SCRIPT_OPSET,
                 dynamo=False,
             )
         model = ir.from_proto(onnx.load_from_string(file.getvalue()))
-        # That exporter makes an input of a setting, and drops one that nothing reads.
-        for value in list(model.graph.inputs):
-            if value.name not in inputs:
-                model.graph.inputs.remove(value)
-                value.const_value = ir.tensor(given[value.name or ""], value.dtype, value.name)
-                model.graph.register_initializer(value)
-        names = [value.name or "" for value in model.graph.inputs]
-        naming.name_graph(model.graph, naming.find_scripted_module, names, [*expected])
-        complete_model(model, self.origin)
-        verify(model, [inputs[name] for name in names], [*expected.values()], self.origin)
-        return model
+        # It drops an input that nothing reads.
+        kept = {value.name: value for value in model.graph.inputs}
+        model.graph.inputs.clear()
+        for name, x in call.tensors.items():
+            shape = [call.open_axes.get(name, {}).get(i, n) for i, n in enumerate(x.shape)]
+            model.graph.inputs.append(kept.get(name) or ir.val(name, ir.tensor(x).dtype, shape))
+        naming.name_graph(model.graph, naming.find_scripted_module, [*call.tensors], [*expected[0]])
+        return _verify_trials(model, call, expected, self.origin)
 
 
 class ScriptFile(Script):

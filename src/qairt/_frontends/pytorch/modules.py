@@ -31,9 +31,6 @@ def copy_for_export(module: torch.nn.Module) -> torch.nn.Module:
     # Deep copying stops at a computed tensor, such as the weight under `weight_norm`.
     held = (value for part in module.modules() for value in vars(part).values())
     memo = {id(x): x.detach() for x in held if isinstance(x, torch.Tensor) and not x.is_leaf}
-    # Weights are shared where nothing could change them: `eval` may fold an adapter into them.
-    if not any(part.training for part in module.modules()):
-        memo |= {id(p): p for p in module.parameters() if p.is_cpu and p.dtype == torch.float32}
     own = copy.deepcopy(module, memo).cpu().float()
     own.eval()
     return own
@@ -46,17 +43,16 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.add_module(INNER, module)
         self.training = False
-        self._names, self._by_position = tuple(call.tensors), call.by_position
-        self._settings = dict(call.settings)
         # Transformers' language models would otherwise return a cache, which is no tensor.
-        if "use_cache" in read_parameters(module).keywords:
-            self._settings.setdefault("use_cache", False)
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        if not is_script and "use_cache" in read_parameters(module).keywords:
+            call = call._replace(
+                arguments=call.arguments | {"use_cache": call.arguments.get("use_cache", False)}
+            )
+        self._apply_call = call.apply
 
     def run(self, *tensors: torch.Tensor) -> Any:
-        module = self.get_submodule(INNER)
-        if self._by_position:
-            return module(*tensors, **self._settings)
-        return module(**dict(zip(self._names, tensors, strict=True)), **self._settings)
+        return self._apply_call(self.get_submodule(INNER), tensors)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(name_outputs(self.run(*tensors)).values())

@@ -2,7 +2,8 @@
 
 import ast
 import collections
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -22,7 +23,26 @@ def find_scripted_module(node: ir.Node) -> str:
     for scope in (node.name or "").split("/")[1:-1]:
         parent = scope.rpartition(".")[0]
         path = f"{path.removesuffix(parent).rstrip('.')}.{scope}".lstrip(".")
-    return path
+    return path.removeprefix(INNER).lstrip(".")
+
+
+def name_sizes(graph: ir.Graph, open_axes: Mapping[str, Mapping[int, str]]) -> None:
+    """Call an open size `<input>_<axis>`, where `torch.export` has a symbol such as `s31`."""
+    names: dict[str, str] = {}
+    for value in graph.inputs:
+        own = open_axes.get(value.name or "", {})
+        for axis, size in enumerate(value.shape or ()):
+            if isinstance(size, ir.SymbolicDim):
+                names.setdefault(str(size), own.get(axis, f"{value.name}_{axis}"))
+    results = (value for node in graph.all_nodes() for value in node.outputs)
+    for value in (*graph.inputs, *results):
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = ir.Shape(
+                size.value and re.sub(r"\w+", lambda n: names.get(n[0], n[0]), size.value)
+                if isinstance(size, ir.SymbolicDim)
+                else size
+                for size in value.shape
+            )
 
 
 def name_graph(

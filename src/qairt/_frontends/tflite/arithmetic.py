@@ -1,13 +1,17 @@
 """Translations of TFLite's elementwise operators and reductions."""
 
 import functools
+import math
 import operator
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from qairt._frontends.tflite.calls import Call, Layout, Translation, translates
 from qairt._graph.builder import Tensor
+from qairt._graph.encodings import list_levels, measure_peak, span, widen
+from qairt._graph.rounding import look_up, multiply, requantize, round_to
 
 # Those that ONNX has under another name, with the same inputs.
 _SAME = dict(
@@ -57,14 +61,50 @@ def _floor_mod(op: Call) -> Tensor:
     return op[0] - _floor_divide(op) * op[1] if op[0].is_float else op("Mod", op[0], op[1])
 
 
+def _square_difference(op: Call) -> Tensor:
+    a, b, result = op[0], op[1], op.outputs[0].encoding
+    if not (a.encoding and b.encoding and result):
+        return _square(a - b)
+    # The steps are on 16 bits, which chips without floats have. A larger difference saturates.
+    a, b = requantize(a, widen(a.encoding)), requantize(b, widen(b.encoding))
+    peak = math.sqrt(measure_peak(result))
+    difference = round_to(a - b, span(-peak, peak, np.dtype(np.uint16)))
+    return round_to(_square(difference), widen(result))
+
+
+def _invert_root(op: Call) -> Tensor:
+    x, result = op[0], op.outputs[0].encoding
+    if not (x.encoding and result):
+        return op("Reciprocal", op("Sqrt", x))
+    with np.errstate(divide="ignore"):
+        return look_up(x, 1 / np.sqrt(list_levels(x.encoding).clip(0).astype(float)), result)
+
+
+def _find_angle(op: Call) -> Tensor:
+    """Take the arctangent of a ratio up to 1, which cannot overflow, and then find the octant."""
+    y, x = op[0], op[1]
+    larger = abs(x).at_least(abs(y))
+    angle = op("Atan", abs(x).at_most(abs(y)) / op.where(larger > 0, larger, 1))
+    angle = op.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = op.where(x < 0, math.pi - angle, angle)
+    return op.where(y < 0, -angle, angle)
+
+
 def _softmax(op_type: str, op: Call) -> Tensor:
-    x = op[0] * float(getattr(op.options, "beta", 1))
+    x, beta = op[0], float(getattr(op.options, "beta", 1))
+    if (own := x.encoding) and beta > 0 and beta != 1:
+        x = round_to(multiply(x, beta), replace(own, scale=own.scale * beta))
+    else:
+        x = x * beta
     return op(op_type, x, axis=op.map_axis(-1, x.rank))
 
 
 def _normalize(op: Call) -> Tensor:
     x = op[0]
-    return op.activate(x / x.reduce("L2", [op.map_axis(-1, x.rank)]).at_least(_TINY_NORM))
+    axis = op.map_axis(-1, x.rank)
+    if x.encoding:
+        return op.activate(op("LpNormalization", x, axis=axis))
+    return op.activate(x / x.reduce("L2", [axis]).at_least(_TINY_NORM))
 
 
 def _reduce(kind: str, op: Call) -> Tensor:
@@ -116,6 +156,7 @@ _ELEMENTWISE: dict[str, Translation] = {
     # Every result is rounded as its own tensor says.
     "DEQUANTIZE QUANTIZE": lambda op: op[0],
     "ADD_N": lambda op: functools.reduce(operator.add, _list_inputs(op)),
+    "ATAN2": _find_angle,
     "FLOOR_DIV": _floor_divide,
     "FLOOR_MOD": _floor_mod,
     "GELU": lambda op: op.gelu(op[0], "tanh" if op.options and op.options.approximate else None),
@@ -126,10 +167,10 @@ _ELEMENTWISE: dict[str, Translation] = {
     "RELU6": lambda op: op[0].clip(0, 6),
     "RELU_0_TO_1": lambda op: op[0].clip(0, 1),
     "RELU_N1_TO_1": lambda op: op[0].clip(-1, 1),
-    "RSQRT": lambda op: op("Reciprocal", op("Sqrt", op[0])),
+    "RSQRT": _invert_root,
     "SOFTMAX": functools.partial(_softmax, "Softmax"),
     "SQUARE": lambda op: _square(op[0]),
-    "SQUARED_DIFFERENCE": lambda op: _square(op[0] - op[1]),
+    "SQUARED_DIFFERENCE": _square_difference,
     "ZEROS_LIKE": lambda op: op.constant(np.zeros(op[0].shape, op[0].dtype)),
 }
 for _names, _translation in _ELEMENTWISE.items():

@@ -43,6 +43,7 @@ class TfliteFile(Frontend):
         return (digest_file(self._path), digest_bytes(version("ai-edge-litert").encode()))
 
     def read(self) -> "ir.Model":
+        from onnx.checker import ValidationError
         from onnx.shape_inference import InferenceError
 
         from qairt._frontends.onnx_reader import complete_model
@@ -52,12 +53,8 @@ class TfliteFile(Frontend):
 
         data = self._path.read_bytes()
         failures = (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
+            *(ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError),
+            *(struct.error, EvaluationError, InferenceError, NoMatchError, ValidationError),
         )
         try:
             interpreter = _open_interpreter(data)
@@ -65,8 +62,13 @@ class TfliteFile(Frontend):
             self._verify(complete_model(model, self.origin), interpreter)
         except QairtError:
             raise
-        except (*failures, struct.error, EvaluationError, InferenceError, NoMatchError) as error:
-            cause = str(error).strip().partition("\n")[0][:300]
+        except MemoryError:
+            raise UnsupportedError(
+                f"There is too little memory to run {self.origin} once. {_SHAPES}; otherwise free "
+                "some memory, or copy the file again in case it is damaged."
+            ) from None
+        except failures as error:
+            cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
             raise ArgumentError(
                 f"Damaged file? {self.origin} ({self.size} bytes) is not a whole TFLite model "
                 f"whose parts fit: {cause}. {_SHAPES}; otherwise copy or export it again."
@@ -127,9 +129,9 @@ def _invoke(interpreter: Any, inputs: Iterable[Array]) -> list[tuple[Any, Array]
 
 def _nudge(array: Array, generator: np.random.Generator) -> Array:
     """Move floats and quantized integers by about one step of 8 bits."""
-    steps = generator.integers(0, 2, array.shape)
+    steps = generator.integers(0, 2, array.shape, np.int8)
     if array.dtype.kind == "f":
-        return np.asarray(array + steps / 256, array.dtype)
+        return np.asarray(array + steps / np.float32(256), array.dtype)
     return np.asarray(array ^ steps, array.dtype) if array.dtype.itemsize <= 2 else array
 
 
@@ -137,7 +139,7 @@ def _draw(details: Any, shape: Sequence[int], generator: np.random.Generator) ->
     """Draw an input. Integers without a scale are 0 or 1, which is a valid index and mask."""
     dtype = np.dtype(details["dtype"])
     if dtype.kind == "f":
-        return np.asarray(generator.uniform(0.1, 1, shape), dtype)
+        return np.asarray(0.1 + 0.9 * generator.random(shape, np.float32), dtype)
     is_scaled = details["quantization"][0] and dtype.kind in "iu"
     low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_scaled else (0, 1)
     return np.asarray(generator.integers(low, high, shape, endpoint=True), dtype)

@@ -6,7 +6,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qairt._frontends.tflite.calls import Call, Layout, translates
-from qairt._frontends.tflite.operands import UnknownFormError
+from qairt._frontends.tflite.operands import UnknownFormError, require_size
 from qairt._graph.builder import Tensor
 
 
@@ -44,9 +44,11 @@ def _transpose_conv(op: Call) -> Tensor:
     strides = [op.options.strideH, op.options.strideW]
     before = _find_pads(op, wanted.tolist(), w.shape[2:])[:2]
     surplus = (np.array(x.shape[2:]) - 1) * strides + w.shape[2:] - before - wanted
+    require_size(op.outputs[0].name, [w.shape[1], *wanted.tolist()])
+    # A wider kernel stands in for `output_padding`, which the NPU lacks for integers.
+    w = w.pad([0, 0], np.maximum(-surplus, 0).tolist())
     fields = {
         "kernel_shape": w.shape[2:],
-        "output_padding": np.maximum(-surplus, 0).tolist(),
         "pads": before + np.maximum(surplus, 0).tolist(),
         "strides": strides,
     }
@@ -67,6 +69,12 @@ def _pool(op: Call, op_type: str) -> Tensor:
 
 translates("AVERAGE_POOL_2D", Layout.FIRST)(lambda op: _pool(op, "AveragePool"))
 translates("MAX_POOL_2D", Layout.FIRST)(lambda op: _pool(op, "MaxPool"))
+
+
+@translates("LOCAL_RESPONSE_NORMALIZATION", Layout.FIRST)
+def _normalize_locally(op: Call) -> Tensor:
+    own, size = op.options, 2 * op.options.radius + 1
+    return op("LRN", op[0], size=size, alpha=own.alpha * size, beta=own.beta, bias=own.bias)
 
 
 @translates("FULLY_CONNECTED")
@@ -126,9 +134,12 @@ def _rfft(op: Call) -> Tensor:
     if rows != 1:
         raise UnknownFormError("a transform over two axes")
     x = x.slice(x.rank - 2, 0, 1).slice(x.rank - 1, 0, min(x.shape[-1], length))
+    require_size(op.outputs[0].name, [x.shape[-1], length])
     turns = np.outer(range(x.shape[-1]), range(length // 2 + 1)) * (-2 * np.pi / length)
     basis = np.stack([np.cos(turns), np.sin(turns)], axis=-1).reshape(x.shape[-1], -1)
     return (x.reshape(-1, x.shape[-1]) @ basis).reshape(*x.shape[:-1], -1, 2)
 
 
+translates("REAL")(lambda op: op[0].pick(-1, 0))
+translates("IMAG")(lambda op: op[0].pick(-1, 1))
 translates("COMPLEX_ABS")(lambda op: op[0].reduce("L2", [-1], keep=False))

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qairt._frontends.tflite.calls import Call, Layout, translates
-from qairt._frontends.tflite.operands import UnknownFormError
+from qairt._frontends.tflite.operands import UnknownFormError, require_size
 from qairt._graph.builder import Tensor
 
 
@@ -104,6 +105,7 @@ def _slice_as_numpy_does(op: Call) -> Tensor:
 
 def _read_pads(op: Call) -> list[int]:
     before, after = zip(*op.reorder(op.read(1).tolist()), strict=True)
+    require_size(op.outputs[0].name, np.sum([before, op[0].shape, after], 0).tolist())
     return [*before, *after]
 
 
@@ -129,14 +131,76 @@ def _mirror(op: Call) -> Tensor:
 
 @translates("GATHER")
 def _gather(op: Call) -> Tensor:
-    if op.options and op.options.batchDims:
-        raise UnknownFormError("batch_dims")
-    return op[0].take(op[1], op.options.axis if op.options else 0)
+    x, indices, options = op[0], op[1], op.options or schema.GatherOptionsT()
+    axis, shared = options.axis % x.rank, options.batchDims
+    if not (shared := shared + indices.rank * (shared < 0)):
+        return x.take(indices, axis)
+    # The batches lie end to end, and each one's indices start at its own first row.
+    batches, length = math.prod(x.shape[:shared]), x.shape[axis]
+    outer = math.prod(x.shape[shared:axis])
+    rows = x.reshape(batches, outer, length, -1).transpose(0, 2, 1, 3)
+    positions = indices.reshape(batches, -1) + np.arange(batches)[:, None] * length
+    y = rows.reshape(batches * length, outer, -1).take(positions).transpose(0, 2, 1, 3)
+    return y.reshape(*x.shape[:axis], *indices.shape[shared:], *x.shape[axis + 1 :])
+
+
+@translates("SCATTER_ND")
+def _scatter(op: Call) -> Tensor:
+    zeros = op[1].like(0).expand(*op.read_list(2))
+    return op("ScatterND", zeros, op[0].cast(np.int64), op[1], reduction="add")
+
+
+@translates("DYNAMIC_UPDATE_SLICE")
+def _update_slice(op: Call) -> Tensor:
+    """Stretch the update over each axis that it does not fill, and choose where it lies."""
+    x, update, inside = op[0], op[1], []
+    for axis, (size, part) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if part < size:
+            start = op[2].cast(np.int32).slice(0, axis, axis + 1).at_least(0).at_most(size - part)
+            offsets = np.arange(size) - start
+            positions = offsets.at_least(0).at_most(part - 1)
+            update = update.take(positions, axis) if part > 1 else update
+            inside.append(positions.equals(offsets).reshape(-1, *[1] * (x.rank - axis - 1)))
+    return op.where(functools.reduce(Tensor.__and__, inside), update, x) if inside else update
+
+
+def _read_blocks(op: Call) -> list[tuple[int, int, list[int]]]:
+    """Give each spatial axis, its block's size, and what is padded or cropped at its ends."""
+    blocks = enumerate(zip(op.read_list(1), op.read(2).tolist(), strict=True), start=1)
+    return [(op.map_axis(axis, op[0].rank), size, ends) for axis, (size, ends) in blocks]
+
+
+def _require_whole_blocks(op: Call, length: int, size: int) -> None:
+    if length % size:
+        raise ValueError(f"{op.outputs[0].name!r} divides {length} into blocks of {size}")
+
+
+@translates("SPACE_TO_BATCH_ND", Layout.EITHER)
+def _space_to_batch(op: Call) -> Tensor:
+    x = op[0]
+    for axis, size, ends in reversed(_read_blocks(op)):
+        before, after = ([end] + [0] * (x.rank - axis - 1) for end in ends)
+        x = x.pad(before, after)
+        _require_whole_blocks(op, x.shape[axis], size)
+        x = op.concat([x.slice(axis, i, x.shape[axis], size) for i in range(size)], 0)
+    return x
+
+
+@translates("BATCH_TO_SPACE_ND", Layout.EITHER)
+def _batch_to_space(op: Call) -> Tensor:
+    x = op[0]
+    for axis, size, (before, after) in _read_blocks(op):
+        _require_whole_blocks(op, x.shape[0], size)
+        x = op.concat(x.split(0, size), axis)
+        order = np.arange(length := x.shape[axis]).reshape(size, -1).T.ravel()
+        x = x.take(order[before : length - after], axis)
+    return x
 
 
 @translates("ONE_HOT")
 def _one_hot(op: Call) -> Tensor:
     indices, depth = op[0], op.read_list(1)[0]
+    require_size(op.outputs[0].name, [*indices.shape, depth])
     hits = indices.unsqueeze(-1).equals(np.arange(depth))
     return op("Where", hits, op[2], op[3]).move_axis(-1, op.options.axis if op.options else 0)
 
@@ -158,11 +222,15 @@ def _rearrange_blocks(op_type: str, op: Call) -> Tensor:
 
 translates("DEPTH_TO_SPACE", Layout.FIRST)(functools.partial(_rearrange_blocks, "DepthToSpace"))
 translates("SPACE_TO_DEPTH", Layout.FIRST)(functools.partial(_rearrange_blocks, "SpaceToDepth"))
+translates("BROADCAST_ARGS")(
+    lambda op: op[0].like(np.array(np.broadcast_shapes(op.read_list(0), op.read_list(1))))
+)
 translates("BROADCAST_TO")(lambda op: op[0].expand(*op.read_list(1)))
 translates("EMBEDDING_LOOKUP")(lambda op: op[1].take(op[0]))
 translates("EXPAND_DIMS")(lambda op: op[0].unsqueeze(op.read_list(1)[0]))
 translates("FILL")(lambda op: op[1].expand(*op.read_list(0)))
 translates("GATHER_ND")(lambda op: op("GatherND", op[0], op[1].cast(np.int64)))
+translates("RANK")(lambda op: op.constant(op[0].rank, np.int32))
 translates("SHAPE")(lambda op: op.constant(np.array(op[0].shape), op.outputs[0].dtype))
 translates("TILE", Layout.EITHER)(lambda op: op("Tile", op[0], op.reorder(op.read_list(1))))
 translates("TRANSPOSE")(lambda op: op[0].transpose(*(a % op[0].rank for a in op.read_list(1))))

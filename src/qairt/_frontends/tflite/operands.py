@@ -1,5 +1,7 @@
 """The tensors of a TFLite file: their types, their encodings and their stored contents."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,8 @@ _TYPE_NAMES = {
     code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()
 }
 _READ = "bool complex64 float16 float32 int4 int8 int16 int32 int64 uint8".split()
+# Two GiB of floats. One flipped bit in a size would otherwise take all the memory.
+_MAX_COMPUTED = 1 << 29
 
 
 class UnknownFormError(Exception):
@@ -41,6 +45,14 @@ class Operand:
         if self.scales.size > 1:
             raise UnknownFormError(f"a scale for each channel of the computed {self.name!r}")
         return Quantization(float(self.scales[0]), -int(self.zero_points[0]), self.dtype)
+
+
+def require_size(name: str, shape: Sequence[int]) -> None:
+    if min(shape, default=0) < 0 or math.prod(shape) >= _MAX_COMPUTED:
+        raise ValueError(
+            f"{name!r} would have the shape {list(shape)}, and under {_MAX_COMPUTED:,} elements "
+            "are expected"
+        )
 
 
 def read_operand(tensor: Any, name: str, contents: Array | None) -> Operand:

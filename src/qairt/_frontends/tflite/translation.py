@@ -12,7 +12,7 @@ from qairt._core.errors import UnsupportedError, cite
 from qairt._core.node_tracing import ADAPTERS
 from qairt._frontends.tflite import arithmetic, layers, movement  # noqa: F401 - they fill the table.
 from qairt._frontends.tflite.calls import TRANSLATIONS, Call
-from qairt._frontends.tflite.operands import Operand, UnknownFormError, read_operand
+from qairt._frontends.tflite.operands import Operand, UnknownFormError, read_operand, require_size
 from qairt._graph.builder import Tensor
 from qairt._graph.graphs import get_constant, get_op, tidy
 from qairt._graph.rounding import add_quantizer, insert_quantizers
@@ -22,7 +22,7 @@ _OPSET = 20
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _COMPOSITE = "STABLEHLO_COMPOSITE"
 _ON_WEIGHTS = ("DENSIFY", "DEQUANTIZE")
-_ON_COMPLEX = ("COMPLEX_ABS", "RESHAPE", "SQUEEZE")
+_ON_COMPLEX = ("COMPLEX_ABS", "IMAG", "REAL", "RESHAPE", "SQUEEZE")
 _REMEDY = "Export the model without it, or convert the original model to ONNX."
 
 
@@ -120,6 +120,7 @@ class Translator:
         return operands[index]
 
     def _add_input(self, operand: Operand, shape: Sequence[int]) -> None:
+        require_size(operand.name, shape)
         value = ir.val(operand.name, ir.DataType.from_numpy(operand.dtype), shape)
         self._model.graph.inputs.append(value)
         x, encoding = Tensor(Call(self._model, [], [operand]), value), operand.encoding
@@ -190,6 +191,7 @@ class Translator:
         for node in computing[:1] or moving[-1:]:
             node.name = outputs[0].name
         for index, (operand, y) in enumerate(zip(outputs, results, strict=True)):
+            require_size(operand.name, y.shape)
             if (known := get_constant(y.value)) is not None and not call.channels_first:
                 operand.stored, operand.scales = known, None
                 continue
