@@ -187,7 +187,7 @@ def test_wrong_suffixes_are_explained(model, compiled, tmp_path):
     with pytest.raises(ValueError, match="already compiled"):
         qairt.convert(compiled.save(tmp_path / "m.onnx"))
     (tmp_path / "m.pt").touch()
-    with pytest.raises(ValueError, match=r"ends in '\.pt'"):
+    with pytest.raises(ValueError, match=r"\(0 bytes\) is not a whole \.pt2 or TorchScript"):
         qairt.load(tmp_path / "m.pt")
 
 
