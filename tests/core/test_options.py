@@ -181,7 +181,7 @@ def test_native_inputs_and_outputs(backend, native, x, tmp_path):
         array.tofile(tmp_path / "x.raw")
         (tmp_path / "list.txt").write_text("x.raw\n")
         assert_array_equal(model(tmp_path / "list.txt", **fields)["y"], [real])
-    with pytest.raises(ValueError, match="dtype float32, but the model takes uint8"):
+    with pytest.raises(ValueError, match="real numbers, but the model takes quantized uint8"):
         model(x, **native)
     with pytest.raises(ValueError, match="holds NaN"):
         model(x * np.nan)

@@ -237,9 +237,11 @@ def _read_image(path: Path, spec: TensorSpec, native: np.dtype[Any] | None) -> A
     real = pixels / np.float32(255)
     if spec.quantization is None:
         return real.astype(spec.dtype) if spec.dtype.kind == "f" else pixels
-    if native is None and spec.dtype in (np.int8, np.uint8):
-        # Pixels span the levels of 8 bits, whatever those stand for.
-        return np.asarray(pixels.astype(int) + np.iinfo(spec.dtype.name).min, spec.dtype)
+    if native is None and spec.dtype.kind in "iu":
+        native = spec.dtype
+        if native.itemsize == 1:
+            # Pixels span the levels of 8 bits, whatever those stand for.
+            return np.asarray(pixels.astype(int) + np.iinfo(native.name).min, native)
     if native is None or native.kind == "f":
         return real
     stored_values = np.rint(real / spec.quantization.scale) - spec.quantization.offset
