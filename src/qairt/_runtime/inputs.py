@@ -156,7 +156,7 @@ class Signature:
         if own and array.dtype.kind == "f" and (array != np.rint(array)).any():
             raise ArgumentError(
                 f"{what} holds real numbers, but the model takes quantized {tensor.dtype}. Pass "
-                f"np.rint(x / {own.scale:.9g}) {-own.offset:+}, clipped to that type."
+                f"np.rint(x / {own.scale:.7g}) {-own.offset:+}, clipped to that type."
             )
         return np.asarray(cast_keeping_values(array, tensor.dtype, what), order="C")
 
