@@ -16,9 +16,10 @@ if _typing.TYPE_CHECKING:
     from qairt.api._compare import compare
     from qairt.api._compile import compile
     from qairt.api._convert import convert
+    from qairt.api._estimate import estimate
     from qairt.api._load import load
     from qairt.api.compiled_model import CompiledModel
-    from qairt.api.compiler.config import CompileConfig
+    from qairt.api.compiler.config import CompileConfig, TuneConfig
     from qairt.api.configs.common import BackendType, ExecutionResult
     from qairt.api.configs.device import Device, DevicePlatformType, RemoteDeviceIdentifier
     from qairt.api.converter.converter_config import CalibrationConfig
@@ -46,6 +47,7 @@ __all__ = [
     "QairtError",
     "QairtWarning",
     "RemoteDeviceIdentifier",
+    "TuneConfig",
     "__dev_version__",
     "__sdk_version__",
     "__version__",
@@ -53,6 +55,7 @@ __all__ = [
     "compare",
     "compile",
     "convert",
+    "estimate",
     "load",
     "providers",
 ]
@@ -70,10 +73,12 @@ _MODULES = {
     "Model": "model",
     "Profiler": "profiler.profiler",
     "RemoteDeviceIdentifier": "configs.device",
+    "TuneConfig": "compiler.config",
     "check": "_check",
     "compare": "_compare",
     "compile": "_compile",
     "convert": "_convert",
+    "estimate": "_estimate",
     "load": "_load",
 }
 

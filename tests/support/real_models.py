@@ -23,6 +23,10 @@ RESNET18 = {
     "repo_id": "timm/resnet18.a1_in1k",
     "revision": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
 }
+RESNET50 = {
+    "repo_id": "timm/resnet50.a1_in1k",
+    "revision": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 MINILM_SYMBOLS = [("batch_size", 1), ("sequence_length", 32)]
 
 
@@ -102,13 +106,17 @@ def mediapipe():
 
 def resnet18():
     """ResNet-18 with timm's weights: `image` float32[1, 3, 224, 224] to `logits` [1, 1000]."""
-    return kept("resnet18.onnx", lambda: _build_resnet18().SerializeToString())
+    return kept("resnet18.onnx", lambda: _build_resnet("resnet18", RESNET18).SerializeToString())
 
 
-def _build_resnet18():
+def resnet50():
+    return kept("resnet50.onnx", lambda: _build_resnet("resnet50", RESNET50).SerializeToString())
+
+
+def _build_resnet(name, repository):
     from safetensors.numpy import load_file
 
-    weights = load_file(_downloaded(RESNET18, "model.safetensors"))
+    weights = load_file(_downloaded(repository, "model.safetensors"))
     nodes = []
 
     def add(op_type, name, inputs, output=None, **attributes):
@@ -125,25 +133,52 @@ def _build_resnet18():
 
     x = add("Relu", "act1", [conv_norm("image", "conv1", "bn1", 2)])
     x = add("MaxPool", "maxpool", [x], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
-        stride = 2 if f"{block}.downsample.0.weight" in weights else 1
-        y = add("Relu", f"{block}.act1", [conv_norm(x, f"{block}.conv1", f"{block}.bn1", stride)])
-        y = conv_norm(y, f"{block}.conv2", f"{block}.bn2", 1)
-        if stride == 2:
+    for block in sorted({key[:8] for key in weights if key.startswith("layer")}):
+        stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
+        y, last = x, 3 if f"{block}.conv3.weight" in weights else 2
+        for i in range(1, last + 1):
+            y = conv_norm(y, f"{block}.conv{i}", f"{block}.bn{i}", stride if i == last - 1 else 1)
+            y = add("Relu", f"{block}.act{i}", [y]) if i < last else y
+        if f"{block}.downsample.0.weight" in weights:
             x = conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
-        x = add("Relu", f"{block}.act2", [add("Add", f"{block}.add", [x, y])])
+        x = add("Relu", f"{block}.act{last}", [add("Add", f"{block}.add", [x, y])])
     x = add("Flatten", "flatten", [add("GlobalAveragePool", "global_pool", [x])])
     add("Gemm", "fc", [x, "fc.weight", "fc.bias"], "logits", transB=1)
 
-    used = {name for node in nodes for name in node.input}
+    used = {key for node in nodes for key in node.input}
     graph = helper.make_graph(
         nodes,
-        "resnet18",
+        name,
         [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, [1, 3, 224, 224])],
         [helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, [1, 1000])],
-        [onnx.numpy_helper.from_array(weights[name], name) for name in weights if name in used],
+        [onnx.numpy_helper.from_array(weights[key], key) for key in weights if key in used],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def dinov2_small():
+    """`pixel_values` float32[1, 3, 224, 224] to the features of 257 tokens."""
+    return kept("dinov2.onnx", lambda: _export("facebook/dinov2-small", (1, 3, 224, 224)))
+
+
+def whisper_tiny_encoder():
+    """`input_features` float32[1, 80, 3000] to the features of 1,500 tokens."""
+    return kept("whisper.onnx", lambda: _export("openai/whisper-tiny", (1, 80, 3000)))
+
+
+def _export(repository, shape):
+    import torch
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(repository, attn_implementation="eager").eval()
+    model = model.encoder if model.config.is_encoder_decoder else model
+    with torch.no_grad():
+        exported = torch.onnx.export(
+            model, (torch.zeros(shape),), output_names=["features"], opset_version=21, verbose=False
+        )
+    del exported.model.graph.outputs[1:]
+    exported.optimize()
+    return exported.model_proto.SerializeToString()
 
 
 def photograph(name):

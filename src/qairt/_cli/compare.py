@@ -46,6 +46,7 @@ def command(
     import qairt
     from qairt._cli import loading
     from qairt._core.paths import require_ending
+    from qairt._core.random_inputs import make_random_inputs
 
     for path in files or ():
         require_ending(path, "comparison")
@@ -57,7 +58,7 @@ def command(
     with loading.open_cluster(cluster) as client:
         report = qairt.compare(
             opened,
-            loading.make_dataset(inputs, graph) if inputs else loading.make_random_inputs(graph),
+            loading.make_dataset(inputs, graph) if inputs else make_random_inputs(graph),
             compiled=compiled,
             state=loading.parse_pairs("--state", state),
             soc_details=chip,

@@ -1,5 +1,6 @@
 """`qairt compile`."""
 
+import contextlib
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -44,6 +45,13 @@ def command(
     repairs: Annotated[
         str, Option(metavar="NAMES", help="all, none, or names joined by commas.")
     ] = "all",
+    rewrites: Annotated[bool, Option(help="Rewrite the graph for speed, where that wins.")] = True,
+    tune: Annotated[bool, Option("--tune", help="Search for the fastest binary.")] = False,
+    tune_seconds: Annotated[
+        float | None, Option(metavar="SECONDS", help="The time for --tune; by default 300.")
+    ] = None,
+    device: options.Device = None,
+    cluster: options.Cluster = None,
     debug: Annotated[bool, Option("--debug", help="Keep every layer's output.")] = False,
     profiling_level: Annotated[
         str | None, Option(metavar="LEVEL", help="'detailed' allows a profile by node.")
@@ -61,8 +69,11 @@ def command(
     import qairt
     from qairt._cli import loading
     from qairt._core.errors import ArgumentError
+    from qairt.api import tools
     from qairt.api.common.backends.htp.config import HtpContextConfig, HtpGraphConfig
 
+    if not tune and (tune_seconds is not None or device or cluster):
+        raise ArgumentError("--tune-seconds, --device and --cluster are for tuning. Add --tune.")
     models = []
     for path, own in zip(
         model_paths, loading.share_conversion(model_paths, conversion), strict=True
@@ -101,13 +112,23 @@ def command(
         debug=debug,
         profiling_level=profiling_level,
         sdk_root=sdk_root,
+        rewrites=rewrites,
         **fields,
     )
-    with output.show_spinner(f"Compiling {', '.join(model.name for model in models)}"):
+    with contextlib.ExitStack() as stack:
+        if tune:
+            budget = {} if tune_seconds is None else {"seconds": tune_seconds}
+            executor = stack.enter_context(loading.open_cluster(cluster))
+            measurer = loading.open_device(device)
+            settings.tune = qairt.TuneConfig(device=measurer, executor=executor, **budget)
+        else:  # Tuning has a bar of its own.
+            names = ", ".join(model.name for model in models)
+            stack.enter_context(output.show_spinner(f"Compiling {names}"))
         compiled = qairt.compile(models, config=settings)
         saved = compiled.save(destination or Path(), verify=verify)
         verdicts = {graph["name"]: graph["verified"] for graph in compiled.describe()["graphs"]}
 
+    estimate, tuning = tools.get_free_estimate(compiled), compiled.tuning
     facts = {
         "file": str(saved),
         "bytes": saved.stat().st_size,
@@ -118,6 +139,9 @@ def command(
         "cpu_nodes": compiled.cpu_nodes,
         "npu_share": compiled.npu_share,
         "verified": verdicts,
+        "rewrites": compiled.rewrites,
+        "tuning": tuning and tuning.to_dict(),
+        "estimate": estimate and estimate.to_dict(),
     }
     if as_json:
         output.print_json(facts | {"repairs": [repair._asdict() for repair in compiled.repairs]})
@@ -133,6 +157,9 @@ def command(
             ),
             "on the CPU": output.format_nodes(compiled.cpu_nodes) or "no node",
             "repairs": ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none",
+            "rewrites": ", ".join(compiled.rewrites) or "none",
+            "tuning": tuning and tuning.summarize(),
+            "estimate": estimate and str(estimate).removeprefix(f"{estimate.model} on "),
             "verified": "; ".join(dict.fromkeys(map(output.format_verdict, verdicts.values()))),
         }
     )

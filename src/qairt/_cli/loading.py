@@ -21,8 +21,8 @@ from qairt._core.errors import (
     cite,
     suggest,
 )
-from qairt._core.fixed_point import find_real_range
 from qairt._core.paths import require_readable
+from qairt._core.random_inputs import make_random_inputs
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt.api import tools
 
@@ -162,28 +162,6 @@ def pick_graph(model: "qairt.Model | qairt.CompiledModel", name: str | None) -> 
     if name is not None and name not in graphs:
         raise ArgumentError(f"{model.name!r} has no graph {name!r}. {suggest(name, graphs)}")
     return graphs[name or next(iter(graphs))]
-
-
-def make_random_inputs(graph: GraphSpec) -> dict[str, Array]:
-    """Make up inputs. Open dimensions are 1, and integers 0 or 1: a valid index or mask."""
-    generator = np.random.default_rng(0)
-
-    def draw(tensor: TensorSpec) -> Array:
-        if tensor.shape is None or tensor.dtype.kind not in "biuf":
-            raise ArgumentError(f"Cannot make up values for the input {tensor}. Give --input.")
-        shape = [size if isinstance(size, int) else 1 for size in tensor.shape]
-        if tensor.dtype.kind != "f" and tensor.quantization:
-            limits = np.iinfo(tensor.dtype)
-            return generator.integers(limits.min, limits.max, shape).astype(tensor.dtype)
-        if tensor.dtype.kind != "f":
-            return generator.integers(0, 2, shape).astype(tensor.dtype)
-        if encoding := tensor.quantization:
-            low, high = find_real_range(encoding)
-            drawn = generator.normal((low + high) / 2, (high - low) / 6, shape)
-            return np.asarray(np.clip(drawn, low, high), tensor.dtype)
-        return np.asarray(generator.standard_normal(shape), tensor.dtype)
-
-    return {tensor.name: draw(tensor) for tensor in graph.inputs}
 
 
 @contextlib.contextmanager

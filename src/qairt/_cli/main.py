@@ -21,6 +21,7 @@ COMMANDS = {
     "quantize": "Quantize a model with calibration data or encodings",
     "check": "Say what would keep a model from running right on the NPU",
     "compare": "Find the layer where the NPU's numbers leave the CPU's",
+    "estimate": "Give Qualcomm's estimate of a model's time on a chip",
     "profile": "Show where a model's time goes, node by node",
     "bench": "Measure a model's load time and latency",
     "inspect": "Show the graphs, tensors, chip and SDK of a file",

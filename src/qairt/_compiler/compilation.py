@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qairt._compiler.artifact import AnyModel, Artifact, make_facts
 from qairt._compiler.conversion import load_graph
@@ -31,7 +31,6 @@ def compile_sources(
     """Compile one binary with a graph for each source and for each graph of a DLC."""
     names = [name for model in models for name in model.graphs]
     options = settings.fit_to_chip(options, names)
-    toolchain = Toolchain(options)
     sources = {model.name: model for model in models if isinstance(model, Source)}
     for model in models:
         require_compilable(model, options)
@@ -41,9 +40,9 @@ def compile_sources(
         try:
             return _build_binary(models, options, manifest, folder, finalize=False)
         except CompilerFailedError:
-            if not sources:
+            if not sources or options.forced_rewrites:
                 raise
-        # This time each graph is finalized alone, which finds the node that it fails on.
+        # This time each graph is finalized alone and without rewrites, which finds the culprit.
         return _build_binary(models, options, manifest, folder, finalize=True)
 
     manifest = Manifest(
@@ -56,8 +55,7 @@ def compile_sources(
         chosen_by_shape=chosen_by_shape,
         profiling_level=options.engine.profiling_level,
     )
-    identities = [_identify(model) for model in models]
-    key = make_key("compile", identities, _drop_log_level(options), chosen_by_shape, toolchain.key)
+    key = make_key("compile", identify_request(models, options), chosen_by_shape)
     artifact = Artifact.from_entry(names[0], find_or_build(key, build))
     if options.backend_binary is not None:
         with replace_atomically(options.backend_binary) as file:
@@ -67,6 +65,40 @@ def compile_sources(
     return replace(artifact, sources=sources, options=options, unchecked=unchecked)
 
 
+class LoweredModels(NamedTuple):
+    """The graphs of some models, and the DLCs that make their binary."""
+
+    graphs: list[GraphManifest]
+    dlcs: list[Dlc]
+    options: CompileOptions
+    """With settings for each DLC."""
+    range_proofs: dict[str, object]
+    declined: list[str]
+    """The rewrites that could be made in more places."""
+
+
+def lower_models(
+    models: Sequence[AnyModel], options: CompileOptions, folder: Path, finalize: bool = False
+) -> LoweredModels:
+    sources = [model for model in models if isinstance(model, Source)]
+    lowered = LoweredModels([], [], options, {}, [])
+    for model in models:
+        if isinstance(model, Artifact):
+            lowered.graphs.extend(model.manifest.graphs)
+            lowered.dlcs.append(_make_dlc(model, options))
+            continue
+        Toolchain(options).start()
+        from qairt._compiler.stages.placement import place
+
+        graph, pieces = place(model, _select_outputs(options, model, sources), folder, finalize)
+        lowered.graphs.append(graph)
+        for piece in pieces:
+            lowered.dlcs.append(Dlc(str(piece.path), piece.graph.name))
+            lowered.range_proofs[piece.graph.name] = piece.range_proof
+            lowered.declined.extend(n for n in piece.declined if n not in lowered.declined)
+    return lowered._replace(options=settings.spread_over_stages(options, lowered.graphs))
+
+
 def _build_binary(
     models: Sequence[AnyModel],
     options: CompileOptions,
@@ -74,29 +106,7 @@ def _build_binary(
     folder: Path,
     finalize: bool,
 ) -> dict[str, Any]:
-    proofs: dict[str, object] = {}
-    sources = [model for model in models if isinstance(model, Source)]
-    graphs: list[GraphManifest] = []
-    dlcs: list[Dlc] = []
-    for model in models:
-        if isinstance(model, Artifact):
-            graphs += model.manifest.graphs
-            dlcs.append(_make_dlc(model, options))
-            continue
-        Toolchain(options).start()
-        from qairt._compiler.stages.placement import place
-
-        graph, pieces = place(model, _select_outputs(options, model, sources), folder, finalize)
-        graphs.append(graph)
-        proofs |= {piece.graph.name: piece.range_proof for piece in pieces}
-        dlcs += (Dlc(str(piece.path), piece.graph.name) for piece in pieces)
-
-    # A graph's settings are for each of its stages.
-    asked = {each.name: each for each in options.engine.graphs}
-    shared = (
-        asked[g.name]._replace(name=b.name) for g in graphs if g.name in asked for b in g.built
-    )
-    spread = replace(options, engine=options.engine._replace(graphs=tuple(shared)))
+    graphs, dlcs, spread, proofs, declined = lower_models(models, options, folder, finalize)
     binary = Description(sdk_version=require_wheel().sdk_version, graphs=())
     if dlcs:
         name = ", ".join(graph.name for graph in graphs)
@@ -118,12 +128,15 @@ def _build_binary(
     finished = replace(
         manifest, graphs=tuple(map(bind, graphs)), chip=chip, sdk_version=binary.sdk_version
     )
-    return make_facts(FileFormat.BINARY, finished, events=binary.events, range_proofs=proofs)
+    more = {"events": binary.events, "range_proofs": proofs, "declined": declined}
+    return make_facts(FileFormat.BINARY, finished, **more)
 
 
 def lower_source(source: Source, options: CompileOptions) -> Artifact:
     """Lower a source to a DLC."""
     require_compilable(source, options)
+    # A DLC is for any chip, and its tensors can be asked for.
+    whole = replace(options, allow_cpu_fallback=False, rewrites=None)
 
     def build(folder: Path) -> dict[str, Any]:
         Toolchain(options).start()
@@ -131,7 +144,7 @@ def lower_source(source: Source, options: CompileOptions) -> Artifact:
 
         (folder / "scratch").mkdir()
         with add_to_refusal("A DLC holds no stages, so compile the ONNX model with that option."):
-            (lowered,) = place(source, replace(options, allow_cpu_fallback=False), folder).pieces
+            (lowered,) = place(source, whole, folder).pieces
         path = lowered.path.rename(folder / FileFormat.DLC.value)
         shutil.rmtree(folder / "scratch")
         graph = bind_to_built(lowered.graph, describe(path, FileFormat.DLC).graphs[0], options)
@@ -172,6 +185,11 @@ def prepare_for_onnx_runtime(
     key = make_key("expose", source.key, source.name, debug, tuple(set_output_tensors))
     artifact = Artifact.from_entry(source.name, find_or_build(key, build))
     return replace(artifact, sources={source.name: source})
+
+
+def identify_request(models: Sequence[AnyModel], options: CompileOptions) -> object:
+    """Give all that decides a binary, for a cache key."""
+    return list(map(_identify, models)), _drop_log_level(options), Toolchain(options).key
 
 
 def _drop_log_level(options: CompileOptions) -> CompileOptions:

@@ -44,6 +44,7 @@ def _describe_graph(graph: GraphManifest) -> dict[str, Any]:
             limits[binding.source.name] = [end if math.isfinite(end) else None for end in ends]
     return spec_to_json(graph.spec) | {
         "settings": dict(graph.settings),
+        "rewrites": list(dict.fromkeys(name for each in graph.built for name in each.rewrites)),
         "cpu_nodes": list(graph.cpu_nodes),
         "npu_share": graph.npu_share,
         "stages": [

@@ -57,5 +57,17 @@ class CompileOptions:
     engine: EngineOptions = field(default_factory=EngineOptions)
     sdk_root: Path | None = None
     backend_binary: Path | None = None
+    rewrites: tuple[tuple[str, bool], ...] | None = ()
+    """The rewrites for speed that are forced on or off. None turns all of them off."""
     watch: bool = False
     """Whether float graphs get an output from which a guard can tell that nothing overflowed."""
+
+    @property
+    def may_rewrite(self) -> bool:
+        """Rewrites rely on the repairs, and would hide tensors that `debug` shows."""
+        is_plain = self.backend.per_chip and self.repairs is None and not self.debug
+        return is_plain and self.rewrites is not None
+
+    @property
+    def forced_rewrites(self) -> list[str]:
+        return [name for name, is_on in self.rewrites or () if is_on]

@@ -19,6 +19,13 @@ SELECTING = COPYING | {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
 MOVES = COPYING | {"Trilu"}
 """As `COPYING`, but an element may also be zero."""
 
+UNARY = frozenset(
+    "Abs Clip Elu Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Neg Relu Sigmoid Tanh".split()
+)
+"""The common functions of one element of the first input. Other inputs are single numbers."""
+BROADCASTING = frozenset({"Add", "Div", "Max", "Min", "Mul", "Sub", "Where"})
+"""The common functions of one element of each input."""
+
 QUANTIZERS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 CLIPPING = frozenset({"Clip", "Relu"})
 """Activations for which the range of an encoding can stand in."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from qairt._core.backends import BACKENDS, BackendSpec
 from qairt._core.chips import Chip, find_chip, find_chip_by_soc_model
+from qairt._core.costs import Cost
 from qairt._core.digests import digest_bytes
 from qairt._core.errors import ArgumentError, UnsupportedError, cite
 from qairt._core.findings import AppliedRepair, InputLimit, Verification
@@ -84,6 +85,9 @@ class GraphManifest:
     """What was known of it when it was saved."""
     stages: tuple[Stage, ...] = ()
     """Empty unless it needs the host for a part. `native` is then the source's own boundary."""
+    rewrites: tuple[str, ...] = ()
+    """The names of those that were made for speed."""
+    cost: Cost | None = None
 
     @classmethod
     def as_is(cls, graph: GraphSpec, **fields: Any) -> "GraphManifest":
@@ -300,6 +304,8 @@ def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
         "settings": dict(graph.settings),
         "cpu_nodes": graph.cpu_nodes,
         "repairs": graph.repairs,
+        "rewrites": graph.rewrites,
+        "cost": graph.cost and graph.cost._asdict(),
         "origin": graph.origin,
         "verified": graph.verified._asdict(),
         "source_map": graph.stored_map,
@@ -319,6 +325,8 @@ def _graph_from_json(fields: Mapping[str, Any]) -> GraphManifest:
         fields["origin"],
         Verification(**fields["verified"]),
         tuple(map(_stage_from_json, fields.get("stages", ()))),
+        tuple(fields.get("rewrites", ())),
+        Cost.from_json(fields["cost"]) if fields.get("cost") else None,
     )
 
 

@@ -145,6 +145,11 @@ class RuleSet(Pass):
         return [rule for rule in rules if rule not in settled]
 
 
+def inherit_history(copy: ir.Node, original: ir.Node) -> None:
+    """Keep the rules that wrote a node from rewriting a copy of it."""
+    copy.meta.update({k: original.meta[k] for k in (ADDED_BY, _SETTLED) if k in original.meta})
+
+
 def _attempt(rule: _Rule, site: Site) -> Sequence[Tensor | None] | None:
     results = None
     try:

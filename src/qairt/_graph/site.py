@@ -137,7 +137,7 @@ class Site(Builder):
                 result = self("Identity", result)
             replaced[result.value] = old
 
-        self.nodes = insert_quantizers(self.nodes, replaced)
+        self._round_new_tensors(replaced)
         self.commit()
         for new, old in replaced.items():
             new.name = old.name
@@ -146,6 +146,9 @@ class Site(Builder):
                 new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.model.graph.remove(self.node, safe=True)
+
+    def _round_new_tensors(self, replaced: dict[ir.Value, ir.Value]) -> None:
+        self.nodes = insert_quantizers(self.nodes, replaced)
 
 
 def find_site(model: ir.Model, value: ir.Value) -> Site:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .options import EngineOptions, FileFormat
 
-VERSION = 2
+VERSION = 3
 MICROSECONDS = "us"
 CYCLES = "cycles"
 NODE_SUFFIX = r":OpId_\d+.*| \((?:cycles|us)\)$"
@@ -182,6 +182,8 @@ class GraphDescription(NamedTuple):
     outputs: tuple[TensorInfo, ...]
     settings: dict[str, int]
     nodes: tuple[NodeInfo, ...] | None = None
+    costs: tuple[ProfileEvent, ...] = ()
+    """From `Compile`: the memory traffic that HTP's compiler logs, and its profile's events."""
 
 
 class Description(NamedTuple):

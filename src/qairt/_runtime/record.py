@@ -130,6 +130,8 @@ class GraphProfile:
     source_map: SourceMap | None = None
     has_stages: bool = False
     """Whether its nodes are in the profiles of its stages."""
+    ddr_bytes: int | None = None
+    """The traffic to and from main memory that the compiler planned for one inference."""
 
     def add(self, seconds: float, events: Sequence[ProfileEvent]) -> None:
         if self.latency.count == 0:

@@ -128,7 +128,9 @@ class Account:
         self.profile = self.profile or ProfilingData(
             "execute", self._model, level, option, *graph.record[:4], report.seconds, report.events
         )
-        self.profile.graphs.append(
-            GraphProfile(graph.manifest.name, source_map=graph.executed_map, has_stages=has_stages)
+        own = GraphProfile(
+            graph.manifest.name, source_map=graph.executed_map, has_stages=has_stages
         )
-        return self.profile.graphs[-1]
+        own.ddr_bytes = graph.manifest.cost and graph.manifest.cost.ddr_bytes
+        self.profile.graphs.append(own)
+        return own

@@ -15,8 +15,9 @@ from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, suggest, warn
 from qairt._runtime.record import ACTIVE, GraphProfile, ProfilingData
 from qairt.api._options import make_compile_options
+from qairt.api._placement import find_target
 from qairt.api.compiled_model import CompiledModel
-from qairt.api.compiler.config import CompileConfig
+from qairt.api.compiler.config import CompileConfig, TuneConfig
 from qairt.api.configs._backend import parse_backend
 from qairt.api.configs.common import BackendType
 from qairt.api.model import Model
@@ -62,12 +63,21 @@ def compile(
     options, level = make_compile_options(config, names, recording)
     if shapes is not None:
         options = _share_graph_config(options, given[0].name, names)
+    tuning = None
+    if config.tune:
+        from qairt._tuning.search import tune
+
+        search = TuneConfig() if config.tune is True else config.tune
+        device = search.device and find_target(search.device)
+        options, tuning = tune(parts, options, search.seconds, device, search.executor)
     artifact = compile_sources(parts, options, chosen_by_shape=shapes is not None)
     for setting, reason in list_ignored(options, artifact.manifest).items():
         warn(f"{setting} was not applied to {given[0].name!r}: {reason}.")
     if recording is not None:
         recording.add(_make_profile(artifact, options, str(level), perf_counter() - start))
-    return CompiledModel._wrap(replace(artifact, name=given[0].name))
+    compiled = CompiledModel._wrap(replace(artifact, name=given[0].name))
+    compiled._tuning = tuning
+    return compiled
 
 
 def _choose_config(

@@ -185,7 +185,7 @@ def make_compile_options(
         warn(f"{cite(power)} are not kept in a binary. Pass the device config to the call too.")
     if config.sdk_root is not None and not config.sdk_root.is_dir():
         raise ArgumentError(f"sdk_root {str(config.sdk_root)!r} is not a folder. Give the SDK's.")
-    repairs = config.repairs
+    repairs, rewrites = config.repairs, config.rewrites
     options = CompileOptions(
         htp.find_chip(config) or resolve_chip(),
         backend,
@@ -196,7 +196,13 @@ def make_compile_options(
         _make_engine_options(config, htp, backend, graphs, profiling),
         config.sdk_root and config.sdk_root.absolute(),
         _name_backend_binary(config.backend_binary_path) if config.backend_binary_path else None,
+        tuple(sorted(rewrites.items())) if isinstance(rewrites, dict) else () if rewrites else None,
     )
+    if options.forced_rewrites and not options.may_rewrite:
+        raise ArgumentError(
+            f"rewrites asks for {cite(options.forced_rewrites)}, but rewrites are made only for "
+            "HTP, with all the repairs and without `debug`. Leave one or the other out."
+        )
     return options, profiling[0]
 
 

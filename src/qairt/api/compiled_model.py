@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qairt._accuracy.shipping import prepare_for_saving
 from qairt._compiler.artifact import Artifact
@@ -17,6 +17,9 @@ from qairt.api._module import Module
 from qairt.api._runnable import Runnable
 from qairt.api.configs.common import BackendType
 
+if TYPE_CHECKING:
+    from qairt._tuning.report import Tuning
+
 __all__ = ["CompiledModel"]
 
 
@@ -25,6 +28,7 @@ class CompiledModel(Runnable):
 
     _IS_COMPILED = True
     _saved: Artifact | None = None
+    _tuning: "Tuning | None" = None
 
     @property
     def _artifact(self) -> Artifact:
@@ -82,6 +86,17 @@ class CompiledModel(Runnable):
     def repairs(self) -> list[AppliedRepair]:
         """The rewrites that were made for the NPU, each with `repair`, `node` and `description`."""
         return [repair for graph in self._artifact.manifest.graphs for repair in graph.repairs]
+
+    @property
+    def rewrites(self) -> list[str]:
+        """The names of the rewrites that were made for speed."""
+        built = (each for graph in self._artifact.manifest.graphs for each in graph.built)
+        return list(dict.fromkeys(name for graph in built for name in graph.rewrites))
+
+    @property
+    def tuning(self) -> "Tuning | None":
+        """What `tune` tried, as `trials`, and what it `kept`. None unless this call tuned it."""
+        return self._tuning
 
     def save(self, path: str | os.PathLike[str], *, verify: bool = True) -> Path:
         """Write a `.bin`, with its manifest and stages beside it, or an EPContext `.onnx`.

@@ -13,8 +13,10 @@ from qairt._core.chips import get_chips, require_chip
 from qairt._core.errors import ArgumentError, DeviceError
 
 if TYPE_CHECKING:
+    from qairt._core.costs import Estimate
     from qairt._core.tensors import Array, TensorSpec
     from qairt._targets.remote.target import RemoteTarget
+    from qairt.api.compiled_model import CompiledModel
     from qairt.api.configs.device import Device
 
 __all__ = [
@@ -141,6 +143,13 @@ def read_input(path: str | os.PathLike[str], tensor: "TensorSpec") -> "Array":
     from qairt._formats.input_files import read_input_file
 
     return read_input_file(Path(path), tensor)
+
+
+def get_free_estimate(compiled: "CompiledModel") -> "Estimate | None":
+    """Give the estimate that came with compiling, as it does for a chip with a timing model."""
+    from qairt._compiler import simulation
+
+    return simulation.get_free_estimate(compiled._artifact)
 
 
 def is_torchscript(path: str | os.PathLike[str]) -> bool:

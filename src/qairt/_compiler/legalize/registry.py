@@ -137,6 +137,12 @@ def repair(model: ir.Model, context: PassContext, names: Collection[str] | None)
     refuse_faults(model, context, RULE_SETS + _DECOMPOSITIONS + _KERNEL_LIMITS)
 
 
+def fit_kernels_again(model: ir.Model, context: PassContext) -> None:
+    """Repair a repaired graph that has been rewritten since."""
+    run_until_settled(model, STAGES["fit kernels"].passes, context)
+    run_passes(model, STAGES["finish"].passes, context)
+
+
 def run_until_settled(model: ir.Model, passes: Sequence[Pass], context: PassContext) -> None:
     for _ in range(_MAX_ROUNDS):
         is_settled = True

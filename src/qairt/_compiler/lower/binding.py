@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qairt._compiler.lower.costs import read_cost
 from qairt._compiler.request import CompileOptions
 from qairt._core.errors import CompileError
 from qairt._core.findings import InputLimit
@@ -88,6 +89,7 @@ def bind_to_built(
         native=native,
         settings=asked | described.settings,
         stored_map=source_map_to_json(source_map) if source_map else None,
+        cost=read_cost(described.costs, source_map),
     )
 
 

@@ -1,8 +1,9 @@
 """Repairs a source graph for a chip and lowers it to QNN, or says which nodes cannot go there."""
 
+import functools
 import shutil
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +15,14 @@ from qairt._compiler import boundary
 from qairt._compiler.conversion import follow_source_map, load_graph
 from qairt._compiler.guards.watches import add_watches
 from qairt._compiler.legalize.reasons import require_precision
-from qairt._compiler.legalize.registry import repair
+from qairt._compiler.legalize.registry import fit_kernels_again, repair
 from qairt._compiler.lower.culprits import CulpritSearch
 from qairt._compiler.lower.projections import join_projections
 from qairt._compiler.lower.toolchain import Toolchain, require_compilable
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
-from qairt._core.errors import CompileError, CompilerFailedError
+from qairt._compiler.speed.registry import Outcome, speed_up
+from qairt._core.errors import CompileError, CompilerFailedError, cite
 from qairt._core.findings import AppliedRepair, InputLimit, Rejection, make_placement_error
 from qairt._core.range_proof import RangeProof
 from qairt._core.source_map import SourceMap, TensorOrigin
@@ -60,6 +62,8 @@ class Lowered(NamedTuple):
     path: Path
     graph: GraphManifest
     range_proof: RangeProof | None = None
+    declined: tuple[str, ...] = ()
+    """The rewrites that could be made in more places."""
 
 
 @dataclass
@@ -69,8 +73,15 @@ class _Draft:
     source: Source
     model: ir.Model
     context: PassContext
-    source_map: SourceMap
     exposed: list[Binding]
+    joins_projections: bool
+    proof: RangeProof | None = None
+    outcome: Outcome = field(default_factory=Outcome)
+
+    @functools.cached_property
+    def source_map(self) -> SourceMap:
+        """Of the graph as it is when this is first read."""
+        return follow_source_map(self.source.source_map, self.model, self.context.renamed)
 
     def trace_node(self, node: str) -> str:
         sources = self.source_map.find_sources(node) or self.source.source_map.find_sources(node)
@@ -97,9 +108,19 @@ def lower(source: Source, options: CompileOptions, folder: Path, finalize: bool 
 
     With `finalize`, a node counts as rejected if the last step of compiling fails on it.
     """
-    if options.watch and not finalize and (watched := _lower_with_watches(source, options, folder)):
-        return watched
     draft = _make_draft(source, options)
+    if not finalize and _add_extras(draft, options):
+        if whole := _lower_whole(draft, options, folder):
+            return whole
+        if draft.outcome.made:
+            plain = lower(source, replace(options, rewrites=None), folder)
+            if options.forced_rewrites:
+                raise CompileError(
+                    f"Cannot compile {source.name!r} with the rewrites "
+                    f"{cite(options.forced_rewrites)}: the NPU rejects the result. Leave them out."
+                )
+            return plain
+        draft = _make_draft(source, options)
     graph, provider = _bind_draft(draft), _Provider(source, options, folder, finalize)
     if draft.model.graph.outputs:
         search = CulpritSearch(draft.model, options.chip, provider.attempt)
@@ -115,20 +136,32 @@ def lower(source: Source, options: CompileOptions, folder: Path, finalize: bool 
             else f"Cannot compile {source.name!r}: it was lowered as {len(provider.dlcs)} "
             "unconnected graphs. Export each as a model of its own, and compile them as a list."
         )
-    return Lowered(provider.dlcs[0], graph)
+    return Lowered(provider.dlcs[0], graph, declined=draft.outcome.declined)
 
 
-def _lower_with_watches(source: Source, options: CompileOptions, folder: Path) -> Lowered | None:
-    """Lower with watches, or return None unless all of it goes to the NPU."""
-    draft = _make_draft(source, options)
-    if draft.context.rejected or not len(draft.model.graph):
-        return None
-    proof, bindings = add_watches(draft.model)
-    draft.exposed += bindings
-    graph, provider = _bind_draft(draft), _Provider(source, options, folder, finalize=False)
+def _lower_whole(draft: _Draft, options: CompileOptions, folder: Path) -> Lowered | None:
+    """Lower a draft that has watches or rewrites, or return None unless the NPU takes all of it."""
+    graph, provider = _bind_draft(draft), _Provider(draft.source, options, folder, finalize=False)
     reply = provider.attempt(draft.model)
     is_whole = len(provider.dlcs) == 1 and not (reply.rejected or reply.failure)
-    return Lowered(provider.dlcs[0], graph, proof) if is_whole else None
+    return (
+        Lowered(provider.dlcs[0], graph, draft.proof, draft.outcome.declined) if is_whole else None
+    )
+
+
+def _add_extras(draft: _Draft, options: CompileOptions) -> bool:
+    """Add the watches and the rewrites for speed, and return whether there are any."""
+    model, context = draft.model, draft.context
+    if context.rejected or not len(model.graph):
+        return False
+    if options.watch:
+        draft.proof, bindings = add_watches(model)
+        draft.exposed += bindings
+    if options.may_rewrite:
+        draft.outcome = speed_up(model, dict(options.rewrites or ()))
+    if draft.outcome.made:
+        fit_kernels_again(model, PassContext(options.chip))
+    return bool(options.watch or draft.outcome.made)
 
 
 def load_repaired_graph(source: Source, options: CompileOptions) -> ir.Model:
@@ -153,18 +186,19 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
     context = PassContext(options.chip, source.list_samples())
     repair(model, context, options.repairs)
     # Joining would hide the products before their biases, which `debug` shows.
-    if not options.debug:
-        join_projections(model)
-    source_map = follow_source_map(source.source_map, model, context.renamed)
+    draft = _Draft(source, model, context, exposed, joins_projections=not options.debug)
     if options.debug:
         taken = [*source.spec.outputs, *(binding.source for binding in exposed)]
-        exposed += boundary.expose_layers(model, source_map, taken, specs, fixed_only=True)
-    return _Draft(source, model, context, source_map, exposed)
+        exposed += boundary.expose_layers(model, draft.source_map, taken, specs, fixed_only=True)
+    return draft
 
 
 def _bind_draft(draft: _Draft) -> GraphManifest:
     """Give the graph the boundary that the NPU has."""
     model, source, context = draft.model, draft.source, draft.context
+    if draft.joins_projections:
+        join_projections(model)
+    applied, source_map = tuple(draft.applied), draft.source_map
     inputs, outputs = boundary.bind(model, source.spec, host_constants=True)
     inputs = [b._replace(limit=context.input_limits.get(b.source.name)) for b in inputs]
     boundary.narrow_to_half(model)
@@ -174,8 +208,8 @@ def _bind_draft(draft: _Draft) -> GraphManifest:
         [b._replace(native=names.get(b.native or "", b.native)) for b in side]
         for side in (inputs, outputs + draft.exposed)
     )
-    graph = boundary.make_manifest(model, source.name, inputs, outputs, draft.source_map)
-    return replace(graph, repairs=tuple(draft.applied))
+    graph = boundary.make_manifest(model, source.name, inputs, outputs, source_map)
+    return replace(graph, repairs=applied, rewrites=draft.outcome.made)
 
 
 class _Provider:

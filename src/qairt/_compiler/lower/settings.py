@@ -6,7 +6,7 @@ from dataclasses import replace
 from qairt._compiler.request import CompileOptions
 from qairt._core.chips import Chip, get_chips
 from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
-from qairt._formats.manifest import Manifest
+from qairt._formats.manifest import GraphManifest, Manifest
 from qairt._protocol.options import GraphOptions
 
 # The compiler plans for this much even on a chip that has less, which then cannot load the binary.
@@ -30,7 +30,7 @@ def fit_to_chip(options: CompileOptions, names: Sequence[str]) -> CompileOptions
                 f"{suggest(graph.name, names)}"
             )
         _require_vtcm(graph, chip)
-    has = _find_vtcm(chip)
+    has = find_vtcm(chip)
     if not options.backend.per_chip or has is None or has >= DEFAULT_VTCM_MB:
         return options
     given = (graphs.get(name, GraphOptions(name)) for name in names)
@@ -38,7 +38,16 @@ def fit_to_chip(options: CompileOptions, names: Sequence[str]) -> CompileOptions
     return replace(options, engine=options.engine._replace(graphs=smaller))
 
 
-def _find_vtcm(chip: Chip) -> int | None:
+def spread_over_stages(options: CompileOptions, graphs: Sequence[GraphManifest]) -> CompileOptions:
+    """Give a graph's settings to each of its stages."""
+    asked = {each.name: each for each in options.engine.graphs}
+    shared = (
+        asked[g.name]._replace(name=b.name) for g in graphs if g.name in asked for b in g.built
+    )
+    return replace(options, engine=options.engine._replace(graphs=tuple(shared)))
+
+
+def find_vtcm(chip: Chip) -> int | None:
     """Find a chip's VTCM in MB. Part numbers with the same soc_model are the same silicon."""
     alike = (other for other in get_chips() if other.soc_model == chip.soc_model)
     published = next((other.vtcm_mb for other in (chip, *alike) if other.vtcm_mb), None)
@@ -46,7 +55,7 @@ def _find_vtcm(chip: Chip) -> int | None:
 
 
 def _require_vtcm(graph: GraphOptions, chip: Chip) -> None:
-    own = _find_vtcm(chip)
+    own = find_vtcm(chip)
     most = own or max(other.vtcm_mb or 0 for other in get_chips())
     if (graph.vtcm_mb or 0) > most:
         has = f"{chip} has {most} MB" if own else f"no known chip has more than {most} MB"

@@ -1,10 +1,11 @@
 """A loaded QNN backend library, with its log, backend and device handles."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_void_p
 
 from ..._protocol.messages import EngineError
@@ -132,6 +133,16 @@ class Backend:
             return
         log.forward_from, self._log_level = python_level, log.to_qnn_level(python_level)
         self.try_call("logSetLogLevel", self.log, self._log_level)
+
+    @contextlib.contextmanager
+    def log_traffic(self) -> Iterator[None]:
+        """Have the library log enough to fill `log.traffic`."""
+        log.traffic.clear()
+        self.try_call("logSetLogLevel", self.log, max(self._log_level, log.INFO))
+        try:
+            yield
+        finally:
+            self.try_call("logSetLogLevel", self.log, self._log_level)
 
     def get_function(self, name: str, arguments: int) -> Callable[..., int]:
         if name not in self._functions:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
 
-from ..._protocol.messages import Compile, Describe, Description, Dlc
+from ..._protocol.messages import Compile, Describe, Description, Dlc, ProfileEvent
 from ..._protocol.options import EngineOptions, FileFormat
 from ..._protocol.shared_memory import get_address
-from . import configs
+from . import configs, log
 from .backend import Backend
 from .compose import Composer
 from .profiling import Profile
@@ -30,8 +30,14 @@ def describe_file(request: Describe) -> Description:
 
 @contextlib.contextmanager
 def finalize(
-    dlcs: Sequence[Dlc], backend: Backend, system: System, options: EngineOptions
+    dlcs: Sequence[Dlc],
+    backend: Backend,
+    system: System,
+    options: EngineOptions,
+    with_costs: bool = False,
 ) -> Iterator[Context]:
+    # The compiler simulates a graph only for a profile. A basic one leaves the binary as it is.
+    profiled = options._replace(profiling_level=options.profiling_level or "basic")
     settings = {graph.name: graph for graph in options.graphs}
     with contextlib.ExitStack() as stack:
         # The context refers to the DLCs' weights, so they are opened first and freed last.
@@ -46,11 +52,19 @@ def finalize(
             composer = Composer(backend, dlc.graph_name, settings, dlc.exposed)
             for graph in composer.compose(system, handle, context):
                 name = graph.name
-                with Profile(backend, options) as profile, _leave_cwd(options.optrace):
+                with (
+                    Profile(backend, profiled if with_costs else options) as profile,
+                    backend.log_traffic() if with_costs else contextlib.nullcontext(),
+                    _leave_cwd(options.optrace),
+                ):
                     arguments = (composer.handles[name], profile.handle, None)
                     backend.call("graphFinalize", *arguments, about=f"graph {name!r}")
-                    result.events.extend(profile.read_events())
-                result.graphs.append(graph)
+                    events = profile.read_events()
+                result.events.extend(events if options.profiling_level else ())
+                traffic = (ProfileEvent(*pair, "bytes") for pair in log.traffic.items())
+                result.graphs.append(
+                    graph._replace(costs=(*traffic, *events) if with_costs else ())
+                )
             result.graph_handles.update(composer.handles)
         yield result
 
@@ -60,7 +74,7 @@ def compile_binary(request: Compile) -> Description:
     dlcs, libraries, soc_model, options, path = request
     backend = Backend.get_shared(libraries.backend, soc_model, options)
     system = load_system(libraries.system)
-    with finalize(dlcs, backend, system, options) as result:
+    with finalize(dlcs, backend, system, options, backend.is_htp) as result:
         size, written = c_uint64(), c_uint64()
         backend.call("contextGetBinarySize", result.handle, byref(size))
         with mmap.mmap(-1, max(size.value, 1), access=mmap.ACCESS_COPY) as memory:
@@ -69,8 +83,11 @@ def compile_binary(request: Compile) -> Description:
             described = system.describe(address, written.value)
             with memoryview(memory)[: written.value] as binary, Path(path).open("wb") as file:
                 file.write(binary)
-    nodes = {graph.name: graph.nodes for graph in result.graphs}
-    graphs = tuple(graph._replace(nodes=nodes[graph.name]) for graph in described.graphs)
+    built = {graph.name: graph for graph in result.graphs}
+    graphs = tuple(
+        graph._replace(nodes=built[graph.name].nodes, costs=built[graph.name].costs)
+        for graph in described.graphs
+    )
     return described._replace(graphs=graphs, events=tuple(result.events))
 
 

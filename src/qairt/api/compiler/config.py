@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from qairt._core.errors import ArgumentError, QairtError
-from qairt.api._base import BUILT_ON_IMPORT, ConfigEnum
+from qairt.api._base import BUILT_ON_IMPORT, AISWBaseModel, ConfigEnum
 from qairt.api._fields import BackendConfig
 from qairt.api.common.backends.aic.config import AicCompilerConfig
 from qairt.api.common.backends.htp.config import HtpContextConfig, HtpDeviceConfig, HtpGraphConfig
@@ -15,13 +15,24 @@ from qairt.api.common.backends.htp_mcp.config import HtpMcpGraphConfig
 from qairt.api.configs._backend import Backend, get_backend_spec
 from qairt.api.configs._soc import DspArchitecture, find_one_chip
 
-__all__ = ["CompileConfig", "CompilerModes"]
+__all__ = ["CompileConfig", "CompilerModes", "TuneConfig"]
 
 
 class CompilerModes(ConfigEnum):
     """A set of options that `CompileConfig.set_mode` turns on."""
 
     WEIGHT_SHARING = "weight_sharing"
+
+
+class TuneConfig(AISWBaseModel):
+    """How to search for the fastest way to compile. `tune=True` stands for the defaults."""
+
+    seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 300
+    """No trial starts after this time."""
+    device: Any = None
+    """A `Device` with an NPU, whose measured time ranks the trials in place of the estimate."""
+    executor: Any = None
+    """A `concurrent.futures.Executor` or a Dask client that shares the estimates."""
 
 
 class CompileConfig(BackendConfig):
@@ -35,6 +46,10 @@ class CompileConfig(BackendConfig):
     backend_binary_path: str | None = None
     repairs: bool | list[str] = True
     """All the repairs, none, or those named."""
+    rewrites: bool | dict[str, bool] = True
+    """The rewrites for speed where they win, or none. A dict forces some on or off."""
+    tune: bool | TuneConfig = False
+    """Search the rewrites and the compiler's options for the fastest binary."""
     sdk_root: Path | None = None
     """Compile with this SDK's libraries, for a device that has no newer ones."""
 

@@ -32,18 +32,23 @@ def get_graph_names(model: Model | CompiledModel | Sequence[Model]) -> list[str]
 def get_report_details(profiler: Profiler, criteria: Criteria | str) -> tuple[int, OpTraceReport]:
     """Give the score of the profiler's last call, with its report. Raises if there is no call.
 
-    Latency is the median of the steady state in microseconds, summed over the graphs.
+    Latency is the median of the steady state in microseconds, and bandwidth the bytes to and from
+    main memory that the compiler planned. Both are summed over the graphs.
     """
-    if Criteria._parse(criteria, "criteria") is Criteria.BANDWIDTH:
-        raise UnsupportedError(
-            "Memory traffic is not among the figures that HTP reports: it comes from the analysis "
-            "of Qualcomm's qnn-profile-viewer, on a device's log. Use Criteria.LATENCY."
-        )
+    criteria = Criteria._parse(criteria, "criteria")
     calls = [event.data for event in profiler.get_events(EventType.EXECUTE)]
     if not calls:
         raise ArgumentError(
-            "The profiler has captured no call, so there is no latency. Call the model inside "
+            "The profiler has captured no call, so there is no score. Call the model inside "
             "`with Profiler(...) as profiler:`."
         )
     report = OpTraceReport(calls[-1])
-    return round(sum(graph.latency.median for graph in calls[-1].graphs) * 1e6), report
+    if criteria is Criteria.LATENCY:
+        return round(sum(graph.latency.median for graph in calls[-1].graphs) * 1e6), report
+    traffic = [graph.ddr_bytes for graph in calls[-1].graphs if graph.ddr_bytes is not None]
+    if not traffic:
+        raise UnsupportedError(
+            f"The memory traffic of {calls[-1].model!r} is unknown: HTP's compiler tells it only "
+            "as it compiles. Compile the model for HTP with open-qairt, or use Criteria.LATENCY."
+        )
+    return sum(traffic), report
