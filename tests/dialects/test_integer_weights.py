@@ -29,6 +29,7 @@ from tests.support.graphs import normal, on_cpu, parse, sqnr_db
 X = {"x": normal(4, 64)}
 TOKENS = {"t": ints([3, 0, 63, 17])}
 RANDOM = np.random.default_rng(0)
+SMALL = qairt.CompileConfig(backend="HTP", keep_integer_weights=True)
 
 
 def embedding(rows=64, width=64):
@@ -225,10 +226,16 @@ def test_8_bit_weights_stay_small_and_right_at_any_magnitude(per_channel, tmp_pa
     x = normal(4, 512) * np.float32([[0], [0.01], [1], [1000]])
     x[2, 5] = 300
     expected = run_normalized(proto, {"x": x})["y"]
-    with qairt.compile(qairt.convert(proto)) as compiled:
+    with qairt.compile(qairt.convert(proto), config=SMALL) as compiled:
         compiled.save(tmp_path / "m.bin")
         assert (tmp_path / "m.bin").stat().st_size < 1.3 * 2 * 512 * 512
         assert min(map(sqnr_db, expected, compiled({"x": x})["y"])) > 50
+
+
+def test_8_bit_matrices_cost_no_time_unless_they_are_to_stay_small(tmp_path):
+    model = qairt.convert(quantize_dynamically(mlp(width=512), tmp_path))
+    floats, default = qairt.estimate(mlp(width=512)), qairt.estimate(model)
+    assert default.latency <= 1.05 * floats.latency < qairt.estimate(model, config=SMALL).latency
 
 
 def test_an_8_bit_table_stays_small(tmp_path):
@@ -250,7 +257,7 @@ def test_columns_of_very_different_sizes_are_each_right(tmp_path):
     weights = normal(512, 256) * np.float32([1, 1e-2, 1e-6, 0] * 64)
     dense = parse("g (float[1,512] x) => (float[1,256] y) { y = MatMul(x, w) }", w=weights)
     proto, x = quantize_dynamically(dense, tmp_path, per_channel=True), normal(1, 512, seed=1)
-    compiled = qairt.compile(qairt.convert(proto))
+    compiled = qairt.compile(qairt.convert(proto), config=SMALL)
     assert "keep-integer-weights" in [repair.repair for repair in compiled.repairs]
     expected, actual = run_normalized(proto, {"x": x})["y"], compiled(x)["y"]
     assert sqnr_db(expected[:, 1::4], actual[:, 1::4]) > 50

@@ -58,6 +58,10 @@ add("faint-layer-joined", BOTH, "t = Conv(x, w)  y = Concat<axis=1>(c, t)", IMAG
 add("transposed-input", NARROW, "y = Transpose<perm=[0,2,1]>(x)", normal(1, 3, 7))
 add("two-transposes", NARROW, "t = Transpose(x)  u = Transpose(t)  y = MatMul(t, u)", ROWS)
 add("gather-of-short-rows", BOTH, "y = Gather(x, at)", normal(16, 8), at=np.arange(32) // 2)
+add("long-gather-from-odd-rows", NARROW, "y = Gather<axis=1>(x, at)", normal(2, 45),
+    at=np.arange(257) % 45 - 20)
+add("resize-near-boundaries", BOTH, 'y = Resize<nearest_mode="round_prefer_ceil">(x, , , n)',
+    normal(1, 3, 2, 379), n=np.array([1, 3, 2, 384]))
 
 add("one-number-times-a-row", BOTH, "y = MatMul(x, w)", floats([0.7]), w=normal(1, 8))
 add("one-number-in-a-gemm", NARROW, "y = Gemm<transB=1>(x, w, b)", floats([0.7]),

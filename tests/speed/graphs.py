@@ -8,7 +8,7 @@ import qairt
 
 
 class Graph:
-    """A graph with random weights. Calling it adds a node, whose other operands become constants."""
+    """A graph with random weights. A call adds a node, and turns numbers into constants."""
 
     def __init__(self):
         self.nodes, self.constants, self.sample = [], [], {}
@@ -68,17 +68,27 @@ def stem(size=96, kernel=7, colours=3, width=32, pad=None):
     g, pad = Graph(), kernel // 2 if pad is None else pad
     x = g.input(1, colours, size, size)
     x = g("Relu", g.conv(x, colours, width, kernel, kernel, strides=[2, 2], pads=[pad] * 4))
-    g("GlobalAveragePool", g("Relu", g.conv(x, width, width, 3, 3, pads=[1] * 4)))
+    g.conv(x, width, 8, 3, 3, pads=[1] * 4)
     return g
 
 
-def signal(length=600, channels=16, kernel=3, stride=1, dilation=1, depthwise=False):
+def signal(
+    length=960,
+    channels=16,
+    *,
+    kernel=3,
+    stride=1,
+    dilation=1,
+    depthwise=False,
+    activation="Gelu",
+    batch=1,
+):
     g, pads = Graph(), [dilation * (kernel // 2)] * 2
-    x = g("LeakyRelu", g.conv(g.input(1, 8, length), 8, channels, 3, pads=[1, 1]))
+    x = g("LeakyRelu", g.conv(g.input(batch, 8, length), 8, channels, 3, pads=[1, 1]))
     fields = {"dilations": [dilation], "group": channels if depthwise else 1, "pads": pads}
     y = g.conv(g("Relu", g.conv(x, channels, channels, kernel, **fields)), channels, channels, 1)
     x = g.conv(g("Add", x, y), channels, channels, kernel, strides=[stride], **fields)
-    g.conv(g("Gelu", x), channels, 2, 3, pads=[1, 1])
+    g.conv(g(activation, x), channels, 2, 3, pads=[1, 1])
     return g
 
 

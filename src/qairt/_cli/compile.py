@@ -46,6 +46,9 @@ def command(
         str, Option(metavar="NAMES", help="all, none, or names joined by commas.")
     ] = "all",
     rewrites: Annotated[bool, Option(help="Rewrite the graph for speed, where that wins.")] = True,
+    keep_integer_weights: Annotated[
+        bool, Option("--keep-integer-weights", help="For a smaller but slower binary.")
+    ] = False,
     tune: Annotated[bool, Option("--tune", help="Search for the fastest binary.")] = False,
     tune_seconds: Annotated[
         float | None, Option(metavar="SECONDS", help="The time for --tune; by default 300.")
@@ -113,6 +116,7 @@ def command(
         profiling_level=profiling_level,
         sdk_root=sdk_root,
         rewrites=rewrites,
+        keep_integer_weights=keep_integer_weights,
         **fields,
     )
     with contextlib.ExitStack() as stack:

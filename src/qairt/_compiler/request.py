@@ -59,6 +59,7 @@ class CompileOptions:
     backend_binary: Path | None = None
     rewrites: tuple[tuple[str, bool], ...] | None = ()
     """The rewrites for speed that are forced on or off. None turns all of them off."""
+    keep_integer_weights: bool = False
     watch: bool = False
     """Whether float graphs get an output from which a guard can tell that nothing overflowed."""
 

@@ -33,6 +33,8 @@ class PassContext:
     """Typical inputs of the graph that the first pass receives; may be empty."""
     pinned: Collection[str] = ()
     """Tensors that have encodings from a file, so that their values must stay what they are."""
+    keeps_integer_weights: bool = False
+    """Whether a small binary matters more than a fast one."""
     applied: list[AppliedRepair] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     renamed: dict[str, TensorOrigin] = field(default_factory=dict)

@@ -32,6 +32,7 @@ from qairt.api.executor.execution_config import ExecutionConfig
 
 _DEFAULT_QUEUE_DEPTH = 8
 _NO_QUEUE = "there is no queue without synchronous=False"
+_KEEPING = "keep-integer-weights"
 _HTP_CLASSES = (HtpGraphConfig, HtpDeviceConfig, HtpContextConfig)
 
 
@@ -197,7 +198,12 @@ def make_compile_options(
         config.sdk_root and config.sdk_root.absolute(),
         _name_backend_binary(config.backend_binary_path) if config.backend_binary_path else None,
         tuple(sorted(rewrites.items())) if isinstance(rewrites, dict) else () if rewrites else None,
+        config.keep_integer_weights,
     )
+    if config.keep_integer_weights and repairs is not True and _KEEPING not in (repairs or ()):
+        raise ArgumentError(
+            f"keep_integer_weights needs the repair {_KEEPING!r}. Add it to `repairs`."
+        )
     if options.forced_rewrites and not options.may_rewrite:
         raise ArgumentError(
             f"rewrites asks for {cite(options.forced_rewrites)}, but rewrites are made only for "

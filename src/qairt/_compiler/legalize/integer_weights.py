@@ -3,6 +3,7 @@
 The NPU keeps a weight as integers only if the whole node computes on integers. For a product, each
 row of the input is therefore scaled to under a fixed length. That bounds its elements and, times
 the length of a column of weights, each result, so 16 bits hold both without any calibration.
+It also takes several times as long, so only tables are kept unasked.
 
 Other repairs may have turned or scaled a weight, so its integers are found from its values.
 """
@@ -37,7 +38,8 @@ def keep_integer_weights(model: ir.Model, context: PassContext) -> None:
     if HAD_INTEGER_WEIGHTS not in model.metadata_props:
         return
     rows: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
-    for node in find_nodes(model, "Gather", "Gemm", "MatMul"):
+    products = ("Gemm", "MatMul") if context.keeps_integer_weights else ()
+    for node in find_nodes(model, "Gather", *products):
         index = 0 if get_op(node) == "Gather" else 1
         weights, op = get_float_constant(node, index), Site(model, node)
         if weights is None or weights.ndim != 2 or weights.size < _FEWEST_ELEMENTS:
@@ -77,15 +79,21 @@ def _multiply(
         return None
     length = _SIZE * _MARGIN * math.sqrt(len(weights))
     if x.value not in rows:
+        # In one long row, the compiler would store a copy of each constant for each token.
+        tiles = x.reshape(1, math.gcd(x.size // x.shape[-1], 8), -1, x.shape[-1])
         # The peak times the mean magnitude is at least the mean square, and cannot overflow.
-        magnitudes = abs(x)
+        magnitudes = abs(tiles)
         peak, mean = (magnitudes.reduce(kind, [-1]).at_least(_FAINTEST) for kind in ("Max", "Mean"))
         divisor = op("Sqrt", peak) * (op("Sqrt", mean) / _SIZE)
-        rows[x.value] = round_to(x / divisor, span(-length, length, _WORDS)).value, divisor.value
+        rows[x.value] = (
+            round_to(tiles / divisor, span(-length, length, _WORDS)).value,
+            divisor.value,
+        )
     scaled, divisor = (Tensor(op, value) for value in rows[x.value])
     most = length * float((norms / gains).max())
     product = round_to(scaled @ stored, span(-most, most, _WORDS))
-    return (product * gains if gains.ndim else product) * divisor + (bias or 0)
+    result = (product * gains if gains.ndim else product) * divisor
+    return (result + (bias or 0)).reshape(*op.outputs[0].shape)
 
 
 def _store_columns(op: Site, weights: Array) -> Tensor | None:

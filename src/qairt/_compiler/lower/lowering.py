@@ -183,7 +183,7 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
         values = (value for node in model.graph for value in node.outputs)
         specs = {get_name(v): get_spec(v) for v in values if isinstance(v.type, ir.TensorType)}
         specs = {name: spec for name, spec in specs.items() if spec.is_fixed}
-    context = PassContext(options.chip, source.list_samples())
+    context = PassContext(options.chip, source.list_samples(), (), options.keep_integer_weights)
     repair(model, context, options.repairs)
     # Joining would hide the products before their biases, which `debug` shows.
     draft = _Draft(source, model, context, exposed, joins_projections=not options.debug)

@@ -48,6 +48,8 @@ class CompileConfig(BackendConfig):
     """All the repairs, none, or those named."""
     rewrites: bool | dict[str, bool] = True
     """The rewrites for speed where they win, or none. A dict forces some on or off."""
+    keep_integer_weights: bool = False
+    """Store a float model's 8-bit matrices as they are, for a smaller and far slower binary."""
     tune: bool | TuneConfig = False
     """Search the rewrites and the compiler's options for the fastest binary."""
     sdk_root: Path | None = None

@@ -15,6 +15,7 @@ CONVOLUTION = RuleSet("rewrite-convolution")
 _MAX_GROWTH = 16
 # A padded row is wrong where its length divides by this, as if it were cut into so many pieces.
 _PIECES_OF_A_ROW = 8
+_MOST_DENSE_WEIGHTS = 1 << 22
 
 
 def _interleave_zeros(x: Tensor, steps: list[int]) -> Tensor:
@@ -185,7 +186,7 @@ def _find_crops(op: Site, x: Tensor, weights: Tensor) -> list[tuple[int, int]]:
 
 @CONVOLUTION.rule(
     "ConvTranspose",
-    "written as Conv over an input with zeros between its elements",
+    "given dense weights, or written as Conv over an input with zeros between its elements",
     fault="the NPU's ConvTranspose has no dilation, and is wrong for many depthwise and 3D forms",
 )
 def _write_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -200,6 +201,10 @@ def _write_as_conv(op: Site, x: Tensor, weights: Tensor, bias: Tensor | None) ->
         is_sound = rank < 3 or (is_usual and max(crops[0]) < kernel[0])
     if is_sound and max(dilations) == 1:
         return None
+    is_small = groups * weights.size <= _MOST_DENSE_WEIGHTS and weights.shape[:2] == (groups, 1)
+    if is_small and rank < 3 and max(dilations) == 1 and get_constant(weights.value) is not None:
+        diagonal = np.eye(groups).reshape(groups, groups, *[1] * rank)
+        return op.again(x, weights * diagonal, bias, group=None)
     grouped = weights.reshape(groups, -1, weights.shape[1], math.prod(kernel))
     mirrored = grouped.transpose(0, 2, 1, 3).flip(3).reshape(groups * weights.shape[1], -1, *kernel)
     reach = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]

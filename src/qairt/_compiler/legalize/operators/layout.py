@@ -10,6 +10,9 @@ from qairt._graph.rules import RuleSet, Site, Tensor
 
 LAYOUT = RuleSet("rewrite-layout")
 
+# Up to so many, slices of an image are joined sooner than its elements are gathered.
+_MOST_SLICES = 9
+
 
 def read_padding(op: Site, x: Tensor, pads: Tensor, axes: Tensor | None) -> list[tuple[int, int]]:
     """Read what a Pad node adds before and after each axis."""
@@ -30,7 +33,7 @@ def _crop(x: Tensor, padding: list[tuple[int, int]]) -> tuple[Tensor, list[tuple
 
 @LAYOUT.rule(
     "Pad",
-    "the border is read with Gather",
+    "the border is read with Slice or Gather",
     fault="the NPU pads rightly only with a constant or a short reflection",
 )
 def _pad_from_contents(
@@ -45,7 +48,12 @@ def _pad_from_contents(
         return None
     x, padding = _crop(x, padding)
     for axis, amounts in enumerate(padding):
-        x = x.take(np.pad(np.arange(x.shape[axis]), amounts, mode), axis)
+        positions = np.pad(np.arange(x.shape[axis]), amounts, mode)
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+        if axis > 1 and x.rank == 4 and x.is_float and len(runs) <= _MOST_SLICES:
+            x = op.concat([x.slice(axis, int(run[0]), int(run[-1]) + 1) for run in runs], axis)
+        else:
+            x = x.take(positions, axis)
     return x
 
 

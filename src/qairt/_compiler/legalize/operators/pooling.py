@@ -32,11 +32,11 @@ def _average(op: Site, x: Tensor, windows: list[Window]) -> Tensor:
     Pad and AveragePool would not do: the NPU's compiler fuses them into the faulty form again.
     """
     before, after = [w.before for w in windows], [w.reach for w in windows]
-    if len(windows) <= 2 and all(w.stride == 1 for w in windows):
+    if len(windows) <= 2 and all(w.stride <= min(w.kernel, 2) for w in windows):
         channels, kernel = x.shape[1], [w.kernel for w in windows]
         weights = x.like(np.full((channels, 1, *kernel), 1 / math.prod(kernel)))
-        dilations = [w.dilation for w in windows]
-        return op("Conv", x, weights, group=channels, pads=before + after, dilations=dilations)
+        steps = {"strides": [w.stride for w in windows], "dilations": [w.dilation for w in windows]}
+        return op("Conv", x, weights, group=channels, pads=before + after, **steps)
     x = x.pad(before, after)
     for axis, window in enumerate(windows, start=2):
         share = x / window.kernel

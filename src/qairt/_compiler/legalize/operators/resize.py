@@ -12,12 +12,21 @@ from qairt._graph.rules import Obstacle, RuleSet, Site, Tensor
 RESIZE = RuleSet("rewrite-resize")
 
 _NATIVE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
+_NATIVE_NEAREST = {
+    "asymmetric": "floor",
+    "half_pixel": "round_prefer_ceil",
+    "align_corners": "round_prefer_ceil",
+}
+_SCALE_ERROR = 2.0**-15
+_FEWEST_CHANNELS = 16
 _CUBIC_COEFFICIENT = -0.75
+# ONNX Runtime takes a position so near to a half for a tie.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "round_prefer_floor": lambda position: np.ceil(position.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda position: np.floor(position.astype(float) + 0.5 + _TIE),
 }
 
 
@@ -47,8 +56,7 @@ def _resize(
 
     if axes and x.is_float and x.rank == 4 and shape[:2] == list(x.shape[:2]):
         is_plain = op.attribute("axes") is None and _get_policy(op) == "stretch"
-        if mode == "nearest" and all(_only_repeats(op, axis) for axis in axes):
-            native = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        if mode == "nearest" and (native := _find_native_nearest(op, axes)):
             if is_plain and all(op.attribute(name) == value for name, value in native.items()):
                 return None
             return op("Resize", x, None, None, shape, mode=mode, **native)
@@ -59,8 +67,12 @@ def _resize(
 
     if mode != "nearest" and not x.is_float:
         raise Obstacle("the NPU interpolates only floats", "Cast its input to float.")
-    # Shrinking first keeps the tensors in between small.
-    for axis in sorted(axes, key=lambda axis: axis.scale):
+    # The NPU gathers whole pixels several times faster than single elements.
+    is_image = x.rank == 4 and x.shape[1] >= _FEWEST_CHANNELS and all(a.number > 1 for a in axes)
+    if is_image:
+        x, axes = x.move_axis(1, -1), [axis._replace(number=axis.number - 1) for axis in axes]
+    # Shrinking first keeps the tensors in between small. Rows are cheaper to take than columns.
+    for axis in sorted(axes, key=lambda a: (a.scale, -a.number if a.scale > 1 else a.number)):
         if mode == "nearest":
             x = x.take(_find_nearest(op, axis), axis.number)
         else:
@@ -72,7 +84,7 @@ def _resize(
             if not is_inside.all():
                 mask = op.constant(_align(is_inside, axis, x))
                 x = op.where(mask, x, op.attribute("extrapolation_value", 0.0))
-    return x
+    return x.move_axis(-1, 1) if is_image else x
 
 
 def _get_coordinates(op: Site) -> str:
@@ -132,9 +144,26 @@ def _find_nearest(op: Site, axis: _Axis) -> Array:
     return np.asarray(rounding(_locate(op, axis))).clip(0, axis.old - 1).astype(np.int32)
 
 
-def _only_repeats(op: Site, axis: _Axis) -> bool:
-    repeated = np.arange(axis.old).repeat(axis.new // axis.old)
-    return axis.region == (0, 1) and np.array_equal(_find_nearest(op, axis), repeated)
+def _find_native_nearest(op: Site, axes: list[_Axis]) -> dict[str, str] | None:
+    """Find the settings, among the NPU's three, that pick the same elements as the node's."""
+    for coordinates, rounding in _NATIVE_NEAREST.items():
+        if all(_picks_alike(op, coordinates, axis) for axis in axes):
+            return {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    return None
+
+
+def _picks_alike(op: Site, coordinates: str, axis: _Axis) -> bool:
+    steps, old, new = np.arange(axis.new), axis.old, axis.new
+    if coordinates == "asymmetric":
+        picks = [steps * old // new]
+    else:
+        is_aligned = coordinates == "align_corners"
+        scale = (old - 1) / max(new - 1, 1) if is_aligned else old / new
+        # These kernels have a rounded scale, so a position near a boundary may fall on either side.
+        scales = (scale - _SCALE_ERROR, scale + _SCALE_ERROR)
+        picks = [np.floor(steps * s + 0.5 if is_aligned else (steps + 0.5) * s) for s in scales]
+    wanted = _find_nearest(op, axis)
+    return axis.region == (0, 1) and all(np.array_equal(wanted, each) for each in picks)
 
 
 def _interpolates_natively(op: Site, axis: _Axis) -> bool:

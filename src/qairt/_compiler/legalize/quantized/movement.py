@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from qairt._compiler.legalize.operators.indexing import wrap_indices
 from qairt._compiler.legalize.operators.layout import add_border, read_padding
 from qairt._compiler.legalize.quantized.neighbours import TRANSPARENT, find_origin, list_steps_back
 from qairt._core import operator_traits as traits
@@ -22,6 +23,7 @@ _CONVERTING = traits.ABSORBING | traits.CLIPPING
 # As measured on the emulator, a Concat does not convert what comes from these.
 _PICKING = traits.REPEATS | traits.SLICES | {"Gather", "Pad", "ReduceMax", "ReduceMin"}
 _LONGEST_SOUND_GATHER = 31
+_MOST_FROM_ODD_ROWS = 256
 _SHORT_ROWS = (2, 4, 8, 16)
 
 
@@ -119,6 +121,23 @@ def _gather_columns(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
         return None
     columns = x.around(axis).transpose(0, 2, 1).take(indices.reshape(-1), 2)
     return columns.transpose(0, 2, 1).reshape(*op.outputs[0].shape)
+
+
+@MOVEMENT.rule(
+    "Gather",
+    "its rows are given an even length",
+    fault="the NPU's 8-bit Gather is wrong if it takes over 256 elements from rows of odd length",
+)
+def _lengthen_rows(op: Site, x: Tensor, indices: Tensor) -> Tensor | None:
+    x.require_encoding(bits=8)
+    axis = op.attribute("axis", 0) % x.rank
+    length = x.shape[axis]
+    is_of_rows = math.prod(x.shape[axis + 1 :]) == 1 and x.size > length
+    if not is_of_rows or length % 2 == 0 or indices.size <= _MOST_FROM_ODD_ROWS:
+        return None
+    # Indices that are computed already count from the start.
+    positions = indices if indices.constant is None else wrap_indices(op, indices, length)
+    return op.again(op.concat([x, x.slice(axis, 0, 1)], axis), positions)
 
 
 @MOVEMENT.rule(
