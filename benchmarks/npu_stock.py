@@ -42,8 +42,9 @@ def prepare(path, symbols, samples, activation_bits, destination):
         def get_next(self):
             return next(remaining, None)
 
-    quantization.quant_pre_process(destination, destination, skip_symbolic_shape=True)
-    qnn.qnn_preprocess_model(destination, destination, fuse_layernorm=True)
+    if not qnn.qnn_preprocess_model(destination, destination, fuse_layernorm=True):
+        # It writes the file only after a change of its own, so batch norms are not folded yet.
+        quantization.quant_pre_process(destination, destination, skip_symbolic_shape=True)
     types = quantization.QuantType
     activations = types.QUInt16 if activation_bits == 16 else types.QUInt8
     config = qnn.get_qnn_qdq_config(

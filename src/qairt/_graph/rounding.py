@@ -144,14 +144,14 @@ def insert_quantizers(nodes: Sequence[ir.Node], results: dict[ir.Value, ir.Value
             continue
         if node.op_type == "Concat":
             for border in dict.fromkeys(filter(_is_border, node.inputs)):
-                ordered += _round_trip(border, encodings[value])
+                ordered += copy_quantizers(border, encodings[value])
         ordered.append(node)
         old, absorbs = results.get(value), node.op_type in traits.ABSORBING
         if old is None and not get_quantizer(value):
-            ordered += _round_trip(value, encodings[value])
+            ordered += copy_quantizers(value, encodings[value])
         elif old and not absorbs and wanted[value] and not get_quantizer(old):
             results.pop(value).replace_all_uses_with(value)
-            ordered += _round_trip(value, encodings[value])
+            ordered += copy_quantizers(value, encodings[value])
     return ordered
 
 
@@ -175,7 +175,8 @@ def _find_shared_encoding(node: ir.Node, encodings: dict[ir.Value, ir.Node]) -> 
     return shared if not found and shared is not None and has_one_scale(shared) else None
 
 
-def _round_trip(value: ir.Value, like: ir.Node) -> list[ir.Node]:
+def copy_quantizers(value: ir.Value, like: ir.Node) -> list[ir.Node]:
+    """Have a tensor's users read it through a new pair, which shares the constants of `like`."""
     original = like.inputs[0] if like.op_type == "DequantizeLinear" else like.outputs[0]
     assert original is not None
     users = list(value.uses())

@@ -6,7 +6,7 @@ pairs, and no rewrite touches the nodes beside those.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -25,7 +25,7 @@ from qairt._graph.graphs import (
     read_encoding,
     tidy,
 )
-from qairt._graph.rounding import round_to
+from qairt._graph.rounding import copy_quantizers, round_to
 
 _ENCODING = "qairt.encoding"
 _Pair = tuple[ir.Node, ir.Node]
@@ -92,21 +92,28 @@ def _take_out(model: ir.Model, quantizer: ir.Node, pairs: dict[str | None, _Pair
 
 def _put_back(model: ir.Model, pairs: dict[str | None, _Pair]) -> None:
     graph = model.graph
+    by_encoding = {read_encoding(pair[0], "QuantizeLinear"): pair[0] for pair in pairs.values()}
     for x in [*graph.inputs, *(value for node in graph for value in node.outputs)]:
-        if (encoding := get_encoding(x)) is None:
+        if (encoding := x.meta.pop(_ENCODING, None)) is None:
             continue
-        del x.meta[_ENCODING]
-        uses, maker = list(x.uses()), x.producer()
-        pair = pairs.get(x.name)
-        if pair and read_encoding(pair[1], "DequantizeLinear") == encoding:
-            del pairs[x.name]
-            pair[0].replace_input_with(0, x)
-            rounded = pair[1].outputs[0]
-            graph.insert_after(maker, pair) if maker else graph.insert_before(graph[0], pair)
+        uses, maker, pair = list(x.uses()), x.producer(), pairs.get(x.name)
+        nodes: Sequence[ir.Node] = ()
+        if pair and read_encoding(pair[0], "QuantizeLinear") == encoding:
+            nodes = pairs.pop(x.name)
+            nodes[0].replace_input_with(0, x)
+            rounded = nodes[1].outputs[0]
+        elif encoding in by_encoding:
+            nodes = copy_quantizers(x, by_encoding[encoding])
+            rounded = nodes[1].outputs[0]
         else:
             rounded = round_to(build_on(model, x), encoding).insert()
+            by_encoding[encoding] = x.consumers()[-1]
         for user, index in uses:
             user.replace_input_with(index, rounded)
+        if maker is None:
+            graph.insert_before(graph[0], nodes)
+        else:
+            graph.insert_after(maker, nodes)
         if maker and get_op(maker) == "Identity":
             x.replace_all_uses_with(get_inputs(maker)[0])
             graph.remove(maker, safe=True)
