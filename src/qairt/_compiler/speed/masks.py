@@ -19,6 +19,17 @@ def _drop_zeros(op: Spot, a: Tensor, b: Tensor) -> None:
     op.replace([x])
 
 
+def _drop_nan_check(op: Spot, condition: Tensor, _zero: Tensor, shares: Tensor) -> None:
+    """Drop PyTorch's check for rows that are wholly masked. The NPU's Softmax gives no NaN."""
+    op.require(condition.op_type == "IsNaN" and condition.operands[0].value is shares.value)
+    op.require(shares.op_type == "Softmax" and shares.shape == op.outputs[0].shape)
+    result = op.node.outputs[0]
+    op.require(all(get_op(user) == "MatMul" for user in result.consumers()))
+    before, after = get_encoding(shares.value), get_encoding(result)
+    op.require((before and before.dtype) == (after and after.dtype))
+    op.replace([shares])
+
+
 def _spread(op: Spot, a: Tensor, b: Tensor) -> None:
     """Repeat a mask of keys for each query, once for all the layers that add it."""
     scores, mask = (a, b) if a.size > b.size else (b, a)
@@ -37,4 +48,7 @@ def _spread(op: Spot, a: Tensor, b: Tensor) -> None:
 
 
 DROP_ZEROS = Rewrite("drop-empty-masks", frozenset({"Add"}), _drop_zeros, copies_weights=False)
+DROP_NAN_CHECKS = Rewrite(
+    "drop-nan-checks", frozenset({"Where"}), _drop_nan_check, copies_weights=False
+)
 SPREAD_MASKS = Rewrite("spread-masks", frozenset({"Add"}), _spread, copies_weights=False)

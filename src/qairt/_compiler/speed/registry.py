@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qairt._compiler.speed.convolutions import FOLD_SIGNALS, PACK_PIXELS
 from qairt._compiler.speed.heads import SPLIT_HEADS
 from qairt._compiler.speed.linear import LINEAR_AS_CONV
-from qairt._compiler.speed.masks import DROP_ZEROS, SPREAD_MASKS
+from qairt._compiler.speed.masks import DROP_NAN_CHECKS, DROP_ZEROS, SPREAD_MASKS
 from qairt._compiler.speed.quantizers import set_quantizers_aside
 from qairt._compiler.speed.scales import FOLD_SCALES
 from qairt._compiler.speed.tables import SPLIT_TABLES
@@ -22,6 +22,7 @@ REWRITES = (
     PACK_PIXELS,
     FOLD_SIGNALS,
     FOLD_TRANSPOSES,
+    DROP_NAN_CHECKS,
     DROP_ZEROS,
     FOLD_SCALES,
     SPREAD_MASKS,
