@@ -7,6 +7,7 @@ out. Accuracy is the SQNR on the emulator against the float model, on an input o
 """
 
 import argparse
+import itertools
 import statistics
 import tempfile
 from pathlib import Path
@@ -35,7 +36,7 @@ def measure(subject, bits, chip, seconds, file):
             estimate, output = qairt.estimate(compiled), None
             if "rewrites" not in changes:
                 ((_, output),) = compiled(inputs, verify="off")
-        yield estimate.latency, bool(estimate.untimed_nodes), output
+        yield estimate.latency, bool(estimate.untimed_steps), output
 
 
 def main():
@@ -45,11 +46,9 @@ def main():
     arguments, gains = parser.parse_args(), []
     print(f"| Model | Chip | {' | '.join(SIDES)} | dB: stock, default, tuned |")
     print(f"|---|---|{'---:|' * (len(SIDES) + 1)}")
-    for name, subject, bits in (
-        (f"{name} {f'w8a{bits}' if bits else 'fp16'}", subject, bits)
-        for name, subject in SUBJECTS.items()
-        for bits in (None, subject.activation_bits)
-    ):
+    for (model, subject), is_quantized in itertools.product(SUBJECTS.items(), (False, True)):
+        bits = subject.activation_bits if is_quantized else None
+        name = f"{model} {f'w8a{bits}' if bits else 'fp16'}"
         if arguments.only not in name:
             continue
         inputs = subject.prepare(subject.held_out)

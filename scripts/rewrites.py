@@ -39,6 +39,7 @@ CHOICES = {
         "width": [24, 48, 96],
         "heads": [2, 3, 4, 12],
         "mask": [None, "keys", "zeros"],
+        "checks_nan": [False, False, True],
         "batch": [1, 1, 2],
     },
 }

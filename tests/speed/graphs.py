@@ -107,7 +107,7 @@ def embedding(words=16384, width=64, tokens=16):
     return g
 
 
-def transformer(tokens=32, width=32, heads=2, blocks=1, mask=None, batch=1):
+def transformer(tokens=32, width=32, heads=2, blocks=1, *, mask=None, batch=1, checks_nan=False):
     """`mask` is "keys" for one that is an input, and "zeros" for one that hides nothing."""
     g, size = Graph(), width // heads
     x = g.input(batch, tokens, width)
@@ -124,6 +124,8 @@ def transformer(tokens=32, width=32, heads=2, blocks=1, mask=None, batch=1):
         q, v = (g("Transpose", each, perm=[0, 2, 1, 3]) for each in (q, v))
         scores = g("Div", g("MatMul", q, g("Transpose", k, perm=[0, 2, 3, 1])), size**0.5)
         shares = g("Softmax", scores if added is None else g("Add", scores, added))
+        if checks_nan:
+            shares = g("Where", g("IsNaN", shares), 0.0, shares)
         mixed = g("Transpose", g("MatMul", shares, v), perm=[0, 2, 1, 3])
         x = g("Add", x, g.linear(g("Reshape", mixed, [batch, tokens, width]), width, width))
         wide = g("Gelu", g.linear(g.norm(x, width), width, 4 * width))

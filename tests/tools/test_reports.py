@@ -171,7 +171,7 @@ def test_the_tuners_score():
     profiler.capture_function_event("m", "execute", profile())
     score, report = tuner.get_report_details(profiler, tuner.Criteria.LATENCY)
     assert (score, type(report)) == (20_000, OpTraceReport)
-    with pytest.raises(UnsupportedError, match="Memory traffic"):
+    with pytest.raises(UnsupportedError, match="memory traffic of .* is unknown"):
         tuner.get_report_details(profiler, tuner.Criteria.BANDWIDTH)
     assert tuner.Criteria.is_valid_criteria("LATENCY")
     assert not tuner.Criteria.is_valid_criteria("power")

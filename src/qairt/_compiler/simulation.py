@@ -45,7 +45,8 @@ def simulate(
             given = (asked.get(graph.name, GraphOptions(graph.name)) for graph in built)
             most = settings.find_vtcm(chip) or vtcm_mb
             graphs = tuple(g._replace(vtcm_mb=min(g.vtcm_mb or vtcm_mb, most)) for g in given)
-            own = replace(options, chip=chip, engine=options.engine._replace(graphs=graphs))
+            engine = options.engine._replace(graphs=graphs, profiling_level="detailed")
+            own = replace(options, chip=chip, engine=engine)
             binary = Toolchain(own).finalize(lowered.dlcs, models[0].name, scratch / "trial")
             return {graph.name: graph for graph in binary.graphs}
 
@@ -90,14 +91,16 @@ def estimate_artifact(artifact: Artifact, models: Sequence[AnyModel]) -> Estimat
             "compiles ahead for HTP. Fix the shapes, or give `convert` some `samples`; to measure "
             "another backend, use `qairt bench`."
         )
-    if free := get_free_estimate(artifact):
+    free = get_free_estimate(artifact)
+    # Only a simulation of its own names the steps that were not timed.
+    if free and not (free.untimed_steps and options and models):
         return free
     if options is None or artifact.chip is None or not models:
         raise ArgumentError(
             f"{name!r} is compiled for {artifact.chip or 'an unknown chip'}, and holds no estimate "
             "of its time. Pass the model that it was made from, with the same config."
         )
-    timed = find_nearest_timed(artifact.chip)
+    timed = artifact.chip if free else find_nearest_timed(artifact.chip)
     return _make_estimate(artifact, timed, simulate(models, options, [timed]).costs[timed.name])
 
 
@@ -122,6 +125,7 @@ def _make_estimate(artifact: Artifact, timed: Chip, costs: Mapping[str, Cost]) -
         total.cycles or 0,
         own.ddr_bytes,
         own.spill_bytes,
+        total.untimed_steps,
         total.untimed_nodes,
         tuple(node for graph in artifact.manifest.graphs for node in graph.cpu_nodes),
         {name: cost.seconds or 0 for name, cost in costs.items()},

@@ -16,7 +16,9 @@ class Cost(NamedTuple):
     seconds: float | None = None
     low: float | None = None
     high: float | None = None
+    untimed_steps: int = 0
     untimed_nodes: tuple[str, ...] = ()
+    """Known only from a detailed profile."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Cost":
@@ -49,8 +51,10 @@ class Estimate:
     """All that is read from main memory and written to it, on `chipset` itself."""
     spill_bytes: int
     """What is written there only because the NPU's own memory is full."""
+    untimed_steps: int
+    """How many of the NPU's steps the timing model lacks. The latency leaves those out."""
     untimed_nodes: tuple[str, ...]
-    """Source nodes with a step that the timing model lacks. The latency leaves those out."""
+    """Their source nodes, unless the model is a loaded binary."""
     cpu_nodes: tuple[str, ...]
     """Source nodes on the host, which the latency leaves out too."""
     graphs: Mapping[str, float]
@@ -76,12 +80,10 @@ class Estimate:
                 f"Simulated as {self.simulated_as}, since the compiler has no timing model for "
                 f"{self.chipset}"
             )
-        for nodes, reason in (
-            (self.untimed_nodes, "that the timing model lacks"),
-            (self.cpu_nodes, "on the CPU"),
-        ):
-            if nodes:
-                lines.append(
-                    f"Too low by {format_count(len(nodes), 'node')} {reason}: {cite(nodes)}"
-                )
+        if self.untimed_steps:
+            steps = format_count(self.untimed_steps, "step")
+            place = f", in {cite(self.untimed_nodes)}" if self.untimed_nodes else ""
+            lines.append(f"Too low by {steps} that the timing model lacks{place}")
+        if nodes := self.cpu_nodes:
+            lines.append(f"Too low by {format_count(len(nodes), 'node')} on the CPU: {cite(nodes)}")
         return "\n".join(lines)

@@ -23,4 +23,5 @@ def read_cost(events: Sequence[ProfileEvent], source_map: SourceMap | None) -> C
     untimed = (
         n for name in names for n in (source_map and source_map.find_sources(name)) or [name]
     )
-    return Cost(ddr, spill, cycles, seconds, low, high, tuple(dict.fromkeys(untimed)))
+    steps = next(count for name, count in figures.items() if name.startswith("Missing Ops"))
+    return Cost(ddr, spill, cycles, seconds, low, high, steps, tuple(dict.fromkeys(untimed)))
