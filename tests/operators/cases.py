@@ -271,11 +271,13 @@ add(_, "fold", "y = Col2Im<strides=[2,2], pads=[1,0,1,0]>(x, image, block)", noi
 
 _ = "rewrite-resize"
 for coordinates, rounding in itertools.product(
-    ("half_pixel", "asymmetric", "align_corners"), ("floor", "round_prefer_ceil")
+    ("half_pixel", "asymmetric", "align_corners"), ("ceil", "round_prefer_floor")
 ):
     add(_, f"{coordinates}-{rounding}", f"""y = Resize<nearest_mode="{rounding}",
         coordinate_transformation_mode="{coordinates}">(x, , , n)""", noise(1, 2, 6, 8),
         n=ints(1, 2, 9, 5))
+add(_, "pixels", "y = Resize(x, , , n)", noise(1, 16, 6, 8), n=ints(1, 16, 9, 5))
+add(_, "near-tie", "y = Resize(x, , , n)", noise(1, 2, 1, 286), n=ints(1, 2, 1, 169))
 add(_, "doubling", "y = Resize(x, , s)", noise(1, 2, 3, 4), s=floats(1, 1, 2, 2))
 add(_, "rounded-size", 'y = Resize<mode="linear">(x, , s)', noise(1, 2, 7, 9),
     s=floats(1, 1, 0.6, 1.5))
