@@ -31,6 +31,8 @@ class Encoding:
     bits: int
     scale: Array
     offset: Array
+    fitted: Array | None = None
+    """The steps that were chosen for one constant, in place of the nearest."""
 
     @classmethod
     def of(cls, bits: int, scale: Any, offset: Any) -> "Encoding":
@@ -48,14 +50,20 @@ class Encoding:
 
     def steps(self, values: Array, axis: int | None) -> Array:
         """The nearest multiples of the scale, as counts, with the channels along `axis`."""
+        if self.fitted is not None:
+            return self.fitted.astype(np.float32)
         along = [-1 if index == axis else 1 for index in range(values.ndim)]
         lowest = self.offset.astype(np.float32).reshape(along)
         steps = np.asarray(values / self.scale.reshape(along))
         return np.rint(steps, out=steps).clip(lowest, lowest + (2**self.bits - 1), out=steps)
 
     def round_values(self, values: Array, axis: int | None) -> Array:
-        along = [-1 if index == axis else 1 for index in range(values.ndim)]
-        return np.asarray(self.steps(values, axis) * self.scale.reshape(along))
+        return np.asarray(self.steps(values, axis) * self.spread_scales(values.shape, axis))
+
+    def spread_scales(self, shape: tuple[int, ...], axis: int | None) -> Array:
+        """Give the step of each element."""
+        along = [-1 if index == axis else 1 for index in range(len(shape))]
+        return np.broadcast_to(self.scale.reshape(along), shape)
 
 
 class Width(NamedTuple):

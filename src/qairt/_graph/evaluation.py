@@ -73,9 +73,9 @@ def open_on_cpu(
 
 
 def run_on_cpu(
-    model: ir.Model, samples: Iterable[Values], tensors: Sequence[str] = ()
+    model: ir.Model, samples: Iterable[Values], tensors: Sequence[str] = (), optimize: bool = False
 ) -> Iterator[dict[str, Array]]:
-    with open_on_cpu(model, tensors) as run:
+    with open_on_cpu(model, tensors, optimize) as run:
         yield from map(run, samples)
 
 

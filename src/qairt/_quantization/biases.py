@@ -41,7 +41,10 @@ def correct_bias(chooser: Chooser, layer: Layer, bias: Constant, weight: Choice 
     values = get_values(bias.value)
     limits = find_extremes(bias.value)
     mean = chooser.means.get(find_averaged_input(layer) or "")
-    if layer.weight and weight and weight.origin != FILE and mean is not None:
+    if weight and weight.origin == "fitted":
+        values = np.asarray(chooser.fits[layer.name].bias)
+        limits = float(values.min()), float(values.max())
+    elif layer.weight and weight and weight.origin != FILE and mean is not None:
         values = values - _compute_mean_shift(layer.weight, weight, mean)
         limits = float(values.min()), float(values.max())
     encoding = chooser.network.given.get(bias.source_name)

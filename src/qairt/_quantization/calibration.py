@@ -19,8 +19,6 @@ from qairt._runtime.samples import Sample
 Samples: TypeAlias = Callable[[], Iterable[Sample]]
 """Gives the same samples each time it is called."""
 
-_MAX_KEPT = 32
-
 
 @dataclass
 class Calibration:
@@ -30,8 +28,6 @@ class Calibration:
     means: dict[str, Array] = field(default_factory=dict)
     """The mean of each index of axis 1."""
     count: int = 0
-    kept: list[dict[str, Array]] = field(default_factory=list)
-    """A few samples spread over the set, each with the state that it ran with."""
 
 
 def calibrate(
@@ -49,8 +45,7 @@ def calibrate(
     pairs hold a state as it is given out and as it is fed, and get one range.
     """
     result = Calibration({name: Observed(is_whole=name in tested) for name in tensors})
-    stride = 1
-    for sample, values in _run_samples(model, [*tensors, *averaged], samples, recipe.state):
+    for sample, values in run_samples(model, [*tensors, *averaged], samples, recipe.state):
         for name, observed in result.observed.items():
             low, high = (float(end(values[name], initial=0)) for end in (np.min, np.max))
             if not math.isfinite(high - low):
@@ -60,24 +55,21 @@ def calibrate(
                     "infinite constant in the model with a finite one."
                 )
             observed.widen(low, high)
+            if recipe.activation_bits == 8:
+                flat = values[name].ravel()
+                observed.squares += float(np.einsum("i,i", flat, flat))
+                observed.size += int(np.count_nonzero(flat != 0))
             observed.is_whole = observed.is_whole and not np.any(values[name] % 1)
         for name in averaged:
             mean = values[name].mean((0, *range(2, values[name].ndim)), np.float64)
             so_far = result.means.get(name, 0.0)
             result.means[name] = so_far + (mean - so_far) / (result.count + 1)
-        if recipe.target_sqnr_db is not None and result.count % stride == 0:
-            result.kept.append(sample.inputs)
-            if len(result.kept) > _MAX_KEPT:
-                result.kept, stride = result.kept[::2], stride * 2
         result.count += 1
     pairs = [pair for pair in looped if result.observed.keys() >= set(pair)]
     for output, fed in pairs:
         result.observed[fed].widen(result.observed[output].low, result.observed[output].high)
     if recipe.method != "min-max":
-        # A second pass, so that the bins can be laid over the final range.
-        for _, values in _run_samples(model, tensors, samples, recipe.state):
-            for name, observed in result.observed.items():
-                observed.count(values[name])
+        count_values(model, result.observed, samples, recipe.state)
     # With one encoding on both sides, the state need not be converted between steps.
     for output, fed in pairs:
         if not result.observed[output].is_whole:
@@ -85,7 +77,16 @@ def calibrate(
     return result
 
 
-def _run_samples(
+def count_values(
+    model: ir.Model, observed: Mapping[str, Observed], samples: Samples, state: Mapping[str, str]
+) -> None:
+    """Fill the histograms, in a pass of its own, so that the bins lie over the final range."""
+    for _, values in run_samples(model, list(observed), samples, state):
+        for name, seen in observed.items():
+            seen.count(values[name])
+
+
+def run_samples(
     model: ir.Model, tensors: Sequence[str], samples: Samples, state: Mapping[str, str]
 ) -> Iterator[tuple[Sample, dict[str, Array]]]:
     """Give each sample, with the state that it ran with, and what the inputs and `tensors` held."""

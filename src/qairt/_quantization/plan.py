@@ -1,6 +1,7 @@
 """Decides the encoding of every tensor, and remembers where each came from."""
 
 from collections.abc import Container, Mapping, Set
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,13 @@ Widths = Mapping[Layer, Precision]
 """The precision of each layer. A layer that is absent stays in floating point."""
 
 
+class Fit(NamedTuple):
+    """A layer's weights as an algorithm has rounded them, and the bias that goes with those."""
+
+    encoding: Encoding
+    bias: Array | None
+
+
 class Choice(NamedTuple):
     """An encoding with where it came from, the axis of its channels and the sign of its type."""
 
@@ -76,7 +84,11 @@ class Choice(NamedTuple):
         bits, scale, offset = self.encoding.bits, self.encoding.scale, self.encoding.offset
         if np.all(least <= scale):
             return self
-        return self._replace(encoding=Encoding.of(bits, np.maximum(scale, least), offset))
+        coarser = Encoding.of(bits, np.maximum(scale, least), offset)
+        if (fitted := self.encoding.fitted) is not None:
+            steps = coarser.steps(self.encoding.round_values(fitted, self.axis), self.axis)
+            coarser = replace(coarser, fitted=steps.astype(fitted.dtype))
+        return self._replace(encoding=coarser)
 
 
 def get_values(value: ir.Value) -> Array:
@@ -100,8 +112,15 @@ class Chooser:
     """Chooses encodings at any width, from the file first and else from what was observed."""
 
     def __init__(
-        self, network: Network, calibration: Calibration, recipe: Recipe, unrounded: Set[ir.Node]
+        self,
+        network: Network,
+        calibration: Calibration,
+        recipe: Recipe,
+        unrounded: Set[ir.Node],
+        ranges: Mapping[str, tuple[float, float]],
+        fits: Mapping[str, Fit],
     ) -> None:
+        self._ranges, self.fits = ranges, fits
         self.network, self.recipe, self.unrounded = network, recipe, unrounded
         self.observed, self.means = calibration.observed, calibration.means
         self._stepped = list_stepped_groups(network)
@@ -201,7 +220,8 @@ class Chooser:
                 return Choice(encode_weight(limits, bits, None), "calibration")
             if seen.fits_whole_numbers(bits) and (seen.peak or group in self._stepped):
                 return Choice(encode_whole(seen.low, seen.high, bits), "calibration")
-            low, high = seen.choose_range(self.recipe, bits)
+            clipped = self._ranges.get(group.name) if bits == 8 else None
+            low, high = clipped or seen.choose_range(self.recipe, bits)
             if (least := self._find_least_span(group)) > high - low:
                 low, high = (low, low + least) if high > 0 or low == 0 else (-least, 0)
             # Steps of a power of two keep 2 and 2.5 exact, for at most one of the 16 bits.
@@ -237,6 +257,9 @@ class Chooser:
         bits = precision.weights if constant.role == "weight" else precision.activations
         if shared := self._share_with_compared(layer, constant, bits):
             return shared
+        fit = self.fits.get(layer.name)
+        if fit and constant.role == "weight" and fit.encoding.bits == bits:
+            return _fit_weight(constant, fit.encoding, "fitted")
         key = (constant, layer.node.op_type, bits)
         if key not in self._known:
             self._known[key] = self._choose_for_constant(layer.node.op_type, constant, bits)
@@ -285,7 +308,8 @@ def _fit_weight(weight: Constant, encoding: Encoding, origin: str) -> Choice:
     if encoding.bits == 4 and weight.axis is not None:
         # The NPU takes 4 bits only channel by channel.
         channels = get_values(weight.value).shape[weight.axis]
-        encoding = Encoding.of(4, np.broadcast_to(encoding.scale, channels), -8)
+        each = Encoding.of(4, np.broadcast_to(encoding.scale, channels), -8)
+        encoding = replace(encoding, scale=each.scale, offset=each.offset)
     axis = weight.axis if encoding.scale.size > 1 or encoding.bits == 4 else None
     return Choice(encoding, origin, axis, signed=encoding.symmetric)
 

@@ -6,19 +6,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
+from qairt._core.errors import ArgumentError, cite, suggest
 from qairt._formats.encodings import Encoding, Entries, Width
 from qairt._graph.graphs import get_name, list_skeleton
 from qairt._graph.passes import PassContext
 from qairt._quantization import report
-from qairt._quantization.biases import find_averaged_input
-from qairt._quantization.calibration import Calibration, Samples, calibrate
-from qairt._quantization.concat import warn_of_concats, widen_concats
-from qairt._quantization.decomposition import list_steps
-from qairt._quantization.exactness import keep_exact, list_tested_groups
+from qairt._quantization.algorithms.selection import improve
+from qairt._quantization.calibration import Samples
+from qairt._quantization.concat import warn_of_concats
+from qairt._quantization.draft import Draft
 from qairt._quantization.graph_plan import plan_graph
-from qairt._quantization.layers import Layer, Network, select_complete
-from qairt._quantization.plan import Chooser, Precision, Widths
+from qairt._quantization.holdout import Holdout
+from qairt._quantization.layers import select_complete
 from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
@@ -43,37 +42,17 @@ def quantize(
         # Of a stream, only the first sample is sure to have the state.
         context.samples = [first[0] | inputs for inputs in first]
     decomposed = normalize_graph(model, context, select_complete(entries), recipe)
-    network = Network(model, entries)
-    if not network.groups:
-        raise UnsupportedError(
-            f"The model {model.graph.name!r} computes no float32 tensor, so there is nothing to "
-            "quantize. If it is in float64, quantize its float32 export."
-        )
-    steps = list_steps(network.layers, decomposed)
-    calibration = Calibration()
-    if samples is not None:
-        variables = (group for group in network.groups if not group.tensors[0].is_initializer())
-        computed = [group.name for group in variables if not group.floored]
-        averaged = set(filter(None, map(find_averaged_input, network.layers)))
-        tested = {
-            group.name for group in list_tested_groups(network, steps, recipe.activation_bits)
-        }
-        heads = {get_name(value): group.name for value, group in network.group_at.items()}
-        looped = [(heads.get(output, output), fed) for output, fed in recipe.state.items()]
-        calibration = calibrate(model, computed, averaged, tested, looped, samples, recipe)
-
-    unrounded, warnings = keep_exact(network, calibration.observed, recipe.activation_bits)
-    chooser = Chooser(network, calibration, recipe, unrounded)
-    base = chooser.choose_widths()
-    precision = report.find_usual_precision(base) or recipe.precision
-    _widen_steps(chooser, base, steps)
-    _require_ranges(chooser, base)
-    start = dict(base)
-    reasons = widen_concats(chooser, start)
-    widths: Widths = start
-    target = None
-    if recipe.target_sqnr_db is not None:
-        widths, target = search(chooser, start, calibration.kept, recipe.target_sqnr_db, executor)
+    draft, algorithms, holdout = Draft(model, recipe, entries, decomposed, samples), [], None
+    # A file's encodings are for the weights and tensors as they are.
+    is_free = recipe.algorithms != () and not select_complete(entries)
+    if samples is not None and (is_free or recipe.target_sqnr_db is not None):
+        holdout = Holdout(draft.network.model, samples, recipe)
+        if is_free:
+            draft, algorithms = improve(draft, holdout)
+    chooser, precision, base, widths, reasons, warnings = draft.outline
+    network, target = draft.network, None
+    if recipe.target_sqnr_db is not None and holdout is not None:
+        widths, target = search(chooser, widths, holdout.judging, recipe.target_sqnr_db, executor)
         if not target["met"]:
             warnings.append(
                 f"The target of {recipe.target_sqnr_db:g} dB is out of reach: the best is "
@@ -83,10 +62,11 @@ def quantize(
 
     plan = plan_graph(chooser, widths)
     tensors = report.describe_tensors(network, plan)
-    return write_plan(model, plan), {
+    return write_plan(draft.model, plan), {
         "precision": precision,
         "method": recipe.method if samples else None,
-        "samples": calibration.count,
+        "samples": draft.calibration.count,
+        "algorithms": algorithms,
         "layers": len(widths),
         "widened": report.describe_widened(base, widths, reasons),
         "decomposed": decomposed,
@@ -114,25 +94,8 @@ def require_known_names(model: ir.Model, given: Entries, others: set[str]) -> No
         )
 
 
-def _widen_steps(chooser: Chooser, widths: dict[Layer, Precision], steps: list[Layer]) -> None:
-    """Give 16 bits to the steps of one operator, which would else be rounded many times over."""
-    for layer in steps:
-        if layer in widths and not chooser.is_pinned(layer):
-            weights, activations = widths[layer]
-            widths[layer] = Precision(activations if layer.computed_weight else weights, 16)
-
-
 def _is_applied(entry: Encoding | Width, described: Mapping[str, Any]) -> bool:
     if isinstance(entry, Width) and described.get("bits") == entry.bits:
         # Weights are always symmetric.
         return entry.symmetric is not False or described["kind"] != "weight"
     return described.get("origin") in _ACCOUNTED_FOR
-
-
-def _require_ranges(chooser: Chooser, widths: Widths) -> None:
-    groups = [s for s in chooser.network.groups if chooser.find_bits(s, widths)]
-    if missing := [group.name for group in groups if not chooser.has_range(group)]:
-        raise ArgumentError(
-            f"The encodings leave {len(missing)} tensor(s) without a range: {cite(missing)}. "
-            "Add them to the file, or give a calibration_config with a dataset to measure them."
-        )

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Method: TypeAlias = Literal["min-max", "percentile", "entropy", "mse"]
+ALGORITHMS = ("equalize", "smooth", "widen", "clip", "gptq")
+"""In the order in which they apply."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class Recipe:
     target_sqnr_db: float | None = None
     state: dict[str, str] = field(default_factory=dict)
     """The outputs that feed inputs of the next sample."""
+    algorithms: tuple[str, ...] | None = None
+    """None is those that help."""
+    is_method_given: bool = False
+    block_size: int | None = None
 
     @property
     def precision(self) -> str:

@@ -126,6 +126,9 @@ def _make_recipe(config: CalibrationConfig) -> Recipe:
         per_channel=config.per_channel_quantization,
         target_sqnr_db=config.target_sqnr_db,
         state=dict(config.state or {}),
+        algorithms=None if config.algorithms == "auto" else tuple(sorted({*config.algorithms})),
+        is_method_given="act_calibration_method" in config.model_fields_set,
+        block_size=config.block_size,
     )
 
 

@@ -20,8 +20,9 @@ from pydantic import (
 )
 
 from qairt._core.atomic import write_atomically
+from qairt._core.errors import suggest
 from qairt._protocol.scratch import find_scratch_parent
-from qairt._quantization.recipe import Method
+from qairt._quantization.recipe import ALGORITHMS, Method
 from qairt.api._base import ANY_CASE, BUILT_ON_IMPORT, AISWBaseModel, to_lowercase, to_uppercase
 from qairt.api.configs._backend import Backend
 
@@ -29,6 +30,7 @@ __all__ = ["CalibrationConfig", "ConverterConfig", "InputTensorConfig", "OutputT
 
 # Qualcomm's tools call the method of least squared error "sqnr" too.
 _OTHER_METHOD_NAMES = {"minmax": "min-max", "min_max": "min-max", "sqnr": "mse"}
+_OTHER_ALGORITHM_NAMES = {"cle": "equalize", "smoothquant": "smooth"}
 
 
 def _parse_dtype(value: Any) -> np.dtype[Any]:
@@ -158,12 +160,27 @@ class CalibrationConfig(AISWBaseModel):
     percentile_calibration_value: float = Field(default=99.99, ge=90, le=100)
     """The share of values, in percent, that the "percentile" method keeps within range."""
     per_channel_quantization: bool = True
+    algorithms: Annotated[Literal["auto"] | list[str], ANY_CASE] = "auto"
+    """Those that help on held-out samples, or those named; `[]` is plain rounding."""
+    block_size: PositiveInt | None = None
+    """For 4-bit weights: how many inputs of a linear layer share a scale."""
     target_sqnr_db: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """Widen the layers that need it until every output is this close to the float model's."""
     state: dict[str, str] | None = None
     """For a streaming model: each output that feeds an input of the next sample."""
     executor: Any = Field(default=None, repr=False, exclude=True)
     """A `concurrent.futures.Executor` or Dask client that shares the search for the target."""
+
+    @field_validator("algorithms")
+    @classmethod
+    def _check_algorithms(cls, given: str | list[str]) -> str | list[str]:
+        names = [] if isinstance(given, str) else [name.strip().lower() for name in given]
+        known = [_OTHER_ALGORITHM_NAMES.get(name, name) for name in names]
+        if unknown := [name for name in known if name not in ALGORITHMS]:
+            raise ValueError(
+                f"There is no algorithm {unknown[0]!r}. {suggest(unknown[0], ALGORITHMS)}"
+            )
+        return given if isinstance(given, str) else known
 
     @field_validator("executor")
     @classmethod

@@ -1,0 +1,1 @@
+"""Stages that change weights or ranges, so that rounding loses less."""
