@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from qairt._cli.main import main
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -25,3 +27,17 @@ def cache_dir(tmp_path, monkeypatch):
     """An empty cache of this test's own."""
     monkeypatch.setenv("QAIRT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a command line, and gives what it printed."""
+
+    def run_command(*arguments, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main([*map(str, arguments)])
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return run_command

@@ -12,6 +12,7 @@ _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if _typing.TYPE_CHECKING:
     from qairt import providers
+    from qairt._core.preprocess import ImagePreprocess
     from qairt.api._check import check
     from qairt.api._compare import compare
     from qairt.api._compile import compile
@@ -42,6 +43,7 @@ __all__ = [
     "DevicePlatformType",
     "ExecutionConfig",
     "ExecutionResult",
+    "ImagePreprocess",
     "Model",
     "Profiler",
     "QairtError",
@@ -70,6 +72,7 @@ _MODULES = {
     "DevicePlatformType": "configs.device",
     "ExecutionConfig": "executor.execution_config",
     "ExecutionResult": "configs.common",
+    "ImagePreprocess": "converter.converter_config",
     "Model": "model",
     "Profiler": "profiler.profiler",
     "RemoteDeviceIdentifier": "configs.device",

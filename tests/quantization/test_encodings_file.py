@@ -42,7 +42,7 @@ NEW = {
 def test_both_versions_give_the_same_encodings(tmp_path, document, text_encoding):
     path = tmp_path / "model.encodings"
     path.write_text(json.dumps(document, indent=2), encoding=text_encoding, newline="\r\n")
-    assert plain(read_encodings(path)) == {
+    assert plain(read_encodings(path).entries) == {
         "x": (16, [0.25], [-3]),
         "y": None,
         "w": (8, [0.5, 2], [-128, -128]),
@@ -54,7 +54,7 @@ def test_min_and_max_alone_give_an_encoding():
         "a": [{"bitwidth": "8", "min": -1, "max": "1.55"}],
         "s": [{"bitwidth": 8, "min": -1, "max": 1.27, "is_symmetric": "True"}],
     }
-    found = parse_encodings({"activation_encodings": entries}, "file")
+    found = parse_encodings({"activation_encodings": entries}, "file").entries
     assert found["a"].range == pytest.approx((-1, 1.55))
     assert found["s"].range == pytest.approx((-1.28, 1.27))
 
@@ -68,7 +68,7 @@ def test_min_and_max_alone_give_an_encoding():
         ([new("x", scale=["0,5"])], "'x' has scale '0,5'"),
         ([new("x", scale=[1, 2])], "2 scales but 1 offsets"),
         ([new("x", bits=7)], "'x' has bit width 7"),
-        ([new("x", enc_type="LPBQ")], "'x' has enc_type 'LPBQ'"),
+        ([new("x", enc_type="LPBQ")], "'x' has no 'block_size'"),
         ([new("x"), new("x")], "lists 'x' twice"),
         ([{"bw": 8}], r'activation_encodings\[0\] has no "name"'),
         ({"x": [old(8), old(16)]}, "bit width 8 and 16"),
@@ -82,8 +82,8 @@ def test_a_bad_entry_is_named(entries, message):
 
 
 def test_a_later_version_is_refused():
-    with pytest.raises(ArgumentError, match=r"version '2\.0\.0'.*0\.6\.1 or 1\.0\.0"):
-        parse_encodings({"version": "2.0.0", "encodings": []}, "file")
+    with pytest.raises(ArgumentError, match=r"version '3\.0\.0'.*0\.6\.1 to 2\.1\.0"):
+        parse_encodings({"version": "3.0.0", "encodings": []}, "file")
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
@@ -95,7 +95,7 @@ fields = st.sampled_from(["bw", "scale", "offset", "min", "max", "dtype", "enc_t
 def test_any_entry_gives_a_usable_encoding_or_our_error(changes, removed):
     entry = {k: v for k, v in (new("x", min=-1, max=1) | changes).items() if k not in removed}
     try:
-        encoding = parse_encodings({"param_encodings": [entry]}, "file")["x"]
+        encoding = parse_encodings({"param_encodings": [entry]}, "file").entries["x"]
     except ArgumentError:
         return
     if isinstance(encoding, Width):

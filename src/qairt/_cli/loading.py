@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from qairt._core.errors import (
     suggest,
 )
 from qairt._core.paths import require_readable
+from qairt._core.preprocess import ImagePreprocess
 from qairt._core.random_inputs import make_random_inputs
 from qairt._core.tensors import Array, GraphSpec, TensorSpec
 from qairt.api import tools
@@ -52,8 +55,24 @@ def make_conversion_fields(flags: Conversion) -> dict[str, Any]:
         "batch": flags.batch,
         "start_at": flags.start_at,
         "end_at": flags.end_at,
+        "preprocess": _make_preprocess(flags),
+        "fold_preprocess": flags.fold_preprocess or None,
     }
     return {name: value for name, value in fields.items() if value or value == 0}
+
+
+def _make_preprocess(flags: Conversion) -> ImagePreprocess | None:
+    fields: dict[str, Any] = {"channels": flags.bgr and "BGR", "resize": flags.resize}
+    for name in ("mean", "std", "scale"):
+        text = getattr(flags, name) or ""
+        try:
+            fields[name] = [float(Fraction(n)) for n in re.findall(r"[^\s,()\[\]]+", text)]
+        except (ValueError, ZeroDivisionError):
+            raise ArgumentError(
+                f"--{name} is {text!r}. Expected numbers such as 0.5 or 1/255, joined by commas."
+            ) from None
+    given = {name: value for name, value in fields.items() if value}
+    return ImagePreprocess(**given) if given else None
 
 
 def _parse_constant(name: str, text: str) -> Any:
@@ -67,12 +86,12 @@ def _parse_constant(name: str, text: str) -> Any:
 
 def open_model(path: Path, conversion: Conversion) -> "qairt.Model | qairt.CompiledModel":
     """Load a file, or convert it as the flags say."""
-    if not (fields := make_conversion_fields(conversion)):
-        return qairt.load(path)
+    if (fields := make_conversion_fields(conversion)).keys() <= {"preprocess"}:
+        return qairt.load(path, **fields)
     if path.suffix.lower() in (".bin", ".dlc"):
         raise ArgumentError(
-            "--dim, --shape, --constant, --batch, --start-at and --end-at apply to a source, but "
-            f"{str(path)!r} is fixed. Leave them out."
+            "--dim, --shape, --constant, --batch, --start-at, --end-at and --fold-preprocess "
+            f"apply to a source, but {str(path)!r} is fixed. Leave them out."
         )
     return qairt.convert(path, **fields)
 

@@ -103,6 +103,17 @@ class Conversion(NamedTuple):
         list[str] | None,
         Option(metavar="TENSOR", help="End the model at this tensor; repeatable."),
     ] = None
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="For pictures: (pixel * scale - mean) / std.")
+    ] = None
+    std: Annotated[str | None, Option(metavar="R,G,B")] = None
+    scale: Annotated[str | None, Option(metavar="X", help="By default 1/255.")] = None
+    bgr: Annotated[bool, Option("--bgr", help="The model takes blue first.")] = False
+    resize: Annotated[str | None, Option(metavar="HOW", help="stretch, crop or letterbox.")] = None
+    fold_preprocess: Annotated[
+        bool,
+        Option("--fold-preprocess", help="Have the graph do that, and take uint8 NHWC pixels."),
+    ] = False
 
 
 class Measurement(NamedTuple):

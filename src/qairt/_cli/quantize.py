@@ -29,9 +29,12 @@ def command(
     target_sqnr: Annotated[
         float | None, Option(metavar="DB", help="Widen layers until every output reaches this.")
     ] = None,
+    algorithms: Annotated[
+        str, Option(metavar="NAMES", help="auto, none, or some of equalize,smooth,widen,clip,gptq.")
+    ] = "auto",
     method: Annotated[
-        str, Option(metavar="NAME", help="min-max, percentile, entropy or mse.")
-    ] = "min-max",
+        str | None, Option(metavar="NAME", help="min-max, the default; percentile, entropy or mse.")
+    ] = None,
     percentile: Annotated[float, Option(metavar="P", help="For --method percentile.")] = 99.99,
     per_channel: Annotated[
         bool, Option("--per-channel/--per-tensor", help="How many scales a weight has.")
@@ -75,13 +78,16 @@ def command(
             "weights_precision": int(bits[1]),
             "act_precision": int(bits[2]),
             "bias_precision": bias_bits,
-            "act_calibration_method": method,
+            "algorithms": {"auto": "auto", "none": []}.get(
+                algorithms.lower(), algorithms.split(",")
+            ),
             "percentile_calibration_value": percentile,
             "per_channel_quantization": per_channel,
             "target_sqnr_db": target_sqnr,
             "state": loading.parse_pairs("--state", state),
             "executor": client,
         }
+        fields |= {"act_calibration_method": method} if method else {}
         config = qairt.CalibrationConfig(**fields)
         result = qairt.convert(model, calibration_config=config, encodings=encodings, **keywords)
         saved = result.save(file)
@@ -99,6 +105,11 @@ def command(
         output.print_table(["Widened layer", "Operator", "Precision", "Reason"], rows)
 
 
+def _describe_algorithm(record: Mapping[str, Any]) -> str:
+    gain = "" if record["gain_db"] is None else f" ({record['gain_db']:+.1f} dB)"
+    return f"{record['name']} {'kept' if record['kept'] else 'not kept'}{gain}"
+
+
 def _summarize(report: Mapping[str, Any]) -> dict[str, object]:
     from qairt._core.errors import cite
 
@@ -106,6 +117,7 @@ def _summarize(report: Mapping[str, Any]) -> dict[str, object]:
     facts = {
         "precision": f"{report['precision']}, {report['layers']} layers",
         "calibration": report["method"] and f"{report['method']}, {report['samples']} sample(s)",
+        "algorithms": ", ".join(map(_describe_algorithm, report["algorithms"])) or None,
         "encodings": ", ".join(f"{origin} {count}" for origin, count in origins.most_common()),
         "decomposed": cite(report["decomposed"]) if report["decomposed"] else None,
         "left in float": ", ".join(report["float_nodes"]) or None,

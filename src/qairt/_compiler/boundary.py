@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from qairt._compiler.convert.pictures import read_preprocessing
 from qairt._core import operator_traits as traits
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.source_map import SourceMap, TensorOrigin
@@ -58,7 +59,7 @@ def _look_past_widening(value: ir.Value) -> ir.Value:
 
 def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
     """Describe the graph's tensors as its user sees them."""
-    notes = TensorNotes.of(model)
+    notes, preprocessing = TensorNotes.of(model), read_preprocessing(model)
 
     def describe(value: ir.Value) -> TensorSpec:
         encoding = find_quantization(_look_past_widening(value))
@@ -68,6 +69,7 @@ def describe_graph(model: ir.Model, name: str = "") -> GraphSpec:
             quantization=encoding or _find_own_encoding(value),
             layout=notes.layouts.get(get_name(value)),
             optional=value.name in notes.optional,
+            preprocess=preprocessing.get(get_name(value)) if value.is_graph_input() else None,
         )
 
     graph = model.graph

@@ -65,6 +65,12 @@ def convert_model(frontend: Frontend, options: ConvertOptions) -> Source:
         inputs = [get_name(v) for v in model.graph.inputs if v.name not in options.constants]
         source_map = SourceMap.from_source(list_skeleton(model.graph), inputs)
         convert_graph(model, options, frontend.origin, context)
+        if options.preprocess or options.fold_preprocess:
+            from qairt._compiler.boundary import describe_graph
+            from qairt._compiler.convert.pictures import add_preprocessing
+
+            tensors = describe_graph(model).inputs
+            add_preprocessing(model, tensors, options.preprocess, options.fold_preprocess)
         return model, source_map, context
 
     def store(folder: Path) -> dict[str, Any]:

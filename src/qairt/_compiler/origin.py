@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from qairt._compiler.request import ConvertOptions, TensorRequest
+from qairt._core.preprocess import ImagePreprocess
 
 # Larger constants would swell the manifest.
 _MAX_CONSTANT_ELEMENTS = 4096
@@ -19,6 +20,7 @@ def add_step(origin: Mapping[str, Any] | None, options: ConvertOptions) -> dict[
     step = vars(options) | {
         "inputs": list(map(_request_to_json, options.inputs)),
         "outputs": list(map(_request_to_json, options.outputs)),
+        "preprocess": options.preprocess and vars(options.preprocess),
         "constants": {n: [a.dtype.name, a.shape, a.ravel().tolist()] for n, a in constants.items()},
     }
     return {**origin, "steps": [*origin["steps"], step]}
@@ -40,6 +42,8 @@ def read_steps(origin: Mapping[str, Any]) -> list[ConvertOptions]:
             tuple(step.get("start_at", ())),
             tuple(step.get("end_at", ())),
             step.get("half_boundary", False),
+            ImagePreprocess(**step["preprocess"]) if step.get("preprocess") else None,
+            step.get("fold_preprocess", False),
         )
         for step in origin["steps"]
     ]

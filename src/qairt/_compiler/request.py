@@ -8,6 +8,7 @@ import numpy as np
 
 from qairt._core.backends import HTP, BackendSpec
 from qairt._core.chips import Chip
+from qairt._core.preprocess import ImagePreprocess
 from qairt._core.tensors import Values
 from qairt._protocol.options import EngineOptions
 
@@ -41,6 +42,8 @@ class ConvertOptions:
     end_at: tuple[str, ...] = ()
     half_boundary: bool = False
     """Whether float inputs and outputs that are not `preserved` are float16 in a binary."""
+    preprocess: ImagePreprocess | None = None
+    fold_preprocess: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qairt._core.errors import ArgumentError
+from qairt._core.preprocess import ImagePreprocess
 
 Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = Mapping[str, Array]
@@ -36,6 +37,8 @@ class TensorSpec:
     quantization: Quantization | None = None
     layout: str | None = None
     optional: bool = False
+    preprocess: ImagePreprocess | None = None
+    """How a picture becomes this input."""
 
     @property
     def is_fixed(self) -> bool:

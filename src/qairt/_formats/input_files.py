@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from qairt._core.errors import ArgumentError, UnsupportedError
+from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array, TensorSpec, format_shape
-
-IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+from qairt._formats.pictures import IMAGE_SUFFIXES, read_picture
 
 _FLOAT32 = np.dtype(np.float32)
 _NPY_MAGIC = b"\x93NUMPY"
 _TYPES_OF_WIDTH = {1: "uint8", 2: "float16 or uint16", 4: "float32 or int32", 8: "float64 or int64"}
-_IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _NATIVE_REMEDY = "set use_native_input_data (--use_native_input_files)"
 _HEADER_CAUSE = "It has an .npy header: give it the suffix .npy, or write it with `array.tofile`."
 _FLOAT64_CAUSE = (
@@ -41,7 +39,7 @@ def read_input_file(path: Path, spec: TensorSpec, native: np.dtype[Any] | None =
         if suffix == ".npy":
             return _read_npy(path, spec)
         if suffix in IMAGE_SUFFIXES:
-            return _read_image(path, spec, native)
+            return read_picture(path, spec, native)
         return _read_raw(path, spec, native)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror or error}.") from None
@@ -205,56 +203,4 @@ def _fills(shape: tuple[int, ...], spec: TensorSpec) -> bool:
         or size == needed
         or (axis == 0 and 0 < size < needed and needed % size == 0)
         for axis, (size, needed) in enumerate(zip(shape, wanted, strict=False))
-    )
-
-
-def _read_image(path: Path, spec: TensorSpec, native: np.dtype[Any] | None) -> Array:
-    """Read an image at the input's size: from 0 to 1 for a real-valued input, else to 255."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise UnsupportedError(
-            f"{path} is an image, which needs Pillow. Run `pip install 'open-qairt[images]'`."
-        ) from None
-    channels_first = _has_channels_first(path, spec)
-    sizes = [size if isinstance(size, int) else 0 for size in (spec.shape or ())[-3:]]
-    channels, height, width = sizes if channels_first else (sizes[2], *sizes[:2])
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (Image.DecompressionBombError, SyntaxError, ValueError) as error:
-        raise OSError(str(error)) from None
-    if image.mode.startswith("I;16"):
-        # Pillow would clip these to 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    size = (width or image.width, height or image.height)
-    image = image.convert(_IMAGE_MODES[channels]).resize(size, Image.Resampling.BILINEAR)
-    pixels: Array = np.atleast_3d(np.array(image))
-    if channels_first:
-        pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1))
-    if len(spec.shape or ()) == 4:
-        pixels = pixels[np.newaxis]
-    real = pixels / np.float32(255)
-    if spec.quantization is None:
-        return real.astype(spec.dtype) if spec.dtype.kind == "f" else pixels
-    if native is None and spec.dtype.kind in "iu":
-        native = spec.dtype
-        if native.itemsize == 1:
-            # Pixels span the levels of 8 bits, whatever those stand for.
-            return np.asarray(pixels.astype(int) + np.iinfo(native.name).min, native)
-    if native is None or native.kind == "f":
-        return real
-    stored_values = np.rint(real / spec.quantization.scale) - spec.quantization.offset
-    return np.asarray(np.clip(stored_values, np.iinfo(native).min, np.iinfo(native).max), native)
-
-
-def _has_channels_first(path: Path, spec: TensorSpec) -> bool:
-    shape = spec.shape or ()
-    if len(shape) == 4 or (len(shape) == 3 and spec.layout is None):
-        first, last = shape[-3] in _IMAGE_MODES, shape[-1] in _IMAGE_MODES
-        if first or last:
-            return first and not (last and spec.layout == "NHWC")
-    raise ArgumentError(
-        f"{path} is an image, and input {spec} is not NCHW or NHWC with 1, 3 or 4 channels. "
-        "Prepare the data yourself, and give it as an .npy file."
     )

@@ -15,6 +15,7 @@ from qairt._core.costs import Cost
 from qairt._core.digests import digest_bytes
 from qairt._core.errors import ArgumentError, UnsupportedError, cite
 from qairt._core.findings import AppliedRepair, InputLimit, Verification
+from qairt._core.preprocess import ImagePreprocess
 from qairt._core.source_map import Node, NodeOrigin, SourceMap, TensorOrigin
 from qairt._core.tensors import GraphSpec, Quantization, TensorSpec
 
@@ -245,9 +246,11 @@ def _to_json(value: Any) -> Any:
     """Turn tensors, graphs and bindings into objects, by the names of their fields."""
     if isinstance(value, np.dtype):
         return value.name
-    if isinstance(value, Binding | Quantization | TensorSpec | GraphSpec):
+    if isinstance(value, Binding | Quantization | TensorSpec | GraphSpec | ImagePreprocess):
         fields = value._asdict() if isinstance(value, Binding) else vars(value)
-        return {name: _to_json(item) for name, item in fields.items()}
+        return {
+            name: _to_json(item) for name, item in fields.items() if item or name != "preprocess"
+        }
     if isinstance(value, tuple | list):
         return list(map(_to_json, value))
     # JSON has no infinity or NaN, so they are written as text.
@@ -267,6 +270,7 @@ def _tensor_from_json(fields: Mapping[str, Any]) -> TensorSpec:
         and Quantization(encoding["scale"], encoding["offset"], _parse_dtype(encoding["dtype"])),
         fields["layout"],
         fields["optional"],
+        ImagePreprocess(**fields["preprocess"]) if "preprocess" in fields else None,
     )
 
 

@@ -56,9 +56,8 @@ def calibrate(
                 )
             observed.widen(low, high)
             if recipe.activation_bits == 8:
-                flat = values[name].ravel()
-                observed.squares += float(np.einsum("i,i", flat, flat))
-                observed.size += int(np.count_nonzero(flat != 0))
+                observed.magnitudes += float(np.abs(values[name]).sum())
+                observed.size += int(np.count_nonzero(values[name] != 0))
             observed.is_whole = observed.is_whole and not np.any(values[name] % 1)
         for name in averaged:
             mean = values[name].mean((0, *range(2, values[name].ndim)), np.float64)

@@ -1,4 +1,4 @@
-"""A float graph with all that decides its encodings, and the way from there to a quantized graph."""
+"""A float graph with all that decides its encodings, and the way to its quantized form."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -92,6 +92,11 @@ class Draft:
             widths[layer] = widths[layer]._replace(activations=16)
             reasons.setdefault(layer, self.widened[layer.name])
         return Outline(chooser, precision, base, widths, reasons, warnings)
+
+    def list_unranged(self) -> list[str]:
+        """List the tensors for which nothing gives a range."""
+        chooser = Chooser(self.network, self.calibration, self.recipe, set(), {}, {})
+        return [group.name for group in self.network.groups if not chooser.has_range(group)]
 
     def write(self, widths: Widths | None = None) -> ir.Model:
         outline = self.outline

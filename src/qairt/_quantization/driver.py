@@ -14,7 +14,7 @@ from qairt._compiler.source import Source, make_arrays_key
 from qairt._core.digests import digest_file
 from qairt._core.errors import AccuracyWarning, ArgumentError, cite, warn
 from qairt._core.tensors import copy_values
-from qairt._formats.encodings import read_encodings
+from qairt._formats.encodings import EncodingsFile, read_encodings
 from qairt._quantization.recipe import Recipe
 from qairt._runtime.samples import Sample, make_rereadable, read_samples
 
@@ -51,7 +51,7 @@ def quantize_source(
             f"Quantizing {source.name!r} needs a dataset of typical inputs. Give "
             "CalibrationConfig(dataset=...) arrays, an input list or a folder."
         )
-    given = {} if encodings is None else read_encodings(encodings)
+    given = EncodingsFile({}, {}) if encodings is None else read_encodings(encodings)
 
     def read() -> Iterator[Sample]:
         if dataset is not None:
@@ -64,7 +64,8 @@ def quantize_source(
             from qairt._quantization.quantizer import quantize, require_known_names
 
             nodes = source.source_map.source
-            require_known_names(model, given, {name for node in nodes for name in node.outputs})
+            outputs = {name for node in nodes for name in node.outputs}
+            require_known_names(model, [*given.entries, *given.blocks], outputs)
             data = None if dataset is None else samples
             return quantize(model, context, recipe, data, given, executor)
 

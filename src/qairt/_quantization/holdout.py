@@ -39,13 +39,18 @@ class Holdout:
                     kept, stride = kept[::2], stride * 2
         every = max(EVERY, len(kept) // _MOST_HELD_OUT)
         self.held_out = kept[every - 1 :: every][:_MOST_HELD_OUT]
-        self.labels = {sample.label for sample in self.held_out}
-        self.fitting = [sample for sample in kept if sample.label not in self.labels]
+        labels = {sample.label for sample in self.held_out}
+        self.fitting = [sample for sample in kept if sample.label not in labels]
 
     @property
     def judging(self) -> Sequence[Values]:
-        """The held-out inputs; of a set too small to spare any, all."""
-        return [sample.inputs for sample in self.held_out or self.fitting]
+        return [sample.inputs for sample in self.held_out]
+
+    @property
+    def searching(self) -> Sequence[Values]:
+        """The inputs on which a target is measured: the held-out ones, if they are enough."""
+        is_enough = len(self.held_out) >= EVERY
+        return self.judging if is_enough else [each.inputs for each in self.fitting + self.held_out]
 
     @functools.cached_property
     def expected(self) -> list[list[Array]]:

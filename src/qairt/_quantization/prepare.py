@@ -14,7 +14,8 @@ from qairt._compiler.legalize.operators.indexing import require_indices_in_range
 from qairt._compiler.legalize.registry import run_until_settled
 from qairt._core.errors import UnsupportedError
 from qairt._formats.encodings import GivenEncodings
-from qairt._graph.graphs import find_nodes, get_constant, get_name, infer_shapes
+from qairt._graph.biases import find_bias, join_bias
+from qairt._graph.graphs import find_nodes, get_constant, get_inputs, get_name, infer_shapes
 from qairt._graph.passes import Pass, PassContext, run_passes
 from qairt._graph.rules import RuleSet, Site, Tensor
 from qairt._graph.weights import (
@@ -62,6 +63,7 @@ def normalize_graph(
     passes = (
         *BEFORE_QUANTIZATION,
         Pass("fold-transposed-weights", _fold_transposes),
+        Pass("join-biases", _join_biases),
         Pass("plain-gemm", _fold_gemm_factors),
         fold_batch_norms,
         Pass("batch-norm-as-layer", _replace_batch_norms),
@@ -84,6 +86,19 @@ def _fold_transposes(model: ir.Model, _: PassContext) -> bool:
                     folded = set_constant(user, index, turned, f"input_{index}")
                     folded.meta[ORIGINAL_NAME] = get_name(node.inputs[0])
     return any(not node.outputs[0].uses() for node in transposes)
+
+
+def _join_biases(model: ir.Model, context: PassContext) -> bool:
+    """Join a MatMul and its bias where a file has encodings for the two only as a whole."""
+    pairs = [
+        (product, addition)
+        for product in find_nodes(model, "MatMul")
+        if product.outputs[0].name not in context.pinned and (addition := find_bias(product))
+        if get_name(get_inputs(product)[1]) in context.pinned
+    ]
+    for pair in pairs:
+        join_bias(model, *pair)
+    return bool(pairs)
 
 
 def _fold_gemm_factors(model: ir.Model, context: PassContext) -> bool:

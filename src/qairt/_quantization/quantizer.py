@@ -1,13 +1,14 @@
 """Quantizes a graph: prepare, calibrate, choose the widths, write, report."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from qairt._core.errors import ArgumentError, cite, suggest
-from qairt._formats.encodings import Encoding, Entries, Width
+from qairt._formats.encodings import Encoding, EncodingsFile, Width
 from qairt._graph.graphs import get_name, list_skeleton
 from qairt._graph.passes import PassContext
 from qairt._quantization import report
@@ -15,6 +16,7 @@ from qairt._quantization.algorithms.selection import improve
 from qairt._quantization.calibration import Samples
 from qairt._quantization.concat import warn_of_concats
 from qairt._quantization.draft import Draft
+from qairt._quantization.exported import is_of_weights_alone, round_blocks, round_weights
 from qairt._quantization.graph_plan import plan_graph
 from qairt._quantization.holdout import Holdout
 from qairt._quantization.layers import select_complete
@@ -33,18 +35,29 @@ def quantize(
     context: PassContext,
     recipe: Recipe,
     samples: Samples | None,
-    entries: Entries,
+    file: EncodingsFile,
     executor: Any = None,
 ) -> tuple[ir.Model, dict[str, Any]]:
     """Give the quantized graph, and a report that JSON can hold. `model` is used up."""
+    entries = file.entries | round_blocks(model, file.blocks)
+    if file.is_exported and samples is None and is_of_weights_alone(model, entries):
+        return model, report.describe_weights_alone(round_weights(model, entries), file.blocks)
     if samples is not None:
         first = [sample.inputs for sample in itertools.islice(samples(), _SAMPLES_FOR_PASSES)]
         # Of a stream, only the first sample is sure to have the state.
         context.samples = [first[0] | inputs for inputs in first]
     decomposed = normalize_graph(model, context, select_complete(entries), recipe)
-    draft, algorithms, holdout = Draft(model, recipe, entries, decomposed, samples), [], None
+    draft, holdout = Draft(model, recipe, entries, decomposed, samples), None
+    algorithms: list[dict[str, Any]] = []
+    if file.is_exported and samples is None:
+        draft = replace(draft, entries=dict.fromkeys(draft.list_unranged()) | entries)
     # A file's encodings are for the weights and tensors as they are.
     is_free = recipe.algorithms != () and not select_complete(entries)
+    if recipe.algorithms and not (is_free and samples):
+        raise ArgumentError(
+            f"algorithms asks for {cite(recipe.algorithms)}, which need a dataset, and change the "
+            "tensors that a file's encodings are for. Leave out one or the other."
+        )
     if samples is not None and (is_free or recipe.target_sqnr_db is not None):
         holdout = Holdout(draft.network.model, samples, recipe)
         if is_free:
@@ -52,7 +65,7 @@ def quantize(
     chooser, precision, base, widths, reasons, warnings = draft.outline
     network, target = draft.network, None
     if recipe.target_sqnr_db is not None and holdout is not None:
-        widths, target = search(chooser, widths, holdout.judging, recipe.target_sqnr_db, executor)
+        widths, target = search(chooser, widths, holdout.searching, recipe.target_sqnr_db, executor)
         if not target["met"]:
             warnings.append(
                 f"The target of {recipe.target_sqnr_db:g} dB is out of reach: the best is "
@@ -60,6 +73,11 @@ def quantize(
                 "the model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
             )
 
+    if file.blocks:
+        warnings.append(
+            f"The weights with blocks ({cite(file.blocks)}) keep their rounding, but are stored in "
+            "8 bits with a scale for each channel, so the binary is no smaller than at w8."
+        )
     plan = plan_graph(chooser, widths)
     tensors = report.describe_tensors(network, plan)
     return write_plan(draft.model, plan), {
@@ -82,7 +100,7 @@ def quantize(
     }
 
 
-def require_known_names(model: ir.Model, given: Entries, others: set[str]) -> None:
+def require_known_names(model: ir.Model, given: Sequence[str], others: set[str]) -> None:
     """Refuse encodings of unknown tensors. `others` are those that conversion has removed."""
     known = {*others, *map(get_name, model.graph.inputs), *model.graph.initializers}
     known |= {name for node in list_skeleton(model.graph) for name in node.outputs}

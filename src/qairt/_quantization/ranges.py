@@ -1,6 +1,5 @@
 """Chooses the range of a tensor from what calibration saw, and the encoding for a range."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,12 +25,12 @@ class Observed:
     """Over `BINS` equal parts of the range. Zeros are left out: every encoding keeps them."""
     is_whole: bool = False
     """Whether all values were whole numbers. It is looked at only where that matters."""
-    squares: float = 0.0
+    magnitudes: float = 0.0
     size: int = 0
 
     def measure_size(self) -> float:
-        """Give the root mean square of the values that are not zero."""
-        return math.sqrt(self.squares / max(self.size, 1))
+        """Give the mean magnitude of the values that are not zero."""
+        return self.magnitudes / max(self.size, 1)
 
     @property
     def peak(self) -> float:

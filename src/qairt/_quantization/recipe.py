@@ -24,7 +24,6 @@ class Recipe:
     algorithms: tuple[str, ...] | None = None
     """None is those that help."""
     is_method_given: bool = False
-    block_size: int | None = None
 
     @property
     def precision(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qairt._core import operator_traits as traits
+from qairt._formats.encodings import Blocks, Encoding
 from qairt._graph.graphs import get_name
 from qairt._quantization.graph_plan import EncodingPlan
 from qairt._quantization.layers import Layer, Network, get_source_name
@@ -36,6 +37,24 @@ def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str
             elif use in plan.biases:
                 entries[get_source_name(value)] = {"kind": "bias", "origin": "derived", "bits": 32}
     return entries
+
+
+def describe_weights_alone(
+    used: Mapping[str, Encoding], blocks: Mapping[str, Blocks]
+) -> dict[str, Any]:
+    """Give the report of a model whose activations stay floats."""
+    widths = {name: each.bits for name, each in used.items() if each.bits < 32}
+    widths |= {name: each.bits for name, each in blocks.items()}
+    return {
+        **dict.fromkeys(("method", "target")),
+        **{key: [] for key in ("algorithms", "float_nodes", "unused_encodings", "warnings")},
+        "precision": f"w{statistics.mode(widths.values() or [32])}, float activations",
+        "samples": 0,
+        "layers": 0,
+        "widened": {},
+        "decomposed": {},
+        "tensors": {n: {"kind": "weight", "origin": "file", "bits": b} for n, b in widths.items()},
+    }
 
 
 def find_usual_precision(widths: Widths) -> str | None:

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ import numpy as np
 from qairt._compiler.source import Source
 from qairt._core.errors import ArgumentError, cite
 from qairt._core.tensors import Array, GraphSpec, TensorSpec, Values, copy_values
-from qairt._formats.input_files import IMAGE_SUFFIXES, read_input_file
+from qairt._formats.input_files import read_input_file
+from qairt._formats.pictures import IMAGE_SUFFIXES
 from qairt._protocol.scratch import make_scratch_folder
 from qairt._runtime.inputs import Signature
 from qairt._runtime.state import require_state_names
@@ -61,6 +62,19 @@ def add_samples(source: Source, dataset: Any) -> Source:
     return source.with_samples(
         [copy_values(s.inputs) for s in read_samples(dataset, source.spec, {})]
     )
+
+
+def prepare_files(dataset: Any, prepare: Callable[[Path], Any]) -> Iterator[Any]:
+    """Give what a user's function makes of each file that a data set names, or has in a folder."""
+    for item in dataset if isinstance(dataset, list | tuple) else [dataset]:
+        if not _is_path(item):
+            raise ArgumentError(
+                f"`preprocess` is a function of a file's path, but the dataset has a "
+                f"{type(item).__name__}. Give a folder or a list of paths."
+            )
+        yield from map(
+            prepare, _list_files(Path(item), None) if Path(item).is_dir() else [Path(item)]
+        )
 
 
 def require_batch(spec: GraphSpec, size: int) -> None:
@@ -134,12 +148,13 @@ def _is_path(item: object) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
-def _list_files(folder: Path) -> list[Path]:
+def _list_files(folder: Path, suffixes: Container[str] | None = _SAMPLE_SUFFIXES) -> list[Path]:
     """List the samples in natural order, so that frame10 of a stream follows frame9."""
     files = [
         path
         for path in folder.iterdir()
-        if path.suffix.lower() in _SAMPLE_SUFFIXES and not path.name.startswith(".")
+        if (path.is_file() if suffixes is None else path.suffix.lower() in suffixes)
+        and not path.name.startswith(".")
     ]
     if not files:
         raise ArgumentError(

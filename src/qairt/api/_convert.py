@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,12 @@ from pydantic import ValidationError
 from qairt._compiler.conversion import convert_model, make_examples
 from qairt._compiler.request import ConvertOptions, TensorRequest
 from qairt._core.errors import ArgumentError, cite, suggest
+from qairt._core.preprocess import ImagePreprocess
 from qairt._core.tensors import Array, to_numpy
 from qairt._frontends.selection import select_frontend
 from qairt._quantization.driver import quantize_source
 from qairt._quantization.recipe import Recipe
-from qairt._runtime.samples import add_samples, join_samples, require_batch
+from qairt._runtime.samples import add_samples, join_samples, prepare_files, require_batch
 from qairt.api.configs._backend import parse_backend
 from qairt.api.configs.common import ExecutionInputData
 from qairt.api.converter.converter_config import CalibrationConfig, ConverterConfig
@@ -55,7 +57,13 @@ def convert(
     """
     settings = ConverterConfig(**fields)
     options = _make_options(settings, constant_inputs)
-    dataset = getattr(calibration_config, "dataset", None)
+    dataset, preprocess = (getattr(calibration_config, n, None) for n in ("dataset", "preprocess"))
+    if isinstance(preprocess, ImagePreprocess):
+        if options.preprocess not in (None, preprocess):
+            raise ArgumentError("`preprocess` and calibration_config's differ. Give it only once.")
+        options = replace(options, preprocess=preprocess)
+    elif preprocess is not None and dataset is not None:
+        dataset = prepare_files(dataset, preprocess)
     frontend = select_frontend(model, make_examples(options, samples, dataset))
     source = convert_model(frontend, options)
     if samples is not None:
@@ -107,6 +115,8 @@ def _make_options(config: ConverterConfig, constants: Mapping[str, Any] | None) 
         tuple(dict.fromkeys(config.start_at or ())),
         tuple(dict.fromkeys(config.end_at or ())),
         config.float_precision == 16,
+        config.preprocess,
+        config.fold_preprocess,
     )
 
 
@@ -128,7 +138,6 @@ def _make_recipe(config: CalibrationConfig) -> Recipe:
         state=dict(config.state or {}),
         algorithms=None if config.algorithms == "auto" else tuple(sorted({*config.algorithms})),
         is_method_given="act_calibration_method" in config.model_fields_set,
-        block_size=config.block_size,
     )
 
 

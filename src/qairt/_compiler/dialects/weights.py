@@ -11,7 +11,7 @@ from qairt._compiler.dialects.forms import accept, refuse
 from qairt._compiler.dialects.qoperator import LOSSLESS, MOVING, dequantize_moves
 from qairt._core import operator_traits as traits
 from qairt._core.tensors import Array
-from qairt._graph.encodings import is_symmetric
+from qairt._graph.encodings import dequantize, is_symmetric
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.expressions import look_behind
 from qairt._graph.graphs import (
@@ -182,23 +182,33 @@ def _needs_floats(dequantizer: ir.Node) -> bool:
 
 
 def _read_weights(op: Site) -> Tensor | None:
-    """Give the result of a DequantizeLinear of a constant, which a QuantizeLinear may round."""
-    first = get_inputs(op.node)[0]
+    found = read_integers(op.node)
+    return found and store_floats(op, *found)
+
+
+def read_integers(dequantizer: ir.Node) -> tuple[Array, Array, Array] | None:
+    """Give the integers, scales and zero points of a constant, which a QuantizeLinear may round."""
+    first = get_inputs(dequantizer)[0]
     stored = get_constant(first)
     if (rounder := get_producer(first, "QuantizeLinear")) and first.dtype:
         real = get_constant(rounder.inputs[0])
         if real is not None and first.dtype.is_integer() and (own := _read_scales(rounder, real)):
             stored = (np.rint(real / own[0]) + own[1]).clip(first.dtype.min, first.dtype.max)
-    if stored is None or (encoding := _read_scales(op.node, stored)) is None:
+    if stored is None or (encoding := _read_scales(dequantizer, stored)) is None:
         return None
-    return store_floats(op, stored, *encoding)
+    return stored, *encoding
 
 
 def _read_scales(quantizer: ir.Node, data: Array) -> tuple[Array, Array] | None:
     """Read a quantizer's scale and zero point, if they are constants, to broadcast with `data`."""
     axis, block = (quantizer.attributes.get_int(*key) for key in (("axis", 1), ("block_size", 0)))
     found = []
-    for array in (*map(get_constant, get_inputs(quantizer)[1:]), np.zeros(())):
+    # In LPBQ the scales are quantized too.
+    given = (
+        dequantize(x) if x.producer() and get_op(x) != "Constant" else get_constant(x)
+        for x in get_inputs(quantizer)[1:]
+    )
+    for array in (*given, np.zeros(())):
         if array is None:
             return None
         found.append(_spread(array.astype(np.float32), data.shape, axis, block))

@@ -35,6 +35,7 @@ from qairt._compiler.legalize.operators.reductions import REDUCTIONS
 from qairt._compiler.legalize.operators.resize import RESIZE
 from qairt._compiler.legalize.operators.sampling import SAMPLING
 from qairt._compiler.legalize.quantized.arithmetic import ARITHMETIC
+from qairt._compiler.legalize.quantized.blocks import join_blocks
 from qairt._compiler.legalize.quantized.functions import FUNCTIONS
 from qairt._compiler.legalize.quantized.indices import INDICES
 from qairt._compiler.legalize.quantized.layers import LAYERS
@@ -91,7 +92,7 @@ class Stage(NamedTuple):
 STAGES = {
     "inline": Stage([inline_local_functions], repeats=True),
     "upgrade": Stage(
-        [upgrade_for_rules, unsign_activations, require_indices_in_range, limit_inputs]
+        [upgrade_for_rules, join_blocks, unsign_activations, require_indices_in_range, limit_inputs]
     ),
     # Fusions come first, while an Erf is still an Erf.
     "fuse": Stage([fuse_gelus, fuse_norms, fuse_softmaxes]),

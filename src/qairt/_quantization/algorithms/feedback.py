@@ -22,7 +22,7 @@ def round_with_feedback(hessian: Array, weights: Array, scales: Array, bits: int
 
 
 def _factor(matrix: Array) -> Array:
-    """Leave Cholesky's factor in the lower triangle. numpy's own takes float64, and three copies."""
+    """Leave Cholesky's factor in the lower triangle. numpy's makes three copies in float64."""
     for start in range(0, matrix.shape[1], _BLOCK):
         part = slice(start, start + _BLOCK)
         panel = matrix[:, start:, part]

@@ -7,9 +7,9 @@ from qairt._quantization.draft import Draft
 from qairt._quantization.holdout import Holdout
 from qairt._quantization.layers import TensorGroup
 
-# A tensor whose root mean square is fewer of its 8-bit steps has under 28 dB.
-_FEWEST_STEPS = 7.0
-_COARSEST_SCORE = 0.25
+# Values whose mean magnitude is fewer of their 8-bit steps have under 22 dB.
+_FEWEST_STEPS = 3.0
+_COARSEST_SCORE = 1.0
 
 
 def _list_narrow(draft: Draft) -> list[TensorGroup]:

@@ -73,7 +73,9 @@ class _Moments:
         batch, *places = np.unravel_index(chosen[:, None], grid)
         taps = np.indices(self._kernel.shape[2:]).reshape(len(windows), -1)
         axes = zip(windows, places, taps, strict=True)
-        patches = padded[batch, *(w.stride * place + w.dilation * tap for w, place, tap in axes)]
+        patches: Array = padded[
+            batch, *(w.stride * place + w.dilation * tap for w, place, tap in axes)
+        ]
         return patches.swapaxes(1, 2).reshape(len(chosen), self._groups, self.size).swapaxes(0, 1)
 
     def _by_input(self, array: Array) -> Array:

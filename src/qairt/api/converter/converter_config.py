@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import (
     BeforeValidator,
     Field,
+    InstanceOf,
     NonNegativeInt,
     PlainSerializer,
     PlainValidator,
@@ -21,6 +22,7 @@ from pydantic import (
 
 from qairt._core.atomic import write_atomically
 from qairt._core.errors import suggest
+from qairt._core.preprocess import ImagePreprocess
 from qairt._protocol.scratch import find_scratch_parent
 from qairt._quantization.recipe import ALGORITHMS, Method
 from qairt.api._base import ANY_CASE, BUILT_ON_IMPORT, AISWBaseModel, to_lowercase, to_uppercase
@@ -109,6 +111,11 @@ class ConverterConfig(AISWBaseModel):
     end_at: _Names = None
     """Tensors that become the outputs, in place of the nodes after them."""
 
+    preprocess: InstanceOf[ImagePreprocess] | None = None
+    """How pictures become the model's input. The model and its files remember it."""
+    fold_preprocess: bool = False
+    """Make that a part of the graph, which then takes RGB pixels as uint8 NHWC."""
+
     backend: Backend | None = None
     """What a DLC is made for, and what `compile` takes for its backend unless told otherwise."""
     float_precision: Literal[16, 32] = 32
@@ -149,6 +156,8 @@ class CalibrationConfig(AISWBaseModel):
 
     dataset: Any = Field(default=None, repr=False)
     """Typical inputs: any form a model can be called with, an iterable of samples, or a folder."""
+    preprocess: InstanceOf[ImagePreprocess] | Callable[[Path], Any] | None = None
+    """How the data set's pictures are prepared, or a function from a file's path to a sample."""
     num_of_samples: PositiveInt | None = None
     """Use at most this many samples, from the start."""
     batch_size: PositiveInt | None = None
@@ -162,8 +171,6 @@ class CalibrationConfig(AISWBaseModel):
     per_channel_quantization: bool = True
     algorithms: Annotated[Literal["auto"] | list[str], ANY_CASE] = "auto"
     """Those that help on held-out samples, or those named; `[]` is plain rounding."""
-    block_size: PositiveInt | None = None
-    """For 4-bit weights: how many inputs of a linear layer share a scale."""
     target_sqnr_db: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """Widen the layers that need it until every output is this close to the float model's."""
     state: dict[str, str] | None = None
