@@ -248,7 +248,11 @@ def test_an_8_bit_table_stays_small(tmp_path):
 
 def test_a_guards_watches_leave_the_integers_small(tmp_path):
     source = qairt.convert(quantize_dynamically(mlp(width=512), tmp_path))._model
-    lowered = lower(source, CompileOptions(require_chip("SM8650"), watch=True), tmp_path)
+    lowered = lower(
+        source,
+        CompileOptions(require_chip("SM8650"), watch=True, keep_integer_weights=True),
+        tmp_path,
+    )
     assert lowered.range_proof is not None
     assert lowered.path.stat().st_size < 1.3 * 2 * 512 * 512
 

@@ -296,6 +296,8 @@ def _binding_from_json(fields: Mapping[str, Any]) -> Binding:
 
 def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
     stages = [s._asdict() | {"graphs": list(map(_graph_to_json, s.graphs))} for s in graph.stages]
+    cost = graph.cost and graph.cost._asdict()
+    optional = {"stages": stages, "rewrites": graph.rewrites, "cost": cost}
     return {
         "name": graph.name,
         "native": spec_to_json(graph.native),
@@ -304,12 +306,10 @@ def _graph_to_json(graph: GraphManifest) -> dict[str, Any]:
         "settings": dict(graph.settings),
         "cpu_nodes": graph.cpu_nodes,
         "repairs": graph.repairs,
-        "rewrites": graph.rewrites,
-        "cost": graph.cost and graph.cost._asdict(),
         "origin": graph.origin,
         "verified": graph.verified._asdict(),
         "source_map": graph.stored_map,
-    } | ({"stages": stages} if stages else {})
+    } | {key: value for key, value in optional.items() if value}
 
 
 def _graph_from_json(fields: Mapping[str, Any]) -> GraphManifest:

@@ -52,7 +52,7 @@ def _find_bias(op: Spot, x: Tensor, kernel: Tensor) -> tuple[Tensor, ir.Value] |
     total = Tensor(op, addition.outputs[0])
     if not is_constant(other) or (values := other.constant) is None:
         return None
-    if total.shape != product.shape or not values.size == other.shape[-1:][0] == kernel.shape[0]:
+    if total.shape != product.shape or not (values.size,) == other.shape[-1:] == kernel.shape[:1]:
         return None
     if (data := get_encoding(x.value)) is None:
         return op.constant(values.ravel()), total.value

@@ -16,7 +16,7 @@ from qairt._graph.expressions import get_only_user
 from qairt._graph.graphs import get_constant, get_inputs, get_op
 from qairt._graph.inference import NoMatchError
 from qairt._graph.rules import inherit_history
-from qairt._graph.site import Site
+from qairt._graph.site import Obstacle, Site
 
 _MOVING = traits.COPYING | {"Concat", "Pad"}
 
@@ -108,7 +108,7 @@ class Rewrite(NamedTuple):
             if node.graph is None or not is_rewritable(node):
                 continue
             spot = Spot(model, node, is_forced)
-            with contextlib.suppress(NoMatchError):
+            with contextlib.suppress(NoMatchError, Obstacle):
                 self.function(spot, *spot.inputs)
                 made += 1
             spot.discard()
