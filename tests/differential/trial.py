@@ -250,7 +250,7 @@ def _list_parts(model, inputs, fit_fp16):
     for ends, starts in choices:
         needed, nodes = set(ends), []
         for node in reversed(model.graph.node):
-            if needed.intersection(node.output).measure(starts):
+            if needed.intersection(node.output).difference(starts):
                 nodes.insert(0, node)
                 needed.update(node.input)
         if not any(name in starts for node in nodes for name in node.output):

@@ -128,6 +128,7 @@ for name, (body, weights) in {
                          {"z": np.ones((1, 9, 12, 2), "f")}),
     "two-borders": ("p = Pad(c, n)  y = Pad(p, n, k)", {}),
     "crop": ("p = Slice(c, i, j, a)  y = Conv(p, v)", {"a": ints(2)}),
+    "crop-then-border": ("p = Slice(c, i, j, a)  y = Pad(p, n)", {"a": ints(2)}),
     "turned-crop": ("""t = Transpose<perm=[0,2,3,1]>(c)  s = Slice(t, i, j, i)
         p = Transpose<perm=[0,3,1,2]>(s)  y = Conv(p, v)""", {}),
     "lost-factor": ("p = Conv<group=9>(c, d)  y = Mul(p, f)",

@@ -102,7 +102,7 @@ def _fence_border(op: Site, x: Tensor, *others: Tensor | None) -> Tensor | None:
 
 
 @FUSIONS.rule(
-    "AveragePool Conv ConvTranspose",
+    "AveragePool Conv ConvTranspose Pad",
     "a Max keeps it apart from the crop of its input",
     fault="the NPU reads a cropped result of a Conv at the wrong places",
 )
