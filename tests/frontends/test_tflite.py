@@ -430,7 +430,8 @@ def test_an_integer_operator_runs_on_a_chip_without_floats(name, tmp_path):
 def test_an_integer_input_takes_an_image_and_explains_floats(dtype, encoding, level, tmp_path):
     g = Graph()
     x = g.input(1, 2, 2, 3, dtype=dtype, encoding=encoding)
-    model = qairt.load(g.save(g("TANH", g("DEQUANTIZE", x)), tmp_path / "m.tflite"))
+    file = g.save(g("TANH", g("DEQUANTIZE", x)), tmp_path / "m.tflite")
+    model = qairt.load(file, preprocess=qairt.ImagePreprocess() if dtype == "int16" else None)
     Image.new("RGB", (2, 2), (204,) * 3).save(image := tmp_path / "grey.png")
     assert (tools.read_input(image, model.input_tensors[0]) == level).all()
     assert qairt.check(model, samples=[image]).ok

@@ -138,7 +138,8 @@ def test_state_is_fed_back_so_that_its_range_is_seen():
         quantize(accumulator(), frames, state={"afterr": "before"})
 
 
-def test_memory_does_not_grow_with_the_dataset():
+def test_memory_does_not_grow_with_the_dataset(monkeypatch):
+    monkeypatch.setattr("qairt._quantization.holdout._MOST_BYTES", 2 << 20)
     source = parse("g (float[1,65536] x) => (float[1,65536] y) { y = Neg(x) }")
     quantize(source, normal(1, 65536))
     stream = (normal(1, 65536, seed=seed) for seed in range(160))

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import qairt
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.tensors import Quantization, TensorSpec
 from qairt._formats.input_list import read_input_list, sanitize
@@ -234,6 +236,7 @@ def test_images_take_the_inputs_layout_size_and_type():
     Image.fromarray(pixels).save("x.PNG")
 
     def image(tensor, **native):
+        tensor = replace(tensor, preprocess=qairt.ImagePreprocess())
         return read("x.PNG", tensor, **native)[0].arrays["x"]
 
     np.testing.assert_allclose(image(spec((1, 3, "h", "w"))), PIXELS[:1] / 255, rtol=1e-6)
@@ -252,4 +255,4 @@ def test_images_need_their_extra(monkeypatch):
     Path("x.jpg").touch()
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(UnsupportedError, match=r"open-qairt\[images\]"):
-        read("x.jpg", spec((1, 3, 8, 8)))
+        read("x.jpg", spec((1, 3, 8, 8), "uint8"))
