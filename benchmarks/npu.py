@@ -25,8 +25,10 @@ def measure(subject, bits, chip, seconds, file):
     """Give each side's seconds, whether they leave nodes out, and its output if it ran."""
     inputs, fields = subject.prepare(subject.held_out), {"define_symbol": list(subject.symbols)}
     if bits:
-        dataset = subject.list_calibration()
-        fields["calibration_config"] = qairt.CalibrationConfig(dataset=dataset, act_precision=bits)
+        # Plain rounding, so that each tensor has as many bits as it has in stock's graph.
+        fields["calibration_config"] = qairt.CalibrationConfig(
+            dataset=subject.list_calibration(), act_precision=bits, algorithms=[]
+        )
     model = qairt.convert(subject.fetch(), samples=subject.list_calibration()[:1], **fields)
     yield stock.call_apart(stock.estimate, file, chip.soc_model, {}, inputs)
     yield stock.call_apart(stock.estimate, file, chip.soc_model, stock.BEST_OPTIONS)
