@@ -36,6 +36,6 @@ $(BIN)/uv:
 # AIMET comes without its own requirements, which would replace that build. The group has enough.
 .venv/dev.stamp: pyproject.toml | $(BIN)/uv
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[cluster,gpu,images,tflite,torch]' --group dev
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[cluster,gpu,images,llm,tflite,torch]' --group dev
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps aimet-onnx==2.42.0
 	touch $@

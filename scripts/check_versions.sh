@@ -20,7 +20,7 @@ for name in oldest newest; do
     [ $name = oldest ] && python=.venv/bin/python || python=$newest
     $uv venv --quiet --seed --python "$python" "$work/$name"
     $uv pip install --quiet --python "$work/$name" --constraints "$work/$name.txt" \
-        --editable '.[cluster,gpu,images,tflite,torch]' --group dev
+        --editable '.[cluster,gpu,images,llm,tflite,torch]' --group dev
     echo "== $name: $("$work/$name/bin/python" -V)" $(grep -v '^ *#' "$work/$name.txt")
     "$work/$name/bin/pytest" --quiet --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
 done

@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from qairt.api.configs.device import Device, DevicePlatformType, RemoteDeviceIdentifier
     from qairt.api.converter.converter_config import CalibrationConfig
     from qairt.api.executor.execution_config import ExecutionConfig
+    from qairt.api.language_model import LanguageModel
     from qairt.api.model import Model
     from qairt.api.profiler.profiler import Profiler
 
@@ -44,6 +45,7 @@ __all__ = [
     "ExecutionConfig",
     "ExecutionResult",
     "ImagePreprocess",
+    "LanguageModel",
     "Model",
     "Profiler",
     "QairtError",
@@ -73,6 +75,7 @@ _MODULES = {
     "ExecutionConfig": "executor.execution_config",
     "ExecutionResult": "configs.common",
     "ImagePreprocess": "converter.converter_config",
+    "LanguageModel": "language_model",
     "Model": "model",
     "Profiler": "profiler.profiler",
     "RemoteDeviceIdentifier": "configs.device",

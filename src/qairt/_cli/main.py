@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 COMMANDS = {
     "run": "Run a model, and show or save its outputs",
+    "generate": "Run a language model: answer a prompt, or chat",
     "compile": "Compile models or DLCs for a chip",
     "quantize": "Quantize a model with calibration data or encodings",
     "check": "Say what would keep a model from running right on the NPU",
@@ -35,6 +36,8 @@ COMMANDS = {
 _FLAGS = {
     "allow_cpu_fallback": "--allow-cpu-fallback",
     "constant_inputs": "--constant",
+    "calibration_texts": "--calibration-text",
+    "context_length": "--context-length",
     "define_symbol": "--dim",
     "end_at": "--end-at",
     "start_at": "--start-at",

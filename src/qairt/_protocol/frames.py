@@ -11,13 +11,15 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import get_args
 
-from .messages import VERSION, Done, Message, Run, RunResult
+from .messages import VERSION, Done, Message, Run, RunResult, Splice
 from .records import from_plain, to_plain
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_BLOBS = 1 << 16
 MAX_BLOB_BYTES = 4 << 30
 SECONDS = struct.Struct("<d")
+SLOTS = struct.Struct("<3I")
+"""The first slot to read, the first to write, and their number."""
 
 _MAGIC = b"QRT"
 _PREFIX = struct.Struct("<3sBII")
@@ -58,7 +60,7 @@ _decode_repeated_head = functools.lru_cache(maxsize=64)(_decode_head)
 def encode(message: Message, blobs: Sequence[Blob] = ()) -> list[Blob]:
     """Return the pieces of a frame. Large blobs are not copied."""
     sizes = tuple(map(len, blobs))
-    repeats = type(message) is Run or (type(message) is RunResult and not message.events)
+    repeats = type(message) in (Run, Splice) or (type(message) is RunResult and not message.events)
     head = (_encode_repeated_head if repeats else _encode_head)(message, sizes)
     return [b"".join((head, *blobs))] if sum(sizes) < _BUFFER_BYTES else [head, *blobs]
 

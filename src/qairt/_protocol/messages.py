@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .options import EngineOptions, FileFormat
 
-VERSION = 3
+VERSION = 4
 MICROSECONDS = "us"
 CYCLES = "cycles"
 NODE_SUFFIX = r":OpId_\d+.*| \((?:cycles|us)\)$"
@@ -102,6 +102,13 @@ class Transfer(NamedTuple):
     """Fill a buffer from the request's blob, or without one, send it as the reply's."""
 
     buffer: int
+
+
+class Splice(NamedTuple):
+    """Copy slots between the rows of buffers. The blob says which, so the header stays the same."""
+
+    pairs: tuple[tuple[int, int, int, int], ...]
+    """A source, a destination, the number of rows of both, and the bytes of a slot."""
 
 
 class Free(NamedTuple):
@@ -226,6 +233,7 @@ class Log(NamedTuple):
     lines: tuple[tuple[int, str], ...]
 
 
-Request = Load | Run | Share | Allocate | Transfer | Free | Identify | Lower | Compile | Describe
+_BufferRequest = Allocate | Transfer | Splice
+Request = Load | Run | Share | _BufferRequest | Free | Identify | Lower | Compile | Describe
 Reply = LoadResult | RunResult | LowerResult | Description | Done | Failure | Log
 Message = Request | Reply

@@ -20,6 +20,8 @@ from qairt._protocol.options import EngineOptions, FileFormat
 _Item = TypeVar("_Item")
 Inputs = Callable[[], Iterable[Sequence[Array]]]
 """Starts the inputs of a schedule afresh."""
+Splicer = Callable[[int, int, int], None]
+"""Takes the first position to read, the first to write, and their number."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,13 @@ class Session(ABC):
 
         Unless `fetch` is set they are not sent to the host, which gets an empty array for each.
         An output may go to a buffer that is also an input, at the cost of a copy in the worker.
+        """
+        raise NotImplementedError
+
+    def plan_splice(self, pairs: Sequence[tuple[Buffer, Buffer, int]]) -> Splicer:
+        """Prepare to copy from the first buffer of each pair to the second, along that axis.
+
+        The buffers may be those of any session with the same worker.
         """
         raise NotImplementedError
 

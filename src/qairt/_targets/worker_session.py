@@ -16,7 +16,7 @@ from qairt._protocol import frames, messages
 from qairt._protocol.messages import Done, Libraries, Run, RunResult, Tensor
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.shared_memory import compute_offsets
-from qairt._targets.interface import Buffer, Inference, Program, Session, make_load_report
+from qairt._targets.interface import Buffer, Inference, Program, Session, Splicer, make_load_report
 from qairt._targets.worker_target import WorkerTarget
 
 # Below this, the pipe is as quick.
@@ -145,6 +145,27 @@ class WorkerSession(Session):
             finally:
                 if self._is_onnx and self._options.log_level is not None:
                     worker.forward_log(self._options.log_level)
+
+    def plan_splice(self, pairs: Sequence[tuple[Buffer, Buffer, int]]) -> Splicer:
+        def describe(source: Buffer, target: Buffer, axis: int) -> tuple[int, int, int, int]:
+            assert isinstance(source, WorkerBuffer)
+            shape, size = source.tensor.fixed_shape, source.tensor.dtype.itemsize
+            rows, slot = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * size
+            return self._find_number(source), self._find_number(target), rows, slot
+
+        request = messages.Splice(tuple(itertools.starmap(describe, pairs)))
+
+        def splice(first: int, to: int, count: int) -> None:
+            with self._worker.lock:
+                # A worker loses all its buffers or none.
+                self._find_number(pairs[0][0])
+                try:
+                    slots = frames.SLOTS.pack(first, to, count)
+                    self._worker.request(request, Done, "copy between buffers", [slots])
+                except ExecutionError as error:
+                    raise self._explain(error, had_state=True) from error.__cause__
+
+        return splice
 
     def _explain(self, error: ExecutionError, had_state: bool) -> QairtError:
         explained = self._target.explain(error)

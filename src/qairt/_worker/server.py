@@ -40,6 +40,9 @@ class Server:
         try:
             if type(request) is messages.Run:
                 return self._run(request, blobs)
+            if type(request) is messages.Splice:
+                self._store.splice(request, blobs[0])
+                return Done(), ()
             # Any other request may free or replace the memory that a run was bound to.
             self._bind.cache_clear()
             return self._dispatch(request, blobs)

@@ -28,6 +28,7 @@ __all__ = [
     "net_run",
     "parse_device",
     "read_input",
+    "read_text",
 ]
 
 _SHORT_TYPE_NAMES = {"linux": "linux_embedded", "windows": "wos"}
@@ -176,3 +177,10 @@ def _require_remote(device: "Device") -> "RemoteTarget":
     if (target := find_remote_target(device.info)) is None:
         raise ArgumentError(f"The {device.type} device is this machine. Name a remote device.")
     return target
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """Read a text file in UTF-8, or in UTF-16 with a byte order mark. Raises for any other."""
+    from qairt._formats import text
+
+    return text.read_text(path)

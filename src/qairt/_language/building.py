@@ -1,0 +1,139 @@
+"""Builds a bundle from a checkpoint, through the cache and one binary at a time."""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qairt._compiler.artifact import Artifact
+from qairt._compiler.compilation import compile_sources
+from qairt._compiler.conversion import convert_model
+from qairt._compiler.request import CompileOptions, ConvertOptions
+from qairt._core.cache import find_or_build, make_key
+from qairt._core.chips import Chip
+from qairt._core.errors import UnsupportedError
+from qairt._core.fixed_point import quantize
+from qairt._core.progress import track
+from qairt._core.tensors import Array
+from qairt._frontends.interface import Frontend
+from qairt._language import bundle as files
+from qairt._language.architecture import Architecture
+from qairt._language.bundle import WEIGHT_BITS, Bundle, Description
+from qairt._language.checkpoint import Checkpoint
+from qairt._language.layout import EMBEDDINGS, Layout
+from qairt._language.reference import compute_logits, run_layers
+from qairt._language.text import TOKENIZER, read_tokenizer
+from qairt._language.weights import FloatWeights, Weights, encode_peak, measure_shrinkage
+from qairt._protocol.options import EngineOptions
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+_PROBE = (
+    "The lamp in the old lighthouse was lit at 6:45 each evening, and the keeper wrote down why"
+)
+_MOST_PROBE_TOKENS = 24
+# Compiling takes several times a binary's weights, so a binary holds a small share of them. Each
+# costs a call for every token, though, and ONNX holds 2 GB.
+_PARTS, _FEWEST_WEIGHTS, _MOST_WEIGHTS = 12, 30_000_000, 400_000_000
+
+
+class _Graph(Frontend):
+    """One graph of a decoder, which is written only after a miss."""
+
+    size = 0
+
+    def __init__(self, weights: Weights, layout: Layout, part: int, tokens: int) -> None:
+        self._arguments = (weights, layout, part, tokens)
+        self.name = self.origin = layout.name_graph(part, tokens)
+
+    @property
+    def content_key(self) -> tuple[str, ...]:
+        weights, *others = self._arguments
+        return (make_key(weights.key, others),)
+
+    def read(self) -> "ir.Model":
+        from qairt._language.graphs import write_graph
+
+        return write_graph(*self._arguments)
+
+
+def build_bundle(
+    checkpoint: Checkpoint,
+    chip: Chip,
+    precision: str,
+    context_length: int,
+    texts: Sequence[str] | None,
+) -> Bundle:
+    name, bits = checkpoint.name, WEIGHT_BITS[precision]
+    chip.require_htp()
+    if bits is None and chip.fp16 is False:
+        raise UnsupportedError(
+            f"Cannot build {name!r} in fp16 for {chip}, which has no floating point. Set precision "
+            "to 'w8a16' or 'w4a16'."
+        )
+    tokenizer = read_tokenizer(checkpoint.folder, name)
+    checkpoint.require_whole()
+    layout = Layout(context_length, divide_layers(checkpoint.architecture))
+    probe = np.resize(tokenizer.encode(_PROBE, _MOST_PROBE_TOKENS), _MOST_PROBE_TOKENS)
+    probe = probe[: layout.chunk + files.PROBE_ROWS - 1] % checkpoint.architecture.vocabulary
+    key = make_key("language", checkpoint.digests, checkpoint.architecture, tokenizer.definition)
+    weights: Weights
+    if bits is None:
+        weights = _prepare_floats(checkpoint, make_key(key, probe.tolist()), probe)
+    else:
+        from qairt._language.calibration import calibrate
+
+        weights = calibrate(checkpoint, tokenizer, key, bits, texts)
+
+    def write_tables(folder: Path) -> dict[str, Any]:
+        hidden = run_layers(checkpoint, probe[None])[0, -files.PROBE_ROWS :]
+        compute_logits(checkpoint, hidden).tofile(folder / files.PROBE_FILE)
+        (folder / TOKENIZER).write_bytes(tokenizer.definition.encode())
+        encoding = weights.peaks and encode_peak(weights.peaks["-1.output"])
+        with (folder / files.EMBEDDINGS_FILE).open("wb") as file:
+            for rows in weights.read_embeddings():
+                file.write((quantize(rows, encoding) if encoding else rows).data)
+        return {}
+
+    @functools.cache
+    def compile_binaries(shares_weights: bool) -> list[Artifact]:
+        # A rewrite could give the two graphs different weights, and they are in their best forms.
+        options = CompileOptions(
+            chip, engine=EngineOptions(weight_sharing=shares_weights), rewrites=None
+        )
+        binaries = []
+        for part in track(layout.parts, f"Compiling {name}", len(layout.parts)):
+            # Genie's table of embeddings cannot be in halves, and it converts float32 wrongly.
+            wide = (EMBEDDINGS,) if bits is None and part == 0 else ()
+            boundary = ConvertOptions(half_boundary=bits is None, preserved=wide)
+            graphs = (_Graph(weights, layout, part, tokens) for tokens in (layout.chunk, 1))
+            binaries.append(compile_sources([convert_model(g, boundary) for g in graphs], options))
+        return binaries
+
+    tables = find_or_build(make_key("tables", weights.key, probe.tolist()), write_tables)
+    description = Description(
+        name,
+        precision,
+        checkpoint.architecture,
+        layout,
+        tokenizer.conventions,
+        tuple(probe.tolist()),
+    )
+    return Bundle(description, chip, tables, compile_binaries, checkpoint)
+
+
+def divide_layers(arch: Architecture) -> tuple[int, ...]:
+    """Divide the layers evenly among binaries, and give where those of each end."""
+    each = arch.width * (3 * arch.mlp_width + 2 * (arch.heads + arch.kv_heads) * arch.head_size)
+    room = min(max(each * arch.layers / _PARTS, _FEWEST_WEIGHTS), _MOST_WEIGHTS)
+    parts = math.ceil(arch.layers / max(room // each, 1))
+    return tuple(arch.layers * (part + 1) // parts for part in range(parts))
+
+
+def _prepare_floats(checkpoint: Checkpoint, key: str, probe: Array) -> FloatWeights:
+    entry = find_or_build(key, lambda _: {"shrinkage": measure_shrinkage(checkpoint, probe)})
+    return FloatWeights(checkpoint, key, entry.facts["shrinkage"])
