@@ -23,7 +23,7 @@ def _silence():
             os.dup2(nowhere.fileno(), stream)
 
 
-def prepare(path, symbols, samples, activation_bits, destination):
+def prepare(path, symbols, samples, activation_bits, destination, weight_bits=8):
     """Write a model with fixed shapes; quantized, if there are `activation_bits`."""
     import onnx
     from onnxruntime import quantization
@@ -52,9 +52,20 @@ def prepare(path, symbols, samples, activation_bits, destination):
         Reader(),
         activation_type=activations,
         weight_type=types.QInt8,
+        init_overrides=_narrow_matrices(destination) if weight_bits == 4 else None,
         per_channel=True,
     )
     quantization.quantize(destination, destination, config)
+
+
+def _narrow_matrices(path):
+    import onnx
+    from onnxruntime.quantization import QuantType
+
+    graph = onnx.load(path, load_external_data=False).graph
+    weights = {node.input[1] for node in graph.node if node.op_type == "MatMul"}
+    narrow = {"quant_type": QuantType.QInt4, "symmetric": True, "axis": 1}
+    return {each.name: [dict(narrow)] for each in graph.initializer if each.name in weights}
 
 
 def estimate(path, soc_model, options, inputs=None):

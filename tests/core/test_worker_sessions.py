@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import qairt
 from qairt._core.errors import ExecutionError, WorkerLostError
+from qairt._core.tensors import TensorSpec
 from qairt._protocol import frames
 from qairt._protocol.messages import LoadResult, RunResult, Tensor
 from qairt._targets.local import LocalTarget
@@ -177,3 +178,19 @@ def test_outputs_that_do_not_fit_are_refused(programs, outputs, blobs):
     session, ones = open_session(programs[SMALL], target), np.ones((1, SMALL), np.float32)
     with pytest.raises(WorkerLostError, match="outputs that do not fit"):
         session.run(programs[SMALL].graphs[0].name, [ones, ones])
+
+
+@pytest.mark.parametrize(("axis", "count"), [(0, 2), (1, 1), (2, 1), (2, 3)])
+def test_positions_are_copied_between_buffers_along_any_axis(programs, axis, count):
+    session, shape = open_session(programs[SMALL]), [4, 5, 6]
+    source = np.arange(120, dtype=np.uint16).reshape(shape) * 500
+    shape[axis] += 3
+    expected = np.zeros(shape, np.uint16)
+    buffers = [session.allocate(TensorSpec("x", a.shape, a.dtype)) for a in (source, expected)]
+    buffers[0].write(source)
+    splice = session.plan_splice([(*buffers, axis)])
+    splice(1, 4, count)
+    expected.swapaxes(0, axis)[4 : 4 + count] = source.swapaxes(0, axis)[1 : 1 + count]
+    with pytest.raises(ExecutionError, match="outside a buffer"):
+        splice(0, shape[axis], 1)
+    assert_array_equal(buffers[1].read(), expected)

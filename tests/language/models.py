@@ -1,12 +1,19 @@
-"""Tiny models with random weights, written by transformers, and a tokenizer of bytes."""
+"""Tiny models with random weights, written by transformers, and a tokenizer of characters."""
+
+import json
 
 import numpy as np
+from ml_dtypes import bfloat16
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, processors
 
 from tests.support.rigs import require_module
 
 START, END = "<|start|>", "<|end|>"
+CONTEXT = 48
+STORY = "It was a dark night, and the wind blew from the sea. Nobody slept."
 TEMPLATE = (
-    "{% for message in messages %}{{ bos_token + message.role + '\n' + message.content + eos_token }}"
+    "{% for each in messages %}{{ bos_token + each.role + '\n' + each.content + eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}{{ bos_token + 'assistant\n' }}{% endif %}"
 )
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
@@ -22,19 +29,46 @@ _SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "v
 _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
 
 
-def write_tokenizer(folder):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+def make_tokenizer(adds_start=False):
+    """Each token is one printable character, so that any reply is text."""
+    alphabet = [*map(chr, (10, *range(32, 127), *range(0x100, 0x1A0)))]
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.decoder = decoders.Fuse()
     tokenizer.add_special_tokens([START, END])
-    wrapped = require_module("transformers").PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token=START, eos_token=END, chat_template=TEMPLATE
-    )
-    wrapped.save_pretrained(folder)
-    return wrapped
+    if adds_start:
+        special = [(START, len(alphabet))]
+        tokenizer.post_processor = processors.TemplateProcessing(f"{START} $A", None, special)
+    return tokenizer
+
+
+def write_random_model(folder, **sizes):
+    """Write a Llama in bfloat16 without PyTorch, a file for each layer. Give its bytes."""
+    config, random = {"model_type": "llama"} | _SIZES | sizes, np.random.default_rng(0)
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {f"self_attn.{role}_proj": (keys if role in "kv" else width, width) for role in "qkvo"}
+    layer |= {f"mlp.{role}_proj": (inner, width) for role in ("gate", "up")}
+    layer |= {"mlp.down_proj": (width, inner)}
+    layer |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (width,))
+    shards = [dict.fromkeys(("model.embed_tokens", "lm_head"), (config["vocab_size"], width))]
+    shards[0]["model.norm"] = (width,)
+    for index in range(config["num_hidden_layers"]):
+        shards.append({f"model.layers.{index}.{name}": shape for name, shape in layer.items()})
+
+    def draw(shape):
+        noise = random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
+        return (noise + (len(shape) == 1)).astype(bfloat16)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    places = {}
+    for index, shard in enumerate(shards):
+        weights = {f"{name}.weight": draw(shape) for name, shape in shard.items()}
+        save_file(weights, folder / f"{index}.safetensors")
+        places |= dict.fromkeys(weights, f"{index}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(config))
+    make_tokenizer().save(str(folder / "tokenizer.json"))
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 class Tiny:
@@ -54,8 +88,17 @@ class Tiny:
             weight.normal_(1 if "norm" in name else 0, spread)
         if change:
             change(self.model)
+        self.model.to(torch.bfloat16 if family == "qwen3" else torch.float32)
         self.model.save_pretrained(folder, max_shard_size="200KB")
-        self.tokenizer = write_tokenizer(folder)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model.requires_grad_(False)
+        self.tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=make_tokenizer(adds_start=family == "llama"),
+            bos_token=START,
+            eos_token=END,
+            chat_template=TEMPLATE,
+        )
+        self.tokenizer.save_pretrained(folder)
 
     def compute_logits(self, tokens):
         return self.model(require_module("torch").tensor([tokens])).logits[0].numpy()

@@ -63,7 +63,7 @@ def command(
     from qairt.api import tools
 
     place = loading.open_device(device)
-    texts = calibration_text and list(map(tools.read_text, calibration_text))
+    texts = [tools.read_text(path) for path in calibration_text or ()]
     building = {"soc_details": chip, "precision": precision, "context_length": context_length}
     model = _open_model(source, building | {"calibration_texts": texts or None}, place)
     if save is not None:

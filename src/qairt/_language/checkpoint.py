@@ -51,7 +51,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _places(self) -> dict[str, str]:
-        places = {}
+        places: dict[str, str] = {}
         for shard in _list_shards(self.folder):
             with self._open(shard) as file:
                 places |= dict.fromkeys(file.keys(), shard)
@@ -151,15 +151,15 @@ def open_checkpoint(source: str | os.PathLike[str], context_length: int) -> Chec
     is_remote = not folder.exists() and isinstance(source, str) and _REPOSITORY.fullmatch(source)
     name = str(source) if is_remote else folder.resolve().name
     if is_remote:
-        folder = _download(name, _SMALL_FILES)
+        folder = _download(name, _SMALL_FILES, is_quiet=True)
     if not (folder / "config.json").is_file():
         raise ArgumentError(
             f"There is no config.json in {os.fspath(source)!r}. Expected a Hugging Face "
             "repository, such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or a folder of its files."
         )
     architecture = read_architecture(read_object(folder / "config.json"), name, context_length)
-    if is_remote:
-        folder = _download(name, [*_SMALL_FILES, *_list_shards(folder)])
+    if is_remote and not all((folder / shard).exists() for shard in _list_shards(folder)):
+        folder = _download(name, [*_SMALL_FILES, *_list_shards(folder)], is_quiet=False)
     if missing := [shard for shard in _list_shards(folder) if not (folder / shard).is_file()]:
         raise ArgumentError(
             f"{name!r} has no {missing[0]}. Weights are read from safetensors files only, since "
@@ -189,11 +189,13 @@ def _list_shards(folder: Path) -> list[str]:
     return shards
 
 
-def _download(repository: str, files: list[str]) -> Path:
+def _download(repository: str, files: list[str], is_quiet: bool) -> Path:
     with explain_missing_extra():
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
     try:
-        return Path(snapshot_download(repository, allow_patterns=files))
+        with disable_progress_bars() if is_quiet else contextlib.nullcontext():
+            return Path(snapshot_download(repository, allow_patterns=files))
     except Exception as error:  # Those of the hub and of its HTTP client have no common class.
         reason = str(error).strip().partition("\n")[0]
         raise ArgumentError(

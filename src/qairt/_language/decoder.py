@@ -6,9 +6,8 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from qairt._backends.options import RunOptions
-from qairt._compiler.artifact import Artifact
 from qairt._core.backends import HTP
-from qairt._core.errors import warn
+from qairt._core.errors import UnsupportedError, warn
 from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.tensors import Array, TensorSpec
 from qairt._language import layout as names
@@ -107,9 +106,14 @@ class Decoder:
     def __init__(self, bundle: Bundle, target: Target) -> None:
         self._layout = layout = bundle.description.layout
         self._embeddings = bundle.embeddings
-        self.binaries: Sequence[Artifact]
-        self.binaries = bundle.find_binaries(not target.find_facts(HTP).emulated)
-        self._loaders = [Loader(binary) for binary in self.binaries]
+        is_emulated = target.find_facts(HTP).emulated
+        binaries = bundle.find_binaries(not is_emulated)
+        if is_emulated and binaries[0].manifest.weight_sharing:
+            raise UnsupportedError(
+                f"This copy of {bundle.description.name!r} is for devices alone: the emulator "
+                "cannot load shared weights. Name a device, or load the folder around it."
+            )
+        self._loaders = [Loader(binary) for binary in binaries]
         self._step = step = _Graphs(bundle, self._loaders, 1, target)
         self._chunk = chunk = _Graphs(bundle, self._loaders, layout.chunk, target)
         self._keep = {each.tokens: each.plan_copy("out", step) for each in (step, chunk)}
@@ -133,13 +137,11 @@ class Decoder:
 
         self.record = step.loaded[0].record
         if not step.session.has_buffers:
-            reason = (
-                "with no worker there, it passes through the host for each token, which is slow"
-            )
+            reason = "without a worker, it passes through the host for each token, which is slow"
             self.record = self.record._replace(unapplied={**self.record.unapplied, "cache": reason})
             warn(
-                f"The cache of {bundle.description.name!r} cannot stay on {target.label or 'the NPU'}"
-                f": {reason}. Install Python 3.10 on the device, or run the saved model with Genie."
+                f"The cache of {bundle.description.name!r} cannot stay with the NPU: {reason}. "
+                "Install Python 3.10 on the device, or run the saved model with Genie."
             )
 
     @property
@@ -196,7 +198,7 @@ class Decoder:
         padded = [*tokens[start:end], *[tokens[end - 1]] * (start + size - end)]
         tensors = {name: table[start : start + size] for name, table in self._turns.items()}
         tensors |= {names.MASK: mask, names.EMBEDDINGS: self._embeddings[padded]}
-        tensors = {n: array.reshape(graphs.specs[n].shape) for n, array in tensors.items()}
+        tensors = {n: array.reshape(graphs.specs[n].fixed_shape) for n, array in tensors.items()}
 
         seconds, doubt, rows = 0.0, None, np.empty(0)
         for part in self._layout.parts if with_logits else self._layout.parts[:-1]:

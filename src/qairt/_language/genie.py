@@ -17,7 +17,10 @@ def make_genie_files(bundle: Bundle, first: Artifact, binaries: Sequence[str]) -
     description = bundle.description
     arch, start = description.architecture, bundle.tokenizer.find_token("bos_token")
     stops = list(description.conventions.stop_tokens)
-    context = {"size": description.layout.context_length, "n-vocab": arch.vocabulary}
+    context: dict[str, Any] = {
+        "size": description.layout.context_length,
+        "n-vocab": arch.vocabulary,
+    }
     # Genie puts this token before each prompt, which only some tokenizers do.
     adds_start = bundle.tokenizer.encode("", 1)[:1] == [start]
     context |= {"bos-token": start if adds_start else -1, "eos-token": stops or -1}
@@ -34,13 +37,18 @@ def make_genie_files(bundle: Bundle, first: Artifact, binaries: Sequence[str]) -
         numbers = (*arch.rope_scaling[:3], int(arch.rope_scaling[3]))
         rope["rope-scaling"] = {"rope-type": "llama3", **dict(zip(_SCALING, numbers, strict=True))}
 
-    htp = {"use-mmap": True, "spill-fill-bufsize": 0, "mmap-budget": 0, "poll": True}
+    htp: dict[str, Any] = {
+        "use-mmap": True,
+        "spill-fill-bufsize": 0,
+        "mmap-budget": 0,
+        "poll": True,
+    }
     htp |= {"cpu-mask": "0xe0", "kv-dim": arch.head_size, "allow-async-init": False}
     backend = {"type": "QnnHtp", "QnnHtp": _version(htp), "extensions": _BACKEND_FILE}
     model = {"type": "binary", "binary": _version({"ctx-bins": list(binaries)})}
     engine = {"n-threads": 0, "backend": _version(backend)}
     engine["model"] = _version(model | {"positional-encoding": rope})
-    sections = {
+    sections: dict[str, dict[str, Any]] = {
         "context": context,
         "sampler": {"seed": 0, "temp": 0.0, "top-k": 1, "top-p": 1.0, "greedy": True},
         "tokenizer": {"path": TOKENIZER},

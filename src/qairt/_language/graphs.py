@@ -175,7 +175,7 @@ class _Writer:
         return self._round(x, encode_peak(self._find_peak(f"cached_{role}"), np.uint8))
 
     def _round(self, x: Tensor, encoding: Quantization | str | None) -> Tensor:
-        """Round to an encoding, or to that of one of the layer's tensors. Floats stay as they are."""
+        """Round to an encoding, or to that of the layer's tensor. A float graph rounds nothing."""
         if self._weights.peaks is None or encoding is None:
             return x
         return round_to(x, self._encode(encoding) if isinstance(encoding, str) else encoding)

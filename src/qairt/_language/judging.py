@@ -50,7 +50,7 @@ class Judge:
         self._probed: Verification | None = None
 
     def probe(self) -> Verification:
-        """Run both kinds of graph on the build's prompt, once, and compare with the stored logits."""
+        """Run both kinds of graph on the build's prompt, once, against the stored logits."""
         if self._probed is None:
             tokens = self._bundle.description.probe
             first = len(tokens) - PROBE_ROWS + 1

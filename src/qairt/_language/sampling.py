@@ -1,16 +1,17 @@
 """Chooses the next token from its logits."""
 
 import math
-from numbers import Integral, Real
 
 import numpy as np
 
 from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 
+_NUMBERS = (int, float, np.integer, np.floating)
+
 
 def require_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool) or int(value) < least:
         raise ArgumentError(f"{name} is {value!r}. Expected a whole number from {least} on.")
 
 
@@ -20,9 +21,9 @@ class Sampler:
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> None:
-        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        if not isinstance(temperature, _NUMBERS) or not 0 <= temperature < math.inf:
             raise ArgumentError(f"temperature is {temperature!r}. Expected 0 or more, such as 0.7.")
-        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
+        if top_p is not None and not (isinstance(top_p, _NUMBERS) and 0 < top_p <= 1):
             raise ArgumentError(f"top_p is {top_p!r}. Expected a share above 0 and up to 1.")
         for name, value, least in (("top_k", top_k, 1), ("seed", seed, 0)):
             if value is not None:
@@ -59,7 +60,7 @@ class Sampler:
 
     def _draw_plainly(self, weights: Array) -> int:
         sums = weights.cumsum(dtype=np.float64)
-        return int(sums.searchsorted(self._random.random() * sums[-1], "right"))
+        return int(sums.searchsorted(self._random.random() * sums[-1], side="right"))
 
 
 def _find_least_kept(weights: Array, share: float) -> float:

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from qairt._compiler.simulation import estimate_artifact
+from qairt._compiler.simulation import estimate_artifact, get_free_estimate
 from qairt._core.errors import ArgumentError, format_count
 from qairt._language.bundle import Bundle
 
 
 class TokenRates(NamedTuple):
-    """Qualcomm's estimate of a language model's tokens per second on the NPU. It is not measured."""
+    """Qualcomm's estimate of a model's tokens per second on the NPU. It is not measured."""
 
     model: str
     chipset: str
@@ -40,9 +40,13 @@ def estimate_rates(bundle: Bundle) -> TokenRates:
     name, layout = bundle.description.name, bundle.description.layout
     if bundle.checkpoint is None:
         raise ArgumentError(
-            f"The saved {name!r} has no graphs to simulate. Estimate what `LanguageModel.build` gives."
+            f"The saved {name!r} has no graphs to simulate. Estimate what "
+            "`LanguageModel.build` gives."
         )
-    parts = [estimate_artifact(b, [*b.sources.values()]) for b in bundle.find_binaries(False)]
+    parts = [
+        get_free_estimate(binary) or estimate_artifact(binary, [*binary.sources.values()])
+        for binary in bundle.find_binaries(False)
+    ]
     seconds = {graph: latency for part in parts for graph, latency in part.graphs.items()}
     step = sum(seconds[layout.name_graph(part, 1)] for part in layout.parts)
     # A chunk needs no logits, and the prompt's last token runs as a step.

@@ -44,8 +44,8 @@ def save_bundle(bundle: Bundle, folder: Path, variants: Sequence[Sequence[Artifa
         files |= {place / name: content for name, content in own.items()}
     if taken := [path for path in files if path.exists() and path not in earlier]:
         raise ArgumentError(
-            f"Cannot save to {str(folder)!r}: it has {cite((p.name for p in taken), most=3)}, which "
-            "no saved language model accounts for. Nothing was changed; choose another folder."
+            f"Cannot save to {str(folder)!r}: it has {cite((p.name for p in taken), most=3)}, "
+            "which no saved language model accounts for. Nothing was changed; choose a new folder."
         )
     # All are written in full before any takes its place.
     with contextlib.ExitStack() as stack:
@@ -113,7 +113,7 @@ def load_bundle(folder: Path) -> Bundle:
     @functools.cache
     def find_binaries(shares_weights: bool) -> Sequence[Artifact]:
         inner = folder / _FOR_DEVICES
-        if not shares_weights or own[0].manifest.weight_sharing or not inner.exists():
+        if not shares_weights or not (inner / DESCRIPTION_FILE).exists():
             return own
         if _make_description(listed := _read_fields(inner), inner) != description:
             raise ArgumentError(

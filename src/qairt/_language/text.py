@@ -47,7 +47,7 @@ class Tokenizer:
         self.name, self.conventions, self.definition = name, conventions, read_text(path)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(self.definition)
-        except Exception as error:  # It raises nothing narrower.
+        except Exception as error:  # noqa: BLE001 (it raises nothing narrower)
             raise ArgumentError(
                 f"Damaged file: {path} is not a tokenizer ({error}). Download the model again."
             ) from None
@@ -103,7 +103,7 @@ class Tokenizer:
             for piece in template.generate(**fields, **self.conventions.named_tokens):
                 if len(text := text + piece) > most:
                     break
-        except Exception as error:  # A template can raise whatever its expressions can.
+        except Exception as error:  # noqa: BLE001 (a template raises what its expressions do)
             raise ArgumentError(
                 f"The chat template of {self.name!r} fails on these messages: {error}\n"
                 "Change the messages, or write the prompt yourself and give it as a string."

@@ -1,4 +1,4 @@
-"""A model's weights as its graphs take them: in floats, or rounded and with their tensors' ranges."""
+"""A model's weights as its graphs take them: in floats, or rounded and with ranges."""
 
 import math
 from abc import ABC, abstractmethod

@@ -1,0 +1,139 @@
+"""A language model's estimated speed beside its plain export on the stock stack, in one run.
+
+    python -m benchmarks.language [--model REPOSITORY] [--precision fp16 w8a16 w4a16] [--host]
+
+Both sides are Qualcomm's estimates as SA8775, for a context of 1,024. A prompt has 128 tokens, and
+ends with the first new token's logits. `--host` instead measures the host's work for each token.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import qairt
+from benchmarks import npu_stock
+
+CHIP, SOC_MODEL, CONTEXT, PROMPT = "SA8775", 52, 1024, 128
+# Of the activations and the weights.
+BITS = {"fp16": (0, 8), "w8a16": (16, 8), "w4a16": (16, 4)}
+
+
+def export_plainly(source, tokens, path):
+    """Export transformers' own forward pass, with a cache of fixed size. Give a sample."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager"
+    )
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, ids, mask, positions, *past):
+            cache = transformers.DynamicCache()
+            for index in range(len(past) // 2):
+                cache.update(past[2 * index], past[2 * index + 1], index)
+            result = self.model(ids, mask, positions, cache, use_cache=True, logits_to_keep=1)
+            return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    config, known = model.config, CONTEXT - tokens
+    shape = (1, config.num_key_value_heads, known, model.model.layers[0].self_attn.head_dim)
+    sample = {
+        "ids": torch.randint(config.vocab_size, (1, tokens)),
+        "mask": torch.full((1, 1, tokens, CONTEXT), -100.0).triu(known + 1),
+        "positions": torch.arange(known, CONTEXT)[None],
+    }
+    sample |= {f"past_{i}": torch.randn(shape) for i in range(2 * config.num_hidden_layers)}
+    # The provider cannot finalize what the newer exporter writes for one token.
+    torch.onnx.export(
+        Step().eval(),
+        (*sample.values(),),
+        path,
+        input_names=[*sample],
+        opset_version=17,
+        dynamo=False,
+    )
+    return {name: tensor.numpy() for name, tensor in sample.items()}
+
+
+def estimate_stock(source, tokens, precision, folder):
+    """Give tokens per second, and whether the estimate leaves anything out."""
+    exported, prepared = str(folder / "exported.onnx"), str(folder / "prepared.onnx")
+    sample = npu_stock.call_apart(export_plainly, source, tokens, exported)
+    activations, weights = BITS[precision]
+    npu_stock.call_apart(npu_stock.prepare, exported, [], [sample], activations, prepared, weights)
+    seconds, is_partial, _ = npu_stock.call_apart(npu_stock.estimate, prepared, SOC_MODEL, {})
+    return tokens / seconds, is_partial
+
+
+def compare_speed(source, precisions):
+    print("| Precision | Tokens per second | Stock | Ours | Ratio |\n|---|---|---:|---:|---:|")
+    for precision in precisions:
+        ours = qairt.LanguageModel.build(source, soc_details=CHIP, precision=precision).estimate()
+        for kind, tokens, rate in (("Prompt", PROMPT, ours.prompt), ("Decode", 1, ours.decode)):
+            with tempfile.TemporaryDirectory() as folder:
+                stock, is_partial = estimate_stock(source, tokens, precision, Path(folder))
+            marks = "*" * is_partial, "*" * bool(ours.untimed_steps)
+            print(
+                f"| {precision} | {kind} | {stock:,.0f}{marks[0]} | {rate:,.0f}{marks[1]} "
+                f"| {rate / stock:.1f} |",
+                flush=True,
+            )
+
+
+def measure_host(model, prompt, **sampling):
+    """Give the median milliseconds of this process's CPU for a token, and of all but the NPU's."""
+    model.generate(prompt, max_new_tokens=1, verify="off")
+    used, waited = [], []
+    for seed in range(3):
+        # Tokenizing the prompt is no part of a token's work, so one reply is set against another.
+        spans = []
+        for count in (1, 9):
+            start = np.array([time.process_time(), time.perf_counter()])
+            reply = model.generate(
+                prompt, max_new_tokens=count, seed=seed, verify="off", **sampling
+            )
+            end = np.array([time.process_time(), time.perf_counter() - reply.run.latency.total])
+            spans.append(end - start)
+        cpu, wall = 1e3 * (spans[1] - spans[0]) / max(len(reply.token_ids) - 1, 1)
+        used.append(cpu)
+        waited.append(wall)
+    return statistics.median(used), statistics.median(waited)
+
+
+def compare_host_work(source, precisions):
+    print("| Precision | Tokens so far | Choice | Host's CPU, ms | All but the NPU, ms |")
+    print("|---|---:|---|---:|---:|")
+    for precision in precisions:
+        with qairt.LanguageModel.build(source, precision=precision) as model:
+            for sentences in (2, 110):
+                prompt = " ".join(f"Day {day} was cold." for day in range(sentences)) + " Then"
+                for name, sampling in (
+                    ("Greedy", {}),
+                    ("Top-p", {"temperature": 0.8, "top_p": 0.9}),
+                ):
+                    cpu, wall = measure_host(model, prompt, **sampling)
+                    length = len(model.tokenize(prompt))
+                    print(
+                        f"| {precision} | {length} | {name} | {cpu:.2f} | {wall:.2f} |", flush=True
+                    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--precision", nargs="+", choices=BITS, default=list(BITS))
+    parser.add_argument("--host", action="store_true")
+    arguments = parser.parse_args()
+    (compare_host_work if arguments.host else compare_speed)(arguments.model, arguments.precision)
+
+
+if __name__ == "__main__":
+    main()
