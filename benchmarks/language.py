@@ -7,7 +7,6 @@ ends with the first new token's logits. `--host` instead measures the host's wor
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 
 import qairt
 from benchmarks import npu_stock
+from qairt._protocol import frames
 
 CHIP, SOC_MODEL, CONTEXT, PROMPT = "SA8775", 52, 1024, 128
 # Of the activations and the weights.
@@ -89,41 +89,22 @@ def compare_speed(source, precisions):
 
 
 def measure_host(model, prompt, **sampling):
-    """Give the median milliseconds of this process's CPU for a token, and of all but the NPU's."""
-    model.generate(prompt, max_new_tokens=1, verify="off")
-    used, waited = [], []
-    for seed in range(3):
-        # Tokenizing the prompt is no part of a token's work, so one reply is set against another.
-        spans = []
-        for count in (1, 9):
-            start = np.array([time.process_time(), time.perf_counter()])
-            reply = model.generate(
-                prompt, max_new_tokens=count, seed=seed, verify="off", **sampling
-            )
-            end = np.array([time.process_time(), time.perf_counter() - reply.run.latency.total])
-            spans.append(end - start)
-        cpu, wall = 1e3 * (spans[1] - spans[0]) / max(len(reply.token_ids) - 1, 1)
-        used.append(cpu)
-        waited.append(wall)
-    return statistics.median(used), statistics.median(waited)
+    """Give the median milliseconds that this thread computes between two pieces of a reply."""
+    stream = model.stream(prompt, max_new_tokens=8, seed=0, verify="off", **sampling)
+    return 1e3 * np.median(np.diff([time.thread_time() for _ in stream]))
 
 
 def compare_host_work(source, precisions):
-    print("| Precision | Tokens so far | Choice | Host's CPU, ms | All but the NPU, ms |")
-    print("|---|---:|---|---:|---:|")
+    # Spinning while the NPU runs is waiting, and no work.
+    frames._SPIN_SECONDS = 0
+    print("| Precision | Tokens so far | Greedy, ms | Top-p, ms |\n|---|---:|---:|---:|")
     for precision in precisions:
-        with qairt.LanguageModel.build(source, precision=precision) as model:
-            for sentences in (2, 110):
-                prompt = " ".join(f"Day {day} was cold." for day in range(sentences)) + " Then"
-                for name, sampling in (
-                    ("Greedy", {}),
-                    ("Top-p", {"temperature": 0.8, "top_p": 0.9}),
-                ):
-                    cpu, wall = measure_host(model, prompt, **sampling)
-                    length = len(model.tokenize(prompt))
-                    print(
-                        f"| {precision} | {length} | {name} | {cpu:.2f} | {wall:.2f} |", flush=True
-                    )
+        with qairt.LanguageModel.build(source, soc_details=CHIP, precision=precision) as model:
+            for prompt in ("Once upon a time", "It was cold. " * 220 + "Once upon a time"):
+                greedy = measure_host(model, prompt)
+                drawn = measure_host(model, prompt, temperature=0.8, top_p=0.9)
+                length = len(model.tokenize(prompt))
+                print(f"| {precision} | {length} | {greedy:.2f} | {drawn:.2f} |", flush=True)
 
 
 def main():

@@ -18,7 +18,7 @@ import transformers
 import qairt
 from tests.language.genie import ask_genie
 
-WINDOW, NEW_TOKENS, GENIE_TOKENS = 512, 32, 12
+WINDOW, GENIE_TOKENS = 512, 6
 ALLOWED = {"fp16": 0.01, "w8a16": 0.03, "w4a16": 0.15}
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 
@@ -39,7 +39,10 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", nargs="+", choices=ALLOWED, default=list(ALLOWED))
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--chip", default="SA8775")
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=16, help="the length of the greedy reply")
+    parser.add_argument("--genie", action="store_true", help="also save it, and ask Genie")
     arguments = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
@@ -53,26 +56,32 @@ def main():
     text = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False)
     prompt = tokenizer.encode(text, add_special_tokens=False)
     greedy = float_model.generate(
-        torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False, repetition_penalty=1.0
+        torch.tensor([prompt]),
+        max_new_tokens=arguments.tokens,
+        do_sample=False,
+        repetition_penalty=1.0,
     )[0, len(prompt) :].tolist()
     print(f"float32: perplexity {exact:.3f} on {len(windows) * WINDOW:,} tokens", flush=True)
 
     is_right = True
     for precision in arguments.precision:
-        with qairt.LanguageModel.build(arguments.model, precision=precision) as model:
+        with qairt.LanguageModel.build(
+            arguments.model, soc_details=arguments.chip, precision=precision
+        ) as model:
             assert model.tokenize(QUESTION) == prompt
-            reply = model.generate(QUESTION, max_new_tokens=NEW_TOKENS)
+            reply = model.generate(QUESTION, max_new_tokens=arguments.tokens)
             pairs = enumerate(zip(reply.token_ids, greedy, strict=False))
             same = next((index for index, (a, b) in pairs if a != b), len(reply.token_ids))
             print(f"{precision}: {reply.text!r}\n  {reply.run}", flush=True)
             print(f"  The first {same} of {len(greedy)} tokens are transformers'", flush=True)
             perplexity = measure_perplexity(model.logits, windows)
             print(f"  Perplexity {perplexity:.3f}, {perplexity / exact - 1:+.2%}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            files = list(model.save(folder).glob("device/*.bin"))
-            answer = ask_genie(folder, text, GENIE_TOKENS)
-            size = sum(file.stat().st_size for file in files) / 1e6
-        print(f"  {size:.0f} MB for a device. Genie says {answer!r}", flush=True)
+        if arguments.genie:
+            with tempfile.TemporaryDirectory() as folder:
+                files = list(model.save(folder).glob("device/*.bin"))
+                answer = ask_genie(folder, text, GENIE_TOKENS)
+                size = sum(file.stat().st_size for file in files) / 1e6
+            print(f"  {size:.0f} MB for a device. Genie says {answer!r}", flush=True)
         is_right &= perplexity / exact - 1 <= ALLOWED[precision]
     sys.exit(not is_right)
 

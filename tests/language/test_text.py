@@ -22,7 +22,7 @@ def make_byte_level():
 
 def make_sentence_pieces():
     """As Mistral's: a mark for a space, none before the first word, and bytes for the unknown."""
-    pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces = ["\ufeff", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     numbers = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(numbers, [("▁", "a")], byte_fallback=True))
     marks = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
@@ -55,6 +55,11 @@ def test_pieces_are_whole_and_end_before_the_first_stop(tokenizer, prompt, rest,
     ends = sorted((rest.index(s) + len(s), rest.index(s)) for s in stops if s in rest)
     assert "".join(pieces) + stream.finish() == (rest[: ends[0][1]] if ends else rest)
     assert stream.is_stopped == bool(ends)
+
+
+def test_a_byte_order_mark_in_the_vocabulary_stays_a_token(tmp_path):
+    (tmp_path / "tokenizer.json").write_text(make_sentence_pieces().to_str(), encoding="utf-8-sig")
+    assert read_tokenizer(tmp_path, "own").encode("\ufeff", 9) == [1, 0]
 
 
 def test_a_character_that_is_cut_off_is_left_out(tokenizer):

@@ -1,5 +1,6 @@
 """`qairt generate`."""
 
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,9 +82,7 @@ def command(
     settings |= {"top_p": top_p, "seed": seed}
     others = {"stop": stop, "device": place, "verify": verify}
     messages = [] if system is None else [{"role": "system", "content": system}]
-    for text in (
-        _read_turns() if prompt is None else [sys.stdin.read() if prompt == "-" else prompt]
-    ):
+    for text in _read_prompts(prompt):
         messages.append({"role": "user", "content": text})
         reply = _answer(model, text if is_raw else messages, settings | others, as_json)
         messages.append({"role": "assistant", "content": reply.text})
@@ -107,7 +106,13 @@ def _open_model(
     return qairt.LanguageModel.load(source)
 
 
-def _read_turns() -> Iterator[str]:
+def _read_prompts(given: str | None) -> Iterator[str]:
+    if given in (None, "-") and isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        # The model refuses bytes that are not UTF-8, and says where they are.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    if given is not None:
+        yield sys.stdin.read() if given == "-" else given
+        return
     is_typed = sys.stdin.isatty()
     if is_typed:
         print("Type a message. Ctrl-D ends the chat, or on Windows Ctrl-Z.", file=sys.stderr)

@@ -131,10 +131,11 @@ def _require_context(fields: Mapping[str, Any], name: str, length: int, longest:
             f"context_length is {length:,}, but {name!r} has {longest:,} positions "
             f"(max_position_embeddings). Set context_length to {longest} or less."
         )
-    family, window = fields["model_type"], fields.get("sliding_window", 4096)
+    fields = {"sliding_window": 4096, **fields}
+    family, window = fields["model_type"], fields["sliding_window"]
     slides = family == "mistral" or (family != "llama" and fields.get("use_sliding_window"))
     # A window that holds the whole context hides nothing.
-    if slides and window is not None and _read_number({"window": window}, "window", name) < length:
+    if slides and window is not None and _read_number(fields, "sliding_window", name) < length:
         raise UnsupportedError(
             f"{name!r} has a sliding_window of {window} tokens, which is not implemented. It has "
             f"no effect on a context that fits in it, so set context_length to {window} or less."

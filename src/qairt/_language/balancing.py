@@ -48,11 +48,14 @@ class _Watched(FloatLayer):
 
 
 def level_channels(arch: Architecture, layer: Layer, x: Array) -> Layer:
-    """Give all channels of the keys, which have 8 bits, one range, and the queries the inverse."""
+    """Level what shares one scale: the columns of `down`, and the channels of the 8-bit keys."""
     watched, layer = _Watched(arch, layer), dict(layer)
+    lengths = _find_factors(np.linalg.norm(layer["down"], axis=0))
+    layer["down"] = layer["down"] / lengths
+    _scale_rows(layer, "up", lengths)
     watched.run(x)
     peaks = watched.keys.max(0, keepdims=True) if arch.normalizes_heads else watched.keys
-    factors = _find_factors(peaks, float(np.median(peaks)))
+    factors = _find_factors(peaks)
     if arch.normalizes_heads:
         _scale_rows(layer, "k_norm", 1 / factors)
         _scale_rows(layer, "q_norm", factors)
@@ -62,8 +65,8 @@ def level_channels(arch: Architecture, layer: Layer, x: Array) -> Layer:
     return layer
 
 
-def _find_factors(peaks: Array, usual: float) -> Array:
-    return np.asarray(peaks / (usual or 1)).clip(1 / _MOST_FACTOR, _MOST_FACTOR)
+def _find_factors(sizes: Array) -> Array:
+    return np.asarray(sizes / (np.median(sizes) or 1)).clip(1 / _MOST_FACTOR, _MOST_FACTOR)
 
 
 def _scale_rows(layer: Layer, role: str, factors: Array) -> None:

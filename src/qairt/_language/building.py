@@ -1,6 +1,7 @@
 """Builds a bundle from a checkpoint, through the cache and one binary at a time."""
 
 import functools
+import gc
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from qairt._compiler.artifact import Artifact
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import convert_model
 from qairt._compiler.request import CompileOptions, ConvertOptions
+from qairt._compiler.source import Source
 from qairt._core.cache import find_or_build, make_key
 from qairt._core.chips import Chip
 from qairt._core.errors import UnsupportedError
@@ -45,6 +47,7 @@ class _Graph(Frontend):
     """One graph of a decoder, which is written only after a miss."""
 
     size = 0
+    was_written = False
 
     def __init__(self, weights: Weights, layout: Layout, part: int, tokens: int) -> None:
         self._arguments = (weights, layout, part, tokens)
@@ -58,6 +61,7 @@ class _Graph(Frontend):
     def read(self) -> "ir.Model":
         from qairt._language.graphs import write_graph
 
+        self.was_written = True
         return write_graph(*self._arguments)
 
 
@@ -111,7 +115,7 @@ def build_bundle(
             wide = (EMBEDDINGS,) if bits is None and part == 0 else ()
             boundary = ConvertOptions(half_boundary=bits is None, preserved=wide)
             graphs = (_Graph(weights, layout, part, tokens) for tokens in (layout.chunk, 1))
-            binaries.append(compile_sources([convert_model(g, boundary) for g in graphs], options))
+            binaries.append(compile_sources([_convert(g, boundary) for g in graphs], options))
         return binaries
 
     tables = find_or_build(make_key("tables", weights.key, probe.tolist()), write_tables)
@@ -124,6 +128,14 @@ def build_bundle(
         tuple(probe.tolist()),
     )
     return Bundle(description, chip, tables, compile_binaries, checkpoint)
+
+
+def _convert(graph: _Graph, options: ConvertOptions) -> Source:
+    source = convert_model(graph, options)
+    if graph.was_written:
+        # A graph refers to itself, so its weights would stay until the next full collection.
+        gc.collect()
+    return source
 
 
 def divide_layers(arch: Architecture) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Judges the NPU's logits by the float model's."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from qairt._accuracy.tolerances import FP16, INTEGERS
 from qairt._core.errors import AccuracyError, ArgumentError, format_count, suggest
 from qairt._core.findings import Verification
 from qairt._core.metrics import to_decibels
+from qairt._core.progress import track
 from qairt._core.tensors import Array
 from qairt._language.bundle import PROBE_ROWS, Bundle
 from qairt._language.decoder import Decoder
@@ -54,9 +56,10 @@ class Judge:
         if self._probed is None:
             tokens = self._bundle.description.probe
             first = len(tokens) - PROBE_ROWS + 1
-            *_, chunk = self._decoder.predict_all(tokens[:first])
-            steps = [self._decoder.predict(tokens[: end + 1]) for end in range(first, len(tokens))]
-            actual = np.stack([each.logits[-1] for each in (chunk, *steps)])
+            steps = (self._decoder.predict(tokens[: end + 1]) for end in range(first, len(tokens)))
+            predictions = itertools.chain(self._decoder.predict_all(tokens[:first]), steps)
+            shown = track(predictions, f"Verifying {self._bundle.description.name}", PROBE_ROWS)
+            actual = np.stack([each.logits[-1] for each in shown])
             self._probed = self._compare([(self._bundle.read_probe_logits(), actual)], _PROBE, None)
         return self._probed
 

@@ -44,8 +44,10 @@ class Tokenizer:
                 f"{name!r} has no {TOKENIZER}. Write one with transformers: "
                 "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
-        self.name, self.conventions, self.definition = name, conventions, read_text(path)
+        self.name, self.conventions = name, conventions
         try:
+            # Not by `read_text`: a byte order mark within it is one of its tokens.
+            self.definition = path.read_text(encoding="utf-8-sig")
             self._tokenizer = tokenizers.Tokenizer.from_str(self.definition)
         except Exception as error:  # noqa: BLE001 (it raises nothing narrower)
             raise ArgumentError(

@@ -32,6 +32,8 @@ from qairt._targets.worker import Worker
 
 _MAX_TENSOR_BYTES = (1 << 32) - 1
 _READING_SECONDS = 120.0
+# A worker keeps the memory that it has used. Past this size, that costs more than a new start.
+_LARGE_BYTES = 150 << 20
 _Reply = TypeVar("_Reply", LowerResult, Description)
 
 
@@ -197,7 +199,12 @@ class Toolchain:
             return describe(path, FileFormat.BINARY)
         engine = options.engine._replace(enable_graphs=())
         request = messages.Compile(tuple(dlcs), libraries, self._soc_model, engine, str(path))
-        return self._ask(self._finalizer, request, Description, name, lambda: _measure_dlcs(dlcs))
+        if is_large := sum(Path(dlc.path).stat().st_size for dlc in dlcs) > _LARGE_BYTES:
+            self._lowerer.stop()
+        binary = self._ask(self._finalizer, request, Description, name, lambda: _measure_dlcs(dlcs))
+        if is_large:
+            self._finalizer.stop()
+        return binary
 
     def _ask(
         self,
