@@ -14,6 +14,7 @@ from qairt._core.errors import ExecutionError, WorkerLostError
 from qairt._core.tensors import TensorSpec
 from qairt._protocol import frames
 from qairt._protocol.messages import LoadResult, RunResult, Tensor
+from qairt._targets.interface import Chain
 from qairt._targets.local import LocalTarget
 from qairt._targets.worker import Worker
 from tests.support.channels import ScriptedChannel
@@ -187,10 +188,10 @@ def test_positions_are_copied_between_buffers_along_any_axis(programs, axis, cou
     shape[axis] += 3
     expected = np.zeros(shape, np.uint16)
     buffers = [session.allocate(TensorSpec("x", a.shape, a.dtype)) for a in (source, expected)]
-    buffers[0].write(source)
-    splice = session.plan_splice([(*buffers, axis)])
-    splice(1, 4, count)
+    run = session.plan_chain(Chain(buffers[:1], (), [(*buffers, axis)], buffers[1:]))
+    (read,) = run([source], (1, 4, count)).outputs
     expected.swapaxes(0, axis)[4 : 4 + count] = source.swapaxes(0, axis)[1 : 1 + count]
     with pytest.raises(ExecutionError, match="outside a buffer"):
-        splice(0, shape[axis], 1)
+        run([source], (0, shape[axis], 1))
+    assert_array_equal(read, expected)
     assert_array_equal(buffers[1].read(), expected)

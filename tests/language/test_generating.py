@@ -9,9 +9,7 @@ import pytest
 
 import qairt
 from qairt._core.metrics import measure_sqnr
-from qairt._core.tensors import Quantization, TensorSpec
 from qairt._language import decoder
-from qairt._protocol import messages
 from qairt._targets.local import LOCAL
 from qairt._targets.worker import Worker
 from qairt._targets.worker_session import WorkerSession
@@ -72,22 +70,22 @@ def test_a_conversation_follows_the_template_and_its_start_runs_once(llm, tiny, 
     requests.clear()
     second = llm.generate(chat, max_new_tokens=3)
     assert (first.reused_tokens, second.reused_tokens) == (0, first.prompt_tokens + 2)
-    runs = [each.graph for each in requests if isinstance(each, messages.Run)]
+    runs = [run.graph for each in requests for run in each.runs]
     assert sum(graph.startswith("prompt") for graph in runs) == 2
     tiny.require_greedy(tokens, second.token_ids)
 
 
-def test_the_cache_stays_in_the_worker_and_each_token_costs_the_same_requests(llm, requests):
+def test_the_cache_stays_in_the_worker_and_each_token_costs_one_request(llm, requests):
     stream, steps = llm.stream(STORY[:30], max_new_tokens=4), []
     for _ in stream:
         steps.append(list(requests))
         requests.clear()
     assert steps[1] == steps[2] == steps[3]
-    assert list(map(type, steps[1])) == [messages.Run, messages.Run, messages.Splice]
-    cache = [tensor for tensor in steps[1][0].inputs if tensor.name.startswith("past")]
-    assert len(cache) == 4
-    assert all(tensor.buffer for tensor in cache)
-    assert (steps[1][0].output_buffers.count(None), steps[1][0].fetch) == (1, False)
+    (chain,) = steps[1]
+    cache = {t.buffer for t in chain.runs[0].inputs if t.name.startswith("past")}
+    assert cache == {target for _, target, *_ in chain.splices}
+    assert (len(cache), len(chain.writes), len(chain.reads)) == (4, 4, 2)
+    assert cache.isdisjoint((None, *chain.writes, *chain.reads))
 
 
 def test_the_context_is_used_to_its_end_and_no_further(llm, tiny):
@@ -129,12 +127,13 @@ def test_without_buffers_the_cache_passes_through_the_host_and_it_says_so(llm, t
 
 
 @pytest.fixture
-def break_cache(monkeypatch):
+def break_cache():
     """From this call on, new entries never reach the cache."""
 
     def apply(llm):
         own = llm._find_runner(None).decoder
-        monkeypatch.setattr(own, "_keep", dict.fromkeys(own._keep, lambda *_: None))
+        for key, run in dict(own._runs).items():
+            own._runs[key] = lambda given, _, run=run: run(given, (0, 0, 0))
 
     return apply
 
@@ -176,16 +175,13 @@ def test_an_overflow_is_caught_where_nothing_else_would_be_compared(llm, saved):
         own = model._find_runner(None).decoder
         own._embeddings = np.full_like(own._embeddings, 65000)
         own._embeddings[:, 0] = 0
-        with pytest.raises(qairt.AccuracyError, match="'hidden_1' has reached the end of fp16"):
+        with pytest.raises(qairt.AccuracyError, match="between layers has reached the end of fp16"):
             judge(model)
 
 
 def test_the_guard_knows_the_ends_of_an_encoding():
-    words = np.dtype(np.uint16)
-    tensor = TensorSpec("x", (2,), words, Quantization(1, -32768, words))
-    found = [
-        decoder._find_doubt(np.uint16(x), tensor) for x in ([1, 9], [0, 9], [9, 65535], [9, 9])
-    ]
+    rows = [1, 9], [0, 9], [9, 65535], [9, 9]
+    found = [decoder._find_doubt("x", np.uint16(row)) for row in rows]
     assert [doubt and doubt.split()[-1] for doubt in found] == [None, "range", "range", "constant"]
 
 

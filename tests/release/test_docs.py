@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.language.models import write_random_model
 from tests.support import real_models
 from tests.support.processes import ROOT, run_python
 
@@ -62,6 +63,7 @@ def workshop(tmp_path):
         np.save(tmp_path / "photos" / f"{name}.npy", photograph := real_models.photograph(name))
         photograph.tofile(tmp_path / f"{name}.raw")
     (tmp_path / "inputs.txt").write_text("astronaut.raw\ncoffee.raw\n")
+    write_random_model(tmp_path / "tiny")
     yield tmp_path
     shutil.rmtree(tmp_path)
 

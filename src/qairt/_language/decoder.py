@@ -1,7 +1,7 @@
 """Runs a model's binaries on one target, where the keys and values of its tokens stay."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.tensors import Array, TensorSpec
 from qairt._language import layout as names
 from qairt._language.bundle import Bundle
+from qairt._language.layout import Layout
 from qairt._runtime.dispatch import Loader
-from qairt._runtime.loaded import LoadedGraph
-from qairt._targets.interface import Buffer, Splicer, Target
+from qairt._runtime.host_buffers import HostBuffer, plan_on_host
+from qairt._targets.interface import Buffer, Chain, Link, RunChain, Target
 
 # For no more tokens than this, a step each takes less time than one chunk.
 _FEW_TOKENS = 2
+_GIVEN = (names.EMBEDDINGS, names.MASK, names.COS, names.SIN)
 _SATURATED = 0x7BE0
 """The bits of a float16 within 2% of the largest."""
 
@@ -32,69 +34,43 @@ class Prediction(NamedTuple):
 
 
 class _Graphs:
-    """The graph of each binary for one number of tokens, with memory for their caches."""
+    """The graph of each binary for one number of tokens, with a buffer for each tensor."""
 
-    def __init__(self, bundle: Bundle, loaders: list[Loader], tokens: int, target: Target) -> None:
-        self.tokens, self._layout = tokens, bundle.description.layout
-        options = RunOptions(verify="off")
+    def __init__(self, layout: Layout, loaders: list[Loader], tokens: int, target: Target) -> None:
+        self.tokens, self._layout, options = tokens, layout, RunOptions(verify="off")
         self.loaded = [
-            loader.load(loader.model, self._layout.name_graph(part, tokens), options, target)
+            loader.load(loader.model, layout.name_graph(part, tokens), options, target)
             for part, loader in enumerate(loaders)
         ]
         natives = (graph.manifest.native for graph in self.loaded)
-        self.specs = {t.name: t for native in natives for t in (*native.inputs, *native.outputs)}
-        self.session = self.loaded[0].session
-        self.memory: dict[str, Buffer | Array] = {
-            name: self.session.allocate(tensor) if self.session.has_buffers else _make_zeros(tensor)
-            for name, tensor in self.specs.items()
-            if name.startswith("past_")
-        }
-        self._plans = [self._plan(graph) for graph in self.loaded]
+        tensors = {t.name: t for native in natives for t in (*native.inputs, *native.outputs)}
+        self.session = session = self.loaded[0].session
+        allocate = session.allocate if session.has_buffers else HostBuffer
+        self.plan = session.plan_chain if session.has_buffers else plan_on_host
+        self.buffers = {name: allocate(tensor) for name, tensor in tensors.items()}
+        self.results = [self.buffers[layout.name_input(part + 1)] for part in layout.parts]
 
-    def _plan(self, graph: LoadedGraph) -> tuple[list[str], dict[int, Buffer], int]:
-        """Give the inputs' names, the outputs that stay, and the place of the one that does not."""
-        native = graph.manifest.native
-        kept = [self.memory.get(tensor.name) for tensor in native.outputs]
-        buffers = {index: each for index, each in enumerate(kept) if isinstance(each, Buffer)}
-        return [t.name for t in native.inputs], buffers, [k is None for k in kept].index(True)
+    def plan_run(self, cache: "_Graphs", with_logits: bool) -> RunChain:
+        """Prepare to run the binaries in turn, and to add the new entries to a cache."""
+        count, links = len(self.loaded) - (not with_logits), []
+        for graph in self.loaded[:count]:
+            sides = graph.manifest.native.inputs, graph.manifest.native.outputs
+            buffers = ([self.buffers[tensor.name] for tensor in side] for side in sides)
+            links.append(Link(graph.session, graph.native_name, *buffers))
+        writes = [self.buffers[name] for name in _GIVEN]
+        return self.plan(Chain(writes, links, self.pair("out", cache), self.results[:count]))
 
-    def run(self, part: int, tensors: dict[str, Array]) -> float:
-        """Run one binary on `tensors`, add its result to them, and give the seconds."""
-        graph, (inputs, buffers, result) = self.loaded[part], self._plans[part]
-        given = [tensors[name] if name in tensors else self.memory[name] for name in inputs]
-        if self.session.has_buffers:
-            inference = graph.session.run_with_buffers(graph.native_name, given, buffers, False)
-        else:
-            inference = graph.session.run(graph.native_name, list(map(np.asarray, given)))
-            for tensor, new in zip(
-                graph.manifest.native.outputs, inference.outputs or (), strict=True
-            ):
-                if tensor.name in self.memory:
-                    np.copyto(np.asarray(self.memory[tensor.name]), new)
-        assert inference.outputs is not None
-        tensors[self._layout.name_input(part + 1)] = inference.outputs[result]
-        return inference.seconds
-
-    def plan_copy(self, side: str, target: "_Graphs") -> Splicer:
-        """Prepare to copy from this cache (`in`) or its new entries (`out`) into another's."""
-        pairs = [
+    def pair(self, side: str, cache: "_Graphs") -> list[tuple[Buffer, Buffer, int]]:
+        """Pair this cache (`in`), or its new entries (`out`), with a cache to copy them into."""
+        return [
             (
-                self.memory[names.name_cache(kind, layer, side)],
-                target.memory[names.name_cache(kind, layer, "in")],
+                self.buffers[names.name_cache(kind, layer, side)],
+                cache.buffers[names.name_cache(kind, layer, "in")],
                 axis,
             )
             for layer in range(self._layout.ends[-1])
             for kind, axis in names.CACHE_AXES.items()
         ]
-        if self.session.has_buffers:
-            return self.session.plan_splice(cast("list[tuple[Buffer, Buffer, int]]", pairs))
-
-        def copy(first: int, to: int, count: int) -> None:
-            for *arrays, axis in pairs:
-                read, written = (np.asarray(array).swapaxes(0, axis) for array in arrays)
-                written[to : to + count] = read[first : first + count]
-
-        return copy
 
 
 class Decoder:
@@ -114,20 +90,23 @@ class Decoder:
                 "cannot load shared weights. Name a device, or load the folder around it."
             )
         self._loaders = [Loader(binary) for binary in binaries]
-        self._step = step = _Graphs(bundle, self._loaders, 1, target)
-        self._chunk = chunk = _Graphs(bundle, self._loaders, layout.chunk, target)
-        self._keep = {each.tokens: each.plan_copy("out", step) for each in (step, chunk)}
-        self._update_copy = step.plan_copy("in", chunk)
+        self._step = step = _Graphs(layout, self._loaders, 1, target)
+        self._chunk = chunk = _Graphs(layout, self._loaders, layout.chunk, target)
+        self._runs = {
+            (graphs.tokens, with_logits): graphs.plan_run(step, with_logits)
+            for graphs in (step, chunk)
+            for with_logits in (False, True)
+        }
+        self._update_copy = step.plan(Chain(splices=step.pair("in", chunk)))
         self._tokens: list[int] = []
         self._copied = 0
         self._follows: Sequence[int] | None = None
         """The list that `_tokens` is known to be the start of."""
 
-        cos, sin = bundle.description.architecture.make_rotations(layout.context_length)
-        self._turns = {
-            n: _encode(t, step.specs[n]) for n, t in ((names.COS, cos), (names.SIN, sin))
-        }
-        self._open, hidden = _encode(np.array([0, names.HIDDEN_SCORE]), step.specs[names.MASK])
+        mask, turns = (step.buffers[name].tensor for name in (names.MASK, names.COS))
+        tables = bundle.description.architecture.make_rotations(layout.context_length)
+        self._cos, self._sin = (_encode(table, turns) for table in tables)
+        self._open, hidden = _encode(np.array([0, names.HIDDEN_SCORE]), mask)
         self._masks = {}
         """By the number of tokens, the mask for an empty cache."""
         for count in (1, layout.chunk):
@@ -146,8 +125,7 @@ class Decoder:
 
     @property
     def is_lost(self) -> bool:
-        first = next(iter(self._step.memory.values()))
-        return isinstance(first, Buffer) and first.is_lost
+        return self._step.results[0].is_lost
 
     def close(self) -> None:
         for loader in self._loaders:
@@ -191,30 +169,27 @@ class Decoder:
         start = min(known, length - size)
         end = min(end, start + size)
         if graphs is self._chunk and self._copied < start:
-            self._update_copy(self._copied, self._copied, start - self._copied)
+            self._update_copy((), (self._copied, self._copied, start - self._copied))
             self._copied = start
         mask = self._masks[size].copy()
         mask[:, :start] = self._open
         padded = [*tokens[start:end], *[tokens[end - 1]] * (start + size - end)]
-        tensors = {name: table[start : start + size] for name, table in self._turns.items()}
-        tensors |= {names.MASK: mask, names.EMBEDDINGS: self._embeddings[padded]}
-        tensors = {n: array.reshape(graphs.specs[n].fixed_shape) for n, array in tensors.items()}
-
-        seconds, doubt, rows = 0.0, None, np.empty(0)
-        for part in self._layout.parts if with_logits else self._layout.parts[:-1]:
-            seconds += graphs.run(part, tensors)
-            result = graphs.specs[self._layout.name_input(part + 1)]
-            rows = tensors[result.name][0, known - start : end - start]
-            doubt = doubt or _find_doubt(rows, result)
+        places = slice(start, start + size)
+        given = self._embeddings.take(padded, 0), mask, self._cos[places], self._sin[places]
         # Nothing follows the last position, so the cache has no place for it.
-        if count := min(end, length - 1) - known:
-            self._keep[size](known - start, known, count)
+        slots = known - start, known, min(end, length - 1) - known
+        inference = self._runs[size, with_logits](given, slots)
         self._tokens += tokens[known:end]
-        return Prediction(_decode(rows, result), seconds, doubt)
 
-
-def _make_zeros(tensor: TensorSpec) -> Array:
-    return np.zeros(tensor.fixed_shape, tensor.dtype)
+        # Between binaries lie tensors of one shape, which are looked at together.
+        results, rows = inference.outputs or [], slice(known - start, end - start)
+        hidden = np.concatenate(results[: len(self._layout.ends)])[:, rows]
+        doubt = _find_doubt("a tensor between layers", hidden)
+        if not with_logits:
+            return Prediction(np.empty(0), inference.seconds, doubt)
+        stored = results[-1][0, rows]
+        doubt = doubt or _find_doubt("the tensor of logits", stored)
+        return Prediction(_decode(stored, graphs.results[-1].tensor), inference.seconds, doubt)
 
 
 def _encode(real: Array, tensor: TensorSpec) -> Array:
@@ -226,14 +201,13 @@ def _decode(stored: Array, tensor: TensorSpec) -> Array:
     return dequantize(stored, encoding) if encoding else stored.astype(np.float32)
 
 
-def _find_doubt(stored: Array, tensor: TensorSpec) -> str | None:
+def _find_doubt(subject: str, stored: Array) -> str | None:
     """Look for what the NPU leaves in place of an overflow. Integers compare faster than halves."""
-    bits = stored.view(np.uint16)
+    is_float = stored.dtype == np.float16
+    bits = stored.view(np.uint16) & 0x7FFF if is_float else stored
     low, high = bits.min(), bits.max()
     if low == high:
-        return f"{tensor.name!r} has become constant"
-    if tensor.quantization and (low == 0 or high == 0xFFFF):
-        return f"{tensor.name!r} has reached the end of its calibrated range"
-    if not tensor.quantization and (bits & 0x7FFF).max() >= _SATURATED:
-        return f"{tensor.name!r} has reached the end of fp16's range"
+        return f"{subject} has become constant"
+    if high >= _SATURATED if is_float else low == 0 or high == 0xFFFF:
+        return f"{subject} has reached the end of {'fp16' if is_float else 'its calibrated range'}"
     return None

@@ -45,10 +45,19 @@ class Sampler:
             logits = logits[tokens]
         with np.errstate(over="ignore"):
             weights = np.exp((logits - logits.max()) / max(self._temperature, 1e-30))
-        if self._top_p is not None:
-            weights *= weights >= _find_least_kept(weights, self._top_p)
-        place = self._draw(weights)
+        place = (
+            self._draw(weights) if self._top_p is None else self._draw_likely(weights, self._top_p)
+        )
         return place if tokens is None else int(tokens[place])
+
+    def _draw_likely(self, weights: Array, share: float) -> int:
+        """Draw until the larger weights make up less than the share, which spares sorting all."""
+        most = share * float(weights.sum())
+        while True:
+            place = self._draw(weights)
+            weights = weights * (weights > weights[place])
+            if float(weights.sum()) < most:
+                return place
 
     def _draw(self, weights: Array) -> int:
         """Draw a block and then a place in it, which spares a running sum over all."""
@@ -61,11 +70,3 @@ class Sampler:
     def _draw_plainly(self, weights: Array) -> int:
         sums = weights.cumsum(dtype=np.float64)
         return int(sums.searchsorted(self._random.random() * sums[-1], side="right"))
-
-
-def _find_least_kept(weights: Array, share: float) -> float:
-    """Find the least of the largest weights that make up a share of all."""
-    total = weights.sum()
-    # All that lie under this bound together weigh less than what is left out.
-    falling = np.sort(weights[weights >= (1 - share) * total / len(weights)])[::-1]
-    return float(falling[min(falling.cumsum().searchsorted(share * total), len(falling) - 1)])

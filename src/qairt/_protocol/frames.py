@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import get_args
 
-from .messages import VERSION, Done, Message, Run, RunResult, Splice
+from .messages import VERSION, Chain, Done, Message, Run, RunResult
 from .records import from_plain, to_plain
 
 MAX_HEADER_BYTES = 64 << 20
@@ -25,6 +25,7 @@ _MAGIC = b"QRT"
 _PREFIX = struct.Struct("<3sBII")
 _BUFFER_BYTES = 1 << 16
 _SPIN_SECONDS = 300e-6
+_REPEATING = (Run, Chain, Done)
 _MESSAGES = {kind.__name__: kind for kind in get_args(Message)}
 
 Blob = bytes | bytearray | memoryview
@@ -60,7 +61,7 @@ _decode_repeated_head = functools.lru_cache(maxsize=64)(_decode_head)
 def encode(message: Message, blobs: Sequence[Blob] = ()) -> list[Blob]:
     """Return the pieces of a frame. Large blobs are not copied."""
     sizes = tuple(map(len, blobs))
-    repeats = type(message) in (Run, Splice) or (type(message) is RunResult and not message.events)
+    repeats = type(message) in _REPEATING or (type(message) is RunResult and not message.events)
     head = (_encode_repeated_head if repeats else _encode_head)(message, sizes)
     return [b"".join((head, *blobs))] if sum(sizes) < _BUFFER_BYTES else [head, *blobs]
 

@@ -104,11 +104,17 @@ class Transfer(NamedTuple):
     buffer: int
 
 
-class Splice(NamedTuple):
-    """Copy slots between the rows of buffers. The blob says which, so the header stays the same."""
+class Chain(NamedTuple):
+    """Fill buffers, run graphs on them, copy between them and send some, in one round trip.
 
-    pairs: tuple[tuple[int, int, int, int], ...]
+    The first blob says which slots to copy, so that the header stays the same.
+    """
+
+    writes: tuple[int, ...]
+    runs: tuple[Run, ...]
+    splices: tuple[tuple[int, int, int, int], ...]
     """A source, a destination, the number of rows of both, and the bytes of a slot."""
+    reads: tuple[int, ...]
 
 
 class Free(NamedTuple):
@@ -233,7 +239,7 @@ class Log(NamedTuple):
     lines: tuple[tuple[int, str], ...]
 
 
-_BufferRequest = Allocate | Transfer | Splice
+_BufferRequest = Allocate | Transfer | Chain
 Request = Load | Run | Share | _BufferRequest | Free | Identify | Lower | Compile | Describe
 Reply = LoadResult | RunResult | LowerResult | Description | Done | Failure | Log
 Message = Request | Reply

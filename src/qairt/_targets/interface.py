@@ -20,8 +20,6 @@ from qairt._protocol.options import EngineOptions, FileFormat
 _Item = TypeVar("_Item")
 Inputs = Callable[[], Iterable[Sequence[Array]]]
 """Starts the inputs of a schedule afresh."""
-Splicer = Callable[[int, int, int], None]
-"""Takes the first position to read, the first to write, and their number."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +126,8 @@ class LoadReport:
 class Buffer(ABC):
     """A tensor that stays with a session's engine between runs, in the engine's own type."""
 
+    tensor: TensorSpec
+
     @property
     @abstractmethod
     def is_lost(self) -> bool:
@@ -140,6 +140,29 @@ class Buffer(ABC):
     @abstractmethod
     def write(self, array: Array) -> None:
         """Replace its contents with an array of its shape and dtype."""
+
+
+class Link(NamedTuple):
+    """A run of one session's graph, with a buffer for each of its tensors."""
+
+    session: "Session"
+    graph: str
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+
+
+class Chain(NamedTuple):
+    """Work on buffers that takes one round trip, in this order."""
+
+    writes: Sequence[Buffer] = ()
+    links: Sequence[Link] = ()
+    splices: Sequence[tuple[Buffer, Buffer, int]] = ()
+    """Some positions along that axis are copied from the first buffer to the second."""
+    reads: Sequence[Buffer] = ()
+
+
+RunChain = Callable[[Sequence[Array], tuple[int, int, int]], Inference]
+"""Takes the arrays to write, then the first position to copy from, the first to, and how many."""
 
 
 class Session(ABC):
@@ -183,11 +206,8 @@ class Session(ABC):
         """
         raise NotImplementedError
 
-    def plan_splice(self, pairs: Sequence[tuple[Buffer, Buffer, int]]) -> Splicer:
-        """Prepare to copy from the first buffer of each pair to the second, along that axis.
-
-        The buffers may be those of any session with the same worker.
-        """
+    def plan_chain(self, chain: Chain) -> RunChain:
+        """Prepare a chain, which may use any session and buffer of the same worker."""
         raise NotImplementedError
 
     def run_all(

@@ -16,7 +16,15 @@ from qairt._protocol import frames, messages
 from qairt._protocol.messages import Done, Libraries, Run, RunResult, Tensor
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.shared_memory import compute_offsets
-from qairt._targets.interface import Buffer, Inference, Program, Session, Splicer, make_load_report
+from qairt._targets.interface import (
+    Buffer,
+    Chain,
+    Inference,
+    Program,
+    RunChain,
+    Session,
+    make_load_report,
+)
 from qairt._targets.worker_target import WorkerTarget
 
 # Below this, the pipe is as quick.
@@ -146,26 +154,38 @@ class WorkerSession(Session):
                 if self._is_onnx and self._options.log_level is not None:
                     worker.forward_log(self._options.log_level)
 
-    def plan_splice(self, pairs: Sequence[tuple[Buffer, Buffer, int]]) -> Splicer:
-        def describe(source: Buffer, target: Buffer, axis: int) -> tuple[int, int, int, int]:
-            assert isinstance(source, WorkerBuffer)
+    def plan_chain(self, chain: Chain) -> RunChain:
+        find, worker, runs = self._find_number, self._worker, []
+        for session, graph, inputs, outputs in chain.links:
+            assert isinstance(session, WorkerSession)
+            run = session._plan(graph, inputs, dict(enumerate(outputs)), False).request
+            runs.append(run._replace(output_offset=None))
+        splices = []
+        for source, target, axis in chain.splices:
             shape, size = source.tensor.fixed_shape, source.tensor.dtype.itemsize
             rows, slot = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * size
-            return self._find_number(source), self._find_number(target), rows, slot
+            splices.append((find(source), find(target), rows, slot))
+        writes, reads = tuple(map(find, chain.writes)), tuple(map(find, chain.reads))
+        request = messages.Chain(writes, tuple(runs), tuple(splices), reads)
+        forms = [(each.tensor.fixed_shape, each.tensor.dtype) for each in chain.reads]
+        sizes = [frames.SECONDS.size, *(each.tensor.nbytes for each in chain.reads)]
+        first, action = chain.splices[0][0], f"run {self._program}"
 
-        request = messages.Splice(tuple(itertools.starmap(describe, pairs)))
-
-        def splice(first: int, to: int, count: int) -> None:
-            with self._worker.lock:
+        def run_chain(arrays: Sequence[Array], slots: tuple[int, int, int]) -> Inference:
+            blobs = [memoryview(frames.SLOTS.pack(*slots)), *map(_view_bytes, arrays)]
+            with worker.lock:
                 # A worker loses all its buffers or none.
-                self._find_number(pairs[0][0])
+                find(first)
                 try:
-                    slots = frames.SLOTS.pack(first, to, count)
-                    self._worker.request(request, Done, "copy between buffers", [slots])
+                    _, data = worker.request(request, Done, action, blobs, None, sum(sizes))
+                    if list(map(len, data)) != sizes:
+                        raise worker.give_up(action, frames.ProtocolError("it sent too little"))
                 except ExecutionError as error:
                     raise self._explain(error, had_state=True) from error.__cause__
+            outputs = [np.ndarray(*form, blob) for form, blob in zip(forms, data[1:], strict=True)]
+            return Inference(outputs, frames.SECONDS.unpack(data[0])[0])
 
-        return splice
+        return run_chain
 
     def _explain(self, error: ExecutionError, had_state: bool) -> QairtError:
         explained = self._target.explain(error)

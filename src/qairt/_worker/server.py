@@ -32,7 +32,7 @@ class Server:
     def __init__(self) -> None:
         self._programs: dict[int, QnnProgram | OrtProgram] = {}
         self._store = store = TensorStore()
-        self._bind = functools.lru_cache(maxsize=16)(
+        self._bind = functools.lru_cache(maxsize=256)(
             lambda request, graph: BoundRun(store, request, graph.outputs)
         )
 
@@ -40,9 +40,8 @@ class Server:
         try:
             if type(request) is messages.Run:
                 return self._run(request, blobs)
-            if type(request) is messages.Splice:
-                self._store.splice(request, blobs[0])
-                return Done(), ()
+            if type(request) is messages.Chain:
+                return self._run_chain(request, blobs)
             # Any other request may free or replace the memory that a run was bound to.
             self._bind.cache_clear()
             return self._dispatch(request, blobs)
@@ -104,6 +103,15 @@ class Server:
             os.chdir(request.cwd)
         self._programs[request.program] = ort = OrtProgram(request.path, request.options)
         return ort.report, [ort.optimized_graph]
+
+    def _run_chain(self, request: messages.Chain, blobs: list[bytearray]) -> _Answer:
+        store, (slots, *given), seconds = self._store, blobs, 0.0
+        for number, blob in zip(request.writes, given, strict=True):
+            store.get_buffer(number, len(blob))[:] = blob
+        for run in request.runs:
+            seconds += frames.SECONDS.unpack(self._run(run, [])[1][0])[0]
+        store.splice(request.splices, slots)
+        return Done(), [frames.SECONDS.pack(seconds), *(store.buffers[n] for n in request.reads)]
 
     def _run(self, request: messages.Run, blobs: list[bytearray]) -> _Answer:
         program, store = self._programs[request.program], self._store

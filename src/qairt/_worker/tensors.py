@@ -1,7 +1,7 @@
 """Where the tensors of a run lie in a worker: in blobs, in shared memory, or in buffers."""
 
 from .._protocol.frames import SLOTS
-from .._protocol.messages import EngineError, Run, RunResult, Splice, Tensor
+from .._protocol.messages import EngineError, Run, RunResult, Tensor
 from .._protocol.shared_memory import SharedMemory, compute_offsets, get_address
 
 
@@ -21,11 +21,11 @@ class TensorStore:
             raise EngineError(f"a buffer of {len(buffer)} bytes was given for a tensor of {size}")
         return memoryview(buffer)
 
-    def splice(self, request: Splice, slots: bytearray) -> None:
+    def splice(self, pairs: tuple[tuple[int, int, int, int], ...], slots: bytearray) -> None:
         if len(slots) != SLOTS.size:
             raise EngineError(f"the slots to copy came in {len(slots)} bytes, not {SLOTS.size}")
         first, to, count = SLOTS.unpack(slots)
-        for source_number, target_number, rows, slot in request.pairs:
+        for source_number, target_number, rows, slot in pairs:
             source, target = self.buffers[source_number], self.buffers[target_number]
             if min(rows, slot) < 1 or len(source) % rows or len(target) % rows:
                 raise EngineError(f"the buffers to splice do not have {rows} rows of slots")
