@@ -23,7 +23,7 @@ def _silence():
             os.dup2(nowhere.fileno(), stream)
 
 
-def prepare(path, symbols, samples, activation_bits, destination):
+def prepare(path, symbols, samples, activation_bits, destination, weight_bits=8, method="MinMax"):
     """Write a model with fixed shapes; quantized, if there are `activation_bits`."""
     import onnx
     from onnxruntime import quantization
@@ -51,7 +51,8 @@ def prepare(path, symbols, samples, activation_bits, destination):
         destination,
         Reader(),
         activation_type=activations,
-        weight_type=types.QInt8,
+        weight_type=types.QInt8 if weight_bits == 8 else types.QInt4,
+        calibrate_method=quantization.CalibrationMethod[method],
         per_channel=True,
     )
     quantization.quantize(destination, destination, config)

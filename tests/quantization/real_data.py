@@ -1,5 +1,7 @@
 """Calibration and held-out data for the real models. The two never overlap."""
 
+import itertools
+
 import numpy as np
 
 from tests.support import real_models
@@ -51,6 +53,22 @@ HELD_OUT_SENTENCES = (
 
 def photographs(names):
     return [real_models.photograph(name) for name in names]
+
+
+def crops(names, count):
+    """Parts of the photographs in turn, of a fifth of their area or more."""
+    import skimage.data
+    from PIL import Image
+
+    random, found = np.random.default_rng(0), []
+    pictures = [Image.fromarray(getattr(skimage.data, name)()) for name in names]
+    for picture in itertools.islice(itertools.cycle(pictures), count):
+        side = random.uniform(0.45, 1) * min(picture.size)
+        left, top = (random.uniform(0, size - side) for size in picture.size)
+        found.append(
+            real_models.prepare_picture(picture.crop((left, top, left + side, top + side)))
+        )
+    return found
 
 
 def sentences(texts):

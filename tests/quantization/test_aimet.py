@@ -81,6 +81,22 @@ def test_version_2_1_nests_the_scales_of_lpbq(tmp_path):
         (scales,) = entry.pop("per_channel_float_scale")
         entry["y_scale"] = {"x": entry.pop("per_block_int_scale"), "x_scale": scales, "axis": 1}
     file.write_text(json.dumps(document | {"version": "2.1.0"}))
-    with pytest.warns(qairt.QairtWarning, match="no smaller than at w8"):
-        model = qairt.convert(tmp_path / "m.onnx", encodings=file)
+    model = qairt.convert(tmp_path / "m.onnx", encodings=file)
     assert_as_simulated(model, graph, expected, "lpbq")
+
+
+@pytest.mark.parametrize("as_qdq", [False, True])
+def test_lpbq_takes_4_bits_in_the_binary_and_plain_blocks_say_that_they_do_not(as_qdq, tmp_path):
+    graph, sizes = graphs.Graph(), {}
+    graph.linear(graph.input(1, 4, 256), 256, 1024)
+    for setting in ("lpbq", "blocks"):
+        simulation, _ = simulate(graph, **SETTINGS[setting])
+        if as_qdq:
+            model = qairt.convert(simulation.to_onnx_qdq())
+        else:
+            simulation.export(str(tmp_path), "m")
+            model = qairt.convert(tmp_path / "m.onnx", encodings=tmp_path / "m.encodings")
+            warnings = model.quantization_report["warnings"]
+            assert ["take 8 bits each" in each for each in warnings] == [True] * (setting != "lpbq")
+        sizes[setting] = qairt.compile(model, backend="HTP").save(tmp_path / "m.bin").stat().st_size
+    assert sizes["lpbq"] < sizes["blocks"] - 0.4 * 256 * 1024

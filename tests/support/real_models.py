@@ -8,11 +8,11 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 import platformdirs
 from filelock import FileLock
 from huggingface_hub import hf_hub_download
-from onnx import helper
+
+from tests.support import classifiers
 
 FOLDER = Path(os.environ.get("QAIRT_TEST_DATA") or platformdirs.user_cache_dir("open-qairt-tests"))
 MINILM = {
@@ -26,6 +26,10 @@ RESNET18 = {
 RESNET50 = {
     "repo_id": "timm/resnet50.a1_in1k",
     "revision": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
+MOBILENET_V2 = {
+    "repo_id": "timm/mobilenetv2_100.ra_in1k",
+    "revision": "5afa12513b048c79b9147a5d210e9bdc50035481",
 }
 MINILM_SYMBOLS = [("batch_size", 1), ("sequence_length", 32)]
 
@@ -106,54 +110,25 @@ def mediapipe():
 
 def resnet18():
     """ResNet-18 with timm's weights: `image` float32[1, 3, 224, 224] to `logits` [1, 1000]."""
-    return kept("resnet18.onnx", lambda: _build_resnet("resnet18", RESNET18).SerializeToString())
+    return _keep_classifier("resnet18", RESNET18, classifiers.build_resnet)
 
 
 def resnet50():
-    return kept("resnet50.onnx", lambda: _build_resnet("resnet50", RESNET50).SerializeToString())
+    return _keep_classifier("resnet50", RESNET50, classifiers.build_resnet)
 
 
-def _build_resnet(name, repository):
+def mobilenet_v2():
+    return _keep_classifier("mobilenet_v2", MOBILENET_V2, classifiers.build_mobilenet)
+
+
+def _keep_classifier(name, repository, build):
     from safetensors.numpy import load_file
 
-    weights = load_file(_downloaded(repository, "model.safetensors"))
-    nodes = []
+    def make():
+        weights = load_file(_downloaded(repository, "model.safetensors"))
+        return build(classifiers.Classifier(name, weights)).SerializeToString()
 
-    def add(op_type, name, inputs, output=None, **attributes):
-        nodes.append(
-            helper.make_node(op_type, inputs, [output or f"{name}.out"], name, **attributes)
-        )
-        return nodes[-1].output[0]
-
-    def conv_norm(x, conv, norm, stride):
-        pad = weights[f"{conv}.weight"].shape[-1] // 2
-        x = add("Conv", conv, [x, f"{conv}.weight"], strides=[stride] * 2, pads=[pad] * 4)
-        statistics = [f"{norm}.{key}" for key in ("weight", "bias", "running_mean", "running_var")]
-        return add("BatchNormalization", norm, [x, *statistics])
-
-    x = add("Relu", "act1", [conv_norm("image", "conv1", "bn1", 2)])
-    x = add("MaxPool", "maxpool", [x], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for block in sorted({key[:8] for key in weights if key.startswith("layer")}):
-        stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
-        y, last = x, 3 if f"{block}.conv3.weight" in weights else 2
-        for i in range(1, last + 1):
-            y = conv_norm(y, f"{block}.conv{i}", f"{block}.bn{i}", stride if i == last - 1 else 1)
-            y = add("Relu", f"{block}.act{i}", [y]) if i < last else y
-        if f"{block}.downsample.0.weight" in weights:
-            x = conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
-        x = add("Relu", f"{block}.act{last}", [add("Add", f"{block}.add", [x, y])])
-    x = add("Flatten", "flatten", [add("GlobalAveragePool", "global_pool", [x])])
-    add("Gemm", "fc", [x, "fc.weight", "fc.bias"], "logits", transB=1)
-
-    used = {key for node in nodes for key in node.input}
-    graph = helper.make_graph(
-        nodes,
-        name,
-        [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, [1, 3, 224, 224])],
-        [helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, [1, 1000])],
-        [onnx.numpy_helper.from_array(weights[key], key) for key in weights if key in used],
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return kept(f"{name}.onnx", make)
 
 
 def dinov2_small():

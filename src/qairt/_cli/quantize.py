@@ -39,6 +39,9 @@ def command(
     per_channel: Annotated[
         bool, Option("--per-channel/--per-tensor", help="How many scales a weight has.")
     ] = True,
+    block_size: Annotated[
+        int | None, Option(metavar="N", help="At w4a16, weights for each scale: 16, 32, 64 or 128.")
+    ] = None,
     bias_bits: Annotated[int, Option(metavar="N", help="32 or 8.")] = 32,
     num_samples: Annotated[int | None, Option(metavar="N", help="Use only the first N.")] = None,
     encodings: Annotated[
@@ -83,6 +86,7 @@ def command(
             ),
             "percentile_calibration_value": percentile,
             "per_channel_quantization": per_channel,
+            "block_size": block_size,
             "target_sqnr_db": target_sqnr,
             "state": loading.parse_pairs("--state", state),
             "executor": client,

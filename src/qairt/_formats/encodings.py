@@ -16,6 +16,10 @@ from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 from qairt._formats.text import read_config
 
+BLOCK_SIZES = (16, 32, 64, 128)
+LARGEST_FACTOR = 16
+"""In LPBQ, 4 bits times a block's factor fit in 8."""
+
 _SECTIONS = ("activation_encodings", "param_encodings")
 _OFFSET_HINT = " AIMET's offset is the negative of ONNX's zero point."
 _BIT_WIDTHS = (4, 8, 16, 32)
@@ -35,6 +39,8 @@ class Encoding:
     offset: Array
     fitted: Array | None = None
     """The steps that were chosen for one constant, in place of the nearest."""
+    factors: Array | None = None
+    """For weights in blocks: by channel and block, what a stored value is multiplied by."""
 
     @classmethod
     def of(cls, bits: int, scale: Any, offset: Any) -> "Encoding":
@@ -57,8 +63,10 @@ class Encoding:
             return self.fitted.astype(np.float32)
         along = [-1 if index == axis else 1 for index in range(values.ndim)]
         lowest = self.offset.astype(np.float32).reshape(along)
-        steps = np.asarray(values / self.scale.reshape(along))
-        return np.rint(steps, out=steps).clip(lowest, lowest + (2**self.bits - 1), out=steps)
+        factors = self.spread_factors(values.shape, axis)
+        steps = np.asarray(values / (self.scale.reshape(along) * factors))
+        np.rint(steps, out=steps).clip(lowest, lowest + (2**self.bits - 1), out=steps)
+        return np.multiply(steps, factors, out=steps)
 
     def round_values(self, values: Array, axis: int | None) -> Array:
         return np.asarray(self.steps(values, axis) * self.spread_scales(values.shape, axis))
@@ -67,6 +75,13 @@ class Encoding:
         """Give the step of each element."""
         along = [-1 if index == axis else 1 for index in range(len(shape))]
         return np.broadcast_to(self.scale.reshape(along), shape)
+
+    def spread_factors(self, shape: tuple[int, ...], axis: int | None) -> Array:
+        """Give the factor of each element, or a single 1."""
+        if self.factors is None or axis is None:
+            return np.ones((), np.int8)
+        rows = self.factors.repeat(shape[1 - axis] // self.factors.shape[1], 1)
+        return rows.swapaxes(0, axis).reshape(shape)
 
 
 class Blocks(NamedTuple):
@@ -80,6 +95,10 @@ class Blocks(NamedTuple):
     """That of the blocks, if `scales` have the weight's axes. Else they go channel by channel."""
     channel_scales: Array | None = None
     """In LPBQ, the scales are whole multiples of these."""
+
+    @property
+    def is_lpbq(self) -> bool:
+        return self.channel_scales is not None and self.bits <= 4
 
     def spread(self, shape: tuple[int, ...], channels: int) -> tuple[Array, Array]:
         """Give each element's scale and offset. Raises ValueError if they do not fit the shape."""

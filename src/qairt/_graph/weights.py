@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qairt._core.tensors import Array
 from qairt._graph.expressions import get_only_user
-from qairt._graph.graphs import get_constant, get_input, get_op
+from qairt._graph.graphs import get_constant, get_input, get_op, get_shape
 from qairt._graph.passes import PassContext, make_pass
 
 
@@ -44,6 +44,22 @@ def find_output_axis(layer: ir.Node) -> int | None:
         case "Gemm":
             return 0 if layer.attributes.get_int("transB", 0) else 1
     return None
+
+
+def find_block_axis(layer: ir.Node) -> int | None:
+    """Find the axis of a weight's inputs, if the layer is one that the NPU can run in blocks."""
+    shape, get = get_shape(get_input(layer, 1)) or (), layer.attributes.get_int
+    match get_op(layer):
+        case "MatMul" if len(shape) == 2:
+            axis = 0
+        case "Gemm" if not get("transA") and layer.attributes.get_float("alpha", 1) == 1:
+            axis = 1 if get("transB") else 0
+        case "Conv" if shape[2:] == (1, 1) and get("group", 1) == 1:
+            axis = 1
+        case _:
+            return None
+    # The results are wrong for other numbers of inputs, and for a single output.
+    return axis if shape and shape[axis] % 32 == 0 and shape[1 - axis] > 1 else None
 
 
 def find_affine(norm: ir.Node, dtype: type[np.floating[Any]]) -> tuple[Array, Array] | None:

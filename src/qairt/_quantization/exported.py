@@ -29,8 +29,7 @@ def round_blocks(model: ir.Model, blocks: Mapping[str, Blocks]) -> Entries:
         steps = np.rint(values / scales).clip(offsets, offsets + 2**own.bits - 1)
         value.const_value = ir.Tensor((steps * scales).astype(np.float32), name=name)
         nearest = encode_weight(steps * scales, 8, axis)
-        is_exact = own.channel_scales is not None and own.bits <= 4
-        entries[name] = Encoding.of(8, own.channel_scales, -128) if is_exact else nearest
+        entries[name] = Encoding.of(8, own.channel_scales, -128) if own.is_lpbq else nearest
     return entries
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from qairt._core import operator_traits as traits
-from qairt._formats.encodings import Encoding, Entries, GivenEncodings, Width
+from qairt._formats.encodings import BLOCK_SIZES, Encoding, Entries, GivenEncodings, Width
 from qairt._graph.expressions import get_only_user, get_scalar, look_behind
 from qairt._graph.graphs import (
     get_constant,
@@ -16,9 +16,10 @@ from qairt._graph.graphs import (
     get_name,
     get_op,
     get_producer,
+    get_shape,
     is_float32,
 )
-from qairt._graph.weights import find_output_axis
+from qairt._graph.weights import find_block_axis, find_output_axis
 
 ORIGINAL_NAME = "qairt.original_name"
 """The key in `Value.meta` under which a rearranged or cast tensor keeps its name in the source."""
@@ -88,6 +89,13 @@ class Layer:
     @property
     def weight(self) -> Constant | None:
         return next((constant for constant in self.constants if constant.role == "weight"), None)
+
+    def fit_blocks(self, most: int | None) -> int | None:
+        """Find the largest size of block, up to `most`, in which the NPU can take the weight."""
+        if most is None or self.weight is None or (axis := find_block_axis(self.node)) is None:
+            return None
+        inputs = (get_shape(self.weight.value) or ())[axis]
+        return max((n for n in BLOCK_SIZES if n <= most and inputs % n == 0), default=None)
 
     @property
     def computed_weight(self) -> ir.Value | None:

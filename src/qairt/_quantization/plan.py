@@ -25,7 +25,13 @@ from qairt._quantization.layers import (
     get_source_name,
     get_upper_limit,
 )
-from qairt._quantization.ranges import NARROWEST_RANGE, encode_range, encode_weight, encode_whole
+from qairt._quantization.ranges import (
+    NARROWEST_RANGE,
+    encode_blocks,
+    encode_range,
+    encode_weight,
+    encode_whole,
+)
 from qairt._quantization.recipe import Recipe
 
 FILE = "file"
@@ -70,7 +76,9 @@ class Choice(NamedTuple):
 
     @property
     def dtype(self) -> ir.DataType:
-        return ir.DataType[f"{'' if self.signed else 'U'}INT{self.encoding.bits}"]
+        """Weights in blocks are written with their factors, and packed when they are compiled."""
+        bits = self.encoding.bits if self.encoding.factors is None else 8
+        return ir.DataType[f"{'' if self.signed else 'U'}INT{bits}"]
 
     def make_parameters(self) -> tuple[Array, Array]:
         """Make the scale and the zero point, as QuantizeLinear takes them."""
@@ -85,6 +93,7 @@ class Choice(NamedTuple):
         if np.all(least <= scale):
             return self
         coarser = Encoding.of(bits, np.maximum(scale, least), offset)
+        coarser = replace(coarser, factors=self.encoding.factors)
         if (fitted := self.encoding.fitted) is not None:
             steps = coarser.steps(self.encoding.round_values(fitted, self.axis), self.axis)
             coarser = replace(coarser, fitted=steps.astype(fitted.dtype))
@@ -262,7 +271,7 @@ class Chooser:
             return _fit_weight(constant, fit.encoding, "fitted")
         key = (constant, layer.node.op_type, bits)
         if key not in self._known:
-            self._known[key] = self._choose_for_constant(layer.node.op_type, constant, bits)
+            self._known[key] = self._choose_for_constant(layer, constant, bits)
         return self._known[key]
 
     def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
@@ -279,7 +288,8 @@ class Chooser:
         allowed = 0 if seen and seen.fits_whole_numbers(bits) else step / 2
         return choice._replace(origin="shared") if error <= allowed else None
 
-    def _choose_for_constant(self, op_type: str, constant: Constant, bits: int) -> Choice:
+    def _choose_for_constant(self, layer: Layer, constant: Constant, bits: int) -> Choice:
+        op_type = layer.node.op_type
         if given := self.network.given.get(constant.source_name):
             return _take_from_file(constant, given, signed=op_type not in NORMS or given.bits == 16)
         encoding = encode_range(*find_extremes(constant.value), bits)
@@ -289,9 +299,13 @@ class Chooser:
             encoding = Encoding.of(bits, step, np.floor(encoding.range[0] / step))
         if constant.role != "weight" or (op_type in NORMS and bits == 8):
             return Choice(encoding, "values")
-        axis = constant.axis if self.recipe.per_channel else None
-        encoding = encode_weight(get_values(constant.value), bits, axis)
-        return _fit_weight(constant, encoding, "values")
+        values, axis = (
+            get_values(constant.value),
+            constant.axis if self.recipe.per_channel else None,
+        )
+        if bits == 4 and axis is not None and (size := layer.fit_blocks(self.recipe.block_size)):
+            return _fit_weight(constant, encode_blocks(values, axis, size), "values")
+        return _fit_weight(constant, encode_weight(values, bits, axis), "values")
 
 
 def _require_width(name: str, asked: Width, allowed: Container[int]) -> int:

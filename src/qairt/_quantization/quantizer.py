@@ -13,6 +13,7 @@ from qairt._graph.graphs import get_name, list_skeleton
 from qairt._graph.passes import PassContext
 from qairt._quantization import report
 from qairt._quantization.algorithms.selection import improve
+from qairt._quantization.blocks import warn_of_blocks
 from qairt._quantization.calibration import Samples
 from qairt._quantization.concat import warn_of_concats
 from qairt._quantization.draft import Draft
@@ -73,11 +74,7 @@ def quantize(
                 "the model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
             )
 
-    if file.blocks:
-        warnings.append(
-            f"The weights with blocks ({cite(file.blocks)}) keep their rounding, but are stored in "
-            "8 bits with a scale for each channel, so the binary is no smaller than at w8."
-        )
+    warnings += warn_of_blocks(widths, recipe, file.blocks)
     plan = plan_graph(chooser, widths)
     tensors = report.describe_tensors(network, plan)
     return write_plan(draft.model, plan), {

@@ -1,11 +1,11 @@
 """Chooses the range of a tensor from what calibration saw, and the encoding for a range."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qairt._core.tensors import Array
-from qairt._formats.encodings import Encoding
+from qairt._formats.encodings import LARGEST_FACTOR, Encoding
 from qairt._quantization.recipe import Recipe
 
 BINS = 4096
@@ -134,3 +134,12 @@ def encode_weight(weight: Array, bits: int, axis: int | None) -> Encoding:
         noises = [measure_noise(scale * fraction) for fraction in _WEIGHT_FRACTIONS]
         scale = scale * _WEIGHT_FRACTIONS[np.argmin(noises, axis=0)]
     return Encoding.of(bits, scale, -top - 1)
+
+
+def encode_blocks(weight: Array, axis: int, size: int) -> Encoding:
+    """Choose 4-bit steps for each `size` inputs of a channel, as multiples of the channel's."""
+    blocks = weight.swapaxes(0, axis).reshape(-1, size)
+    own = encode_weight(blocks, 4, 0).scale.reshape(weight.shape[axis], -1)
+    scale = own.max(1, keepdims=True) / LARGEST_FACTOR
+    factors = np.rint(own / scale).clip(1).astype(np.int8)
+    return replace(Encoding.of(4, scale, -8), factors=factors)

@@ -18,6 +18,7 @@ class Recipe:
     method: Method = "min-max"
     percentile: float = 99.99
     per_channel: bool = True
+    block_size: int | None = None
     target_sqnr_db: float | None = None
     state: dict[str, str] = field(default_factory=dict)
     """The outputs that feed inputs of the next sample."""

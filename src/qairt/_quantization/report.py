@@ -4,17 +4,22 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
+import onnx_ir as ir
+
 from qairt._core import operator_traits as traits
 from qairt._formats.encodings import Blocks, Encoding
 from qairt._graph.graphs import get_name
+from qairt._graph.work import count_elements
 from qairt._quantization.graph_plan import EncodingPlan
 from qairt._quantization.layers import Layer, Network, get_source_name
 from qairt._quantization.plan import Choice, Widths
 
 
-def _describe(kind: str, choice: Choice) -> dict[str, Any]:
+def _describe(kind: str, choice: Choice, value: ir.Value) -> dict[str, Any]:
     encoding = choice.encoding
     entry = {"kind": kind, "origin": choice.origin, "bits": encoding.bits}
+    if encoding.factors is not None:
+        entry["block_size"] = count_elements(value) // encoding.factors.size
     if choice.axis is not None:
         return entry | {"channels": encoding.scale.size}
     return entry | {"scale": float(encoding.scale[0]), "offset": int(encoding.offset[0])}
@@ -30,10 +35,12 @@ def describe_tensors(network: Network, plan: EncodingPlan) -> dict[str, dict[str
                 continue
             use, name = (get_name(node), index), get_name(value)
             if name in plan.activations:
-                entries[get_source_name(value)] = _describe("activation", plan.activations[name])
+                entries[get_source_name(value)] = _describe(
+                    "activation", plan.activations[name], value
+                )
             elif use in plan.constants:
                 kind = roles.get(use, "operand").replace("operand", "constant")
-                entries[get_source_name(value)] = _describe(kind, plan.constants[use])
+                entries[get_source_name(value)] = _describe(kind, plan.constants[use], value)
             elif use in plan.biases:
                 entries[get_source_name(value)] = {"kind": "bias", "origin": "derived", "bits": 32}
     return entries

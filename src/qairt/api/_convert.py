@@ -134,6 +134,7 @@ def _make_recipe(config: CalibrationConfig) -> Recipe:
         method=method,
         percentile=config.percentile_calibration_value,
         per_channel=config.per_channel_quantization,
+        block_size=config.block_size,
         target_sqnr_db=config.target_sqnr_db,
         state=dict(config.state or {}),
         algorithms=None if config.algorithms == "auto" else tuple(sorted({*config.algorithms})),

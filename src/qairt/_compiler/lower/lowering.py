@@ -16,6 +16,7 @@ from qairt._compiler.conversion import follow_source_map, load_graph
 from qairt._compiler.guards.watches import add_watches
 from qairt._compiler.legalize.reasons import require_precision
 from qairt._compiler.legalize.registry import fit_kernels_again, repair
+from qairt._compiler.lower.blocks import pack_blocks
 from qairt._compiler.lower.culprits import CulpritSearch
 from qairt._compiler.lower.projections import join_projections
 from qairt._compiler.lower.toolchain import Toolchain, require_compilable
@@ -74,7 +75,8 @@ class _Draft:
     model: ir.Model
     context: PassContext
     exposed: list[Binding]
-    joins_projections: bool
+    keeps_layers: bool
+    """Whether nothing is joined or packed: that would hide tensors which `debug` shows."""
     proof: RangeProof | None = None
     outcome: Outcome = field(default_factory=Outcome)
 
@@ -185,8 +187,7 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
         specs = {name: spec for name, spec in specs.items() if spec.is_fixed}
     context = PassContext(options.chip, source.list_samples(), (), options.keep_integer_weights)
     repair(model, context, options.repairs)
-    # Joining would hide the products before their biases, which `debug` shows.
-    draft = _Draft(source, model, context, exposed, joins_projections=not options.debug)
+    draft = _Draft(source, model, context, exposed, keeps_layers=options.debug)
     if options.debug:
         taken = [*source.spec.outputs, *(binding.source for binding in exposed)]
         exposed += boundary.expose_layers(model, draft.source_map, taken, specs, fixed_only=True)
@@ -196,7 +197,8 @@ def _make_draft(source: Source, options: CompileOptions) -> _Draft:
 def _bind_draft(draft: _Draft) -> GraphManifest:
     """Give the graph the boundary that the NPU has."""
     model, source, context = draft.model, draft.source, draft.context
-    if draft.joins_projections:
+    if not draft.keeps_layers:
+        pack_blocks(model)
         join_projections(model)
     applied, source_map = tuple(draft.applied), draft.source_map
     inputs, outputs = boundary.bind(model, source.spec, host_constants=True)

@@ -164,6 +164,7 @@ class Toolchain:
         provider = {
             "backend_path": str(wheel / name_library("Htp" if self._on_htp else "Ir")),
             "offload_graph_io_quantization": "0",
+            "enable_block_quant_weight_optimization": "1",
             "dump_qnn_ir_dlc": "1",
             "dump_qnn_ir_dlc_dir": str(folder),
             "qnn_ir_backend_path": str(wheel / name_library("Ir")),

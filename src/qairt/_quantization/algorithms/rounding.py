@@ -93,8 +93,11 @@ class _Moments:
         damping = _DAMPING + _DAMPING_FOR_FEW_ROWS * self.size / count
         diagonal += np.where(floor > 0, damping * diagonal.mean(1, keepdims=True) + floor, 1)
         weights = self._by_input(self._kernel)
-        scales = self._by_input(encoding.spread_scales(self._kernel.shape, self._axis))
-        steps = round_with_feedback(hessian, weights, scales, encoding.bits)
+        place = self._kernel.shape, self._axis
+        scales = self._by_input(encoding.spread_scales(*place))
+        factors = self._by_input(np.broadcast_to(encoding.spread_factors(*place), place[0]))
+        steps = round_with_feedback(hessian, weights, scales * factors, encoding.bits)
+        steps *= factors
         bias = None
         if self.layer.bias:
             shift = np.einsum("gio,gi->go", weights - steps * scales, mean)

@@ -169,6 +169,8 @@ class CalibrationConfig(AISWBaseModel):
     percentile_calibration_value: float = Field(default=99.99, ge=90, le=100)
     """The share of values, in percent, that the "percentile" method keeps within range."""
     per_channel_quantization: bool = True
+    block_size: Literal[16, 32, 64, 128] | None = None
+    """At w4a16: how many weights of a channel share a scale, as LPBQ."""
     algorithms: Annotated[Literal["auto"] | list[str], ANY_CASE] = "auto"
     """Those that help on held-out samples, or those named; `[]` is plain rounding."""
     target_sqnr_db: float | None = Field(default=None, gt=0, allow_inf_nan=False)
@@ -205,5 +207,12 @@ class CalibrationConfig(AISWBaseModel):
             raise ValueError(
                 "The NPU has no kernels for 16-bit weights with 8-bit activations. "
                 "Set act_precision=16 first."
+            )
+        found = self.weights_precision, self.act_precision, self.per_channel_quantization
+        if self.block_size and found != (4, 16, True):
+            raise ValueError(
+                "The NPU has blocks only for 4-bit weights by channel with 16-bit activations. Set "
+                "weights_precision=4 and act_precision=16 (--precision w4a16), or leave "
+                "block_size out."
             )
         return self

@@ -1,19 +1,19 @@
-"""Weights with a scale for each block, on which the compiler or its emulator crashes."""
+"""Weights with a scale for each block, on which the compiler crashes as other tools write them."""
 
 import numpy as np
 import onnx_ir as ir
 
 from qairt._compiler.dialects.weights import read_integers
-from qairt._graph.biases import find_bias
-from qairt._graph.builder import Tensor
-from qairt._graph.graphs import find_nodes, get_inputs, get_op
+from qairt._core.tensors import Array
+from qairt._graph.biases import find_bias, join_bias
+from qairt._graph.graphs import find_nodes, get_op
 from qairt._graph.passes import PassContext, make_pass
 from qairt._graph.site import Site
 
 
 @make_pass("rewrite-quantized")
 def join_blocks(model: ir.Model, context: PassContext) -> None:
-    """Hold such weights in 8 bits, with a scale for each channel. For LPBQ that is exact."""
+    """Hold such weights in 8 bits by channel. That is exact for LPBQ, which is packed later."""
     for node in find_nodes(model, "DequantizeLinear"):
         op = Site(model, node)
         found = read_integers(node) if op.attribute("block_size") else None
@@ -27,20 +27,25 @@ def join_blocks(model: ir.Model, context: PassContext) -> None:
             scale = own if own.size == scale.size and (scale * 127 <= own * 128.01).all() else scale
         steps = np.moveaxis(np.rint(channels / scale).clip(-128, 127), -1, axis)
         arrays = steps.astype(np.int8), scale.astype(np.float32), np.zeros(scale.shape, np.int8)
-        for product in node.outputs[0].consumers():
-            context.report(product, "its blocks are held in 8 bits, with a scale for each channel")
-            _free_bias(model, (get_op(product) == "MatMul" and find_bias(product)) or product)
-        op.replace([op("DequantizeLinear", *map(op.constant, arrays), axis=axis)])
+        weights = op("DequantizeLinear", *map(op.constant, arrays), axis=axis)
+        op.replace([weights])
+        for product in weights.value.consumers():
+            context.report(product, "its blocks are rewritten with a scale for each channel")
+            if get_op(product) == "MatMul" and (addition := find_bias(product)):
+                join_bias(model, product, addition)
+        for product in weights.value.consumers():
+            _round_bias(Site(model, product), arrays[1])
 
 
-def _free_bias(model: ir.Model, node: ir.Node) -> None:
-    """Give a bias as floats, which the provider then rounds for the weights' new scales."""
-    op = Site(model, node)
-    for index, value in enumerate(node.inputs):
-        found = value and get_op(value) == "DequantizeLinear" and get_inputs(value)[0].dtype
-        if (
-            value
-            and found == ir.DataType.INT32
-            and (floats := Tensor(op, value).constant) is not None
-        ):
-            node.replace_input_with(index, op.constant(floats).insert())
+def _round_bias(op: Site, weight_scale: Array) -> None:
+    """Store a layer's bias in the steps that go with the new scales of its weights."""
+    x, _, bias = (*op.inputs, None)[:3]
+    if x is None or bias is None or (values := bias.constant) is None:
+        return
+    stored = op.constant(values)
+    if x.encoding and values.shape == weight_scale.shape:
+        scale = weight_scale * np.float32(x.encoding.scale)
+        if np.abs(steps := np.rint(values / scale.astype(np.float64))).max() < 2**31:
+            arrays = steps.astype(np.int32), scale, np.zeros(scale.shape, np.int32)
+            stored = op("DequantizeLinear", *map(op.constant, arrays), axis=0)
+    op.node.replace_input_with(2, stored.insert())
