@@ -97,6 +97,20 @@ def test_an_algorithm_gains_where_it_should_and_auto_does_as_well(build, name, f
     assert bool(report["widened"]) == (name == "widen")
 
 
+def test_16_bit_ranges_leave_room_for_larger_inputs_than_were_seen():
+    g = linear_layers()
+    sizes = [1, 1, 1, 1.4, 1, 1, 1, 1]
+    data = [x * size for x, size in zip(draw(g, 8, 0), sizes, strict=True)]
+    unseen, found = data[3] * 1.3, []
+    for algorithms in ([], "auto"):
+        config = qairt.CalibrationConfig(dataset=data, act_precision=16, algorithms=algorithms)
+        model = qairt.convert(g.make_proto(), calibration_config=config)
+        result = model(unseen, backend="HTP", verify="off")
+        found.append(sqnr_db(on_cpu(g.make_proto(), {"x0": unseen})["y"], result["y"]))
+    assert "headroom" in list_kept(model.quantization_report)
+    assert found[1] > found[0] + 5
+
+
 def test_a_tensor_that_an_algorithm_rescales_loses_its_name():
     report, _ = quantize(uneven_norm(), algorithms=["SmoothQuant"])
     assert "layernormalization0.out" not in report["tensors"]

@@ -59,8 +59,50 @@ def test_a_target_out_of_reach_gives_the_best_model_and_a_warning():
         model = quantize(chain(), DATA, target_sqnr_db=120)
     target = model.quantization_report["target"]
     assert not target["met"]
-    assert accuracy(chain(), model, DATA) == pytest.approx(target["reached_db"], abs=1)
-    assert target["reached_db"] > 50
+    on_npu = accuracy(chain(), model, DATA, backend="HTP", verify="off")
+    assert (target["measured_on"], target["reached_db"]) == ("HTP", pytest.approx(on_npu, abs=0.1))
+    assert on_npu > 40
+
+
+def test_a_target_that_only_the_cpu_would_reach_is_not_called_met():
+    with pytest.warns(qairt.AccuracyWarning, match="out of reach"):
+        model = quantize(chain(), DATA, target_sqnr_db=50)
+    assert accuracy(chain(), model, DATA) > 50
+    assert not model.quantization_report["target"]["met"]
+
+
+def test_the_target_holds_on_the_npu_for_other_data():
+    def draw(seeds):
+        return [{"x": normal(16, 48, seed=seed) * (1 + seed % 3)} for seed in seeds]
+
+    model = quantize(chain(), draw(range(16)), target_sqnr_db=30)
+    assert accuracy(chain(), model, draw(range(50, 80)), backend="HTP", verify="off") > 30
+    assert len(model.quantization_report["widened"]) < model.quantization_report["layers"]
+
+
+def test_of_two_layers_that_add_as_much_noise_the_quicker_is_widened():
+    rotations = {f"w{n}": np.linalg.qr(normal(n, n))[0] for n in (16, 256)}
+    branches = parse(
+        "two (float[256,256] a, float[16,16] b) => (float[16,16] y) <int64[2] s = {0, 0}, "
+        "int64[2] e = {16, 16}> { large = MatMul(a, w256)  part = Slice(large, s, e) "
+        "small = MatMul(b, w16)  y = Add(part, small) }",
+        **rotations,
+    )
+    data = [{"a": normal(256, 256, seed=n), "b": normal(16, 16, seed=n + 9)} for n in range(32)]
+    base = accuracy(branches, quantize(branches, data), data)
+    report = quantize(branches, data, target_sqnr_db=base + 0.5).quantization_report
+    assert "MatMul_small" in report["widened"]
+    assert "MatMul_large" not in report["widened"]
+
+
+def test_without_an_npu_the_target_is_measured_on_the_cpu_and_says_so(monkeypatch):
+    def refuse(*_):
+        raise qairt.QairtError("HTP is not installed.")
+
+    monkeypatch.setattr("qairt._quantization.npu.run_on_npu", refuse)
+    with pytest.warns(qairt.AccuracyWarning, match="measured on the CPU.*not installed"):
+        target = quantize(chain(), DATA, target_sqnr_db=27).quantization_report["target"]
+    assert (target["met"], target["measured_on"]) == (True, "CPU")
 
 
 def test_a_process_pool_finds_the_same_layers(cache_dir):

@@ -30,7 +30,7 @@ def command(
         float | None, Option(metavar="DB", help="Widen layers until every output reaches this.")
     ] = None,
     algorithms: Annotated[
-        str, Option(metavar="NAMES", help="auto, none, or some of equalize,smooth,widen,clip,gptq.")
+        str, Option(metavar="NAMES", help="auto, none, or a list such as smooth,gptq.")
     ] = "auto",
     method: Annotated[
         str | None, Option(metavar="NAME", help="min-max, the default; percentile, entropy or mse.")
@@ -129,6 +129,7 @@ def _summarize(report: Mapping[str, Any]) -> dict[str, object]:
     if target := report["target"]:
         facts["target"] = (
             f"{target['sqnr_db']:g} dB {'met' if target['met'] else 'missed'}: "
-            f"{target['before_db']:.1f} dB became {target['reached_db']:.1f} dB"
+            f"{target['before_db']:.1f} dB became {target['reached_db']:.1f} dB, "
+            f"on {target['measured_on']}"
         )
     return facts

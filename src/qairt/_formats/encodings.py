@@ -66,7 +66,8 @@ class Encoding:
         factors = self.spread_factors(values.shape, axis)
         steps = np.asarray(values / (self.scale.reshape(along) * factors))
         np.rint(steps, out=steps).clip(lowest, lowest + (2**self.bits - 1), out=steps)
-        return np.multiply(steps, factors, out=steps)
+        steps *= factors
+        return steps
 
     def round_values(self, values: Array, axis: int | None) -> Array:
         return np.asarray(self.steps(values, axis) * self.spread_scales(values.shape, axis))

@@ -52,6 +52,8 @@ class Draft:
     """By layer, why it has 16-bit activations."""
     fits: Mapping[str, Fit] = field(default_factory=dict)
     """By layer."""
+    headroom: float = 1.0
+    """The factor by which a 16-bit range exceeds what was seen."""
 
     @functools.cached_property
     def network(self) -> Network:
@@ -81,7 +83,9 @@ class Draft:
     def outline(self) -> Outline:
         network, recipe, calibration = self.network, self.recipe, self.calibration
         unrounded, warnings = keep_exact(network, calibration.observed, recipe.activation_bits)
-        chooser = Chooser(network, calibration, recipe, unrounded, self.ranges, self.fits)
+        chooser = Chooser(
+            network, calibration, recipe, unrounded, self.ranges, self.fits, self.headroom
+        )
         base = chooser.choose_widths()
         precision = report.find_usual_precision(base) or recipe.precision
         _widen_steps(chooser, base, list_steps(network.layers, self.decomposed))

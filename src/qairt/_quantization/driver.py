@@ -1,5 +1,6 @@
 """Quantizes a source, through the cache. The graph libraries are imported only after a miss."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping
@@ -61,17 +62,20 @@ def quantize_source(
     with make_rereadable(dataset, read) as samples:
 
         def rewrite(model: "ir.Model", context: "PassContext") -> Rewritten:
+            from qairt._quantization.npu import run_on_npu
             from qairt._quantization.quantizer import quantize, require_known_names
 
             nodes = source.source_map.source
             outputs = {name for node in nodes for name in node.outputs}
             require_known_names(model, [*given.entries, *given.blocks], outputs)
             data = None if dataset is None else samples
-            return quantize(model, context, recipe, data, given, executor)
+            run = functools.partial(run_on_npu, source, key, context)
+            return quantize(model, context, recipe, data, given, run, executor)
 
         data_key = [make_arrays_key(sample.inputs) for sample in samples()]
         file_key = None if encodings is None else digest_file(Path(encodings))
-        result = derive(source, ("quantize", recipe, data_key, file_key), rewrite)
+        key = "quantize", recipe, data_key, file_key
+        result = derive(source, key, rewrite)
         # With `state`, only the first sample has every input.
         first = [copy_values(inputs) for _, inputs in itertools.islice(samples(), _KEPT_SAMPLES)]
     _warn_about(result.report)

@@ -1,7 +1,9 @@
 """Divides the samples into those that choose encodings, and those that judge the choice."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +12,7 @@ from qairt._core.tensors import Array, Values, copy_values
 from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.graphs import get_name, is_float32
 from qairt._quantization.calibration import Samples, run_samples
+from qairt._quantization.draft import Draft
 from qairt._quantization.probe import measure_noise
 from qairt._quantization.recipe import Recipe
 from qairt._runtime.samples import Sample
@@ -17,7 +20,7 @@ from qairt._runtime.samples import Sample
 EVERY = 4
 """One sample in so many is held out."""
 _MOST_SAMPLES, _MOST_BYTES = 128, 256 << 20
-_MOST_HELD_OUT = 16
+_MOST_HELD_OUT, _FEWEST_FOR_A_TARGET = 16, 4
 
 
 class Holdout:
@@ -48,9 +51,16 @@ class Holdout:
 
     @property
     def searching(self) -> Sequence[Values]:
-        """The inputs on which a target is measured: the held-out ones, if they are enough."""
-        is_enough = len(self.held_out) >= EVERY
-        return self.judging if is_enough else [each.inputs for each in self.fitting + self.held_out]
+        """The inputs on which a target is measured: those held out, filled up if they are few."""
+        others = self.fitting[: max(_FEWEST_FOR_A_TARGET - len(self.held_out), 0)]
+        return [sample.inputs for sample in self.held_out + others]
+
+    def restrict(self, draft: Draft, most: int = _MOST_SAMPLES) -> Draft:
+        """Give a draft whose ranges come from samples that are not held out."""
+        few = self.fitting[:: math.ceil(len(self.fitting) / most)]
+        # Each of these samples has its state already.
+        recipe = replace(draft.recipe, state={})
+        return replace(draft, samples=lambda: few, recipe=recipe, measured=None)
 
     @functools.cached_property
     def expected(self) -> list[list[Array]]:

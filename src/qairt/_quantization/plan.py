@@ -128,12 +128,18 @@ class Chooser:
         unrounded: Set[ir.Node],
         ranges: Mapping[str, tuple[float, float]],
         fits: Mapping[str, Fit],
+        headroom: float = 1.0,
     ) -> None:
-        self._ranges, self.fits = ranges, fits
+        self._ranges, self.fits, self._headroom = ranges, fits, headroom
         self.network, self.recipe, self.unrounded = network, recipe, unrounded
         self.observed, self.means = calibration.observed, calibration.means
         self._stepped = list_stepped_groups(network)
         self._known: dict[tuple[object, ...], Choice] = {}
+
+    def recalibrate(self, calibration: Calibration) -> "Chooser":
+        """Give a chooser for the same layers, which has seen other samples."""
+        rest = self.recipe, self.unrounded, self._ranges, self.fits, self._headroom
+        return Chooser(self.network, calibration, *rest)
 
     def choose_widths(self) -> dict[Layer, Precision]:
         widths: dict[Layer, Precision] = {}
@@ -231,6 +237,8 @@ class Chooser:
                 return Choice(encode_whole(seen.low, seen.high, bits), "calibration")
             clipped = self._ranges.get(group.name) if bits == 8 else None
             low, high = clipped or seen.choose_range(self.recipe, bits)
+            if bits == 16 and self._may_outgrow(group):
+                low, high = low * self._headroom, high * self._headroom
             if (least := self._find_least_span(group)) > high - low:
                 low, high = (low, low + least) if high > 0 or low == 0 else (-least, 0)
             # Steps of a power of two keep 2 and 2.5 exact, for at most one of the 16 bits.
@@ -238,6 +246,11 @@ class Chooser:
             encode = encode_whole if is_binary else encode_range
             return Choice(encode(low, high, bits), "calibration")
         return Choice(encode_range(*find_extremes(group.tensors[0]), bits), "values")
+
+    def _may_outgrow(self, group: TensorGroup) -> bool:
+        """Whether a range may be stretched: a ReLU6 that it stands in for would be lost."""
+        activation = group.producer and group.producer.activation
+        return not (activation and get_upper_limit(activation)) and group not in self._stepped
 
     def _find_least_span(self, group: TensorGroup) -> float:
         """Find a result's narrowest range: with far finer steps than its inputs, it overflows."""

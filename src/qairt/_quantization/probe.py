@@ -28,15 +28,23 @@ class Rounding(NamedTuple):
 
 def measure_noise(expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]) -> Array:
     """Measure each output's error over its signal, as energies over all samples."""
-    totals: Any = 0.0
+    totals = measure_energies(expected, actual).sum(0)
+    return np.asarray(totals[:, 1] / np.maximum(totals[:, 0], 1e-30))
+
+
+def measure_energies(
+    expected: Iterable[Sequence[Array]], actual: Iterable[Sequence[Array]]
+) -> Array:
+    """Measure the signal and the error, as [samples, outputs, 2]."""
+    samples = []
     for wanted, found in zip(expected, actual, strict=True):
         energies = []
         for reference, output in zip(wanted, found, strict=True):
             # An output whose shape depends on the data counts as lost when the shapes differ.
             comparable = output if output.shape == reference.shape else np.zeros_like(reference)
             energies.append([np.sum(part**2) for part in measure_error(reference, comparable)])
-        totals = totals + np.array(energies)
-    return np.asarray(totals[:, 1] / np.maximum(totals[:, 0], 1e-30))
+        samples.append(energies)
+    return np.array(samples)
 
 
 class Probe:
@@ -76,7 +84,7 @@ class Probe:
 
     def _measure_one(self, trial: Rounding) -> float:
         model = onnx.load_from_string(self._graph)
-        _round(model.graph, trial.tensor, trial.choice)
+        _round(model.graph, trial, self._folder.name)
         return float(measure_noise(self._expected, self._run(model)).sum())
 
     def _run(self, model: onnx.ModelProto) -> list[list[Array]]:
@@ -92,8 +100,9 @@ class Probe:
         return [[found[name] for name in names] for found in map(run, self._samples)]
 
 
-def _round(graph: onnx.GraphProto, name: str, choice: Choice) -> None:
+def _round(graph: onnx.GraphProto, trial: Rounding, folder: str) -> None:
     """Have all that reads a tensor read it rounded. ONNX Runtime sorts the nodes itself."""
+    name, choice = trial
     stored, rounded, scale, zero_point = (
         f"{name}/probe/{part}" for part in ("stored", "rounded", "scale", "zero_point")
     )
@@ -103,6 +112,13 @@ def _round(graph: onnx.GraphProto, name: str, choice: Choice) -> None:
     for output in graph.output:
         if output.name == name:
             output.name = rounded
+    if constant := next((each for each in graph.initializer if each.name == name), None):
+        # No QuantizeLinear would give fitted steps, or those of blocks.
+        values = choice.encoding.round_values(
+            onnx.numpy_helper.to_array(constant, folder), choice.axis
+        )
+        graph.initializer.append(onnx.numpy_helper.from_array(values, rounded))
+        return
     for values, label in zip(choice.make_parameters(), (scale, zero_point), strict=True):
         graph.initializer.append(onnx.numpy_helper.from_array(values, label))
     for op_type, source, result in (

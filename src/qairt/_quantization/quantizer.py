@@ -25,6 +25,7 @@ from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
 from qairt._quantization.search import search
+from qairt._quantization.target import RunOnNpu, Target
 
 _SAMPLES_FOR_PASSES = 8
 # The origins of a tensor whose entry in a file was applied, or gave way to a rule of the NPU.
@@ -37,6 +38,7 @@ def quantize(
     recipe: Recipe,
     samples: Samples | None,
     file: EncodingsFile,
+    run_on_npu: RunOnNpu,
     executor: Any = None,
 ) -> tuple[ir.Model, dict[str, Any]]:
     """Give the quantized graph, and a report that JSON can hold. `model` is used up."""
@@ -66,7 +68,13 @@ def quantize(
     chooser, precision, base, widths, reasons, warnings = draft.outline
     network, target = draft.network, None
     if recipe.target_sqnr_db is not None and holdout is not None:
-        widths, target = search(chooser, widths, holdout.searching, recipe.target_sqnr_db, executor)
+        judge = Target(draft, holdout, run_on_npu, recipe.target_sqnr_db)
+        widths, target = search(chooser, widths, judge, executor)
+        if judge.why_not_on_npu:
+            warnings.append(
+                "target_sqnr_db was measured on the CPU, so the NPU may give a few dB less. "
+                f"It could not run here: {judge.why_not_on_npu}"
+            )
         if not target["met"]:
             warnings.append(
                 f"The target of {recipe.target_sqnr_db:g} dB is out of reach: the best is "

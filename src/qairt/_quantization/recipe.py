@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Method: TypeAlias = Literal["min-max", "percentile", "entropy", "mse"]
-ALGORITHMS = ("equalize", "smooth", "widen", "clip", "gptq")
+ALGORITHMS = ("equalize", "smooth", "widen", "clip", "headroom", "gptq")
 """In the order in which they apply."""
 
 

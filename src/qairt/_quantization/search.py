@@ -1,29 +1,22 @@
-"""Mixed precision: finds few layers to widen so that every output reaches a target.
+"""Mixed precision: finds what to widen so that every output reaches a target, in the least time.
 
 The noise that each rounded tensor adds to the outputs is measured alone, and such noises roughly
-add up. That orders the widenings by gain for each layer; real quantized graphs then decide how
-many of them are needed.
+add up. That orders the widenings by gain for the time that they cost; real quantized graphs then
+decide how many of them are needed.
 """
 
 import bisect
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import onnx_ir as ir
-
-from qairt._core.errors import UnsupportedError
-from qairt._core.tensors import Array, Values
-from qairt._graph.evaluation import run_on_cpu
 from qairt._graph.graphs import get_name
-from qairt._quantization.graph_plan import plan_graph
 from qairt._quantization.layers import Layer
 from qairt._quantization.plan import FILE, Chooser, Precision, Widths
-from qairt._quantization.probe import Probe, Rounding, measure_noise
-from qairt._quantization.qdq import write_plan
+from qairt._quantization.probe import Probe, Rounding
+from qairt._quantization.target import Target
+from qairt._quantization.timing import TimeModel
 
 _PROBE_SAMPLES = 4
 _WIDE = Precision(weights=0, activations=16)
@@ -42,61 +35,56 @@ class _Widening(NamedTuple):
 
 
 def search(
-    chooser: Chooser, base: Widths, samples: Sequence[Values], target_db: float, executor: Any
+    chooser: Chooser, base: Widths, target: Target, executor: Any
 ) -> tuple[Widths, dict[str, Any]]:
     """Find the widths that meet a target, or else come nearest, and report how they do."""
-    model = chooser.network.model
-    outputs = {
-        index: get_name(value)
-        for index, value in enumerate(model.graph.outputs)
-        if value.dtype == ir.DataType.FLOAT
-    }
-    if not outputs:
-        raise UnsupportedError(
-            "target_sqnr_db is measured on float outputs, and this model has none. "
-            "Make the scores before the final ArgMax or Cast an output too."
-        )
-
-    def run(graph: ir.Model) -> Iterator[list[Array]]:
-        return ([found[name] for name in outputs.values()] for found in run_on_cpu(graph, samples))
-
-    expected = list(run(model))
-
-    @functools.cache
-    def measure_once(precisions: tuple[Precision, ...]) -> tuple[float, str]:
-        plan = plan_graph(chooser, dict(zip(base, precisions, strict=True)))
-        noise = measure_noise(expected, run(write_plan(model, plan)))
-        return float(-10 * np.log10(noise.max() + 1e-30)), [*outputs.values()][noise.argmax()]
-
-    def measure(widths: Widths) -> tuple[float, str]:
-        return measure_once(tuple(widths.values()))
-
-    def meets(widths: Widths) -> bool:
-        return measure(widths)[0] >= target_db
-
-    chosen = base
-    if not meets(base):
-        widenings = list(_list_widenings(chooser, base))
-        # Only v73 and later have 16-bit weights, so they are the last resort.
-        portable = [widening for widening in widenings if not widening.has_16_bit_weights]
-        widenings = portable if meets(_widen(base, portable)) else widenings
-        chosen = _widen(base, widenings)
-        if meets(chosen):
-            few = samples[:: math.ceil(len(samples) / _PROBE_SAMPLES)]
-            with contextlib.closing(Probe(model, few, list(outputs))) as probe:
-                noises = probe.measure([widening.removes for widening in widenings], executor)
-            steps = list(_order_by_gain(base, widenings, noises))
-            chosen = steps[bisect.bisect_left(steps, True, hi=len(steps) - 1, key=meets)]
-        else:
-            chosen = max(base, chosen, key=measure)
-    reached_db, worst_output = measure(chosen)
+    chosen = base if target.is_surely_met(base) else _widen_enough(chooser, base, target, executor)
+    reached = target.measure(chosen)
     return chosen, {
-        "sqnr_db": target_db,
-        "met": meets(chosen),
-        "before_db": round(measure(base)[0], 2),
-        "reached_db": round(reached_db, 2),
-        "worst_output": worst_output,
+        "sqnr_db": target.db,
+        "met": reached.db >= target.db,
+        "before_db": round(target.measure(base).db, 2),
+        "reached_db": round(reached.db, 2),
+        "worst_output": reached.output,
+        "measured_on": "CPU" if target.why_not_on_npu else "HTP",
     }
+
+
+def _widen_enough(chooser: Chooser, base: Widths, target: Target, executor: Any) -> Widths:
+    every = list(_list_widenings(chooser, base))
+    # Only v73 and later have 16-bit weights, so they are the last resort.
+    portable = [widening for widening in every if not widening.has_16_bit_weights]
+    for allowed in (portable, every):
+        if target.seems_met(_widen(base, allowed)):
+            noises = _measure_noises(chooser, target, allowed, executor)
+            steps = [base, *_order_by_gain(base, allowed, noises)]
+            first = bisect.bisect_left(steps, True, hi=len(steps) - 1, key=target.seems_met)
+            if found := _confirm(steps[first:], target):
+                return found
+    # Nothing leaves a margin for other data.
+    widest = [_widen(base, allowed) for allowed in (portable, every)]
+    enough = (each for each in widest if target.measure(each).db >= target.db)
+    return next(enough, None) or max(base, *widest, key=lambda each: target.measure(each).db)
+
+
+def _measure_noises(
+    chooser: Chooser, target: Target, widenings: Sequence[_Widening], executor: Any
+) -> list[float]:
+    model = chooser.network.model
+    few = target.samples[:: math.ceil(len(target.samples) / _PROBE_SAMPLES)]
+    outputs = [i for i, value in enumerate(model.graph.outputs) if value.name in target.outputs]
+    with contextlib.closing(Probe(model, few, outputs)) as probe:
+        return probe.measure([widening.removes for widening in widenings], executor)
+
+
+def _confirm(steps: Sequence[Widths], target: Target) -> Widths | None:
+    """Find the first step that the NPU agrees with. It is seldom far, and each trial compiles."""
+    low = high = 0
+    while not target.is_surely_met(steps[high]):
+        if high == len(steps) - 1:
+            return None
+        low, high = high + 1, min(2 * high + 2, len(steps) - 1)
+    return steps[bisect.bisect_left(steps, True, low, high, key=target.is_surely_met)]
 
 
 def _list_widenings(chooser: Chooser, base: Widths) -> Iterator[_Widening]:
@@ -135,18 +123,22 @@ def _widen(widths: Widths, widenings: Sequence[_Widening]) -> dict[Layer, Precis
 
 
 def _order_by_gain(
-    widths: Widths, widenings: list[_Widening], noises: list[float]
+    widths: Widths, widenings: Sequence[_Widening], noises: Sequence[float]
 ) -> Iterator[Widths]:
-    """Give ever wider graphs, each step removing the most noise for each layer that it changes."""
-    waiting = dict(enumerate(widenings))
+    """Give ever wider graphs, each step removing the most noise for the time that it adds."""
+    waiting, clock = dict(enumerate(widenings)), TimeModel()
     while True:
-        costs = {
-            index: sum(widths[layer].at_least(p) != widths[layer] for layer, p in w.needs.items())
-            for index, w in waiting.items()
-        }
-        waiting = {index: waiting[index] for index, cost in costs.items() if cost}
+        changes = {index: _list_changes(widths, each) for index, each in waiting.items()}
+        waiting = {index: waiting[index] for index, own in changes.items() if own}
         if not waiting:
             return
+        # A step that saves a conversion may cost nothing.
+        costs = {index: max(clock.estimate_change(widths, changes[index]), 1) for index in waiting}
         best = max(waiting, key=lambda index: noises[index] / costs[index])
-        widths = _widen(widths, [waiting[best]])
+        widths = {**widths, **changes[best]}
         yield widths
+
+
+def _list_changes(widths: Widths, widening: _Widening) -> dict[Layer, Precision]:
+    wider = {layer: widths[layer].at_least(own) for layer, own in widening.needs.items()}
+    return {layer: precision for layer, precision in wider.items() if precision != widths[layer]}

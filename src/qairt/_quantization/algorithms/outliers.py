@@ -1,4 +1,4 @@
-"""Activations whose range is set by rare values: they are clipped, or given 16 bits."""
+"""Rare values of activations: they are clipped, given 16 bits, or left room for."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from qairt._quantization.layers import TensorGroup
 # Values whose mean magnitude is fewer of their 8-bit steps have under 22 dB.
 _FEWEST_STEPS = 3.0
 _COARSEST_SCORE = 1.0
+_HEADROOM = 1.5
 
 
 def _list_narrow(draft: Draft) -> list[TensorGroup]:
@@ -40,6 +41,15 @@ def clip(draft: Draft, _: Holdout) -> Draft | None:
     # A range that is whole on these samples must still grow with the others.
     clipped = {n: r for n, r in ranges.items() if r != (observed[n].low, observed[n].high)}
     return replace(draft.keep_calibration(), ranges=clipped) if clipped else None
+
+
+def leave_headroom(draft: Draft, _: Holdout) -> Draft | None:
+    """Stretch 16-bit ranges, which have steps to spare, over what calibration may have missed."""
+    recipe, widths = draft.recipe, draft.outline.widths.values()
+    may_be_wide = recipe.target_sqnr_db or any(each.activations == 16 for each in widths)
+    if not may_be_wide or (recipe.is_method_given and recipe.algorithms is None):
+        return None
+    return replace(draft.keep_calibration(), headroom=_HEADROOM)
 
 
 def widen(draft: Draft, _: Holdout) -> Draft | None:

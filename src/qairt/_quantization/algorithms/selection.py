@@ -1,12 +1,11 @@
 """Applies the algorithms in order. Left to choose, it keeps those that help on held-out samples."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from qairt._quantization.algorithms.balancing import equalize, smooth
-from qairt._quantization.algorithms.outliers import clip, widen
+from qairt._quantization.algorithms.outliers import clip, leave_headroom, widen
 from qairt._quantization.algorithms.rounding import fit_weights
 from qairt._quantization.draft import Draft
 from qairt._quantization.holdout import Holdout
@@ -16,7 +15,7 @@ _Algorithm = Callable[[Draft, Holdout], Draft | None]
 """It gives None for a graph or a precision that it has nothing to offer."""
 
 _FUNCTIONS: dict[str, _Algorithm] = dict(
-    zip(ALGORITHMS, (equalize, smooth, widen, clip, fit_weights), strict=True)
+    zip(ALGORITHMS, (equalize, smooth, widen, clip, leave_headroom, fit_weights), strict=True)
 )
 _MOST_FOR_RANGES = 24
 # A smaller gain on so few samples may be chance. Widening also costs time.
@@ -31,10 +30,7 @@ def improve(draft: Draft, holdout: Holdout) -> tuple[Draft, list[dict[str, Any]]
     is_judged = bool(holdout.held_out and holdout.outputs)
     if asked is None and not is_judged:
         return draft, []
-    few = holdout.fitting[:: math.ceil(len(holdout.fitting) / _MOST_FOR_RANGES)]
-    # Each of these samples has its state already.
-    best = replace(draft, samples=lambda: few, recipe=replace(draft.recipe, state={}))
-    before = None
+    best, before = holdout.restrict(draft, _MOST_FOR_RANGES), None
     for name in (name for name in ALGORITHMS if asked is None or name in asked):
         if (trial := _FUNCTIONS[name](best, holdout)) is None:
             records += [] if asked is None else [{"name": name, "kept": False, "gain_db": None}]
@@ -46,6 +42,8 @@ def improve(draft: Draft, holdout: Holdout) -> tuple[Draft, list[dict[str, Any]]
             after = holdout.measure(trial.write())
             gain = round(float((after - before).mean()), 2)
             least = _LEAST_GAIN_BY_WIDENING if name == "widen" else _LEAST_GAIN
+            if name == "headroom" and draft.recipe.target_sqnr_db:
+                least = 0  # It is for the tensors that the search has yet to widen.
             is_kept |= gain >= least and (after - before).min() > -_MOST_LOSS
         records.append({"name": name, "kept": bool(is_kept), "gain_db": gain})
         if is_kept:
