@@ -4,10 +4,10 @@
 
 Each peer tries several recipes, and is given the one that is best on the test data itself. Its
 file is then compiled by qairt, so that all sides have the same compiler and the same repairs.
+* marks a result for which some nodes had to run on the CPU.
 """
 
 import argparse
-import contextlib
 import functools
 import os
 import sys
@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
+from onnx import version_converter
 
 import qairt
 from benchmarks import npu_stock as stock
@@ -22,7 +24,7 @@ from tests.quantization import real_data
 from tests.support import real_models
 from tests.support.graphs import sqnr_db
 
-CHIP = qairt.CompileConfig(backend="HTP", soc_details="SA8775")
+CHIP = qairt.CompileConfig(backend="HTP", soc_details="SA8775", allow_cpu_fallback=True)
 # Sequential MSE and AdaRound take minutes for each sample more.
 SAMPLES_FOR_WEIGHTS = 16
 
@@ -54,7 +56,6 @@ ROWS = {
 
 def quantize_by_aimet(path, samples, weights, activations, recipe, destination):
     import aimet_onnx
-    import onnx
     from aimet_onnx.batch_norm_fold import fold_all_batch_norms_to_weight
     from aimet_onnx.cross_layer_equalization import equalize_model
 
@@ -65,6 +66,7 @@ def quantize_by_aimet(path, samples, weights, activations, recipe, destination):
         param_type=f"int{weights}",
         activation_type=f"int{activations}",
         quant_scheme="tf_enhanced" if "enhanced" in recipe else "min_max",
+        dummy_input=samples[0],
         config_file="htp_v73",
     )
     if "SeqMSE" in recipe:
@@ -85,6 +87,8 @@ class Row:
         self.path, self.file = str(Path(folder, "float.onnx")), str(Path(folder, "peer.onnx"))
         symbols = real_models.MINILM_SYMBOLS if "MiniLM" in name else ()
         stock.call_apart(stock.prepare, fetch(), symbols, [], None, self.path)
+        # The peers need an opset that has their types.
+        onnx.save(version_converter.convert_version(onnx.load(self.path), 21), self.path)
         self.expected = self.run(qairt.convert(self.path))
 
     def run(self, model):
@@ -101,6 +105,7 @@ class Row:
         figure = f"{sqnr_db(self.expected, found):.1f}"
         if "attention_mask" in self.test[0]:
             figure += f" ({(self.expected * found).sum(1).mean():.4f})"
+        figure += "*" * any(stage.kind == "host" for stage in compiled.stages)
         return figure, qairt.estimate(compiled).latency
 
     def quantize(self, algorithms):
@@ -116,13 +121,13 @@ class Row:
         """Describe the peer's recipe that does best on the CPU, of those that it can carry out."""
         found = {}
         for recipe in recipes:
-            with contextlib.suppress(Exception):
+            try:
                 write(recipe)
                 model = qairt.convert(self.file)
                 found[recipe] = sqnr_db(self.expected, self.run(model)), model
+            except Exception as error:  # noqa: BLE001  A peer may fail in any way.
+                print(f"{recipe} failed: {error!r:.400}", file=sys.stderr)
         best = max(found, key=lambda recipe: found[recipe][0])
-        if failed := [recipe for recipe in recipes if recipe not in found]:
-            print(f"These failed: {', '.join(failed)}", file=sys.stderr)
         return f"{self.describe(found[best][1])[0]}, {best}"
 
     def try_onnx_runtime(self):
@@ -134,7 +139,6 @@ class Row:
     def try_aimet(self, iterations):
         given = self.path, self.calibration, self.weights, self.activations
         recipes = ["min-max", "enhanced", "CLE", "SeqMSE"]
-        recipes += ["SeqMSE, enhanced"] * (self.activations == 8)
         recipes += [f"AdaRound {iterations}"] * bool(iterations)
         return self.pick_best(
             recipes, lambda r: stock.call_apart(quantize_by_aimet, *given, r, self.file)

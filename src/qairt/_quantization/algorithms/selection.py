@@ -1,5 +1,6 @@
 """Applies the algorithms in order. Left to choose, it keeps those that help on held-out samples."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -48,4 +49,7 @@ def improve(draft: Draft, holdout: Holdout) -> tuple[Draft, list[dict[str, Any]]
         records.append({"name": name, "kept": bool(is_kept), "gain_db": gain})
         if is_kept:
             best, before = trial, after
+        # Graphs hold cycles, and the loser may have weights of its own.
+        del trial
+        gc.collect()
     return replace(best, samples=draft.samples, recipe=draft.recipe, measured=None), records
