@@ -41,11 +41,11 @@ def list_sentences():
 
 PICTURES = functools.partial(list_pictures, "image")
 ROWS = {
+    "MobileNetV2 w8a8": (real_models.mobilenet_v2, PICTURES),
+    "MiniLM w8a16": (real_models.minilm, list_sentences),
+    "MiniLM w8a8": (real_models.minilm, list_sentences),
     "ResNet-18 w8a8": (real_models.resnet18, PICTURES),
     "ResNet-18 w4a8": (real_models.resnet18, PICTURES),
-    "MobileNetV2 w8a8": (real_models.mobilenet_v2, PICTURES),
-    "MiniLM w8a8": (real_models.minilm, list_sentences),
-    "MiniLM w8a16": (real_models.minilm, list_sentences),
     "ResNet-50 w8a8": (real_models.resnet50, PICTURES),
     "DINOv2-small w8a16": (
         real_models.dinov2_small,

@@ -1,4 +1,4 @@
-"""The emulator takes seconds per inference: scripts/quantization_accuracy.py runs the full sets."""
+"""The emulator takes seconds per inference: benchmarks/quantizers.py runs the full sets."""
 
 import numpy as np
 import pytest

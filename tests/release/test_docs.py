@@ -58,7 +58,8 @@ def workshop(tmp_path):
         shutil.copy(getattr(real_models, name)(), tmp_path)
     np.save(tmp_path / "cat.npy", real_models.photograph("chelsea"))
     (tmp_path / "photos").mkdir()
-    for name in ("astronaut", "coffee", "rocket", "hubble_deep_field"):
+    # With a fourth, every example that quantizes would try the algorithms too.
+    for name in ("astronaut", "coffee", "rocket"):
         np.save(tmp_path / "photos" / f"{name}.npy", photograph := real_models.photograph(name))
         photograph.tofile(tmp_path / f"{name}.raw")
     (tmp_path / "inputs.txt").write_text("astronaut.raw\ncoffee.raw\n")
