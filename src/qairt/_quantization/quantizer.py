@@ -13,6 +13,7 @@ from qairt._graph.graphs import get_name, list_skeleton
 from qairt._graph.passes import PassContext
 from qairt._quantization import report
 from qairt._quantization.algorithms.selection import improve
+from qairt._quantization.blocks import warn_of_blocks
 from qairt._quantization.calibration import Samples
 from qairt._quantization.concat import warn_of_concats
 from qairt._quantization.draft import Draft
@@ -24,6 +25,7 @@ from qairt._quantization.prepare import normalize_graph
 from qairt._quantization.qdq import write_plan
 from qairt._quantization.recipe import Recipe
 from qairt._quantization.search import search
+from qairt._quantization.target import RunOnNpu, Target
 
 _SAMPLES_FOR_PASSES = 8
 # The origins of a tensor whose entry in a file was applied, or gave way to a rule of the NPU.
@@ -36,6 +38,7 @@ def quantize(
     recipe: Recipe,
     samples: Samples | None,
     file: EncodingsFile,
+    run_on_npu: RunOnNpu,
     executor: Any = None,
 ) -> tuple[ir.Model, dict[str, Any]]:
     """Give the quantized graph, and a report that JSON can hold. `model` is used up."""
@@ -65,7 +68,13 @@ def quantize(
     chooser, precision, base, widths, reasons, warnings = draft.outline
     network, target = draft.network, None
     if recipe.target_sqnr_db is not None and holdout is not None:
-        widths, target = search(chooser, widths, holdout.searching, recipe.target_sqnr_db, executor)
+        judge = Target(draft, holdout, run_on_npu, recipe.target_sqnr_db)
+        widths, target = search(chooser, widths, judge, executor)
+        if judge.why_not_on_npu:
+            warnings.append(
+                "target_sqnr_db was measured on the CPU, so the NPU may give a few dB less. "
+                f"It could not run here: {judge.why_not_on_npu}"
+            )
         if not target["met"]:
             warnings.append(
                 f"The target of {recipe.target_sqnr_db:g} dB is out of reach: the best is "
@@ -73,11 +82,7 @@ def quantize(
                 "the model you get. Lower target_sqnr_db, or find the cause with `qairt.compare`."
             )
 
-    if file.blocks:
-        warnings.append(
-            f"The weights with blocks ({cite(file.blocks)}) keep their rounding, but are stored in "
-            "8 bits with a scale for each channel, so the binary is no smaller than at w8."
-        )
+    warnings += warn_of_blocks(widths, recipe, file.blocks)
     plan = plan_graph(chooser, widths)
     tensors = report.describe_tensors(network, plan)
     return write_plan(draft.model, plan), {
