@@ -1,20 +1,26 @@
 """A language model's estimated speed beside its plain export on the stock stack, in one run.
 
-    python -m benchmarks.language [--model REPOSITORY] [--precision fp16 w8a16 w4a16] [--host]
+    python -m benchmarks.language [--model REPOSITORY] [--precision fp16 w8a16 w4a16]
 
 Both sides are Qualcomm's estimates as SA8775, for a context of 1,024. A prompt has 128 tokens, and
-ends with the first new token's logits. `--host` instead measures the host's work for each token.
+ends with the first new token's logits. `--host` instead measures the host's work for each token,
+and `--memory` the peak of a build.
 """
 
 import argparse
+import contextlib
+import os
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import qairt
 from benchmarks import npu_stock
+from qairt._language.checkpoint import open_checkpoint
 from qairt._protocol import frames
 
 CHIP, SOC_MODEL, CONTEXT, PROMPT = "SA8775", 52, 1024, 128
@@ -107,13 +113,35 @@ def compare_host_work(source, precisions):
                 print(f"| {precision} | {length} | {greedy:.2f} | {drawn:.2f} |", flush=True)
 
 
+def measure_memory(source, precisions):
+    """Build from nothing, and watch the resident memory of that process and its workers."""
+    weights = sum(
+        f.stat().st_size for f in open_checkpoint(source, CONTEXT).folder.glob("*.safetensors")
+    )
+    code = "import sys, qairt; qairt.LanguageModel.build(sys.argv[1], precision=sys.argv[2])"
+    for precision in precisions:
+        with tempfile.TemporaryDirectory() as cache:
+            command, peak = [sys.executable, "-c", code, source, precision], 0
+            build = psutil.Popen(command, env=os.environ | {"QAIRT_CACHE_DIR": cache})
+            while build.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    family = build, *build.children(recursive=True)
+                    peak = max(peak, sum(each.memory_info().rss for each in family))
+                time.sleep(0.1)
+        assert build.returncode == 0
+        print(f"{precision}: {peak / 1e6:,.0f} MB, {peak / weights:.1f} times the weights' files")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", nargs="+", choices=BITS, default=list(BITS))
-    parser.add_argument("--host", action="store_true")
+    for flag, measure in (("--host", compare_host_work), ("--memory", measure_memory)):
+        parser.add_argument(
+            flag, dest="measure", action="store_const", const=measure, default=compare_speed
+        )
     arguments = parser.parse_args()
-    (compare_host_work if arguments.host else compare_speed)(arguments.model, arguments.precision)
+    arguments.measure(arguments.model, arguments.precision)
 
 
 if __name__ == "__main__":
