@@ -55,13 +55,13 @@ class Architecture:
 
 def read_architecture(config: Mapping[str, Any], name: str, context_length: int) -> Architecture:
     """Read a configuration, and refuse by name whatever would not be computed as it says."""
-    family = config.get("model_type")
-    classes = config.get("architectures") or [f"{str(family).title()}ForCausalLM"]
-    if str(family) not in _DEFAULTS or classes != [f"{str(family).title()}ForCausalLM"]:
+    family, classes = config.get("model_type"), config.get("architectures")
+    if str(family) not in _DEFAULTS or classes not in (None, [f"{str(family).title()}ForCausalLM"]):
+        found = f"{family!r:.40}" + (f" ({classes!r:.100})" if classes else "")
         raise UnsupportedError(
-            f"{name!r} has the architecture {classes!r:.100} of model_type {family!r:.40}, which "
-            "cannot be built. Expected a causal language model of type llama (as SmolLM2 is), "
-            "mistral, qwen2 or qwen3. For another, export its graphs and use `qairt.convert`."
+            f"{name!r} has the model_type {found}, an architecture that cannot be built. Expected "
+            "a causal language model of type llama (as SmolLM2 is), mistral, qwen2 or qwen3. For "
+            "another, export its graphs and use `qairt.convert`."
         )
     fields = {**_DEFAULTS[str(family)], **config}
 
