@@ -10,6 +10,7 @@ and `--memory` the peak of a build.
 import argparse
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -22,6 +23,7 @@ import qairt
 from benchmarks import npu_stock
 from qairt._language.checkpoint import open_checkpoint
 from qairt._protocol import frames
+from tests.language.models import write_random_model
 
 CHIP, SOC_MODEL, CONTEXT, PROMPT = "SA8775", 52, 1024, 128
 # Of the activations and the weights.
@@ -96,21 +98,30 @@ def compare_speed(source, precisions):
 
 def measure_host(model, prompt, **sampling):
     """Give the median milliseconds that this thread computes between two pieces of a reply."""
-    stream = model.stream(prompt, max_new_tokens=8, seed=0, verify="off", **sampling)
+    stream = model.stream(prompt, max_new_tokens=12, seed=0, verify="off", **sampling)
     return 1e3 * np.median(np.diff([time.thread_time() for _ in stream]))
 
 
 def compare_host_work(source, precisions):
+    """Use the model's tokenizer, vocabulary and depth, with narrow layers that emulate quickly."""
+    checkpoint = open_checkpoint(source, CONTEXT)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": CONTEXT}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes["num_hidden_layers"] = checkpoint.architecture.layers
+    sizes["vocab_size"] = checkpoint.architecture.vocabulary
     # Spinning while the NPU runs is waiting, and no work.
     frames._SPIN_SECONDS = 0
     print("| Precision | Tokens so far | Greedy, ms | Top-p, ms |\n|---|---:|---:|---:|")
-    for precision in precisions:
-        with qairt.LanguageModel.build(source, soc_details=CHIP, precision=precision) as model:
-            for prompt in ("Once upon a time", "It was cold. " * 220 + "Once upon a time"):
-                greedy = measure_host(model, prompt)
-                drawn = measure_host(model, prompt, temperature=0.8, top_p=0.9)
-                length = len(model.tokenize(prompt))
-                print(f"| {precision} | {length} | {greedy:.2f} | {drawn:.2f} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        write_random_model(Path(folder), **sizes)
+        shutil.copy(checkpoint.folder / "tokenizer.json", folder)
+        for precision in precisions:
+            with qairt.LanguageModel.build(folder, precision=precision) as model:
+                for prompt in ("Once upon a time", "It was cold. " * 220 + "Once upon a time"):
+                    greedy = measure_host(model, prompt)
+                    drawn = measure_host(model, prompt, temperature=0.8, top_p=0.9)
+                    length = len(model.tokenize(prompt))
+                    print(f"| {precision} | {length} | {greedy:.2f} | {drawn:.2f} |", flush=True)
 
 
 def measure_memory(source, precisions):

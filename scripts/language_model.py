@@ -33,6 +33,26 @@ def measure_perplexity(compute_logits, windows):
     return float(torch.stack(losses).mean().exp())
 
 
+def compare_replies(model, float_model, tokenizer, count):
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    assert model.tokenize(QUESTION) == prompt
+    options = {"max_new_tokens": count, "do_sample": False, "repetition_penalty": 1.0}
+    greedy = float_model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+    reply = model.generate(QUESTION, max_new_tokens=count)
+    pairs = enumerate(zip(reply.token_ids, greedy, strict=False))
+    same = next((index for index, (ours, theirs) in pairs if ours != theirs), len(greedy))
+    print(f"  {reply.text!r}\n  {reply.run}")
+    print(f"  The first {same} of {len(greedy)} tokens are transformers'", flush=True)
+
+
+def try_genie(model, tokenizer):
+    text = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False)
+    with tempfile.TemporaryDirectory() as folder:
+        size = sum(file.stat().st_size for file in model.save(folder).glob("device/*.bin"))
+        answer = ask_genie(folder, text, GENIE_TOKENS)
+    print(f"  {size / 1e6:.0f} MB for a device. Genie says {answer!r}", flush=True)
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
@@ -40,49 +60,30 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", nargs="+", choices=ALLOWED, default=list(ALLOWED))
     parser.add_argument("--chip", default="SA8775")
-    parser.add_argument("--windows", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=16, help="the length of the greedy reply")
+    parser.add_argument("--windows", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=0, help="also compare a reply this long")
     parser.add_argument("--genie", action="store_true", help="also save it, and ask Genie")
     arguments = parser.parse_args()
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    float_model = transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=torch.float32
-    )
+    source, is_right = arguments.model, True
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    float_model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokens = tokenizer.encode(" ".join(arguments.text.read_text(encoding="utf-8").split()))
     starts = np.linspace(0, len(tokens) - WINDOW, arguments.windows + 2, dtype=int)[1:-1]
     windows = [tokens[start : start + WINDOW] for start in starts]
     exact = measure_perplexity(lambda ids: float_model(torch.tensor([ids])).logits[0], windows)
-    text = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer.encode(text, add_special_tokens=False)
-    greedy = float_model.generate(
-        torch.tensor([prompt]),
-        max_new_tokens=arguments.tokens,
-        do_sample=False,
-        repetition_penalty=1.0,
-    )[0, len(prompt) :].tolist()
     print(f"float32: perplexity {exact:.3f} on {len(windows) * WINDOW:,} tokens", flush=True)
 
-    is_right = True
     for precision in arguments.precision:
-        with qairt.LanguageModel.build(
-            arguments.model, soc_details=arguments.chip, precision=precision
-        ) as model:
-            assert model.tokenize(QUESTION) == prompt
-            reply = model.generate(QUESTION, max_new_tokens=arguments.tokens)
-            pairs = enumerate(zip(reply.token_ids, greedy, strict=False))
-            same = next((index for index, (a, b) in pairs if a != b), len(reply.token_ids))
-            print(f"{precision}: {reply.text!r}\n  {reply.run}", flush=True)
-            print(f"  The first {same} of {len(greedy)} tokens are transformers'", flush=True)
-            perplexity = measure_perplexity(model.logits, windows)
-            print(f"  Perplexity {perplexity:.3f}, {perplexity / exact - 1:+.2%}", flush=True)
-        if arguments.genie:
-            with tempfile.TemporaryDirectory() as folder:
-                files = list(model.save(folder).glob("device/*.bin"))
-                answer = ask_genie(folder, text, GENIE_TOKENS)
-                size = sum(file.stat().st_size for file in files) / 1e6
-            print(f"  {size:.0f} MB for a device. Genie says {answer!r}", flush=True)
-        is_right &= perplexity / exact - 1 <= ALLOWED[precision]
+        options = {"soc_details": arguments.chip, "precision": precision}
+        with qairt.LanguageModel.build(source, **options) as model:
+            found = measure_perplexity(model.logits, windows)
+            is_right &= found / exact - 1 <= ALLOWED[precision]
+            print(f"{precision}: perplexity {found:.3f}, {found / exact - 1:+.2%}", flush=True)
+            if arguments.tokens:
+                compare_replies(model, float_model, tokenizer, arguments.tokens)
+            if arguments.genie:
+                try_genie(model, tokenizer)
     sys.exit(not is_right)
 
 

@@ -41,8 +41,9 @@ def test_each_family_gives_the_logits_and_tokens_of_transformers(family, find_ti
 
 
 def add_outliers(model):
-    """As in real models, one channel between layers is huge, and one pair of each key is."""
+    """As in real models, a channel is huge between layers, in an MLP, and in each key."""
     model.model.layers[0].mlp.down_proj.weight[5] *= 30
+    model.model.layers[1].mlp.up_proj.weight[7] *= 100
     for layer in model.model.layers:
         layer.self_attn.k_proj.bias[::8] += 20
         layer.self_attn.q_proj.weight[::8] /= 20

@@ -33,6 +33,8 @@ _DAMPING, _DAMPING_FOR_FEW_ROWS = 0.02, 0.05
 # How much of the earlier layers' error a matrix is fitted to undo. All of it would overfit.
 _CORRECTION = 0.5
 _TEXTS_FOR_RANGES = 16
+# As many channels as the NPU handles at once.
+_OUTLIERS, _OUTLIER_RATIO = 32, 4
 
 
 class _FittingLayer(PeakLayer):
@@ -68,7 +70,31 @@ class _FittingLayer(PeakLayer):
         steps = round_with_feedback(hessian[None], aim.T[None], scales.T[None], bits)[0].T
         self.rounded |= {role: steps.astype(np.int8), f"{role}.scale": encoding.scale}
         both = np.concatenate([wanted, multiply(noisy, steps * scales)])
+        if role == "down":
+            self._set_outliers_apart(x)
         return np.asarray(both + self.weights.get(f"{role}.bias", 0))
+
+    def _set_outliers_apart(self, x: Array) -> None:
+        """Give the MLP's few huge channels a matrix of their own, and move them to the end.
+
+        The NPU's product is only as exact as a share of its range, which they would stretch.
+        """
+        rounded, peaks = self.rounded, np.maximum(x.max((0, 1)), -x.min((0, 1)))
+        order = np.argsort(peaks)
+        usual, huge = order[:-_OUTLIERS], order[-_OUTLIERS:]
+        if not usual.size or peaks.max() < _OUTLIER_RATIO * peaks[usual[-1]]:
+            return
+        for name in [name for name in rounded if name.partition(".")[0] in ("gate", "up")]:
+            rounded[name] = rounded[name][order]
+        steps, scales = rounded["down"], rounded["down.scale"]
+        for role, channels in (("down_usual", usual), ("down_huge", huge)):
+            rounded |= {role: steps[:, channels], f"{role}.scale": scales}
+            some = self.note(f"{role}_input", x[..., channels])
+            self.note(role, multiply(some, rounded[role]) * scales)
+        del rounded["down"], rounded["down.scale"]
+        # It also drops a sum's lowest bits, so these few weights take the highest of 8.
+        factor = 1 << (8 - self._bits)
+        rounded |= {"down_huge": rounded["down_huge"] * factor, "down_huge.scale": scales / factor}
 
 
 class RoundedWeights(Weights):
@@ -85,7 +111,7 @@ class RoundedWeights(Weights):
         with np.load(self._entry.folder / f"{index}.npz") as file:
             layer = dict(file)
         matrices = (role for role in layer if f"{role}.scale" in layer and self._bits == 4)
-        narrow = (role for role in matrices if role not in (*_ALWAYS_8_BITS, "head"))
+        narrow = (role for role in matrices if role not in (*_ALWAYS_8_BITS, "down_huge", "head"))
         return layer | {role: layer[role].astype(int4) for role in narrow}
 
     def read_head(self) -> Layer:

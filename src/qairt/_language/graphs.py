@@ -123,7 +123,15 @@ class _Writer:
         normal = self._normalize("mlp_norm", x)
         gate, up = (self._project(role, normal) for role in ("gate", "up"))
         silu = self._round(gate * self._round(self._op("Sigmoid", gate), _SHARES), "silu")
-        return self._round(x + self._project("down", self._round(silu * up, "gated")), "output")
+        if "down" in self._layer:
+            down = self._project("down", self._round(silu * up, "gated"))
+        else:
+            edge, terms = self._layer["down_usual"].shape[1], []
+            for role, ends in (("down_usual", (0, edge)), ("down_huge", (edge, up.shape[3]))):
+                left, right = (self._move(each.slice(3, *ends)) for each in (silu, up))
+                terms.append(self._project(role, self._round(left * right, f"{role}_input")))
+            down = self._finish("down", terms[0] + terms[1])
+        return self._round(x + down, "output")
 
     def _normalize(self, role: str, x: Tensor, epsilon: float | None = None) -> Tensor:
         gains, epsilon = self._layer[role], epsilon or self._weights.epsilon
@@ -137,15 +145,19 @@ class _Writer:
         return self._round(y, role)
 
     def _project(self, role: str, x: Tensor) -> Tensor:
-        op, bias = self._op, self._layer.get(f"{role}.bias")
+        op = self._op
         matrix = op.constant(self._layer.pop(role).T)
         if (scales := self._layer.get(f"{role}.scale")) is not None:
             zeros = op.constant(np.zeros(scales.shape, matrix.dtype))
             matrix = op("DequantizeLinear", matrix, op.constant(scales), zeros, axis=1)
-        if bias is None:
-            return self._round(x @ matrix, role)
+        return self._finish(role, x @ matrix)
+
+    def _finish(self, role: str, product: Tensor) -> Tensor:
+        """Add a projection's bias, if it has one."""
+        if (bias := self._layer.get(f"{role}.bias")) is None:
+            return self._round(product, role)
         reach = self._find_peak(role) + float(np.abs(bias).max())
-        return self._round(self._round(x @ matrix, encode_peak(reach)) + self._store(bias), role)
+        return self._round(self._round(product, encode_peak(reach)) + self._store(bias), role)
 
     def _take(self, name: str, shape: Sequence[int], encoding: Quantization | None) -> Tensor:
         value = ir.val(name, ir.DataType.FLOAT, ir.Shape(shape))
