@@ -74,13 +74,8 @@ def test_a_model_in_several_binaries_whose_sums_pass_fp16_is_right(tmp_path, mon
         model.model.layers[0].mlp.up_proj.weight *= 300
 
     tiny = Tiny(tmp_path, "mistral", enlarge)
-    assert (
-        tiny.model(*tiny.tokenizer(STORY, return_tensors="pt").values(), output_hidden_states=True)
-        .hidden_states[1]
-        .abs()
-        .max()
-        > 1e5
-    )
+    inputs = tiny.tokenizer(STORY, return_tensors="pt")
+    assert tiny.model(**inputs, output_hidden_states=True).hidden_states[1].abs().max() > 1e5
     monkeypatch.setattr(building, "_FEWEST_WEIGHTS", 1)
     with build(tiny.folder, context_length=CONTEXT) as llm:
         assert len(llm._bundle.find_binaries(False)) == 3
@@ -177,6 +172,12 @@ def test_missing_and_damaged_files_are_named(folder):
     require("a pickle can run code")
     (folder / "config.json").unlink()
     require("There is no config.json")
+
+
+def test_weights_that_are_not_numbers_are_refused(tmp_path):
+    tiny = Tiny(tmp_path, "mistral", lambda model: model.model.norm.weight[:1].fill_(np.inf))
+    with pytest.raises(ValueError, match="NaN or infinity even in float32"):
+        build(tiny.folder, context_length=CONTEXT, precision="w8a16")
 
 
 def test_no_code_of_the_repository_runs(folder):

@@ -173,10 +173,12 @@ def test_an_overflow_is_caught_where_nothing_else_would_be_compared(llm, saved):
     assert judge(loaded) == "skipped"
     for model in (llm, loaded):
         own = model._find_runner(None).decoder
-        own._embeddings = np.full_like(own._embeddings, 65000)
-        own._embeddings[:, 0] = 0
-        with pytest.raises(qairt.AccuracyError, match="between layers has reached the end of fp16"):
-            judge(model)
+        own._embeddings = own._embeddings.copy()
+        own._embeddings[llm.tokenize("b")[-1], 1:] = 65000
+        # The second time, the token that overflows is in the cache.
+        for _ in range(2):
+            with pytest.raises(qairt.AccuracyError, match="layers has reached the end of fp16"):
+                model.generate("ba", max_new_tokens=1, verify="first")
 
 
 def test_the_guard_knows_the_ends_of_an_encoding():

@@ -11,6 +11,7 @@ from qairt._compiler.origin import read_steps
 from qairt._core.backends import HTP
 from qairt._core.digests import compute_digest
 from qairt._formats.manifest import Manifest, _digest
+from qairt._language import storage
 from tests.support.graphs import normal, quantized_conv
 
 FORMAT_1 = Path(__file__).parent / "stored" / "format_1.bin.json"
@@ -58,3 +59,12 @@ def test_a_manifest_of_format_1_drives_a_binary(tmp_path):
     result = qairt.load(binary)(x)["y"]
     assert result.dtype == np.float32
     assert_array_equal(result, compiled(x)["y"])
+
+
+def test_a_language_models_description_of_format_1_is_read_whole(tmp_path):
+    stored = FORMAT_1.with_name("language_model_1.json")
+    (tmp_path / "language_model.json").write_bytes(stored.read_bytes())
+    description = storage._make_description(storage._read_fields(tmp_path), tmp_path)
+    assert (description.precision, description.architecture.head_size) == ("fp16", 16)
+    assert description.layout.name_graph(0, description.layout.chunk) == "prompt_ar16_cl64_1_of_2"
+    assert description.conventions.stop_tokens == (257,)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import math
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,21 +15,27 @@ from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import convert_model
 from qairt._compiler.request import CompileOptions, ConvertOptions
 from qairt._compiler.source import Source
-from qairt._core.cache import find_or_build, make_key
+from qairt._core.cache import Entry, find_or_build, make_key
 from qairt._core.chips import Chip
 from qairt._core.errors import UnsupportedError
 from qairt._core.fixed_point import quantize
 from qairt._core.progress import track
 from qairt._core.tensors import Array
 from qairt._frontends.interface import Frontend
-from qairt._language import bundle as files
 from qairt._language.architecture import Architecture
-from qairt._language.bundle import WEIGHT_BITS, Bundle, Description
+from qairt._language.bundle import (
+    EMBEDDINGS_FILE,
+    PROBE_FILE,
+    PROBE_ROWS,
+    WEIGHT_BITS,
+    Bundle,
+    Description,
+)
+from qairt._language.calibration import calibrate
 from qairt._language.checkpoint import Checkpoint
 from qairt._language.layout import EMBEDDINGS, Layout
-from qairt._language.reference import compute_logits, run_layers
-from qairt._language.text import TOKENIZER, read_tokenizer
-from qairt._language.weights import FloatWeights, Weights, encode_peak, measure_shrinkage
+from qairt._language.text import TOKENIZER, Tokenizer, read_tokenizer
+from qairt._language.weights import EMBEDDINGS_PEAK, FloatWeights, Weights, encode_peak, run_probe
 from qairt._protocol.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -72,7 +79,7 @@ def build_bundle(
     context_length: int,
     texts: Sequence[str] | None,
 ) -> Bundle:
-    name, bits = checkpoint.name, WEIGHT_BITS[precision]
+    name, arch, bits = checkpoint.name, checkpoint.architecture, WEIGHT_BITS[precision]
     chip.require_htp()
     if bits is None and chip.fp16 is False:
         raise UnsupportedError(
@@ -81,53 +88,59 @@ def build_bundle(
         )
     tokenizer = read_tokenizer(checkpoint.folder, name)
     checkpoint.require_whole()
-    layout = Layout(context_length, divide_layers(checkpoint.architecture))
-    probe = np.resize(tokenizer.encode(_PROBE, _MOST_PROBE_TOKENS), _MOST_PROBE_TOKENS)
-    probe = probe[: layout.chunk + files.PROBE_ROWS - 1] % checkpoint.architecture.vocabulary
-    key = make_key("language", checkpoint.digests, checkpoint.architecture, tokenizer.definition)
+    layout = Layout(context_length, divide_layers(arch))
+    key = make_key("language", checkpoint.digests, arch, tokenizer.definition)
+    length = min(_MOST_PROBE_TOKENS, layout.chunk + PROBE_ROWS - 1)
+    probe = np.resize(tokenizer.encode(_PROBE, length), length).astype(int) % arch.vocabulary
+    probed = _run_probe(checkpoint, key, probe)
     weights: Weights
     if bits is None:
-        weights = _prepare_floats(checkpoint, make_key(key, probe.tolist()), probe)
+        weights = FloatWeights(checkpoint, probed.key, probed.facts["shrinkage"])
     else:
-        from qairt._language.calibration import calibrate
-
         weights = calibrate(checkpoint, tokenizer, key, bits, texts)
+    description = Description(
+        name, precision, arch, layout, tokenizer.conventions, tuple(probe.tolist())
+    )
+    find_binaries = functools.cache(functools.partial(_compile, name, weights, layout, chip))
+    tables = _write_tables(weights, tokenizer, probed)
+    return Bundle(description, chip, tables, find_binaries, checkpoint)
 
-    def write_tables(folder: Path) -> dict[str, Any]:
-        hidden = run_layers(checkpoint, probe[None])[0, -files.PROBE_ROWS :]
-        compute_logits(checkpoint, hidden).tofile(folder / files.PROBE_FILE)
+
+def _run_probe(checkpoint: Checkpoint, key: str, tokens: Array) -> Entry:
+    def build(folder: Path) -> dict[str, Any]:
+        logits, shrinkage = run_probe(checkpoint, tokens)
+        logits[-PROBE_ROWS:].tofile(folder / PROBE_FILE)
+        return {"shrinkage": shrinkage}
+
+    return find_or_build(make_key("probe", key, tokens.tolist()), build)
+
+
+def _write_tables(weights: Weights, tokenizer: Tokenizer, probed: Entry) -> Entry:
+    def build(folder: Path) -> dict[str, Any]:
+        shutil.copyfile(probed.folder / PROBE_FILE, folder / PROBE_FILE)
         (folder / TOKENIZER).write_bytes(tokenizer.definition.encode())
-        encoding = weights.peaks and encode_peak(weights.peaks["-1.output"])
-        with (folder / files.EMBEDDINGS_FILE).open("wb") as file:
+        encoding = weights.peaks and encode_peak(weights.peaks[EMBEDDINGS_PEAK])
+        with (folder / EMBEDDINGS_FILE).open("wb") as file:
             for rows in weights.read_embeddings():
                 file.write((quantize(rows, encoding) if encoding else rows).data)
         return {}
 
-    @functools.cache
-    def compile_binaries(shares_weights: bool) -> list[Artifact]:
-        # A rewrite could give the two graphs different weights, and they are in their best forms.
-        options = CompileOptions(
-            chip, engine=EngineOptions(weight_sharing=shares_weights), rewrites=None
-        )
-        binaries = []
-        for part in track(layout.parts, f"Compiling {name}", len(layout.parts)):
-            # Genie's table of embeddings cannot be in halves, and it converts float32 wrongly.
-            wide = (EMBEDDINGS,) if bits is None and part == 0 else ()
-            boundary = ConvertOptions(half_boundary=bits is None, preserved=wide)
-            graphs = (_Graph(weights, layout, part, tokens) for tokens in (layout.chunk, 1))
-            binaries.append(compile_sources([_convert(g, boundary) for g in graphs], options))
-        return binaries
+    return find_or_build(make_key("tables", weights.key, probed.key), build)
 
-    tables = find_or_build(make_key("tables", weights.key, probe.tolist()), write_tables)
-    description = Description(
-        name,
-        precision,
-        checkpoint.architecture,
-        layout,
-        tokenizer.conventions,
-        tuple(probe.tolist()),
-    )
-    return Bundle(description, chip, tables, compile_binaries, checkpoint)
+
+def _compile(
+    name: str, weights: Weights, layout: Layout, chip: Chip, shares_weights: bool
+) -> list[Artifact]:
+    # A rewrite could give the two graphs different weights, and they are in their best forms.
+    engine, is_float = EngineOptions(weight_sharing=shares_weights), weights.peaks is None
+    options, binaries = CompileOptions(chip, engine=engine, rewrites=None), []
+    for part in track(layout.parts, f"Compiling {name}", len(layout.parts)):
+        # Genie's table of embeddings cannot be in halves, and it converts float32 to them wrongly.
+        wide = (EMBEDDINGS,) if is_float and part == 0 else ()
+        boundary = ConvertOptions(half_boundary=is_float, preserved=wide)
+        graphs = (_Graph(weights, layout, part, tokens) for tokens in (layout.chunk, 1))
+        binaries.append(compile_sources([_convert(graph, boundary) for graph in graphs], options))
+    return binaries
 
 
 def _convert(graph: _Graph, options: ConvertOptions) -> Source:
@@ -144,8 +157,3 @@ def divide_layers(arch: Architecture) -> tuple[int, ...]:
     room = min(max(each * arch.layers / _PARTS, _FEWEST_WEIGHTS), _MOST_WEIGHTS)
     parts = math.ceil(arch.layers / max(room // each, 1))
     return tuple(arch.layers * (part + 1) // parts for part in range(parts))
-
-
-def _prepare_floats(checkpoint: Checkpoint, key: str, probe: Array) -> FloatWeights:
-    entry = find_or_build(key, lambda _: {"shrinkage": measure_shrinkage(checkpoint, probe)})
-    return FloatWeights(checkpoint, key, entry.facts["shrinkage"])

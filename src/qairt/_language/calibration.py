@@ -19,7 +19,7 @@ from qairt._language.calibration_texts import tokenize_texts, write_texts
 from qairt._language.checkpoint import Checkpoint, Layer
 from qairt._language.reference import embed, multiply, normalize, read_in_blocks
 from qairt._language.text import Tokenizer
-from qairt._language.weights import PeakLayer, Weights
+from qairt._language.weights import EMBEDDINGS_PEAK, PeakLayer, Weights
 from qairt._quantization.algorithms.feedback import round_with_feedback
 from qairt._quantization.ranges import encode_weight
 
@@ -141,7 +141,7 @@ def _round_model(checkpoint: Checkpoint, tokens: Array, bits: int, folder: Path)
     """Write each layer's weights, and give the peak of each tensor."""
     arch, turn = checkpoint.architecture, make_rotation(checkpoint.architecture.width)
     tables = (np.abs(rows @ turn).max() for rows in read_in_blocks(checkpoint, "embeddings"))
-    peaks = {"-1.output": float(max(tables))}
+    peaks = {EMBEDDINGS_PEAK: float(max(tables))}
     x = np.tile(embed(checkpoint, tokens) @ turn, (2, 1, 1))
     for index in track(range(arch.layers), f"Quantizing {checkpoint.name}", arch.layers):
         weights = rotate_layer(arch, checkpoint.read_layer(index))

@@ -100,6 +100,8 @@ class Decoder:
         self._update_copy = step.plan(Chain(splices=step.pair("in", chunk)))
         self._tokens: list[int] = []
         self._copied = 0
+        self._doubted: int | None = None
+        """Where the first run starts that the guard has doubted."""
         self._follows: Sequence[int] | None = None
         """The list that `_tokens` is known to be the start of."""
 
@@ -135,8 +137,9 @@ class Decoder:
         """Count the tokens at the start that need not run again. The last one always runs."""
         if tokens is self._follows:
             return min(len(self._tokens), len(tokens) - 1)
-        pairs = enumerate(zip(self._tokens, tokens[:-1], strict=False))
-        return next((i for i, (a, b) in pairs if a != b), min(len(self._tokens), len(tokens) - 1))
+        # What was doubted runs again, so that each reply that rests on it is doubted too.
+        pairs = list(zip(self._tokens[: self._doubted], tokens[:-1], strict=False))
+        return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
     def predict(self, tokens: Sequence[int]) -> Prediction:
         """Give the logits after the last token. A list that is given again may only have grown."""
@@ -159,6 +162,8 @@ class Decoder:
     def _forget_from(self, position: int) -> None:
         del self._tokens[position:]
         self._copied = min(self._copied, position)
+        if self._doubted is not None and self._doubted >= position:
+            self._doubted = None
 
     def _run(
         self, graphs: _Graphs, tokens: Sequence[int], end: int, with_logits: bool = True
@@ -185,6 +190,8 @@ class Decoder:
         results, rows = inference.outputs or [], slice(known - start, end - start)
         hidden = np.concatenate(results[: len(self._layout.ends)])[:, rows]
         doubt = _find_doubt("a tensor between layers", hidden)
+        if doubt and self._doubted is None:
+            self._doubted = known
         if not with_logits:
             return Prediction(np.empty(0), inference.seconds, doubt)
         stored = results[-1][0, rows]

@@ -6,10 +6,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array, Quantization
 from qairt._language.architecture import Architecture
 from qairt._language.checkpoint import Checkpoint, Layer
-from qairt._language.reference import FloatLayer, embed, read_in_blocks
+from qairt._language.reference import FloatLayer, compute_logits, embed, read_in_blocks
+
+EMBEDDINGS_PEAK = "-1.output"
+"""The embeddings count as the output of a layer before the first."""
 
 # A quarter of fp16's range, since other texts reach further than the one that was measured.
 _SAFE_PEAK = 2.0**14
@@ -60,14 +64,21 @@ class PeakLayer(FloatLayer):
         return x
 
 
-def measure_shrinkage(checkpoint: Checkpoint, tokens: Array) -> float:
-    """Find the power of two that keeps the sums between layers well within fp16."""
+def run_probe(checkpoint: Checkpoint, tokens: Array) -> tuple[Array, float]:
+    """Give a text's logits, and the power of two that keeps sums between layers within fp16."""
     x, peak = embed(checkpoint, tokens[None]), _SAFE_PEAK
-    for index in range(checkpoint.architecture.layers):
-        layer = PeakLayer(checkpoint.architecture, checkpoint.read_layer(index))
-        x = layer.run(x)
-        peak = max(peak, *(layer.peaks[r] for r in ("o", "middle", "gated", "down", "output")))
-    return float(2.0 ** -math.ceil(math.log2(peak / _SAFE_PEAK)))
+    with np.errstate(all="ignore"):
+        for index in range(checkpoint.architecture.layers):
+            layer = PeakLayer(checkpoint.architecture, checkpoint.read_layer(index))
+            x = layer.run(x)
+            peak = max(peak, *(layer.peaks[r] for r in ("o", "middle", "gated", "down", "output")))
+        logits = compute_logits(checkpoint, x[0])
+    if not np.isfinite(logits).all():
+        raise ArgumentError(
+            f"The logits of {checkpoint.name!r} hold NaN or infinity even in float32, so some of "
+            "its weights do. Download or save the model again."
+        )
+    return logits, float(2.0 ** -math.ceil(math.log2(peak / _SAFE_PEAK)))
 
 
 class FloatWeights(Weights):
