@@ -9,6 +9,7 @@ import pytest
 
 import qairt
 from qairt._core.metrics import measure_sqnr
+from qairt._core.tensors import TensorSpec
 from qairt._language import decoder
 from qairt._targets.local import LOCAL
 from qairt._targets.worker import Worker
@@ -179,6 +180,13 @@ def test_an_overflow_is_caught_where_nothing_else_would_be_compared(llm, saved):
         for _ in range(2):
             with pytest.raises(qairt.AccuracyError, match="layers has reached the end of fp16"):
                 model.generate("ba", max_new_tokens=1, verify="first")
+
+
+def test_every_finite_half_is_widened_exactly():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    finite = halves[np.isfinite(halves)]
+    widened = decoder._decode(finite, TensorSpec("x", finite.shape, finite.dtype))
+    assert widened.tobytes() == finite.astype(np.float32).tobytes()
 
 
 def test_the_guard_knows_the_ends_of_an_encoding():

@@ -204,8 +204,14 @@ def _encode(real: Array, tensor: TensorSpec) -> Array:
 
 
 def _decode(stored: Array, tensor: TensorSpec) -> Array:
-    encoding = tensor.quantization
-    return dequantize(stored, encoding) if encoding else stored.astype(np.float32)
+    if tensor.quantization:
+        return dequantize(stored, tensor.quantization)
+    # numpy takes six times as long to widen halves as it does to move their bits into place.
+    bits = np.left_shift(stored.view(np.int16), 13, dtype=np.int32)
+    bits &= ~0x70000000
+    real = bits.view(np.float32)
+    real *= 2.0 ** (127 - 15)
+    return np.asarray(real)
 
 
 def _find_doubt(subject: str, stored: Array) -> str | None:

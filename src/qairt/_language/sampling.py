@@ -43,8 +43,9 @@ class Sampler:
         if self._top_k is not None and self._top_k < len(logits):
             tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
             logits = logits[tokens]
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()) / max(self._temperature, 1e-30))
+        weights = logits - logits.max()
+        weights *= 1 / max(self._temperature, 1e-30)
+        np.exp(weights, out=weights)
         place = (
             self._draw(weights) if self._top_p is None else self._draw_likely(weights, self._top_p)
         )
@@ -55,7 +56,7 @@ class Sampler:
         most = share * float(weights.sum())
         while True:
             place = self._draw(weights)
-            weights = weights * (weights > weights[place])
+            weights *= weights > weights[place]
             if float(weights.sum()) < most:
                 return place
 
