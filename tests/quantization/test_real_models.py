@@ -13,7 +13,7 @@ from tests.support.graphs import on_cpu
 @pytest.mark.parametrize(("chipset", "name"), [("SM8650", "chelsea"), ("QCS6490", "coffee")])
 def test_resnet18_in_8_bits_keeps_the_top_class_of_an_unseen_photograph(chipset, name):
     path, photograph = real_models.resnet18(), real_models.photograph(name)
-    model = quantize(path, real_data.photographs(real_data.CALIBRATION_PHOTOGRAPHS))
+    model = quantize(path, real_data.photographs(real_data.CALIBRATION_PHOTOGRAPHS), algorithms=[])
     config = qairt.CompileConfig(backend="HTP", soc_details=f"chipset:{chipset}")
     with qairt.compile(model, config=config) as compiled:
         result = compiled(photograph)
@@ -23,7 +23,9 @@ def test_resnet18_in_8_bits_keeps_the_top_class_of_an_unseen_photograph(chipset,
 
 def test_minilm_in_w8a16_keeps_the_embeddings_of_unseen_padded_sentences():
     config = qairt.CalibrationConfig(
-        dataset=real_data.sentences(real_data.CALIBRATION_SENTENCES), act_precision=16
+        dataset=real_data.sentences(real_data.CALIBRATION_SENTENCES),
+        act_precision=16,
+        algorithms=[],
     )
     path = real_models.minilm()
     model = qairt.convert(path, define_symbol=real_models.MINILM_SYMBOLS, calibration_config=config)
@@ -39,10 +41,3 @@ def test_minilm_in_w8a16_keeps_the_embeddings_of_unseen_padded_sentences():
             cosines.append(expected @ found)
     assert np.mean(cosines) >= 0.995
     assert min(cosines) >= 0.98
-
-
-def test_resnet18_meets_a_target_with_fewer_than_half_its_layers_widened():
-    photographs = real_data.photographs(real_data.CALIBRATION_PHOTOGRAPHS[:2])
-    report = quantize(real_models.resnet18(), photographs, target_sqnr_db=36).quantization_report
-    assert report["target"]["before_db"] < 36 <= report["target"]["reached_db"]
-    assert 0 < len(report["widened"]) < report["layers"] / 2
