@@ -13,10 +13,11 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
-from onnx import version_converter
+from onnx import numpy_helper, version_converter
 
 import qairt
 from benchmarks import npu_stock as stock
@@ -54,6 +55,17 @@ ROWS = {
 }
 
 
+def prepare_for_peers(model):
+    """Do what their users must do by hand: raise the opset, and tame the constant of a mask."""
+    model = version_converter.convert_version(model, 21)
+    constants = (a.t for node in model.graph.node for a in node.attribute if a.name == "value")
+    for tensor in (*constants, *model.graph.initializer):
+        if (values := numpy_helper.to_array(tensor)).dtype == np.float32 and values.size == 1:
+            tamed = np.where(values < -1e30, np.float32(-100), values)
+            tensor.CopyFrom(numpy_helper.from_array(tamed, tensor.name))
+    return model
+
+
 def quantize_by_aimet(path, samples, weights, activations, recipe, destination):
     import aimet_onnx
     from aimet_onnx.batch_norm_fold import fold_all_batch_norms_to_weight
@@ -70,7 +82,9 @@ def quantize_by_aimet(path, samples, weights, activations, recipe, destination):
         config_file="htp_v73",
     )
     if "SeqMSE" in recipe:
-        aimet_onnx.apply_seq_mse(simulation, few)
+        # It traces the model on random inputs, which must be indices that the model has.
+        with mock.patch("numpy.random.randn", lambda *shape: np.zeros(shape)):
+            aimet_onnx.apply_seq_mse(simulation, few)
     if "AdaRound" in recipe:
         aimet_onnx.apply_adaround(simulation, samples, int(recipe.split()[-1]))
     simulation.compute_encodings(samples)
@@ -87,8 +101,7 @@ class Row:
         self.path, self.file = str(Path(folder, "float.onnx")), str(Path(folder, "peer.onnx"))
         symbols = real_models.MINILM_SYMBOLS if "MiniLM" in name else ()
         stock.call_apart(stock.prepare, fetch(), symbols, [], None, self.path)
-        # The peers need an opset that has their types.
-        onnx.save(version_converter.convert_version(onnx.load(self.path), 21), self.path)
+        onnx.save(prepare_for_peers(onnx.load(self.path)), self.path)
         self.expected = self.run(qairt.convert(self.path))
 
     def run(self, model):

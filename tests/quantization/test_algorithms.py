@@ -97,6 +97,14 @@ def test_an_algorithm_gains_where_it_should_and_auto_does_as_well(build, name, f
     assert bool(report["widened"]) == (name == "widen")
 
 
+def test_widening_leaves_no_narrow_layer_between_two_wide_ones():
+    g, spike = Graph(), np.where(np.arange(256) < 1, 300, 0).astype(np.float32)
+    x = g("Add", g("Add", g.linear(g.input(1, 8, 32), 32, 256), spike), -spike)
+    g("Add", g("Add", g("Sigmoid", x), spike), -spike)
+    report, _ = quantize(g, algorithms=["widen"])
+    assert report["widened"]["sigmoid4"]["reason"] == "it saves conversions"
+
+
 def test_16_bit_ranges_leave_room_for_larger_inputs_than_were_seen():
     g = linear_layers()
     sizes = [1, 1, 1, 1.4, 1, 1, 1, 1]

@@ -54,10 +54,11 @@ def _widen_enough(chooser: Chooser, base: Widths, target: Target, executor: Any)
     every = list(_list_widenings(chooser, base))
     # Only v73 and later have 16-bit weights, so they are the last resort.
     portable = [widening for widening in every if not widening.has_16_bit_weights]
+    clock = TimeModel({layer for layer in base if not chooser.is_pinned(layer)})
     for allowed in (portable, every):
         if target.seems_met(_widen(base, allowed)):
             noises = _measure_noises(chooser, target, allowed, executor)
-            steps = [base, *_order_by_gain(base, allowed, noises)]
+            steps = [base, *_order_by_gain(base, allowed, noises, clock)]
             first = bisect.bisect_left(steps, True, hi=len(steps) - 1, key=target.seems_met)
             if found := _confirm(steps[first:], target):
                 return found
@@ -123,10 +124,10 @@ def _widen(widths: Widths, widenings: Sequence[_Widening]) -> dict[Layer, Precis
 
 
 def _order_by_gain(
-    widths: Widths, widenings: Sequence[_Widening], noises: Sequence[float]
+    widths: Widths, widenings: Sequence[_Widening], noises: Sequence[float], clock: TimeModel
 ) -> Iterator[Widths]:
     """Give ever wider graphs, each step removing the most noise for the time that it adds."""
-    waiting, clock = dict(enumerate(widenings)), TimeModel()
+    waiting = dict(enumerate(widenings))
     while True:
         changes = {index: _list_changes(widths, each) for index, each in waiting.items()}
         waiting = {index: waiting[index] for index, own in changes.items() if own}
@@ -135,7 +136,7 @@ def _order_by_gain(
         # A step that saves a conversion may cost nothing.
         costs = {index: max(clock.estimate_change(widths, changes[index]), 1) for index in waiting}
         best = max(waiting, key=lambda index: noises[index] / costs[index])
-        widths = {**widths, **changes[best]}
+        widths = clock.close_gaps({**widths, **changes[best]}, changes[best])
         yield widths
 
 

@@ -6,6 +6,7 @@ from qairt._quantization.calibration import count_values
 from qairt._quantization.draft import Draft
 from qairt._quantization.holdout import Holdout
 from qairt._quantization.layers import TensorGroup
+from qairt._quantization.timing import TimeModel
 
 # Values whose mean magnitude is fewer of their 8-bit steps have under 22 dB.
 _FEWEST_STEPS = 3.0
@@ -54,7 +55,7 @@ def leave_headroom(draft: Draft, _: Holdout) -> Draft | None:
 
 def widen(draft: Draft, _: Holdout) -> Draft | None:
     """Give 16 bits to the layers around each tensor that 8 bits leave few steps."""
-    widened = {}
+    widened, widths = {}, draft.outline.widths
     for group in _list_narrow(draft):
         seen = draft.calibration.observed[group.name]
         is_score = any(reader.node.op_type == "Softmax" for reader in group.readers)
@@ -62,5 +63,12 @@ def widen(draft: Draft, _: Holdout) -> Draft | None:
         # Softmax goes by the differences of its inputs, whatever their size.
         if step > _COARSEST_SCORE if is_score else 0 < seen.measure_size() < _FEWEST_STEPS * step:
             for layer in filter(None, (group.producer, *group.readers)):
-                widened[layer.name] = f"{group.name!r} has outliers"
-    return replace(draft.keep_calibration(), widened=widened) if widened else None
+                widened[layer] = f"{group.name!r} has outliers"
+    wider = {layer: widths[layer]._replace(activations=16) for layer in widened if layer in widths}
+    free = {layer for layer in widths if not draft.outline.chooser.is_pinned(layer)}
+    reasons = {
+        layer.name: widened.get(layer, "it saves conversions")
+        for layer, precision in TimeModel(free).close_gaps({**widths, **wider}, wider).items()
+        if precision != widths[layer]
+    }
+    return replace(draft.keep_calibration(), widened=reasons) if reasons else None
