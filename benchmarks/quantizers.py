@@ -1,6 +1,6 @@
 """The accuracy of our quantizer beside ONNX Runtime's and AIMET's, on the emulator as SA8775.
 
-    python -m benchmarks.quantizers [--only TEXT] [--adaround ITERATIONS]
+    python -m benchmarks.quantizers [--only TEXT ...] [--slow N]
 
 Each peer tries several recipes, and is given the one that is best on the test data itself. Its
 file is then compiled by qairt, so that all sides have the same compiler and the same repairs.
@@ -26,7 +26,7 @@ from tests.support import real_models
 from tests.support.graphs import sqnr_db
 
 CHIP = qairt.CompileConfig(backend="HTP", soc_details="SA8775", allow_cpu_fallback=True)
-# Sequential MSE and AdaRound take minutes for each sample more.
+# Sequential MSE takes minutes, and longer with every sample.
 SAMPLES_FOR_WEIGHTS = 16
 
 
@@ -47,10 +47,10 @@ ROWS = {
     "MiniLM w8a8": (real_models.minilm, list_sentences),
     "ResNet-18 w8a8": (real_models.resnet18, PICTURES),
     "ResNet-18 w4a8": (real_models.resnet18, PICTURES),
-    "ResNet-50 w8a8": (real_models.resnet50, PICTURES),
+    "ResNet-50 w8a8": (real_models.resnet50, lambda: list_pictures("image", (32, 8))),
     "DINOv2-small w8a16": (
         real_models.dinov2_small,
-        lambda: list_pictures("pixel_values", (16, 8)),
+        lambda: list_pictures("pixel_values", (16, 4)),
     ),
 }
 
@@ -151,7 +151,8 @@ class Row:
 
     def try_aimet(self, iterations):
         given = self.path, self.calibration, self.weights, self.activations
-        recipes = ["min-max", "enhanced", "CLE", "SeqMSE"]
+        recipes = ["min-max", "enhanced"] + ["CLE"] * ("image" in self.test[0])
+        recipes += ["SeqMSE"] * (self.weights == 4 or iterations is not None)
         recipes += [f"AdaRound {iterations}"] * bool(iterations)
         return self.pick_best(
             recipes, lambda r: stock.call_apart(quantize_by_aimet, *given, r, self.file)
@@ -160,16 +161,18 @@ class Row:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", default="", help="rows with this text, such as 'MiniLM'")
-    parser.add_argument("--adaround", type=int, default=0, help="its iterations for each layer")
+    parser.add_argument("--only", nargs="+", default=[""], help="rows with such a text: MiniLM")
+    parser.add_argument(
+        "--slow", type=int, metavar="N", help="also SeqMSE at 8 bits, and N iterations of AdaRound"
+    )
     arguments = parser.parse_args()
     print("| Model | ONNX Runtime | AIMET | Plain | Auto | Kept | Estimate, us: plain, auto |")
     print("|---|---|---|---:|---:|---|---:|")
-    for name in (name for name in ROWS if arguments.only in name):
+    for name in (name for name in ROWS if any(text in name for text in arguments.only)):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["QAIRT_CACHE_DIR"] = str(Path(folder, "cache"))
             row = Row(name, folder)
-            peers = row.try_onnx_runtime(), row.try_aimet(arguments.adaround)
+            peers = row.try_onnx_runtime(), row.try_aimet(arguments.slow)
             plain, auto = row.quantize([]), row.quantize("auto")
             figures, seconds = zip(*map(row.describe, (plain, auto)), strict=True)
             kept = (each["name"] for each in auto.quantization_report["algorithms"] if each["kept"])
