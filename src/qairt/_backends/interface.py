@@ -8,6 +8,7 @@ from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import AnyModel, Artifact
 from qairt._core.backends import BackendSpec
 from qairt._core.chips import Chip, resolve_chip
+from qairt._core.errors import UnsupportedError
 from qairt._formats.manifest import GraphManifest
 from qairt._protocol.options import EngineOptions
 from qairt._targets.interface import Program, Target, TargetFacts
@@ -52,6 +53,10 @@ class Backend(ABC):
         self, facts: TargetFacts, built_for: Chip | None, unapplied: dict[str, str]
     ) -> Chip:
         asked = self.options.chip
+        if facts.unknown_chip and self.spec.on_dsp:
+            if asked is None:
+                raise UnsupportedError(facts.unknown_chip)
+            return asked
         if facts.chip and asked and facts.chip.soc_model != asked.soc_model:
             unapplied["soc_details"] = f"the device is {facts.chip}, not {asked}"
         return facts.chip or asked or built_for or resolve_chip()

@@ -28,7 +28,10 @@ class QnnProviderBackend(ProviderBackend):
         if not self.spec.per_chip:
             return engine, None
         # The provider brings its own libraries, so only the target's chip is of interest.
-        chip = self._choose_chip(self.target.find_facts(CPU), None, unapplied)
+        facts = self.target.find_facts(CPU)
+        if facts.unknown_chip:
+            facts = self.target.find_facts(self.spec)
+        chip = self._choose_chip(facts, None, unapplied)
         require_compilable(source, CompileOptions(chip))
         given = dict(engine.provider_options, soc_model=str(chip.soc_model))
         if chip.vtcm_mb is not None and int(given.get("vtcm_mb", 0)) > chip.vtcm_mb:

@@ -29,9 +29,11 @@ def command(
 
 
 def clean(device: options.Device = None) -> None:
-    """Remove all that qairt has put on a device; by default, on adb's only one."""
+    """Remove what qairt has put on a device and is not using; by default, on adb's only one."""
     removed = tools.clean_device(tools.parse_device(device or "android"))
-    print(f"Removed {removed['folder']} from {removed['device']}.")
+    print(f"Freed {removed['freed'] / 1e6:,.1f} MB in {removed['folder']} on {removed['device']}.")
+    if removed["kept"]:
+        print(f"Kept {removed['kept'] / 1e6:,.1f} MB that other processes are using.")
 
 
 subcommands = [clean]

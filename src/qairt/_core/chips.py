@@ -1,7 +1,8 @@
 """The table of Qualcomm chips.
 
 The figures in `chips.csv` are those that ExecuTorch, LiteRT, Qualcomm AI Hub Models and
-Qualcomm's automotive pages publish. An empty cell is unknown.
+Qualcomm's automotive pages publish, or that Qualcomm's libraries give for the chip. An empty cell
+is unknown. SM7425 has no published id, so it has that of the smallest chip of its architecture.
 """
 
 import csv

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .options import EngineOptions, FileFormat
 
-VERSION = 3
+VERSION = 4
 MICROSECONDS = "us"
 CYCLES = "cycles"
 NODE_SUFFIX = r":OpId_\d+.*| \((?:cycles|us)\)$"
@@ -116,6 +116,20 @@ class Identify(NamedTuple):
     library: str | None = None
 
 
+class Probe(NamedTuple):
+    """Ask this HTP library which chip it runs on."""
+
+    library: str
+
+
+class Npu(NamedTuple):
+    """The reply to `Probe`."""
+
+    soc_model: int
+    arch: int
+    vtcm_mb: int
+
+
 class Lower(NamedTuple):
     """Have the QNN provider lower the ONNX graph in the blob, and write its files to `folder`."""
 
@@ -157,6 +171,14 @@ class Describe(NamedTuple):
     system: str
 
 
+class Extract(NamedTuple):
+    """Write the context binaries in a DLC for several chips to `folder`, as 0.bin and so on."""
+
+    path: str
+    system: str
+    folder: str
+
+
 class TensorInfo(NamedTuple):
     """An input or output of a QNN graph. `scale` is None unless it is quantized."""
 
@@ -184,6 +206,8 @@ class GraphDescription(NamedTuple):
     nodes: tuple[NodeInfo, ...] | None = None
     costs: tuple[ProfileEvent, ...] = ()
     """From `Compile`: the memory traffic that HTP's compiler logs, and its profile's events."""
+    spill_fill_bytes: int = 0
+    """The main memory in which it keeps what does not fit into VTCM."""
 
 
 class Description(NamedTuple):
@@ -226,6 +250,7 @@ class Log(NamedTuple):
     lines: tuple[tuple[int, str], ...]
 
 
-Request = Load | Run | Share | Allocate | Transfer | Free | Identify | Lower | Compile | Describe
-Reply = LoadResult | RunResult | LowerResult | Description | Done | Failure | Log
+_Running = Load | Run | Share | Allocate | Transfer | Free | Identify | Probe
+Request = _Running | Lower | Compile | Describe | Extract
+Reply = LoadResult | RunResult | Npu | LowerResult | Description | Done | Failure | Log
 Message = Request | Reply

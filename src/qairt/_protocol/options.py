@@ -63,6 +63,7 @@ class EngineOptions(NamedTuple):
     context_priority: str = "normal"
     memory_limit_hint: int = 0
     persistent_binary: bool = False
+    shared_spill_fill_mb: int = 0
 
     provider: str | None = None
     """For ONNX programs: the long name of an execution provider; None is the CPU's."""

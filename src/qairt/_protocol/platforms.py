@@ -10,7 +10,7 @@ from pathlib import Path
 
 SDK_TARGETS = {
     "android": ("aarch64-android",),
-    "qnx": ("aarch64-qnx800", "aarch64-qnx"),
+    "qnx": ("aarch64-qnx800", "aarch64-qnx710", "aarch64-qnx"),
     "linux-aarch64": (
         "aarch64-oe-linux-gcc11.2",
         "aarch64-ubuntu-gcc9.4",
@@ -61,9 +61,14 @@ def name_extension_library(stem: str, platform: str | None = None) -> str:
     return name_library(f"{stem}NetRunExtensions", platform)
 
 
-def list_sdk_targets(platform: str, glibc: tuple[int, ...] | None) -> list[str]:
-    """The SDK's names for the builds that a system can run, best first."""
-    is_old = glibc is not None and glibc < _GLIBC_OF_GCC_11
+def list_sdk_targets(platform: str, release: tuple[int, ...] | None) -> list[str]:
+    """The SDK's names for the builds that this release of glibc or QNX can run, best first."""
+    if platform == "qnx" and release is not None:
+        # No program of one major release runs on another. The build for 7 has no number.
+        major, minor = release
+        numbered = [f"aarch64-qnx{major}{older}0" for older in range(minor, -1, -1)]
+        return [*numbered, "aarch64-qnx"] if major == 7 else numbered
+    is_old = release is not None and release < _GLIBC_OF_GCC_11
     return [t for t in SDK_TARGETS.get(platform, ()) if not (is_old and t.endswith("gcc11.2"))]
 
 

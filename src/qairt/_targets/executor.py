@@ -8,7 +8,6 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,9 +36,16 @@ _streams = itertools.count(1000)
 
 
 class _Task(NamedTuple):
-    """An inference for an executor to run, or a load."""
+    """An inference for an executor to run, or a load.
 
-    program: Program
+    It holds no `Path`, since Windows and Linux cannot unpickle each other's.
+    """
+
+    key: str
+    files: tuple[str, ...]
+    """The names of the program's file and its companions."""
+    program: dict[str, Any]
+    """Its other fields."""
     options: EngineOptions
     graph: str | None
     """None only loads."""
@@ -55,20 +61,20 @@ def _work(task: _Task, files: dict[str, bytes] | None) -> Inference | LoadReport
     """Run a task in the executor, or return None to ask for the program's files."""
     if not hasattr(_here, "loaded"):
         _here.loaded, _here.stream = {}, next(_streams)
-    program, key = task.program, task.program.path.parent.name
-    if (key, program.chip, task.options) not in _here.loaded:
+    key, identity = task.key, (task.key, task.program["chip"], task.options)
+    if identity not in _here.loaded:
         entry = find_entry(key) or find_entry(f"sent-{key}") or (files and _store(key, files))
         if not entry:
             return None
-        paths = [entry.folder / path.name for path in (program.path, *program.companions)]
-        local = replace(program, path=paths[0], companions=tuple(paths[1:]))
+        path, *companions = (entry.folder / name for name in task.files)
+        local = Program(**task.program, path=path, companions=tuple(companions))
         # Each of the executor's threads has a worker, and a core, of its own.
         options = task.options._replace(stream=_here.stream, threads=1)
         if len(_here.loaded) >= _MAX_LOADED:
             _here.loaded.pop(next(iter(_here.loaded)))[0].close()
         session = LOCAL.open(local, options, task.timeout)
-        _here.loaded[key, program.chip, task.options] = (session, entry)
-    loaded: Session = _here.loaded[key, program.chip, task.options][0]
+        _here.loaded[identity] = (session, entry)
+    loaded: Session = _here.loaded[identity][0]
     if task.graph is None:
         return loaded.report
     (inference,) = loaded.run_all(task.graph, lambda: [task.inputs], Schedule(), task.timeout)
@@ -120,7 +126,10 @@ class ExecutorTarget(Target):
             ) from error
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
-        return _ExecutorSession(self, _Task(program, options, None, (), timeout))
+        fields = dict(vars(program))
+        paths = (fields.pop("path"), *fields.pop("companions"))
+        key, names = program.path.parent.name, tuple(path.name for path in paths)
+        return _ExecutorSession(self, _Task(key, names, fields, options, None, (), timeout), paths)
 
 
 class _ExecutorSession(Session):
@@ -128,8 +137,8 @@ class _ExecutorSession(Session):
 
     concurrent = True
 
-    def __init__(self, target: ExecutorTarget, load: _Task) -> None:
-        self._target, self._load = target, load
+    def __init__(self, target: ExecutorTarget, load: _Task, paths: Sequence[Path]) -> None:
+        self._target, self._load, self._paths = target, load, paths
         self._sending = threading.Lock()
         self._scattered: Any = None
         self.report = self._run_task(load)
@@ -160,9 +169,8 @@ class _ExecutorSession(Session):
         with self._sending:
             if self._scattered is not None:
                 return self._scattered
-            program, executor = self._load.program, self._target.executor
-            files = {path.name: path.read_bytes() for path in (program.path, *program.companions)}
+            files = {path.name: path.read_bytes() for path in self._paths}
             if not self._target.is_dask:
                 return files
-            (self._scattered,) = executor.scatter([files], hash=False)
+            (self._scattered,) = self._target.executor.scatter([files], hash=False)
             return self._scattered

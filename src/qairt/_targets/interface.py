@@ -62,6 +62,8 @@ class TargetFacts(NamedTuple):
     sdk_version: str | None
     runs_onnx: bool = True
     """False where CPU and GPU models must come as DLCs, for QNN's own libraries."""
+    unknown_chip: str | None = None
+    """Of hardware whose NPU could not be identified: the refusal to run on it without a name."""
 
 
 @dataclass(slots=True)

@@ -1,17 +1,20 @@
 """This machine: the emulator on x86, and the real NPU on a Snapdragon."""
 
+import functools
 import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from qairt._core.backends import BackendSpec
-from qairt._core.errors import UnsupportedError
+from qairt._core.backends import HTP, BackendSpec
+from qairt._core.chips import Chip, resolve_chip
+from qairt._core.errors import ExecutionError, QairtError, UnsupportedError
 from qairt._protocol import shared_memory
 from qairt._protocol.messages import Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import is_arm
 from qairt._targets import libraries as installed
-from qairt._targets.chip_names import detect_chip
+from qairt._targets.chip_names import detect_chip, name_chip, read_own_names
+from qairt._targets.identification import identify_chip, probe_chip
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
 from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
@@ -25,11 +28,38 @@ class LocalTarget(WorkerTarget):
     shares_memory = shared_memory.AVAILABLE
 
     def find_facts(self, backend: BackendSpec) -> TargetFacts:
-        if not backend.compiles_ahead:
-            return TargetFacts(detect_chip(), emulated=False, sdk_version=None)
-        version = installed.read_sdk_version(installed.find_backend_library(backend))
-        emulated = backend.on_dsp and not is_arm()
-        return TargetFacts(detect_chip(), emulated, version)
+        facts, library = TargetFacts(detect_chip(), emulated=False, sdk_version=None), None
+        if backend.compiles_ahead:
+            library = installed.find_backend_library(backend)
+            emulated = backend.on_dsp and not is_arm()
+            facts = TargetFacts(facts.chip, emulated, installed.read_sdk_version(library))
+        if not is_arm():
+            return facts
+        probe = functools.partial(_probe_chip, str(library)) if backend.per_chip else None
+        return identify_chip(facts, "this machine", name_chip(read_own_names()), probe)
+
+    def find_default_chip(self, backend: BackendSpec = HTP) -> Chip:
+        """Find the chip to compile for when none is named: on a Snapdragon, its own."""
+        if not (backend.per_chip and is_arm()):
+            return resolve_chip()
+        facts = self.find_facts(backend)
+        if facts.unknown_chip or facts.chip is None:
+            raise UnsupportedError(facts.unknown_chip)
+        return facts.chip
+
+    def can_compile_for(self, chip: Chip) -> bool:
+        """Tell whether HTP's compiler builds for a chip. On a Snapdragon it knows only that one."""
+        own = self.find_facts(HTP).chip if is_arm() else None
+        return own is None or own.soc_model == chip.soc_model
+
+    def explain(self, error: QairtError) -> QairtError:
+        if not (is_arm() and isinstance(error, ExecutionError)):
+            return error
+        from qairt._targets.remote.failures import diagnose
+
+        if explanation := diagnose(str(error), error.code, arch=None).explanation:
+            error.args = (f"{error}\n{explanation}",)
+        return error
 
     def find_libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
         if program.format is FileFormat.ONNX:
@@ -69,6 +99,11 @@ class LocalTarget(WorkerTarget):
         if (job, settings) not in self._workers:
             self._workers.setdefault((job, settings), Worker(ProcessChannel))
         return self._workers[job, settings]
+
+
+@functools.cache
+def _probe_chip(library: str) -> Chip:
+    return probe_chip(Worker(ProcessChannel), library)
 
 
 def find_local_libraries(

@@ -35,6 +35,8 @@ _HOUSEKEEPING_SECONDS = 30.0
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ORT_LINE = re.compile(r"\[([VIWEF]):onnxruntime:[^\]]*\] (.*)")
 _ORT_LEVELS = {"V": 10, "I": 20, "W": 30, "E": 40, "F": 50}
+# QNN's two codes for it, and the words of ONNX Runtime's provider.
+_NPU_RESTART_CODES, _NPU_RESTART_TEXT = (1007, 1011), "SSR detected"
 _Reply = TypeVar("_Reply", bound=Message)
 
 native_logger = logging.getLogger("qairt.execute")
@@ -136,6 +138,18 @@ class Worker:
                 problem = f"it sent {type(reply).__name__} where {expected.__name__} was expected"
             elif reply.unreadable:
                 problem = f"it could not read the request, and said of the host: {reply.message}"
+            elif self.loaded and (
+                reply.code in _NPU_RESTART_CODES or _NPU_RESTART_TEXT in reply.message
+            ):
+                # Every handle in the worker is stale.
+                self.stop()
+                lost = WorkerLostError(
+                    f"Cannot {action}: the NPU's subsystem has restarted, and lost all that was "
+                    "loaded. The next call loads the model again; if that fails too, restart the "
+                    f"device.\n  {reply.message}"
+                )
+                lost.code = reply.code
+                raise lost
             else:
                 raise translate_failure(action, reply)
             raise self.give_up(action, frames.ProtocolError(problem))

@@ -58,6 +58,7 @@ class WorkerSession(Session):
         self._is_onnx = program.format is FileFormat.ONNX
         self._calls: dict[object, _Call] = {}
         self._buffers: weakref.WeakSet[WorkerBuffer] = weakref.WeakSet()
+        self._loading: messages.Load | None = None
         self._largest_reply = 0
         """The room to leave in shared memory for outputs whose shapes are open."""
         libraries = target.find_libraries(program, options)
@@ -72,7 +73,8 @@ class WorkerSession(Session):
             package._replace(path=target.stage(Path(package.path)))
             for package in self._options.op_packages
         )
-        request = messages.Load(
+        # Its paths keep their files on a device.
+        self._loading = request = messages.Load(
             self._number,
             program.format,
             target.stage(program.path, program.companions),
@@ -271,6 +273,7 @@ class WorkerSession(Session):
     def close(self) -> None:
         with self._worker.lock:
             self._worker.free([self._number, *(buffer.number for buffer in self._buffers)])
+            self._loading = None
 
 
 class WorkerBuffer(Buffer):

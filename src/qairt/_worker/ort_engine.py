@@ -243,6 +243,7 @@ def _list_unapplied(options: EngineOptions) -> dict[str, str]:
         "context_priority": options.context_priority != "normal",
         "memory_limit_hint": options.memory_limit_hint,
         "is_persistent_binary": options.persistent_binary,
+        "shared_spill_fill_mb": options.shared_spill_fill_mb,
         "memory_custom_config": options.shared_buffers,
     }
     return {name: "ONNX Runtime has no such setting" for name, given in hints.items() if given}

@@ -3,7 +3,6 @@
 Left to itself, ONNX Runtime answers most such faults by running on the CPU.
 """
 
-import ctypes
 import functools
 import importlib.util
 import os
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 from .._protocol.messages import EngineError
 from .._protocol.platforms import is_arm, list_sdk_folders, name_library
 from . import vulkan
+from .npu_driver import announce_folder, can_load, require_driver
 from .ort_library import ERROR, RECORD_ASSIGNMENT, import_onnxruntime, make_settings
 
 QNN = "QNNExecutionProvider"
@@ -171,6 +171,7 @@ def _find_plugin_devices(provider: str) -> list[Any]:
         if devices := _list_devices(provider):
             return devices
         if provider == QNN:
+            require_driver()
             remedy = "It needs a Snapdragon with its NPU driver, or x86-64 for the emulator."
         elif provider == WEBGPU:
             remedy = f"Install or update the GPU's driver, and leave {_ALLOW_SOFTWARE} unset."
@@ -250,6 +251,7 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     named = options.get("backend_path") or os.environ.get(f"QAIRT_{backend.upper()}_LIBRARY")
     library = _find_qnn_library(named or name_library(backend.title()))
     options["backend_path"] = library
+    announce_folder(library)
     stem = Path(library).name.lower().removeprefix("lib").partition(".")[0]
     hardware = {"qnnhtp": "NPU", "qnngpu": "GPU"}.get(stem)
     matching = [device for device in devices if device.device.type.name == hardware]
@@ -258,7 +260,7 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
             QNN, "runs its gpu backend only on Adreno. Use the WebGPU provider."
         )
     shares_memory = options.get("enable_htp_shared_memory_allocator") == "1"
-    if shares_memory and sys.platform != "win32" and not _can_load("libcdsprpc.so"):
+    if shares_memory and sys.platform != "win32" and not can_load("libcdsprpc.so"):
         raise _UnavailableError(
             QNN,
             "needs libcdsprpc.so for enable_htp_shared_memory_allocator, and only a Snapdragon's "
@@ -300,7 +302,7 @@ def _find_qnn_library(name: str) -> str:
         candidates[:0] = (str(folder / name) for folder in folders)
         sought += map(str, folders)
     for candidate in candidates:
-        if _can_load(candidate):
+        if can_load(candidate):
             return candidate
     raise _UnavailableError(
         QNN,
@@ -309,14 +311,6 @@ def _find_qnn_library(name: str) -> str:
         + ". It comes with Qualcomm's QAIRT SDK: set QAIRT_SDK_ROOT to the SDK's folder, or give "
         "the library's path.",
     )
-
-
-def _can_load(library: str) -> bool:
-    try:
-        ctypes.CDLL(library)
-    except OSError:
-        return False
-    return True
 
 
 @functools.cache
@@ -336,6 +330,8 @@ def _try_qnn(hardware: str | None, setup: tuple[tuple[str, str], ...]) -> None:
             continue
         if any(part.ep_name == QNN for part in parts):
             return
+    if hardware == "NPU":
+        require_driver()
     given = ", ".join(f"{key}={value}" for key, value in setup)
     raise _UnavailableError(
         QNN,

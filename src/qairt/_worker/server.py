@@ -16,7 +16,7 @@ from .._protocol.messages import Done, EngineError, Failure
 from .._protocol.options import FileFormat
 from .process import follow_host, keep_freed_memory
 from .qnn import log
-from .qnn.backend import read_build_id
+from .qnn.backend import probe_npu, read_build_id
 from .qnn.program import QnnProgram
 from .tensors import BoundRun, Outputs, TensorStore
 
@@ -71,6 +71,8 @@ class Server:
                 from .ort_library import import_onnxruntime
 
                 return Done(), [import_onnxruntime().__version__.encode()]
+            case messages.Probe(library):
+                return probe_npu(library), ()
             case messages.Lower():
                 from .lowering import lower
 
@@ -83,6 +85,10 @@ class Server:
                 from .qnn.prepare import describe_file
 
                 return describe_file(request), ()
+            case messages.Extract():
+                from .qnn.prepare import extract_binaries
+
+                extract_binaries(request)
             case _:
                 raise frames.ProtocolError(f"it sent the reply {type(request).__name__}")
         return Done(), ()

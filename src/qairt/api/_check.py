@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from qairt._accuracy.check.report import CheckReport
 from qairt._compiler.source import Source
-from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError
 from qairt._runtime.samples import add_samples
+from qairt._targets.local import LOCAL
 from qairt.api._convert import convert
 from qairt.api._runnable import Runnable
 from qairt.api.configs._soc import SocDetails, find_one_chip
@@ -27,7 +27,7 @@ def check(
 
     Args:
         model: What `convert` takes or gives. It is compiled, but not run on the NPU.
-        soc_details: The chip; by default SM8650.
+        soc_details: The chip; by default SM8650, or on a Snapdragon its own.
         samples: Typical inputs, if the `Model` has none. Open dimensions take their sizes, and the
             range of every tensor is measured on them.
 
@@ -39,7 +39,7 @@ def check(
     """
     from qairt._accuracy.check.checker import check_source
 
-    chip = resolve_chip() if soc_details is None else find_one_chip(soc_details)
+    chip = LOCAL.find_default_chip() if soc_details is None else find_one_chip(soc_details)
     source = (model if isinstance(model, Runnable) else convert(model, samples=samples))._model
     if not isinstance(source, Source):
         raise ArgumentError(

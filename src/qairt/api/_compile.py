@@ -32,7 +32,7 @@ def compile(
     config: CompileConfig | None = None,
     shapes: Sequence[_Shapes] | None = None,
 ) -> CompiledModel:
-    """Compile for one chip, by default for the HTP of SM8650.
+    """Compile for one chip, by default for the HTP of SM8650, or on a Snapdragon for its own.
 
     Args:
         model: A model, or a list of them for one binary with a graph for each.

@@ -16,6 +16,7 @@ from qairt._core.errors import ArgumentError, UnsupportedError, cite, warn
 from qairt._protocol.options import EngineOptions, GraphOptions, OpPackage
 from qairt._runtime.record import Recording
 from qairt._targets.interface import Schedule
+from qairt._targets.local import LOCAL
 from qairt.api._fields import BackendConfig, parse_log_level
 from qairt.api.common.backends._extensions import HTP_FIELDS, is_in_dialect, write_extension
 from qairt.api.common.backends.htp.config import (
@@ -188,7 +189,7 @@ def make_compile_options(
         raise ArgumentError(f"sdk_root {str(config.sdk_root)!r} is not a folder. Give the SDK's.")
     repairs, rewrites = config.repairs, config.rewrites
     options = CompileOptions(
-        htp.find_chip(config) or resolve_chip(),
+        htp.find_chip(config) or LOCAL.find_default_chip(backend),
         backend,
         None if repairs is True else tuple(repairs or ()),
         config.allow_cpu_fallback,
@@ -243,6 +244,7 @@ def make_run_options(
         context_priority=context.context_priority,
         memory_limit_hint=context.memory_limit_hint,
         persistent_binary=context.is_persistent_binary,
+        shared_spill_fill_mb=config.shared_spill_fill_mb or 0,
     )
     optional = config.optional_output_tensor_names
     by_graph: dict[Any, Any] = optional if isinstance(optional, dict) else {None: optional}

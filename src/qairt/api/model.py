@@ -11,9 +11,9 @@ from qairt._compiler.compilation import lower_source
 from qairt._compiler.request import CompileOptions
 from qairt._compiler.source import Source
 from qairt._compiler.storage import files as storage
-from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.paths import choose_destination
+from qairt._targets.local import LOCAL
 from qairt.api._module import Module
 from qairt.api._runnable import Runnable
 from qairt.api.configs._backend import BackendType, get_backend_spec
@@ -45,7 +45,7 @@ class Model(Runnable):
         if not isinstance(self._model, Source):
             return self._model
         backend = get_backend_spec(self._made_for)
-        return lower_source(self._model, CompileOptions(resolve_chip(), backend))
+        return lower_source(self._model, CompileOptions(LOCAL.find_default_chip(backend), backend))
 
     @property
     def name(self) -> str:

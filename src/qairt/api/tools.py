@@ -104,10 +104,13 @@ def list_devices(server: str | None = None) -> list[dict[str, str | None]]:
         return list(pool.map(describe, find_server(address).devices(settings.timeout)))
 
 
-def clean_device(device: "Device") -> dict[str, str]:
-    """Remove all that was ever sent to a device. Returns its name and the folder that is gone."""
-    target = _require_remote(device)
-    return {"folder": target.clean(), "device": target.device.label}
+def clean_device(device: "Device") -> dict[str, Any]:
+    """Remove all that was sent to a device, but for what other processes are using.
+
+    Returns:
+        The `device`'s name, the `folder`, and the bytes that were `freed` and `kept`.
+    """
+    return _require_remote(device).clean()
 
 
 def fetch_runtime(

@@ -16,6 +16,7 @@ from qairt._core.chips import DEFAULT_CHIPSET, Chip, require_chip
 from qairt._core.errors import ArgumentError, CompileError, UnsupportedError, cite
 from qairt._core.findings import PlacementError, Rejection
 from qairt._core.tensors import TensorSpec, format_shape
+from qairt._targets.local import LOCAL
 
 # Large enough for most strides and windows, and small enough to be quick.
 _ASSUMED_LENGTH = 64
@@ -118,6 +119,8 @@ def check_source(source: Source, chip: Chip) -> CheckReport:
     if missing := _check_precision(source, chip):
         risks.append(missing)
         chip = require_chip(DEFAULT_CHIPSET)
+        if not LOCAL.can_compile_for(chip):
+            return replace(report, risks=(missing,), notes=("The nodes were not checked.",))
         notes.append(f"The nodes were checked for {chip.name}, which has this model's precision.")
     is_guess = not source.list_samples() and not all(t.is_fixed for t in source.spec.inputs)
     try:

@@ -96,6 +96,18 @@ def describe(path: Path, format: FileFormat) -> Description:
         worker.stop_when_idle()
 
 
+def extract_binaries(dlc: Path, folder: Path) -> list[Path]:
+    """Write out the context binaries that a DLC carries, one for each chip."""
+    system = installed.find_system_library()
+    worker = LOCAL.get_helper("describe", system)
+    request = messages.Extract(str(dlc), str(system), str(folder))
+    try:
+        worker.request(request, messages.Done, "read it", timeout=_READING_SECONDS)
+    finally:
+        worker.stop_when_idle()
+    return sorted(folder.glob("*.bin"), key=lambda path: int(path.stem))
+
+
 def _measure_graph(source: Source, graph: bytes) -> ModelSize:
     import onnx
 
@@ -127,6 +139,12 @@ class Toolchain:
         self._soc_model = options.chip.soc_model if self._on_htp else None
         if self._on_htp:
             options.chip.require_htp()
+            if not LOCAL.can_compile_for(options.chip):
+                raise UnsupportedError(
+                    f"Cannot compile for {options.chip} on this {LOCAL.find_default_chip()}: on a "
+                    "Snapdragon, Qualcomm's compiler builds only for that chip. Leave soc_details "
+                    "out. For other chips, and for estimates and tuning, use an x86 machine."
+                )
 
     @property
     def key(self) -> object:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from qairt._core.errors import DeviceError, cite
 from qairt._targets.remote import adb_protocol as wire
-from qairt._targets.remote.address import AdbAddress, bracket_host, is_ip_address
+from qairt._targets.remote.adb_exec import ExecStream
+from qairt._targets.remote.address import THIS_MACHINE, AdbAddress, bracket_host, is_ip_address
 from qairt._targets.remote.shell import Shell
 from qairt._targets.remote.transport import Stream, Transport
 
-_THIS_MACHINE = "127.0.0.1"
 _REMEDIES = {
     "unauthorized": "Unlock it and accept the 'Allow USB debugging?' prompt.",
     "authorizing": "Unlock it, accept any prompt, and try again.",
@@ -37,13 +37,22 @@ class AdbServer(NamedTuple):
         except (OSError, UnicodeError) as error:
             remedy = (
                 "Start one with `adb start-server`."
-                if self.host == _THIS_MACHINE
+                if self.host in (THIS_MACHINE, "localhost")
                 else "Start one there with `adb -a start-server`. If you meant a login over ssh, "
                 "write the identifier as ssh://user@host."
             )
             raise DeviceError(f"No adb server answers at {self} ({error}). {remedy}") from error
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return wire.Connection(connected)
+
+    def list_features(self, serial: str, timeout: float) -> list[str]:
+        """List what a device's adbd can do. A server that is too old to tell gives nothing."""
+        with contextlib.closing(self.connect(timeout)) as connection:
+            try:
+                connection.request(f"host-serial:{serial}:features")
+            except wire.RefusedError:
+                return []
+            return connection.read_text().split(",")
 
     def devices(self, timeout: float) -> list[wire.ListedDevice]:
         with contextlib.closing(self.connect(timeout)) as connection:
@@ -58,13 +67,13 @@ class AdbServer(NamedTuple):
 
 
 def find_server(address: AdbAddress) -> AdbServer:
-    return AdbServer(address.host or _THIS_MACHINE, address.port or address.default_port)
+    return AdbServer(address.host or address.default_host, address.port or address.default_port)
 
 
 def _locate(address: AdbAddress, timeout: float) -> tuple[AdbServer, str | None]:
     """Find the server and the serial. `name:5555` is a whole serial if one is listed so."""
     if address.serial and address.port and not address.host:
-        usual = AdbServer(_THIS_MACHINE, address.default_port)
+        usual = AdbServer(address.default_host, address.default_port)
         if is_ip_address(address.serial):
             return usual, str(address)
         with contextlib.suppress(DeviceError):
@@ -150,15 +159,21 @@ class AdbTransport(Transport):
         super().__init__(str(address), shell, timeout)
         self._address = address
         self._device: tuple[AdbServer, str] | None = None
+        self._has_shell_v2 = True
 
-    def _open_service(self, service: str) -> wire.Connection:
+    def _find_device(self) -> tuple[AdbServer, str]:
         # The choice is kept, so that work never moves to another device that was plugged in.
         if self._device is None:
             server, wanted = _locate(self._address, self.timeout)
-            self._device = server, _require_ready(server, wanted, self.timeout)
+            serial = _require_ready(server, wanted, self.timeout)
+            self._has_shell_v2 = "shell_v2" in server.list_features(serial, self.timeout)
+            self._device = server, serial
             if wanted is None:
-                self.label = self._device[1]
-        server, serial = self._device
+                self.label = serial
+        return self._device
+
+    def _open_service(self, service: str) -> wire.Connection:
+        server, serial = self._find_device()
         with contextlib.ExitStack() as on_failure:
             connection = server.connect(self.timeout)
             on_failure.callback(connection.close)
@@ -169,12 +184,15 @@ class AdbTransport(Transport):
                 _require_ready(server, serial, self.timeout)
                 raise DeviceError(
                     f"adb refused to open {service.partition(':')[0]!r} on {self.label}: {error}. "
-                    "An adbd older than Android 7's has no shell v2: reach such a board over ssh."
+                    "Restart the device's adbd, or reach it over ssh."
                 ) from None
             on_failure.pop_all()
         return connection
 
     def _open(self, command_line: str) -> Stream:
+        self._find_device()
+        if not self._has_shell_v2:
+            return ExecStream(self._open_service, command_line)
         return _ShellStream(self._open_service(f"shell,v2,raw:{command_line}").socket)
 
     def upload(self, chunks: Iterable[bytes], path: str) -> None:

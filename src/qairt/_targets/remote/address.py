@@ -9,6 +9,7 @@ from qairt._core.errors import ArgumentError
 
 ADB_SERVER_PORT = 5037
 SSH_PORT = 22
+THIS_MACHINE = "127.0.0.1"
 MAX_IDENTIFIER_LENGTH = 1024
 
 _ADB_FORM = "Write it as serial[@host][:port], such as 'a1234bc' or 'a1234bc@lab-pc:5037'."
@@ -33,6 +34,7 @@ class AdbAddress:
     host: str | None = None
     port: int | None = None
     default_port: int = ADB_SERVER_PORT
+    default_host: str = THIS_MACHINE
 
     def __str__(self) -> str:
         host = f"@{bracket_host(self.host)}" if self.host else ""

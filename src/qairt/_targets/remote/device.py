@@ -11,6 +11,7 @@ from qairt._protocol.scratch import find_scratch_parent
 from qairt._targets.remote import failures
 from qairt._targets.remote.address import AdbAddress, SshAddress, System
 from qairt._targets.remote.logs import LogQuery, read_log
+from qairt._targets.remote.pins import Pins
 from qairt._targets.remote.posix import PosixShell
 from qairt._targets.remote.powershell import PowerShell
 from qairt._targets.remote.shell import Shell
@@ -19,12 +20,24 @@ from qairt._targets.remote.survey import Survey, survey
 from qairt._targets.remote.transport import Transport, to_printable
 
 DEFAULT_TIMEOUT = 15.0
+DEFAULT_MAX_GB = 5.0
 _PARENT_FOLDERS = {
     System.ANDROID: "/data/local/tmp",
     System.LINUX: '${HOME:+"$HOME/.cache"} /data/local/tmp /var/tmp /tmp',
     # QNX's /tmp is shared memory, which has no folders.
     System.QNX: '${HOME:+"$HOME/.cache"} /data/local/tmp /var/tmp',
 }
+
+
+def _read_number(variable: str, default: float, expected: str) -> float:
+    text = os.environ.get(variable)
+    try:
+        number = float(text or default)
+    except ValueError:
+        number = math.nan
+    if not 0 < number <= 86400:
+        raise ArgumentError(f"{variable} is {text!r}. Give {expected}.")
+    return number
 
 
 class Settings(NamedTuple):
@@ -34,21 +47,16 @@ class Settings(NamedTuple):
     python: str | None = None
     timeout: float = DEFAULT_TIMEOUT
     sdk_root: str | None = None
+    max_gb: float = DEFAULT_MAX_GB
 
     @classmethod
     def from_environment(cls) -> Self:
-        text = os.environ.get("QAIRT_DEVICE_TIMEOUT")
-        try:
-            timeout = float(text or DEFAULT_TIMEOUT)
-        except ValueError:
-            timeout = math.nan
-        if not 0 < timeout <= 86400:
-            raise ArgumentError(f"QAIRT_DEVICE_TIMEOUT is {text!r}. Give seconds, such as 30.")
         return cls(
             os.environ.get("QAIRT_DEVICE_DIR") or None,
             os.environ.get("QAIRT_DEVICE_PYTHON") or None,
-            timeout,
+            _read_number("QAIRT_DEVICE_TIMEOUT", DEFAULT_TIMEOUT, "seconds, such as 30"),
             os.environ.get("QAIRT_SDK_ROOT") or None,
+            _read_number("QAIRT_DEVICE_MAX_GB", DEFAULT_MAX_GB, "gigabytes, such as 20"),
         )
 
 
@@ -84,6 +92,7 @@ class RemoteDevice:
         shell = PowerShell() if system is System.WINDOWS else PosixShell(_PARENT_FOLDERS[system])
         self.transport = _make_transport(address, shell, settings.timeout)
         self._survey: Survey | None = None
+        self._pins = Pins(self.transport)
 
     @property
     def label(self) -> str:
@@ -99,9 +108,10 @@ class RemoteDevice:
 
     def store(self) -> Store:
         """Claim the folder anew: a reboot or `qairt devices clean` may have removed it."""
+        limit = int(self._settings.max_gb * 1e9)
         if self.is_local:
-            return InPlaceStore(self.transport, find_scratch_parent())
-        return Store(self.transport, self._settings.folder)
+            return InPlaceStore(self.transport, find_scratch_parent(), self._pins, limit)
+        return Store(self.transport, self._settings.folder, self._pins, limit)
 
     def read_chipset(self) -> str:
         if self.survey.chip_name is None:
@@ -122,11 +132,9 @@ class RemoteDevice:
             log = to_printable(self.log(failures.RELEVANT_LINES)).splitlines()
         except DeviceError:
             log = []
-        chip, name = self.survey.chip, self.survey.chip_name
+        chip = self.survey.chip
         found = failures.diagnose(f"{error}\n{output}", error.code, chip.arch if chip else None)
         lines = [str(error), *filter(None, [found.explanation])]
-        if found.explanation and chip is None and not self.survey.emulated:
-            lines.append(f"Its chip ({name or 'not named'}) is unknown: name it with soc_details.")
         if log:
             lines += [f"The log of {self.label} ends with:", *(f"  {line[:300]}" for line in log)]
         explained = type(error)("\n".join(lines))

@@ -7,16 +7,23 @@ from qairt._targets.remote.logs import LogQuery
 
 RELEVANT_LINES = LogQuery(re.compile(r"(?i)qnn|fastrpc|[ac]dsprpc|skel"), max_lines=10)
 
-_CODE = re.compile(r"(?i)(?:err|fail)[^\n]{0,200}?(?<![\w./-])(5000|5005|14001)(?![\w/]|\.\d)")
+_CODE = re.compile(
+    r"(?i)(?:err|fail)[^\n]{0,200}?(?<![\w./-])(1007|1011|5000|5005|14001)(?![\w/]|\.\d)"
+)
 _BY_TEXT = {
+    # First, since the skeleton cannot be loaded then either.
+    r"(?i)lib[ac]dsprpc\.(?:so|dll)[^\n]{0,80}(?:not found|cannot open|no such file)": (
+        "The device's FastRPC driver library is missing or unusable. Install the board's fastrpc "
+        "package, and give this user access to /dev/fastrpc-*."
+    ),
+    r"(?i)lpaiskel[^\n]{0,120}(?:fail|error|0x8000)|(?:fail|error)[^\n]{0,120}lpaiskel": (
+        "The audio DSP could not load libQnnLpaiSkel.so. It takes only a signed one, from root: "
+        "sign the SDK's with the Hexagon SDK, and put it into lib/lpai-v*/signed."
+    ),
     r"(?i)(?:failed|unable) to load skel|skel[^\n]{0,80}(?:not found|no such file)|0x80000406": (
         "The NPU could not load its skeleton library, {skeleton}. It must be for this chip, from "
         "the same SDK as the stub, and in a folder of ADSP_LIBRARY_PATH (which is split at ';'). "
         "With QAIRT_SDK_ROOT or `qairt fetch-runtime`, a matching set is sent."
-    ),
-    r"lib[ac]dsprpc\.(?:so|dll)": (
-        "The device's FastRPC driver library is missing or unusable. Install the board's fastrpc "
-        "package, and give this user access to /dev/fastrpc-*."
     ),
     r"GLIBC(?:XX)?_[\d.]+' not found": (
         "These libraries need a newer C library than the device has. Set QAIRT_SDK_ROOT to an SDK "
@@ -34,7 +41,13 @@ _BY_TEXT = {
         "to another folder on the device."
     ),
 }
+_LOST_THE_NPU = (
+    "This error means that QNN lost contact with the NPU, as when its subsystem crashes and "
+    "restarts. What was loaded is gone, and must be loaded again. The device's log has the cause."
+)
 _BY_CODE = {
+    1007: _LOST_THE_NPU,
+    1011: _LOST_THE_NPU,
     5000: (
         "Error 5000 means that the device's QNN cannot read this binary: it is for another chip, "
         "or from a newer SDK. Compile it again for this device's chip, with "

@@ -64,9 +64,9 @@ class HostKeyCheck(paramiko.MissingHostKeyPolicy):
                 f"If the device was reflashed, forget the old key with `ssh-keygen -R "
                 f"'{self._name}'`, then log in once with `{self._login}`."
             )
-        if self._checking != "accept-new":
+        if self._checking != "accept-new" or not self._files:
             raise DeviceError(
-                f"The host key of {self._name} ({shown}) is not in {self._files[0]}. Log in once "
+                f"The host key of {self._name} ({shown}) is not in known_hosts. Log in once "
                 f"with `{self._login}` to check and record it, or pass "
                 "credentials=DeviceCredentials(check_host_key=False) on a network that you trust."
             )

@@ -5,12 +5,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qairt._core.backends import BackendSpec
+from qairt._core.backends import HTP, BackendSpec
+from qairt._core.chips import Chip
 from qairt._core.errors import ExecutionError, QairtError, UnsupportedError, WorkerLostError
 from qairt._protocol.messages import Done, Identify, Libraries
 from qairt._protocol.options import EngineOptions, FileFormat
 from qairt._protocol.platforms import name_library
 from qairt._targets import bundle
+from qairt._targets.identification import identify_chip, probe_chip
 from qairt._targets.interface import Channel, Program, Session, TargetFacts
 from qairt._targets.libraries import require_library
 from qairt._targets.remote import runtime as runtimes
@@ -34,6 +36,7 @@ class RemoteWorkerTarget(WorkerTarget):
         self.label = device.label
         self._device, self._python = device, python
         self._runtimes: dict[BackendSpec, Runtime] = {}
+        self._probed: Chip | None = None
         self._starts = 0
 
     def find_runtime(self, backend: BackendSpec) -> Runtime:
@@ -52,7 +55,7 @@ class RemoteWorkerTarget(WorkerTarget):
     def _read_version(self, folder: str, name: str) -> str | None:
         """Ask one of the device's own libraries which SDK it is from."""
         library = f"{folder}/{name}"
-        worker = Worker(lambda: self.start_worker(Libraries(library, "")), self.label)
+        worker = self._make_helper(library)
         request, action = Identify(library), f"load {name}"
         try:
             _, blobs = worker.request(request, Done, action, (), COMMAND_SECONDS, MAX_VERSION_BYTES)
@@ -75,11 +78,27 @@ class RemoteWorkerTarget(WorkerTarget):
 
     def find_facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
-        if not backend.compiles_ahead:
-            return TargetFacts(survey.chip, False, None, self._python.has_onnxruntime)
         emulated = survey.emulated and backend.on_dsp
-        version = self.find_runtime(backend).sdk_version
-        return TargetFacts(survey.chip, emulated, version, self._python.has_onnxruntime)
+        version = self.find_runtime(backend).sdk_version if backend.compiles_ahead else None
+        facts = TargetFacts(survey.chip, emulated, version, self._python.has_onnxruntime)
+        if survey.emulated:
+            return facts
+        probe = self._probe_chip if backend.per_chip else None
+        return identify_chip(facts, self._device.label, survey.chip_name, probe)
+
+    def _probe_chip(self) -> Chip:
+        if self._probed is None:
+            runtime = self.find_runtime(HTP)
+            name = name_library(HTP.library_stem, self._device.survey.platform)
+            library = f"{runtime.on_device}/{name}"
+            if runtime.on_device is None:
+                files = runtime.find_files([name], f"Backend {HTP} on {self.label}")
+                library = self._device.store().deploy(files)[name]
+            self._probed = probe_chip(self._make_helper(library), library)
+        return self._probed
+
+    def _make_helper(self, library: str) -> Worker:
+        return Worker(lambda: self.start_worker(Libraries(library, "")), self.label)
 
     def find_libraries(self, program: Program, options: EngineOptions) -> Libraries | None:
         if program.format is FileFormat.ONNX:
@@ -92,7 +111,7 @@ class RemoteWorkerTarget(WorkerTarget):
             return None
         names = runtimes.list_libraries(program, self._device.survey)
         if options.library is None:
-            runtime = self.find_runtime(program.backend)
+            runtime = self.find_runtime(program.backend).narrow_to(program)
         else:
             library = require_library(options.library, "The backend library")
             runtime, names[0] = Runtime("its folder", None, (library.parent,)), library.name
@@ -114,14 +133,15 @@ class RemoteWorkerTarget(WorkerTarget):
     def start_worker(self, libraries: Libraries | None) -> Channel:
         self._starts += 1
         transport, store = self._device.transport, self._device.store()
-        worker = store.deploy({_WORKER: bundle.build_zipapp()})[_WORKER]
+        # Python reads it as it imports, so the path is kept, which pins the file.
+        self._zipapp = store.deploy({_WORKER: bundle.build_zipapp()})[_WORKER]
         search = {}
         if libraries is not None:
             folder = libraries.backend.rpartition("/")[0]
             search = runtimes.make_search_paths([folder], self._device.system)
         # QNN needs no package, and Python starts sooner without looking for any.
         flags = ["-B"] if libraries is None else ["-B", "-S"]
-        command = [self._python.program, *flags, worker]
+        command = [self._python.program, *flags, self._zipapp]
         return transport.start(transport.shell.launch(command, store.root, search))
 
     def explain(self, error: QairtError) -> QairtError:

@@ -22,6 +22,7 @@ from qairt._protocol.platforms import (
     name_tool,
 )
 from qairt._protocol.scratch import make_scratch_folder
+from qairt._targets.identification import identify_chip
 from qairt._targets.interface import (
     Inference,
     Inputs,
@@ -68,7 +69,10 @@ class NetRunTarget(Target):
     def find_facts(self, backend: BackendSpec) -> TargetFacts:
         survey = self._device.survey
         emulated = survey.emulated and backend.on_dsp
-        return TargetFacts(survey.chip, emulated, self.find_runtime(backend).sdk_version, False)
+        facts = TargetFacts(survey.chip, emulated, self.find_runtime(backend).sdk_version, False)
+        if survey.emulated:
+            return facts
+        return identify_chip(facts, self._device.label, survey.chip_name)
 
     def open(self, program: Program, options: EngineOptions, timeout: float | None) -> Session:
         if program.format is FileFormat.ONNX:
@@ -76,7 +80,8 @@ class NetRunTarget(Target):
                 f"This model needs ONNX Runtime, and {self._device.label} has only qnn-net-run. "
                 "Run it without `provider`; if it is an EPContext model, compile its source again."
             )
-        return NetRunSession(self._device, self.find_runtime(program.backend), program, options)
+        runtime = self.find_runtime(program.backend).narrow_to(program)
+        return NetRunSession(self._device, runtime, program, options)
 
 
 @functools.cache
@@ -142,7 +147,9 @@ class NetRunSession(Session):
     def _deploy(self, store: Store) -> tuple[dict[str, str], str]:
         """The device's paths of the SDK's files, and of the model."""
         name = self._program.format.value
-        return store.deploy(self._files), store.deploy({name: self._program.path})[name]
+        # The paths keep their files on the device.
+        self._deployed = store.deploy(self._files), store.deploy({name: self._program.path})[name]
+        return self._deployed
 
     def run(self, graph: str, inputs: Sequence[Array], timeout: float | None = None) -> Inference:
         [inference] = self.run_all(graph, lambda: [inputs], Schedule(), timeout)
@@ -307,4 +314,4 @@ class NetRunSession(Session):
         return np.frombuffer(data, tensor.dtype).reshape(tensor.fixed_shape)
 
     def close(self) -> None:
-        """Do nothing, since nothing stays loaded between calls."""
+        self._deployed = {}, ""

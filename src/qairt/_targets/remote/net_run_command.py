@@ -105,9 +105,12 @@ def make_flags(
 
 
 def list_unapplied(program: Program, options: EngineOptions) -> dict[str, str]:
+    reasons = {}
     if options.use_mmap and program.format is not FileFormat.BINARY:
-        return {"use_mmap": "qnn-net-run maps only context binaries"}
-    return {}
+        reasons["use_mmap"] = "qnn-net-run maps only context binaries"
+    if options.shared_spill_fill_mb:
+        reasons["shared_spill_fill_mb"] = "qnn-net-run has one model loaded at a time"
+    return reasons
 
 
 def find_output_paths(graph: GraphSpec, first_results: Collection[str]) -> list[tuple[str, str]]:

@@ -33,18 +33,22 @@ class PosixShell(Shell):
             separator = ";" if name in _DSP_VARIABLES else ":"
             former = f'"${{{name}:+{separator}${name}}}"'
             steps += [f"{name}={quote(separator.join(folders))}{former}", f"export {name}"]
+        if folders := search.get("ADSP_LIBRARY_PATH", ()):
+            # Where this is set, FastRPC reads it in place of the other.
+            ours = f'{quote(";".join(folders))}";$DSP_LIBRARY_PATH"'
+            steps.append(f'{{ [ -z "${{DSP_LIBRARY_PATH+set}}" ] || DSP_LIBRARY_PATH={ours}; }}')
         return " && ".join([*steps, shlex.join(arguments)])
 
     def survey(self) -> str:
         return (
             'exec 2>/dev/null; echo "machine=$(uname -m)"; '
-            'echo "glibc=$(getconf GNU_LIBC_VERSION)"; '
+            'echo "release=$(getconf GNU_LIBC_VERSION)"; '
             f'for p in {_PYTHONS}; do p=$(command -v $p) && echo "python=$p"; done; '
             'echo "chip=$(getprop ro.soc.model)"; '
             'echo "chip=$(cat /sys/devices/soc0/machine)"; '
             "echo \"chip=$(tr '\\000' ' ' </proc/device-tree/compatible)\"; "
             'echo "chip=$(getprop ro.board.platform)"; '
-            '[ "$(uname -s)" != QNX ] || echo "chip=$(uname -m)"'
+            '[ "$(uname -s)" != QNX ] || { echo "chip=$(uname -m)"; echo "release=$(uname -r)"; }'
         )
 
     def claim_folder(self, parent: str | None) -> str:
@@ -67,8 +71,39 @@ class PosixShell(Shell):
 
     def list_sizes(self, folder: str) -> str:
         return (
-            f"cd {quote(folder)} 2>/dev/null || exit 0; echo size=0; for f in ./* ./.[!.]*; do "
+            f"cd {quote(folder)} 2>/dev/null || exit 0; touch . 2>/dev/null; echo size=0; "
+            "for f in ./* ./.[!.]*; do "
             '[ -f "$f" ] && [ -s "$f" ] && echo size=$(wc -c <"$f"); done; :'
+        )
+
+    def idle(self) -> str:
+        return "read -r line"
+
+    def pin(self, root: str, holder: int, keys: Sequence[str]) -> str:
+        folder = quote(f"{root}/pins")
+        return (
+            f"kill -0 {holder} 2>/dev/null || exit 0; mkdir -p {folder} && cd {folder} || exit; "
+            f'for k in {shlex.join(keys)}; do : >"$k.{holder}"; done; echo holder={holder}'
+        )
+
+    def unpin(self, root: str, holder: int, keys: Sequence[str]) -> str:
+        return f"cd {quote(root)}/pins && rm -f {shlex.join(f'{key}.{holder}' for key in keys)}"
+
+    def list_sets(self, root: str) -> str:
+        return (
+            f'cd {quote(root)} || exit; for p in pins/*.*; do [ -f "$p" ] || continue; '
+            'if kill -0 "${p##*.}" 2>/dev/null; then echo "pin=${p#*/}"; else rm -f "$p"; fi; '
+            'done; set -- $(ls -td [0-9a-f]* 2>/dev/null); [ $# = 0 ] || du -sk "$@" 2>/dev/null | '
+            'while read -r size name; do echo "set=$size $name"; done'
+        )
+
+    def evict(self, root: str, keys: Sequence[str]) -> str:
+        # Whoever pins a set looks for it afterwards, so it is moved first and then checked again.
+        return (
+            f'cd {quote(root)} && mkdir -p tmp || exit; pinned() {{ [ -e "$1" ]; }}; '
+            f'for k in {shlex.join(keys)}; do pinned pins/"$k".* && continue; t="tmp/$k.$$"; '
+            'mv "$k" "$t" 2>/dev/null || continue; '
+            'if pinned pins/"$k".* && [ ! -d "$k" ]; then mv "$t" "$k"; fi; rm -rf "$t"; done'
         )
 
     def list_first_results(self, folder: str) -> str:

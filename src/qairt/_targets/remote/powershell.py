@@ -22,6 +22,10 @@ def quote(text: str) -> str:
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"
 
 
+def _list(texts: Sequence[str]) -> str:
+    return f"@({','.join(map(quote, texts))})"
+
+
 class PowerShell(Shell):
     """The shell of a Windows device."""
 
@@ -86,8 +90,48 @@ class PowerShell(Shell):
     def list_sizes(self, folder: str) -> str:
         return (
             f"$d={quote(folder)};if([IO.Directory]::Exists($d)){{say 'size=0';"
+            "try{[IO.Directory]::SetLastWriteTimeUtc($d,[DateTime]::UtcNow)}catch{};"
             "Get-ChildItem -LiteralPath $d -File -Force|"
             'Where-Object Length|ForEach-Object{say "size=$($_.Length)"}}'
+        )
+
+    def idle(self) -> str:
+        return "$null=[Console]::OpenStandardInput().ReadByte()"
+
+    def pin(self, root: str, holder: int, keys: Sequence[str]) -> str:
+        return (
+            f"if(Get-Process -Id {holder} -ErrorAction Ignore){{$d={quote(f'{root}/pins')};"
+            f"$null=[IO.Directory]::CreateDirectory($d);foreach($k in {_list(keys)})"
+            f"{{[IO.File]::WriteAllText(\"$d/$k.{holder}\",'')}};say 'holder={holder}'}}"
+        )
+
+    def unpin(self, root: str, holder: int, keys: Sequence[str]) -> str:
+        return (
+            f"$d={quote(root)};foreach($k in {_list(keys)})"
+            f'{{[IO.File]::Delete("$d/pins/$k.{holder}")}}'
+        )
+
+    def list_sets(self, root: str) -> str:
+        return (
+            f'$d={quote(root)};Get-ChildItem -LiteralPath "$d/pins" -File -ErrorAction Ignore|'
+            "Where-Object Extension -match '^[.][0-9]{1,9}$'|ForEach-Object{"
+            "if(Get-Process -Id $_.Extension.Substring(1) -ErrorAction Ignore)"
+            '{say "pin=$($_.Name)"}else{$_.Delete()}};'
+            "Get-ChildItem -LiteralPath $d -Directory|Sort-Object LastWriteTimeUtc -Descending|"
+            "ForEach-Object{$n=0;try{foreach($f in $_.GetFiles()){$n+=$f.Length}}catch{};"
+            'say "set=$([long][Math]::Ceiling($n/1024)) $($_.Name)"}'
+        )
+
+    def evict(self, root: str, keys: Sequence[str]) -> str:
+        # Windows also refuses to move a folder in which a file is open.
+        return (
+            f'$d={quote(root)};$null=[IO.Directory]::CreateDirectory("$d/tmp");'
+            '$null=[IO.Directory]::CreateDirectory("$d/pins");'
+            'function pinned($k){[IO.Directory]::GetFiles("$d/pins","$k.*").Length};'
+            f'foreach($k in {_list(keys)}){{if(pinned $k){{continue}};$t="$d/tmp/$k.$PID";'
+            'try{[IO.Directory]::Move("$d/$k",$t);'
+            'if((pinned $k) -and -not [IO.Directory]::Exists("$d/$k"))'
+            '{[IO.Directory]::Move($t,"$d/$k")}else{[IO.Directory]::Delete($t,1)}}catch{}}'
         )
 
     def list_first_results(self, folder: str) -> str:

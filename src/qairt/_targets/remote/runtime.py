@@ -1,13 +1,13 @@
 """Which of Qualcomm's files a device needs, and the one place that they all come from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qairt._core.backends import BackendSpec
-from qairt._core.errors import DeviceError, UnsupportedError
+from qairt._core.backends import LPAI, BackendSpec
+from qairt._core.errors import DeviceError, UnsupportedError, cite
 from qairt._protocol.options import FileFormat
-from qairt._protocol.platforms import SDK_TARGETS, detect_platform, list_sdk_targets, name_library
+from qairt._protocol.platforms import detect_platform, list_sdk_targets, name_library
 from qairt._targets.interface import Program
 from qairt._targets.libraries import read_sdk_version
 from qairt._targets.remote import wheels
@@ -36,11 +36,23 @@ class Runtime:
     def find(self, name: str) -> Path | None:
         return next((f / name for f in self.folders if (f / name).is_file()), None)
 
+    def narrow_to(self, program: Program) -> "Runtime":
+        """Leave out the skeletons for other LPAI hardware, which all have the same name."""
+        version = program.chip and program.chip.lpai_version
+        versions = {f.parent.name for f in self.folders if f.parent.name.startswith("lpai-")}
+        if program.backend == LPAI and version is None and len(versions) > 1:
+            raise UnsupportedError(
+                f"The LPAI version of {program.chip} is unknown, and {self.origin} has skeletons "
+                f"for {cite(sorted(versions))}. Leave only the right one in its lib folder."
+            )
+        others = versions - {f"lpai-{version}"} if version else set()
+        return replace(self, folders=tuple(f for f in self.folders if f.parent.name not in others))
+
     def find_files(self, names: Sequence[str], purpose: str) -> dict[str, Path]:
         """Local paths of these files, and of those that go with them."""
         found = {name: path for name in names if (path := self.find(name))}
         if missing := [name for name in names if name not in found]:
-            sought = [f for f in self.folders if f.name != "unsigned"]
+            sought = [f for f in self.folders if not f.name.endswith("signed")]
             skeletons = (
                 ", and for a skeleton lib/*/unsigned" if sought != list(self.folders) else ""
             )
@@ -56,7 +68,7 @@ class Runtime:
 
 
 def find_sdk_runtime(
-    root: Path, platform: str, glibc: tuple[int, ...] | None = None
+    root: Path, platform: str, release: tuple[int, ...] | None = None
 ) -> Runtime | None:
     """Find an SDK's build for a platform, or None."""
     if not (root / "lib").is_dir():
@@ -64,11 +76,13 @@ def find_sdk_runtime(
             f"QAIRT_SDK_ROOT is {root}, which has no lib folder. Set it to the folder of one SDK "
             "version, the one that holds bin, lib and sdk.yaml."
         )
-    for target in list_sdk_targets(platform, glibc):
+    for target in list_sdk_targets(platform, release):
         for kind in ("", "-safe"):
             if (libraries := root / f"lib{kind}" / target).is_dir():
                 tools = dict.fromkeys([root / f"bin{kind}" / target, root / "bin" / target])
-                skeletons = sorted(libraries.parent.glob("*/unsigned"), reverse=True)
+                # LPAI takes only a signed skeleton, which users make themselves.
+                patterns = ("lpai-v*/signed", "*/unsigned")
+                skeletons = [f for each in patterns for f in sorted(libraries.parent.glob(each))]
                 version = read_sdk_version(libraries / "library")
                 return Runtime(f"the SDK at {root}", version, (libraries, *tools, *skeletons))
     return None
@@ -76,13 +90,13 @@ def find_sdk_runtime(
 
 def require_sdk(root: Path | None, survey: Survey, why: str) -> Runtime:
     """Find the SDK's build for a device, or raise an error that starts with `why`."""
-    folder = f"lib/{SDK_TARGETS[survey.platform][0]}"
+    folder = " or ".join(f"lib/{t}" for t in list_sdk_targets(survey.platform, survey.release))
     if root is None:
         raise UnsupportedError(
             f"{why} through qnn-net-run from Qualcomm's QAIRT SDK, but QAIRT_SDK_ROOT is not set. "
             f"Download the SDK, and set the variable to the folder that holds {folder}."
         )
-    if (runtime := find_sdk_runtime(root, survey.platform, survey.glibc)) is None:
+    if (runtime := find_sdk_runtime(root, survey.platform, survey.release)) is None:
         raise UnsupportedError(
             f"{why} through qnn-net-run, but the SDK at {root} has no {folder}. Set QAIRT_SDK_ROOT "
             f"to an SDK with a build for {survey.platform}."
@@ -100,7 +114,7 @@ def choose_worker_runtime(
     """Choose the user's libraries, else the device's own, else this machine's wheel."""
     platform = survey.platform
     name, system = name_library(backend.library_stem, platform), name_library("System", platform)
-    sdk = find_sdk_runtime(root, platform, survey.glibc) if root else None
+    sdk = find_sdk_runtime(root, platform, survey.release) if root else None
     for runtime in (sdk, _from_wheel("the fetched runtime", wheels.find_fetched(platform))):
         if runtime and runtime.find(name):
             return runtime

@@ -26,7 +26,7 @@ class Shell(ABC):
 
     @abstractmethod
     def survey(self) -> str:
-        """Print `machine=`, `glibc=`, and best first, `python=` programs and `chip=` names."""
+        """Print `machine=`, `release=`, and best first, `python=` programs and `chip=` names."""
 
     @abstractmethod
     def claim_folder(self, parent: str | None) -> str:
@@ -40,7 +40,32 @@ class Shell(ABC):
 
     @abstractmethod
     def list_sizes(self, folder: str) -> str:
-        """If the folder exists, print `size=0`, and a `size=` for each file that is not empty."""
+        """If the folder exists, mark it as used, and print `size=0` and each file's `size=`.
+
+        Empty files are left out.
+        """
+
+    @abstractmethod
+    def idle(self) -> str:
+        """Wait for the end of the input."""
+
+    @abstractmethod
+    def pin(self, root: str, holder: int, keys: Sequence[str]) -> str:
+        """If the process `holder` lives, pin these sets in its name, and print `holder=`."""
+
+    @abstractmethod
+    def unpin(self, root: str, holder: int, keys: Sequence[str]) -> str: ...
+
+    @abstractmethod
+    def list_sets(self, root: str) -> str:
+        """Remove the pins of holders that have ended, and print `pin=` for each other one.
+
+        Then print `set=`, the kilobytes and the name of each subfolder, the last used first.
+        """
+
+    @abstractmethod
+    def evict(self, root: str, keys: Sequence[str]) -> str:
+        """Remove each of these sets that has no pin, even a moment's old."""
 
     @abstractmethod
     def list_first_results(self, folder: str) -> str:

@@ -1,7 +1,6 @@
 """Logging in over ssh, with what ~/.ssh/config adds to an address."""
 
 import contextlib
-import getpass
 import logging
 import shlex
 import socket
@@ -14,9 +13,9 @@ import paramiko
 from qairt._core.errors import DeviceError, cite
 from qairt._targets.remote.address import SSH_PORT, SshAddress, split_host
 from qairt._targets.remote.host_keys import HostKeyCheck
+from qairt._targets.remote.proxy_command import start_proxy
 from qairt._targets.remote.ssh_config import read_settings
 
-_SYSTEM_KNOWN_HOSTS = Path("/etc/ssh/ssh_known_hosts")
 _MAX_JUMPS = 8
 
 # Without a handler, paramiko's thread prints a traceback for each failure that we report.
@@ -44,10 +43,8 @@ class Login:
         self, address: SshAddress, timeout: float, via: "Login | None" = None, jumps: int = 0
     ) -> None:
         self._address, self._timeout, self._via = address, timeout, via
-        self._settings = read_settings(address.host)
-        self._host = self._settings["hostname"]
-        self._port = address.port or int(self._settings.get("port", SSH_PORT))
-        self._user = address.username or self._settings.get("user") or getpass.getuser()
+        self._settings = settings = read_settings(address)
+        self._host, self._port, self._user = settings.host, settings.port, settings.user
         self._client = paramiko.SSHClient()
         try:
             self._log_in(self._connect(jumps))
@@ -71,8 +68,7 @@ class Login:
 
     def _connect(self, jumps: int) -> Any:
         """Something like a socket that leads to the server."""
-        hops = self._settings.get("proxyjump", "none")
-        if self._via is None and hops.lower() != "none":
+        if self._via is None and (hops := self._settings.proxy_jump):
             for hop in hops.split(","):
                 user, _, server = hop.strip().removeprefix("ssh://").rpartition("@")
                 if (place := split_host(server)) is None or jumps >= _MAX_JUMPS:
@@ -87,12 +83,13 @@ class Login:
                 return self._via.transport.open_channel(
                     "direct-tcpip", (self._host, self._port), ("", 0), timeout=self._timeout
                 )
-            if command := self._settings.get("proxycommand"):
-                return paramiko.ProxyCommand(command)
-            plain = socket.create_connection((self._host, self._port), self._timeout)
+            if command := self._settings.proxy_command:
+                plain = start_proxy(command)
+            else:
+                plain = socket.create_connection((self._host, self._port), self._timeout)
+                plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         except (OSError, UnicodeError, EOFError, paramiko.SSHException) as error:
             raise self._make_unreachable_error(error) from error
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connected = _TimeoutSocket(fileno=plain.detach())
         connected.send_seconds = self._timeout
         return connected
@@ -100,13 +97,11 @@ class Login:
     def _make_host_key_check(self) -> HostKeyCheck:
         usual_port = self._port == SSH_PORT
         name = self._host if usual_port else f"[{self._host}]:{self._port}"
-        files = self._settings.get("userknownhostsfile", "~/.ssh/known_hosts").split()
-        checking = self._settings.get("stricthostkeychecking", "yes").lower()
         port = [] if usual_port else ["-p", str(self._port)]
         return HostKeyCheck(
-            self._settings.get("hostkeyalias", name),
-            [*(Path(file).expanduser() for file in files), _SYSTEM_KNOWN_HOSTS],
-            checking if self._address.check_host_key else "no",
+            self._settings.host_key_alias or name,
+            self._settings.known_hosts,
+            self._settings.checking if self._address.check_host_key else "no",
             login=shlex.join(["ssh", *port, f"{self._user}@{self._address.host}"]),
         )
 
@@ -118,7 +113,7 @@ class Login:
             return [str(file)]
         if self._address.password is not None:
             return []
-        return [file for file in self._settings.get("identityfile", []) if Path(file).is_file()]
+        return [str(file) for file in self._settings.key_files if file.is_file()]
 
     def _log_in(self, route: Any) -> None:
         check, password = self._make_host_key_check(), self._address.password
@@ -146,7 +141,7 @@ class Login:
                 key_filename=key_files or None,
                 sock=route,
                 allow_agent=search,
-                look_for_keys=search and not key_files,
+                look_for_keys=False,
                 timeout=self._timeout,
                 banner_timeout=self._timeout,
                 # Servers delay their answer to a wrong password.

@@ -1,25 +1,29 @@
 """Our folder on a device. Each set of files lies in a subfolder named after its content.
 
 A set is gathered under `tmp/`, checked by SHA-256 and then renamed, so it is whole or absent.
+To make room for it, the sets longest unused are evicted, unless a process has pinned them.
 """
 
 import contextlib
 import hashlib
 import logging
+import re
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from qairt._core.digests import digest_bytes, digest_file
 from qairt._core.errors import ArgumentError, DeviceError
+from qairt._targets.remote.pins import PinnedPath, Pins, split_into_batches
 from qairt._targets.remote.transport import COMMAND_SECONDS, Transport
 
 Content: TypeAlias = Path | bytes
 
 _READ_BYTES = 1 << 20
 _MIN_BYTES_PER_SECOND = 2 << 20
+_SET = re.compile(r"([0-9]{1,12}) ([0-9a-f]{24})")
 _log = logging.getLogger("qairt.device")
 
 
@@ -43,11 +47,24 @@ def _make_key(*parts: str) -> str:
     return digest_bytes("/".join(parts).encode())[:24]
 
 
-class Store:
-    """Our folder on a device, which is made or found on construction."""
+class Usage(NamedTuple):
+    """What a device holds for us."""
 
-    def __init__(self, transport: Transport, parent: str | None) -> None:
+    sizes: dict[str, int]
+    """The bytes of each set, the last used first."""
+    pinned: set[str]
+
+    @property
+    def total(self) -> int:
+        return sum(self.sizes.values())
+
+
+class Store:
+    """Our folder on a device, which is made or found on construction. `limit` is in bytes."""
+
+    def __init__(self, transport: Transport, parent: str | None, pins: Pins, limit: int) -> None:
         self._transport, self._shell = transport, transport.shell
+        self._pins, self.limit = pins, limit
         claim = transport.check(self._shell.claim_folder(parent), "make a private folder")
         self.root = "".join(claim.values("folder")[-1:])
         if "/qairt-device-" not in self.root or set(self.root[2:]) & set(":;,"):
@@ -67,22 +84,47 @@ class Store:
             self._transport.tidy(self._shell.remove(folder))
 
     def deploy(self, files: Mapping[str, Content]) -> dict[str, str]:
-        """Put the files in one folder under these names, if they are not there. Gives the paths."""
+        """Put the files in one folder under these names, if they are not there.
+
+        Gives their paths. The files are not evicted while one of those objects is kept.
+        """
         for name in files:
             if not name.isprintable() or name in ("", ".", "..") or set(name) & set("/\\"):
                 raise ArgumentError(f"The file {name!r} cannot be sent to a device. Rename it.")
         digests = {name: _digest(files[name]) for name in sorted(files)}
-        folder = f"{self.root}/{_make_key(*(part for entry in digests.items() for part in entry))}"
+        key = _make_key(*(part for entry in digests.items() for part in entry))
+        folder, pin = f"{self.root}/{key}", self._pins.add(self.root, key)
         expected = Counter(["0", *(str(size) for size in map(_measure, files.values()) if size)])
         found = Counter(self._transport.run(self._shell.list_sizes(folder)).values("size"))
         if not expected <= found:
             if found:
                 self._transport.check(self._shell.remove(folder), f"remove the damaged {folder}")
+            self._make_room(sum(map(_measure, files.values())))
             with self.make_scratch() as partial:
                 for name, digest in digests.items():
                     self._place(files[name], digest, partial, name)
                 self._transport.check(self._shell.publish(partial, folder), f"make {folder}")
-        return {name: f"{folder}/{name}" for name in files}
+        return {name: PinnedPath.make(f"{folder}/{name}", pin) for name in files}
+
+    def measure_usage(self) -> Usage:
+        listing = self._transport.check(self._shell.list_sets(self.root), f"list {self.root}")
+        # Only what has the name of a set is ours to remove.
+        sets = filter(None, map(_SET.fullmatch, listing.values("set")))
+        pinned = {pin.partition(".")[0] for pin in listing.values("pin")}
+        return Usage({each[2]: int(each[1]) << 10 for each in sets}, pinned)
+
+    def _make_room(self, size: int) -> None:
+        usage, evicted = self.measure_usage(), []
+        excess = usage.total + size - self.limit
+        for key in reversed(usage.sizes):
+            if excess > 0 and key not in usage.pinned:
+                evicted.append(key)
+                excess -= usage.sizes[key]
+        self._evict(evicted)
+
+    def _evict(self, keys: Iterable[str]) -> None:
+        for batch in split_into_batches(keys):
+            self._transport.check(self._shell.evict(self.root, batch), f"make room in {self.root}")
 
     def _place(self, content: Content, digest: str, folder: str, name: str) -> None:
         path, size, tag = f"{folder}/{name}", _measure(content), f".{_make_key(name, digest)}"
@@ -110,8 +152,15 @@ class Store:
                 "call again."
             )
 
-    def remove_all(self) -> None:
-        self._transport.check(self._shell.remove(self.root), f"remove {self.root}")
+    def clean(self) -> tuple[int, int]:
+        """Remove all that no other process uses. Gives the bytes freed, and those kept."""
+        self._pins.release()
+        before = self.measure_usage()
+        self._evict(before.sizes.keys() - before.pinned)
+        after = self.measure_usage()
+        if not (after.pinned or after.sizes):
+            self._transport.check(self._shell.remove(self.root), f"remove {self.root}")
+        return before.total - after.total, after.total
 
 
 class InPlaceStore(Store):

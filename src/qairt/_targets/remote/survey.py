@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from qairt._core.chips import Chip
 from qairt._core.errors import DeviceError
-from qairt._targets.chip_names import recognize_chip
+from qairt._targets.chip_names import name_chip, recognize_chip
 from qairt._targets.remote.address import System
 from qairt._targets.remote.transport import Transport
 
@@ -51,7 +51,8 @@ class Survey:
 
     system: System
     machine: str
-    glibc: tuple[int, ...] | None = None
+    release: tuple[int, ...] | None = None
+    """Of glibc, or of QNX."""
     chip: Chip | None = None
     chip_name: str | None = None
     """The chip's name in our table, or else what the device calls it."""
@@ -107,13 +108,12 @@ def survey(transport: Transport, system: System, python: str | None) -> Survey:
                 "64-bit Python 3.10 or newer with ctypes. Correct the path, or unset the variable."
             )
     names = [name for name in reply.values("chip") if name]
-    chip = recognize_chip(names)
-    glibc = re.search(r"(\d{1,3})\.(\d{1,3})", "".join(reply.values("glibc")), re.ASCII)
+    release = re.search(r"(\d{1,3})\.(\d{1,3})", "".join(reply.values("release")), re.ASCII)
     return Survey(
         system,
         machine,
-        glibc=(int(glibc[1]), int(glibc[2])) if glibc else None,
-        chip=chip,
-        chip_name=chip.name if chip else next((name[:100] for name in names), None),
+        release=(int(release[1]), int(release[2])) if release else None,
+        chip=recognize_chip(names),
+        chip_name=name_chip(names),
         python=found,
     )

@@ -1,5 +1,7 @@
 """A device as a target: our worker where it has Python, and qnn-net-run where it has none."""
 
+from typing import Any
+
 from qairt._core.backends import HTP, BackendSpec
 from qairt._core.errors import UnsupportedError
 from qairt._protocol.options import EngineOptions
@@ -42,29 +44,32 @@ class RemoteTarget(Target):
     def describe(self) -> dict[str, str]:
         """Facts for `qairt doctor`."""
         driver, survey = self._driver, self.device.survey
+        chip, store = survey.chip, self.device.store()
         try:
             runtime = driver.find_runtime(HTP)
             libraries = f"QNN {runtime.sdk_version or 'of unknown version'} from {runtime.origin}"
+            chip = driver.find_facts(HTP).chip
         except UnsupportedError as error:
             libraries = f"none. {error}"
         python = survey.python
         return {
             "device": self.device.label,
             "platform": f"{survey.platform} (HTP emulator)" if survey.emulated else survey.platform,
-            "chip": str(survey.chip or survey.chip_name or "not named"),
+            "chip": str(chip or survey.chip_name or "not named"),
             "route": f"worker, on Python {python.version}" if python else "qnn-net-run",
             "onnxruntime": "yes" if python and python.has_onnxruntime else "no",
             "libraries": libraries,
-            "folder": self.device.store().root,
+            "folder": store.root,
+            "storage": f"{store.measure_usage().total / 1e9:.2f} of {store.limit / 1e9:g} GB",
         }
 
-    def clean(self) -> str:
-        """Remove all that was ever sent, and give the folder that held it."""
+    def clean(self) -> dict[str, Any]:
+        """Remove all that was sent, but for what other processes use."""
         if isinstance(self._chosen, RemoteWorkerTarget):
             self._chosen.stop_workers()
         store = self.device.store()
-        store.remove_all()
-        return store.root
+        freed, kept = store.clean()
+        return {"folder": store.root, "device": self.device.label, "freed": freed, "kept": kept}
 
 
 def get_remote_target(system: System, address: AdbAddress | SshAddress) -> RemoteTarget:

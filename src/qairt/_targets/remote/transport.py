@@ -84,14 +84,15 @@ class Process(Channel):
         self._unread = memoryview(b"")
         self._ended = self._unreachable = False
         self._ending: str | None = None
-        self._id: int | None = None
+        self.id = 0
+        """The process id of the device's shell."""
         self._deadline: float | None = None
         greeting = b""
         try:
             while len(greeting) < MAX_REPLY_BYTES and (data := self.read(deadline)):
                 greeting += data
                 if started := _STARTED.search(greeting):
-                    self._id, self._unread = int(started[1]), memoryview(greeting)[started.end() :]
+                    self.id, self._unread = int(started[1]), memoryview(greeting)[started.end() :]
                     return
             if self._ended:
                 self.require_status()
@@ -190,8 +191,8 @@ class Process(Channel):
             while self.read(deadline):
                 pass
         except TimeoutError:
-            if self._id is not None and self._id > 1:
-                self._transport.attempt(self._transport.shell.kill(self._id))
+            if self.id > 1:
+                self._transport.attempt(self._transport.shell.kill(self.id))
             return "was stopped"
         except OSError:
             pass

@@ -3,13 +3,12 @@
 import atexit
 import contextlib
 import ctypes
-import os
-import sys
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_void_p
 
-from ..._protocol.messages import EngineError
+from ..._protocol.messages import EngineError, Npu
 from ..._protocol.options import EngineOptions
+from ..npu_driver import announce_folder, require_driver, require_snapdragon
 from . import abi, configs, log
 
 SLOTS = {
@@ -39,6 +38,7 @@ SLOTS = {
     "profileFree": 34,
     "memRegister": 35,
     "memDeRegister": 36,
+    "deviceGetPlatformInfo": 37,
     "deviceGetInfrastructure": 39,
     "deviceCreate": 40,
     "deviceFree": 43,
@@ -47,23 +47,14 @@ SLOTS = {
 _NOT_SUPPORTED = 1000
 # Saver and Ir.
 _RECORDER_IDS = (2, 9)
+_LPAI_ID = 12
 
 _backends: dict[tuple[object, ...], "Backend"] = {}
 _soc_models: dict[str, int | None] = {}
 
 
-def _announce_folder(library: str) -> None:
-    """Put a library's folder on the path where the NPU's loader seeks its skeleton."""
-    folder = os.path.dirname(library)  # noqa: PTH120 - pathlib is slow to import.
-    for_stubs = ["PATH"] if sys.platform == "win32" else []
-    for variable in ("ADSP_LIBRARY_PATH", *for_stubs):
-        known = [entry for entry in os.environ.get(variable, "").split(";") if entry]
-        if folder not in known:
-            os.environ[variable] = ";".join([folder, *known])
-
-
 def _load_provider(library: str) -> abi.Provider:
-    _announce_folder(library)
+    announce_folder(library)
     return abi.Provider(library, "QnnInterface_getProviders", table_offset=40)
 
 
@@ -72,6 +63,20 @@ def read_build_id(library: str) -> bytes:
     if get_build_id := _load_provider(library).get_function(SLOTS["backendGetBuildId"], 1):
         get_build_id(byref(build_id))
     return build_id.value or b""
+
+
+def probe_npu(library: str) -> Npu:
+    """Ask an HTP library which chip it runs on. That needs neither a stub nor the driver."""
+    platform = c_void_p()
+    if get_info := _load_provider(library).get_function(SLOTS["deviceGetPlatformInfo"], 2):
+        get_info(None, byref(platform))
+    # Its count of devices and the first of them, which points at what only an HTP has.
+    if platform.value and abi.read("I", platform.value + 8):
+        own = abi.read("Q", abi.read("Q", platform.value + 16) + 32)
+        if own and (soc_model := abi.read("I", own + 16)):
+            return Npu(soc_model, arch=abi.read("I", own + 24), vtcm_mb=abi.read("Q", own + 8))
+    require_snapdragon()
+    raise EngineError("Qualcomm's HTP library finds no NPU that it knows.", unavailable=True)
 
 
 class Backend:
@@ -96,10 +101,21 @@ class Backend:
         self.provider = _load_provider(library)
         backend_id: int = abi.read("I", self.provider.address)
         self.is_htp = backend_id == abi.HTP_BACKEND_ID
+        self.finalizes_loaded_graphs = backend_id == _LPAI_ID
         self.only_records = backend_id in _RECORDER_IDS
         self._functions: dict[str, Callable[..., int]] = {}
         self._log_level = log.to_qnn_level(options.log_level)
         log.forward_from = options.log_level
+        self.spill_groups: dict[int, int] = {}
+        """The first context of each group that shares a spill-fill buffer, by the buffer's MB."""
+        try:
+            self._start(soc_model, options)
+        except EngineError as error:
+            if self.is_htp:
+                require_driver(error.message)
+            raise
+
+    def _start(self, soc_model: int | None, options: EngineOptions) -> None:
         self.log = self.create("logCreate", log.callback, self._log_level)
         # At exit the library would call back into an interpreter that is gone.
         atexit.register(self.try_call, "logFree", self.log)

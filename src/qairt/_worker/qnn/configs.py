@@ -6,6 +6,7 @@ from ..._protocol.options import EngineOptions, GraphOptions
 from .abi import Configs
 
 _PRIORITIES = {"low": 0, "normal": 100, "normal_high": 150, "high": 200}
+SHARED_SPILL_FILL = "shared_spill_fill_mb"
 
 
 def configure_backend(options: EngineOptions) -> Configs:
@@ -25,7 +26,7 @@ def configure_device(soc_model: int | None, options: EngineOptions) -> Configs:
 
 
 def list_context_hints(options: EngineOptions) -> dict[str, tuple[int, int]]:
-    """The hints that are set, by the user's name for them: QNN's option and its value."""
+    """The hints that are set, by the user's name for them: the option and its value."""
     hints = {}
     if options.context_priority != "normal":
         hints["context_priority"] = (1, _PRIORITIES[options.context_priority])
@@ -33,14 +34,22 @@ def list_context_hints(options: EngineOptions) -> dict[str, tuple[int, int]]:
         hints["memory_limit_hint"] = (6, options.memory_limit_hint)
     if options.persistent_binary:
         hints["is_persistent_binary"] = (7, 1)
+    if options.shared_spill_fill_mb:
+        hints[SHARED_SPILL_FILL] = (2, options.shared_spill_fill_mb << 20)
     return hints
 
 
-def configure_context(options: EngineOptions, hints: Collection[str] = ()) -> Configs:
+def configure_context(
+    options: EngineOptions, hints: Collection[str] = (), spill_group: int = 0
+) -> Configs:
+    """Configure a context. `spill_group` is the first of the group to join; 0 starts one."""
     configs = Configs()
     for name in hints:
         option, value = list_context_hints(options)[name]
-        configs.add(option, "Q", value)
+        if name == SHARED_SPILL_FILL:
+            configs.add_custom(option, "QQ", spill_group, value)
+        else:
+            configs.add(option, "Q", value)
     if options.enable_graphs:
         names = [configs.keep(name.encode()) for name in options.enable_graphs]
         configs.add(5, "Q", configs.keep_pointers(names))

@@ -21,15 +21,15 @@ class _Vote(NamedTuple):
     sleep_latency_us: int = 1000
     scales_with_load: bool = True
     mode: int = _PERFORMANCE_MODE
+    polling_us: int | None = None
 
 
-# The settings that ONNX Runtime's QNN provider gives to the same names.
+# The settings that ONNX Runtime's QNN provider gives to the same names. `default` has none.
 _VOTES = {
-    "burst": _Vote(_MAX, 40, scales_with_load=False),
+    "burst": _Vote(_MAX, 40, scales_with_load=False, polling_us=9999),
     "sustained_high_performance": _Vote(_MAX, 40, scales_with_load=False),
     "high_performance": _Vote(_TURBO, 100, scales_with_load=False),
     "balanced": _Vote(_NOMINAL_PLUS),
-    "default": _Vote(_NOMINAL_PLUS),
     "low_balanced": _Vote(_NOMINAL),
     "high_power_saver": _Vote(_SVS_PLUS),
     "power_saver": _Vote(_SVS),
@@ -49,8 +49,11 @@ def _configure(options: EngineOptions, voter: int) -> abi.Configs:
         configs.add_packed(struct.pack("<17I", _DCVS, voter, *scaling, *sleep, *clock, *clock))
     if options.rpc_control_latency is not None:
         configs.add_packed(struct.pack("<2I", _RPC_LATENCY, options.rpc_control_latency))
-    if options.rpc_polling_time is not None:
-        configs.add_packed(struct.pack("<2I", _RPC_POLLING, options.rpc_polling_time))
+    polling_us = options.rpc_polling_time
+    if polling_us is None and vote is not None:
+        polling_us = vote.polling_us
+    if polling_us is not None:
+        configs.add_packed(struct.pack("<2I", _RPC_POLLING, polling_us))
     return configs
 
 

@@ -47,6 +47,15 @@ class _Graph:
         self.arguments = (handle, inputs, count, outputs, len(infos) - count)
 
 
+def _require_room_to_spill(graphs: Sequence[GraphDescription], shared_mb: int) -> None:
+    needed_mb = -(-max((graph.spill_fill_bytes for graph in graphs), default=0) >> 20)
+    if 0 < shared_mb < needed_mb:
+        raise EngineError(
+            f"shared_spill_fill_mb is {shared_mb}, but this model needs {needed_mb}. Give all the "
+            "models that share the buffer the largest need among them."
+        )
+
+
 class QnnProgram:
     """A context binary or a DLC, loaded in a backend and ready to run."""
 
@@ -142,23 +151,35 @@ class QnnProgram:
         with contextlib.ExitStack() as file, Profile(backend, options) as profile:
             binary = file.enter_context(map_binary(path, options.use_mmap))
             stored = system.describe(*binary).graphs
+            _require_room_to_spill(stored, options.shared_spill_fill_mb)
             context = self._create_context(binary, profile)
             if options.persistent_binary or options.memory_limit_hint:
                 stack.enter_context(file.pop_all())
             stack.callback(backend.try_call, "contextFree", context, None)
+            self._lead_spill_group(context, stack)
             events = profile.read_events()
         graphs = [g for g in stored if g.name in (options.enable_graphs or [g.name])]
         handles = {
             graph.name: backend.create("graphRetrieve", context, graph.name.encode())
             for graph in graphs
         }
+        for name, handle in handles.items() if backend.finalizes_loaded_graphs else ():
+            backend.call("graphFinalize", handle, None, None, about=f"graph {name!r}")
         return Context(context, graphs, handles, events)
+
+    def _lead_spill_group(self, context: c_void_p, stack: contextlib.ExitStack) -> None:
+        """Let later contexts share this one's buffer, if it is the first, while it lives."""
+        groups, size = self._backend.spill_groups, self._options.shared_spill_fill_mb
+        if size and size not in groups and configs.SHARED_SPILL_FILL not in self._unapplied:
+            groups[size] = context.value or 0
+            stack.callback(groups.pop, size)
 
     def _create_context(self, binary: tuple[int, int], profile: Profile) -> c_void_p:
         backend = self._backend
+        group = backend.spill_groups.get(self._options.shared_spill_fill_mb, 0)
 
         def load(hints: Sequence[str]) -> c_void_p:
-            context, settings = c_void_p(), configs.configure_context(self._options, hints)
+            context, settings = c_void_p(), configs.configure_context(self._options, hints, group)
             backend.call(
                 "contextCreateFromBinary",
                 *(backend.handle, backend.device, settings.array, *binary),

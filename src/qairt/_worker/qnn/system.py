@@ -7,7 +7,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
-from ctypes import byref, c_void_p
+from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
 from ..._protocol.messages import Description, EngineError, GraphDescription, ProfileEvent
@@ -22,7 +22,10 @@ _SLOTS = {
     "dlcCreateFromFile": 8,
     "dlcComposeGraphs": 10,
     "dlcFree": 12,
+    "dlcGetRecordsByType": 17,
+    "dlcReadRecordDataMemoryMapped": 19,
 }
+_HTP_BINARY_RECORD = 7
 
 
 @contextlib.contextmanager
@@ -43,8 +46,9 @@ def map_binary(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
 
 
 def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
-    settings = {}
+    settings, spill_fill_bytes = {}, 0
     if graph.version >= 3 and graph.settings and graph.settings_size >= 40:
+        spill_fill_bytes = abi.read("Q", graph.settings + 8)
         settings = {
             "vtcm_mb": abi.read("I", graph.settings + 16) >> 20,
             "optimization_level": abi.read("I", graph.settings + 20),
@@ -52,7 +56,8 @@ def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
         }
     inputs = tuple(map(abi.read_tensor, graph.inputs[: graph.input_count]))
     outputs = tuple(map(abi.read_tensor, graph.outputs[: graph.output_count]))
-    return GraphDescription(abi.decode(graph.name), inputs, outputs, settings)
+    name = abi.decode(graph.name)
+    return GraphDescription(name, inputs, outputs, settings, spill_fill_bytes=spill_fill_bytes)
 
 
 class Context(NamedTuple):
@@ -100,6 +105,15 @@ class System:
             yield dlc
         finally:
             self.call("dlcFree", dlc)
+
+    def list_binaries(self, dlc: c_void_p) -> Iterator[memoryview]:
+        """List the context binaries that an open DLC carries, one for each chip."""
+        records, count = ctypes.POINTER(c_void_p)(), c_uint32()
+        self.call("dlcGetRecordsByType", dlc, _HTP_BINARY_RECORD, 0, byref(records), byref(count))
+        for record in records[: count.value]:
+            data, size = c_void_p(), c_uint64()
+            self.call("dlcReadRecordDataMemoryMapped", record, byref(data), byref(size))
+            yield memoryview((ctypes.c_char * size.value).from_address(data.value or 0))
 
     def describe(self, address: int, size: int) -> Description:
         """A context binary's backend, SDK, chip and graphs."""

@@ -5,7 +5,14 @@ import platform
 
 from qairt._core.errors import ArgumentError
 from qairt._protocol.platforms import detect_platform
-from qairt._targets.remote.address import ADB_SERVER_PORT, AdbAddress, SshAddress, System
+from qairt._targets.remote.address import (
+    ADB_SERVER_PORT,
+    THIS_MACHINE,
+    AdbAddress,
+    SshAddress,
+    System,
+    split_host,
+)
 from qairt._targets.remote.device import RemoteDevice, Settings, detect_system
 from qairt._targets.remote.target import RemoteTarget, get_remote_target
 from qairt.api.configs._device_info import (
@@ -31,14 +38,30 @@ _HOST_TYPES = {
 }
 
 
-def make_adb_address(identifier: RemoteDeviceIdentifier | None) -> AdbAddress:
-    """Complete an identifier from adb's own variables."""
-    parts = identifier or RemoteDeviceIdentifier()
+def _find_adb_server() -> tuple[str, int]:
+    """Find the host and port at which the `adb` program would seek its server."""
+    if named := os.environ.get("ADB_SERVER_SOCKET"):
+        kind, _, rest = named.partition(":")
+        place = split_host(rest if ":" in rest else f"{THIS_MACHINE}:{rest}")
+        if kind != "tcp" or place is None or place[1] is None:
+            raise ArgumentError(
+                f"ADB_SERVER_SOCKET is {named!r}. Give tcp:HOST:PORT or tcp:PORT, or unset it."
+            )
+        return place[0], place[1]
     port = os.environ.get("ANDROID_ADB_SERVER_PORT") or str(ADB_SERVER_PORT)
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
         raise ArgumentError(f"ANDROID_ADB_SERVER_PORT is {port!r}. Give a port, or unset it.")
+    host = os.environ.get("ANDROID_ADB_SERVER_ADDRESS") or THIS_MACHINE
+    if (place := split_host(host)) is None or place[1] is not None:
+        raise ArgumentError(f"ANDROID_ADB_SERVER_ADDRESS is {host!r}. Give a host, or unset it.")
+    return place[0], int(port)
+
+
+def make_adb_address(identifier: RemoteDeviceIdentifier | None) -> AdbAddress:
+    """Complete an identifier from adb's own variables."""
+    parts, (host, port) = identifier or RemoteDeviceIdentifier(), _find_adb_server()
     serial = parts.serial_id or os.environ.get("ANDROID_SERIAL") or None
-    return AdbAddress(serial, parts.hostname, parts.port, int(port))
+    return AdbAddress(serial, parts.hostname, parts.port, port, host)
 
 
 def _make_ssh_address(info: DeviceInfo) -> SshAddress:

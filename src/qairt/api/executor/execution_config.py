@@ -47,6 +47,8 @@ class ExecutionConfig(BackendConfig):
     verify: Annotated[Literal["auto", "first", "always", "off"], ANY_CASE] = "auto"
     provider: str | None = None
     provider_options: Any = None
+    shared_spill_fill_mb: Annotated[int, Field(ge=1, le=1 << 16)] | None = None
+    """The size of one spill-fill buffer for all the loaded models that give the same number."""
     streams: Annotated[int, Field(ge=0, le=1024)] | None = None
     """How many inferences run at once; 0 chooses by measuring."""
     timeout: _Seconds | None = None
