@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 _MAX_NODES = 12
@@ -43,8 +43,12 @@ def format_verdict(verdict: Mapping[str, str]) -> str:
     return ": ".join(filter(None, verdict.values()))
 
 
+def format_json(value: object) -> str:
+    return json.dumps(_spell_infinities(value), indent=2, default=str, allow_nan=False)
+
+
 def print_json(value: object) -> None:
-    print(json.dumps(_spell_infinities(value), indent=2, default=str, allow_nan=False))
+    print(format_json(value))
 
 
 def _spell_infinities(value: Any) -> Any:
@@ -57,16 +61,16 @@ def _spell_infinities(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def show_spinner(description: str) -> Iterator[None]:
-    """Show a spinner while long work runs, on a terminal only."""
+def show_spinner(description: str) -> Iterator[Callable[[str], None]]:
+    """Show a spinner while long work runs, on a terminal only. Gives a way to change its text."""
     if not sys.stderr.isatty():
-        yield
+        yield lambda _: None
         return
     from rich.console import Console
     from rich.text import Text
 
-    with Console(stderr=True).status(Text(escape(description))):
-        yield
+    with Console(stderr=True).status(Text(escape(description))) as status:
+        yield lambda text: status.update(Text(escape(text)))
 
 
 def format_nodes(nodes: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ Each function imports what it needs, so that a command starts quickly.
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ __all__ = [
     "net_run",
     "parse_device",
     "read_input",
+    "self_test",
 ]
 
 _SHORT_TYPE_NAMES = {"linux": "linux_embedded", "windows": "wos"}
@@ -139,6 +140,29 @@ def diagnose(device: "Device | None" = None) -> dict[str, dict[str, Any]]:
     from qairt.api._doctor import examine_machine
 
     return examine_machine(device)
+
+
+def self_test(
+    device: "Device | None" = None,
+    only: Sequence[str] = (),
+    on_start: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Run small models on an NPU, and compare them with the CPU, the emulator and the estimates.
+
+    Args:
+        device: Where to run; by default, this machine.
+        only: The names of the cases to run; by default, all.
+        on_start: Is given each case's name as it starts.
+
+    Returns:
+        The report, with `passed` and `cases`. It holds no names, addresses, folders or passwords.
+
+    Raises:
+        QairtError: The device cannot be reached, or there is no such case.
+    """
+    from qairt.api._self_test.report import run_self_test
+
+    return run_self_test(device, only, on_start)
 
 
 def read_input(path: str | os.PathLike[str], tensor: "TensorSpec") -> "Array":

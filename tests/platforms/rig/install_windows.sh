@@ -26,7 +26,7 @@ fi
 .venv/bin/uv pip install --quiet --python .venv/bin/python --link-mode copy --compile-bytecode \
     --python-platform x86_64-pc-windows-msvc --python-version 3.11 \
     --target "$rig/python/Lib/site-packages" \
-    --requirements pyproject.toml --extra cluster --extra images hypothesis pytest pytest-timeout
+    --editable '.[cluster,images]' hypothesis pytest pytest-timeout
 echo "Z:$PWD/src" >"$rig/python/Lib/site-packages/qairt.pth"
 
 # Wheels written in Rust take random bytes from a library that Wine 8 has under an older name.

@@ -64,7 +64,7 @@ def make_adb_address(identifier: RemoteDeviceIdentifier | None) -> AdbAddress:
     return AdbAddress(serial, parts.hostname, parts.port, port, host)
 
 
-def _make_ssh_address(info: DeviceInfo) -> SshAddress:
+def make_ssh_address(info: DeviceInfo) -> SshAddress:
     assert info.identifier is not None
     login = info.credentials or DeviceCredentials()
     password = login.password
@@ -85,7 +85,7 @@ def find_remote_target(info: DeviceInfo) -> RemoteTarget | None:
     if info.transport == "adb":
         return get_remote_target(_SYSTEMS[info.platform_type], make_adb_address(info.identifier))
     if info.transport == "ssh":
-        return get_remote_target(_SYSTEMS[info.platform_type], _make_ssh_address(info))
+        return get_remote_target(_SYSTEMS[info.platform_type], make_ssh_address(info))
     if _HOST_TYPES.get(detect_platform()) is not info.platform_type:
         raise ArgumentError(
             f"A {info.platform_type.name} device without an identifier is this machine, which is "
