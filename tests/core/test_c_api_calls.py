@@ -6,7 +6,16 @@ import shutil
 import struct
 import subprocess
 
+import pytest
+
+import qairt
+from qairt._core.errors import WorkerLostError
+from qairt._protocol import frames
+from qairt._protocol.messages import Done, Failure, Identify
+from qairt._targets.worker import Worker
 from qairt._worker.qnn import abi
+from tests.support.channels import ScriptedChannel
+from tests.support.graphs import parse
 from tests.support.processes import run_python
 from tests.support.rigs import require_rig
 
@@ -60,7 +69,7 @@ def test_structs_have_the_librarys_sizes():
 
 def test_each_perf_profile_casts_its_vote(compiled, tmp_path):
     core = {"perf_profile": "balanced", "rpc_control_latency": 100, "rpc_polling_time": 9999}
-    names = ["burst", "power_saver", "extreme_power_saver", "system_settings", "no_user_input"]
+    names = ["burst", "power_saver", "extreme_power_saver", "system_settings", "default"]
     custom = {"perf_profile": "custom", "device_custom_configs": [{"cores": [core]}]}
     *seen, last = recorded(compiled, tmp_path, *({"perf_profile": name} for name in names), custom)
 
@@ -71,6 +80,7 @@ def test_each_perf_profile_casts_its_vote(compiled, tmp_path):
 
     votes = [call["power"] and summary(call["power"][0]) for call in seen]
     assert votes == [(0, 16, 40, 160), (1, 16, 1000, 64), (1, 4, 1000, 16), None, None]
+    assert [[config[:2] for config in call["power"][1:]] for call in seen[:2]] == [[[3, 9999]], []]
     assert summary(last["power"][0]) == (1, 16, 1000, 112)
     assert [config[:2] for config in last["power"][1:]] == [[2, 100], [3, 9999]]
 
@@ -122,11 +132,66 @@ def test_shared_buffers_are_registered_where_there_is_a_driver(compiled, tmp_pat
     assert (rank, data_type, memory_type, fd) == (4, 0x232, 1, 42)
 
 
-def test_the_npus_loader_is_told_where_the_skeletons_are(compiled, tmp_path):
-    script = """
+@pytest.mark.parametrize("call", ["qairt.load(sys.argv[1]).initialize()", "check_starts(QNN, {})"])
+def test_the_npus_loader_is_told_where_the_skeletons_are(compiled, tmp_path, call):
+    script = f"""
         import os, sys, onnxruntime_qnn
-        qairt.load(sys.argv[1]).initialize()
-        print(os.environ["ADSP_LIBRARY_PATH"] == f"{onnxruntime_qnn.LIB_DIR_FULL_PATH};/mine")
+        from qairt._worker.ort_providers import QNN, check_starts
+        {call}
+        paths = [os.environ[name].split(";") for name in ("ADSP_LIBRARY_PATH", "DSP_LIBRARY_PATH")]
+        assert paths == [[onnxruntime_qnn.LIB_DIR_FULL_PATH, mine] for mine in "ab"], paths
     """
-    options = {"QAIRT_IN_PROCESS": 1, "ADSP_LIBRARY_PATH": "/mine"}
-    assert run_python(script, compiled.save(tmp_path), **options).stdout == "True\n"
+    options = {"QAIRT_IN_PROCESS": 1, "ADSP_LIBRARY_PATH": "a", "DSP_LIBRARY_PATH": "b"}
+    run_python(script, compiled.save(tmp_path), **options)
+
+
+def test_what_the_emulator_refuses_is_asked_in_the_right_way(compiled, tmp_path):
+    """Models share a spill-fill buffer, and LPAI finalizes a loaded graph."""
+    script = """
+        import sys
+        from qairt._worker.qnn import abi, backend
+        try_call, contexts, groups = backend.Backend.try_call, [], []
+        def accept_groups(self, name, *arguments):
+            if name != "contextCreateFromBinary":
+                return try_call(self, name, *arguments)
+            custom = abi.read("Q", abi.read("Q", arguments[2]) + 8)
+            groups.append([abi.read("Q", custom + offset) for offset in (0, 8, 16)])
+            status = try_call(self, name, *arguments[:2], None, *arguments[3:])
+            contexts.append(arguments[5]._obj.value)
+            return status
+        backend.Backend.try_call = accept_groups
+        first, second, third = (qairt.load(sys.argv[1]) for _ in range(3))
+        first.initialize(shared_spill_fill_mb=3)
+        second.initialize(shared_spill_fill_mb=3)
+        first.destroy()
+        third.initialize(shared_spill_fill_mb=3)
+        assert groups == [[2, leader, 3 << 20] for leader in (0, contexts[0], 0)], groups
+
+        backend.Backend.try_call = try_call
+        for loaded in backend._backends.values():
+            loaded.finalizes_loaded_graphs = True
+        try:
+            first.initialize()
+        except qairt.QairtError as error:
+            print(error)
+    """
+    done = run_python(script, compiled.save(tmp_path), QAIRT_IN_PROCESS=1)
+    assert "graphFinalize of graph 'conv' failed with QNN error 1000" in done.stdout
+
+
+def test_a_spill_fill_buffer_that_is_too_small_is_refused_with_the_need():
+    body = "a = Tanh(x)  t = Transpose<perm=[0,1,3,2]>(a)  y = Add(a, t)"
+    large = parse(f"g (float[1,32,512,512] x) => (float[1,32,512,512] y) {{ {body} }}")
+    with pytest.raises(qairt.QairtError, match=r"shared_spill_fill_mb is 1, but .* needs \d\d"):
+        qairt.compile(qairt.convert(large)).initialize(shared_spill_fill_mb=1)
+
+
+@pytest.mark.parametrize(
+    "failure", [Failure("x", 1007), Failure("x", 1011), Failure("SSR detected")]
+)
+def test_a_restart_of_the_npu_ends_the_worker_so_that_models_load_again(failure):
+    worker = Worker(lambda: ScriptedChannel(b"".join(frames.encode(failure))))
+    worker.loaded.add(1)
+    with pytest.raises(WorkerLostError, match="subsystem has restarted.*loads the model again"):
+        worker.request(Identify(), Done, "run")
+    assert worker.loaded == set()

@@ -1,10 +1,13 @@
 """`map` across streams, executors and a Dask cluster."""
 
+import io
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import PurePath
 
 import numpy as np
 import pytest
@@ -192,3 +195,21 @@ def test_a_closed_executor_and_a_lone_device_are_explained(model, x):
         list(results)
     with pytest.raises(ValueError, match="devices is a Device"):
         model.map([x], devices=qairt.Device(type="x86_64_linux"))
+
+
+def test_no_path_travels_to_an_executor(model, x):
+    """Windows cannot unpickle a path of Linux, nor Linux one of Windows."""
+
+    class Watchful(pickle.Pickler):
+        def reducer_override(self, value):
+            assert not isinstance(value, PurePath)
+            return NotImplemented
+
+    class Elsewhere(ThreadPoolExecutor):
+        def submit(self, *task):
+            Watchful(io.BytesIO()).dump(task)
+            return super().submit(*task)
+
+    with Elsewhere(1) as executor:
+        [result] = model.map([x], executor=executor)
+    assert np.array_equal(result["y"], model(x)["y"])

@@ -9,11 +9,16 @@ collect_ignore = [] if "QAIRT_TEST_RIG" in os.environ else ["on_rig"]
 
 @pytest.fixture(autouse=True)
 def _no_real_devices(monkeypatch, tmp_path):
-    """Outside a rig, the user's adb server, ssh settings and agent are out of reach."""
+    """Outside a rig, the user's adb server, ssh keys and agent are out of reach."""
     if "QAIRT_TEST_RIG" in os.environ:
         yield
         return
-    for name in ("ANDROID_SERIAL", "SSH_AUTH_SOCK"):
+    for name in (
+        "ANDROID_SERIAL",
+        "ANDROID_ADB_SERVER_ADDRESS",
+        "ADB_SERVER_SOCKET",
+        "SSH_AUTH_SOCK",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     with socket.socket() as silent:

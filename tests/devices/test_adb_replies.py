@@ -1,6 +1,8 @@
 """The adb client against a scripted server, for what a healthy adbd never says."""
 
 import contextlib
+import io
+import re
 import socket
 import socketserver
 import struct
@@ -10,11 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import qairt
 from qairt._cli.main import main
-from qairt._core.errors import DeviceError
+from qairt._core.errors import ArgumentError, DeviceError, UnsupportedError
 from qairt._targets.remote import adb_protocol as wire
+from qairt._targets.remote.adb_exec import ExecStream
 from qairt.api._placement import find_target
 from qairt.api.configs.device import Device
+from tests.support import graphs
 
 
 def text_reply(status, text):
@@ -33,6 +38,8 @@ class Handler(socketserver.StreamRequestHandler):
             self.server.requests.append(request)
             if request == "host:devices-l":
                 self.wfile.write(text_reply(b"OKAY", self.server.listing))
+            elif request.endswith(":features"):
+                self.wfile.write(text_reply(b"OKAY", "cmd,shell_v2"))
             elif request.startswith("host:transport:"):
                 self.wfile.write(b"OKAY")
             else:
@@ -46,8 +53,8 @@ class Handler(socketserver.StreamRequestHandler):
 def start_server():
     with contextlib.ExitStack() as stack:
 
-        def start(listing):
-            server = stack.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler))
+        def start(listing, host="127.0.0.1"):
+            server = stack.enter_context(socketserver.ThreadingTCPServer((host, 0), Handler))
             server.daemon_threads, server.port = True, server.server_address[1]
             server.listing, server.requests, server.reply = listing, [], output(b"chip=SM8650\n")
             threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -129,6 +136,34 @@ def test_qairt_devices_lists_every_state(start_server, capsys):
     assert rows == [["abc", "device", "Pixel_9", "SM8650"], ["def", "unauthorized"]]
 
 
+@pytest.mark.parametrize("socket_form", ["tcp:{}", "tcp:localhost:{}", None])
+def test_adbs_other_variables_locate_the_server(server, start_server, monkeypatch, socket_form):
+    other = start_server("abc device\n", "127.0.0.1" if socket_form else "127.0.0.2")
+    monkeypatch.setenv("ANDROID_ADB_SERVER_ADDRESS", "127.0.0.2")
+    if socket_form:
+        monkeypatch.setenv("ADB_SERVER_SOCKET", socket_form.format(other.port))
+    else:
+        monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(other.port))
+    android("abc").get_chipset()
+    assert (server.requests, "host:transport:abc" in other.requests) == ([], True)
+
+
+def test_a_server_that_is_not_on_tcp_is_refused(monkeypatch):
+    monkeypatch.setenv("ADB_SERVER_SOCKET", "localabstract:adb")
+    with pytest.raises(ArgumentError, match="Give tcp:HOST:PORT"):
+        android("abc").get_chipset()
+
+
+def test_a_phone_whose_chip_is_unknown_is_not_taken_for_another(server, tmp_path, monkeypatch):
+    (tmp_path / "lib" / "aarch64-android").mkdir(parents=True)
+    monkeypatch.setenv("QAIRT_SDK_ROOT", str(tmp_path))
+    server.reply = output(b"machine=aarch64\nchip=\nchip=Snapdragon\nchip=lahaina\n")
+    with pytest.raises(UnsupportedError, match=r"NPU of abc is unknown: .* 'lahaina'"):
+        qairt.convert(graphs.conv())(
+            graphs.normal(1, 3, 8, 8), backend="HTP", device=android("abc")
+        )
+
+
 def test_no_server_is_an_error_and_none_is_started():
     with pytest.raises(DeviceError, match=r"No adb server answers .*`adb start-server`"):
         android("abc").get_chipset()
@@ -137,7 +172,7 @@ def test_no_server_is_an_error_and_none_is_started():
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        (text_reply(b"FAIL", "closed"), "no shell v2"),
+        (text_reply(b"FAIL", "closed"), "refused to open .shell"),
         (b"HTTP/1.1 400", "answered b'HTTP'"),
         (b"OKAY" + struct.pack("<BI", wire.STDOUT, 2**32 - 1), "malformed packet"),
         (
@@ -146,7 +181,7 @@ def test_no_server_is_an_error_and_none_is_started():
         ),
         (b"OKAY" + wire.make_shell_packet(wire.EXIT, b"\1"), "did not run a shell command"),
     ],
-    ids=["old adbd", "not adb", "huge packet", "endless output", "no shell"],
+    ids=["refused", "not adb", "huge packet", "endless output", "no shell"],
 )
 def test_bad_replies_are_errors(server, reply, message):
     server.reply = reply
@@ -192,6 +227,36 @@ def test_any_reply_is_understood_or_refused(reply):
         ):
             read(connection)
             assert reply.startswith(accepted)
+
+
+class Pieces:
+    """A socket that has received the output of a command in pieces."""
+
+    def __init__(self, service, printed, step):
+        mark = re.search(r"~[0-9a-f]{16}", service)[0].encode()
+        self.socket, self._data, self._step = self, io.BytesIO(printed + mark + b"7 oh\nno"), step
+
+    def settimeout(self, seconds):
+        pass
+
+    def send(self, data):
+        return len(data)
+
+    def recv(self, size):
+        return self._data.read(self._step)
+
+
+@given(
+    st.lists(st.sampled_from([b"~", b"~0", b"\n"]) | st.binary()), st.integers(1, 40), st.booleans()
+)
+def test_without_shell_v2_the_status_is_found_however_it_arrives(parts, step, is_dialogue):
+    printed = b"".join(parts)
+    stream = ExecStream(lambda service: Pieces(service, printed, step), "true")
+    if is_dialogue:
+        stream.send(b"request", 1)
+    taken = b"".join(iter(lambda: stream.receive(60), b""))
+    assert (stream.status, stream.errors) == (7, b"oh\nno")
+    assert taken.startswith(printed) if is_dialogue else taken == printed
 
 
 @given(packets, st.integers(1, 9))

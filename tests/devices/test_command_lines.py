@@ -108,3 +108,11 @@ def test_our_libraries_come_before_the_devices_own():
     libraries, skeletons = subprocess.check_output(["sh", "-c", script], env=theirs).split()
     assert libraries == b"/ours:/theirs"
     assert re.fullmatch(rb"/ours;/vendor/[^:]*;/theirs", skeletons)
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, ""), ({"DSP_LIBRARY_PATH": "/a"}, "/o w;/a")])
+def test_the_path_that_fastrpc_prefers_is_extended_only_where_it_is_set(given, expected):
+    shell, search = PosixShell(""), {"ADSP_LIBRARY_PATH": ["/o w"]}
+    line = shell.wrap(shell.launch(["sh", "-c", 'echo "$DSP_LIBRARY_PATH"'], "/", search))
+    printed = subprocess.check_output(line, shell=True, env={"PATH": "/usr/bin:/bin"} | given)
+    assert printed.decode().splitlines()[1] == expected

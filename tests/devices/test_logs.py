@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qairt._core.errors import ArgumentError, DeviceError
-from qairt._targets.chip_names import recognize_chip
 from qairt._targets.remote.failures import diagnose
 from qairt._targets.remote.logs import Clock, LogQuery, select
 from qairt.api.configs.device import Device
@@ -94,23 +93,6 @@ def test_linux_reads_the_journal_or_else_dmesg(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("names", "chipset"),
-    [
-        (["SM8750-AC", "sun"], "SM8750"),
-        (["Snapdragon", "qcom,qcs6490-rb3gen2 qcom,qcm6490"], "QCS6490"),
-        (["SA8295P_v2.1_ft0_ADP"], "SA8295"),
-        (["Snapdragon(R) X Elite - X1E80100 - Qualcomm(R) Oryon(TM) CPU"], "SC8380XP"),
-        (["Snapdragon(R) X 12-core X1E80100 @ 3.40 GHz"], "SC8380XP"),
-        (["Snapdragon 8 Gen 3\n"], "SM8650"),
-        (["thundercomm,rubikpi3\0qcom,qcm6490\0"], "QCM6490"),
-        (["Tensor G4", "zumapro"], None),
-    ],
-)
-def test_chips_are_recognised(names, chipset):
-    assert getattr(recognize_chip(names), "name", None) == chipset
-
-
-@pytest.mark.parametrize(
     ("text", "code", "explanation"),
     [
         ("[ ERROR ] Could not create context from binary, err 5000", 5000, "another chip"),
@@ -118,6 +100,10 @@ def test_chips_are_recognised(names, chipset):
         ("Failed to parse platform config: 14001", 14001, "could not open the NPU"),
         ("Failed to load skel, error: 4000\nsetup failed: 14001", 14001, "libQnnHtpV75Skel.so. It"),
         ("libcdsprpc.so: cannot open shared object file", None, "FastRPC"),
+        ('library "libcdsprpc.so" not found\nFailed to load skel', None, "FastRPC"),
+        ("Loaded libcdsprpc.so\nFailed to load skel", None, "skeleton"),
+        ("Error 0x80000406: cannot open libQnnLpaiSkel.so", None, "only a signed one"),
+        ("Graph execution failed with error 1007", 1007, "restarts"),
         ("version `GLIBC_2.34' not found", None, "newer C library"),
         ("failed after 5000.2 ms to read /data/5005/x", None, None),
     ],

@@ -41,7 +41,7 @@ TRANSLATIONS = {
 }
 # ONNX Runtime's, and those that choose a library or a process.
 NOT_FOR_THE_TOOL = {"provider", "provider_options", "threads", "exact_quantization"}
-NOT_FOR_THE_TOOL |= {"library", "stream", "host_cores"}
+NOT_FOR_THE_TOOL |= {"library", "stream", "host_cores", "shared_spill_fill_mb"}
 
 
 def graph(name="g", inputs=("x",), outputs=("y",), dtype="float32"):
@@ -65,6 +65,12 @@ def test_every_option_reaches_the_tool(name):
     value, expected = TRANSLATIONS[name]
     assert expected in everything_sent(EngineOptions(**{name: value}))
     assert expected not in everything_sent(EngineOptions())
+
+
+def test_a_spill_fill_buffer_has_nobody_to_share_with():
+    program = Program(FileFormat.BINARY, Path("m.bin"), HTP, ())
+    unapplied = command.list_unapplied(program, EngineOptions(shared_spill_fill_mb=8))
+    assert list(unapplied) == ["shared_spill_fill_mb"]
 
 
 @pytest.mark.parametrize("enabled", [(), ("g",)])

@@ -99,6 +99,29 @@ def test_the_sdks_build_suits_the_system(tmp_path):
         find_sdk_runtime(sdk / "lib", "android")
 
 
+@pytest.mark.parametrize(
+    ("release", "build"), [((7, 1), "qnx"), ((8, 0), "qnx800"), ((9, 0), None)]
+)
+def test_each_release_of_qnx_has_its_own_build(tmp_path, release, build):
+    sdk = make_sdk(tmp_path, "aarch64-qnx/x", "aarch64-qnx800/x")
+    runtime = find_sdk_runtime(sdk, "qnx", release)
+    assert (runtime and runtime.find("x").parent.name) == (build and f"aarch64-{build}")
+
+
+def test_lpai_gets_its_own_versions_skeleton_signed_if_there_is_one(tmp_path):
+    folders = ("lpai-v5/unsigned", "lpai-v6/unsigned", "lpai-v6/signed")
+    sdk = make_sdk(tmp_path, "aarch64-android/x", *(f"{f}/libQnnLpaiSkel.so" for f in folders))
+
+    def find_for(chipset):
+        lpai = program(backend="LPAI", chip=require_chip(chipset))
+        skeleton = find_sdk_runtime(sdk, "android").narrow_to(lpai).find("libQnnLpaiSkel.so")
+        return skeleton.parent.relative_to(sdk / "lib").as_posix()
+
+    assert (find_for("SM8750"), find_for("SM8850")) == ("lpai-v5/unsigned", "lpai-v6/signed")
+    with pytest.raises(UnsupportedError, match="LPAI version of SA8797"):
+        find_for("SA8797")
+
+
 def test_x64_python_on_a_snapdragon_gets_its_own_build_and_nothing_else(tmp_path, cache_dir):
     wanted = [*LAPTOP_FILES, "libqnnhtpv73.cat"]
     others = ["libs/amd64/QnnIr.dll", "libs/arm64ec/../../../../QnnOut.dll", "libs/arm64ec/a.py"]

@@ -1,5 +1,7 @@
 """Deployment, through this machine's own sh."""
 
+import contextlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 
 from qairt._core.errors import ArgumentError, DeviceError
 from qairt._targets.remote.local import LocalTransport
+from qairt._targets.remote.pins import Pins
 from qairt._targets.remote.posix import PosixShell
 from qairt._targets.remote.store import Store
 from tests.devices.rig.device import write_script
@@ -30,8 +33,20 @@ def wire():
 
 
 @pytest.fixture
-def store(wire, tmp_path):
-    return Store(wire, str(tmp_path / 'it\'s "a" $(folder) `x`'))
+def open_store(wire):
+    """Each has pins of its own, as each process does."""
+    with contextlib.ExitStack() as stack:
+
+        def open_in(parent, limit=1 << 30):
+            stack.callback((pins := Pins(wire)).release)
+            return Store(wire, str(parent), pins, limit)
+
+        yield open_in
+
+
+@pytest.fixture
+def store(open_store, tmp_path):
+    return open_store(tmp_path / 'it\'s "a" $(folder) `x`')
 
 
 def test_content_is_sent_once_even_into_another_set(store, wire):
@@ -61,7 +76,8 @@ def test_a_broken_transfer_leaves_nothing(store, wire, spoil, has_sha256sum, tmp
     wire.spoil = spoil
     with pytest.raises(DeviceError, match="m arrived damaged on the board"):
         store.deploy({"m": b"weights"})
-    assert [path.name for path in Path(store.root).rglob("*")] == ["tmp"]
+    assert [path.name for path in Path(store.root).glob("[!p]*/**")] == ["tmp"]
+    assert not list(Path(store.root).rglob("m"))
     wire.spoil = bytes
     assert Path(store.deploy({"m": b"weights"})["m"]).read_bytes() == b"weights"
 
@@ -87,13 +103,70 @@ def test_a_name_cannot_leave_its_folder(store, name):
         store.deploy({name: b"x"})
 
 
-def test_a_link_in_place_of_the_folder_is_refused(store, wire, tmp_path):
-    store.remove_all()
+def test_a_link_in_place_of_the_folder_is_refused(store, open_store, tmp_path):
+    store.clean()
     Path(store.root).symlink_to(tmp_path)
     with pytest.raises(DeviceError, match="is a link, or belongs to another user"):
-        Store(wire, str(Path(store.root).parent))
+        open_store(Path(store.root).parent)
 
 
-def test_a_folder_that_would_split_a_search_path_is_refused(wire, tmp_path):
+def test_a_folder_that_would_split_a_search_path_is_refused(open_store, tmp_path):
     with pytest.raises(DeviceError, match="search paths are split"):
-        Store(wire, str(tmp_path / "a;b"))
+        open_store(tmp_path / "a;b")
+
+
+def send(store, name):
+    """Deploy 100 kB, and give the path that pins it."""
+    return store.deploy({name: name.encode() * 100_000})[name]
+
+
+def stored(store):
+    return "".join(sorted(path.name for path in Path(store.root).glob("*/[a-z]")))
+
+
+def test_the_sets_longest_unused_make_room_but_never_one_in_use(open_store, tmp_path):
+    ours, theirs = open_store(tmp_path, limit=470_000), open_store(tmp_path)
+    in_use = [send(theirs, "a"), send(ours, "b")]
+    for age, path in enumerate([*in_use, *(Path(str(send(ours, name))) for name in "cd")]):
+        os.utime(Path(path).parent, (age, age))
+    send(ours, "c")
+    send(ours, "e")
+    assert stored(ours) == "abce"
+    in_use.clear()
+    theirs._pins.release()
+    send(ours, "f")
+    assert stored(ours) == "bcef"
+
+
+def test_a_set_that_is_larger_than_the_limit_is_still_sent(open_store, tmp_path):
+    store = open_store(tmp_path, limit=1)
+    send(store, "a")
+    assert (Path(send(store, "b")).stat().st_size, stored(store)) == (100_000, "b")
+
+
+def test_pins_outlive_a_lost_holder(open_store, tmp_path):
+    store = open_store(tmp_path, limit=1)
+    kept = send(store, "a")
+    os.kill(store._pins._holder.id, 9)
+    store._pins._holder.read(None)
+    send(store, "b")
+    assert Path(kept).exists()
+
+
+def test_a_pin_that_comes_after_the_choice_still_saves_its_set(open_store, tmp_path):
+    ours, theirs = open_store(tmp_path), open_store(tmp_path)
+    path = send(theirs, "a")
+    ours._evict([Path(path).parent.name])
+    assert stored(ours) == "a"
+
+
+def test_eviction_and_cleaning_spare_what_others_use_and_what_is_not_ours(open_store, tmp_path):
+    ours, theirs = open_store(tmp_path, limit=1), open_store(tmp_path)
+    Path(ours.root, "backup").mkdir()
+    kept = send(theirs, "a"), send(ours, "b")
+    assert [round(size, -5) for size in ours.clean()] == [100_000, 100_000]
+    assert (stored(ours), Path(ours.root, "backup").exists()) == ("a", True)
+    assert Path(kept[0]).exists()
+    theirs._pins.release()
+    ours.clean()
+    assert list(tmp_path.glob("qairt-device-*")) == []

@@ -21,7 +21,7 @@ STOCK = """
         for key, value in entries.items():
             settings.add_session_config_entry(key, value)
         devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
-        options |= {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "57"}
+        options = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "57"} | options
         settings.add_provider_for_devices(devices, options)
         return ort.InferenceSession(path, settings)
 """

@@ -4,11 +4,12 @@ The emulator checks none of this, and a device says only "error 5000".
 """
 
 import re
+from collections.abc import Sequence
 
 from qairt._backends.options import RunOptions
 from qairt._compiler.artifact import Artifact
 from qairt._core.chips import Chip
-from qairt._core.errors import ArgumentError, UnsupportedError, suggest
+from qairt._core.errors import ArgumentError, UnsupportedError, cite, suggest
 from qairt._formats.manifest import GraphManifest
 from qairt._targets.interface import TargetFacts
 
@@ -39,6 +40,9 @@ def require_compatible(
     built = manifest.chip
     if chip is None or built is None or not manifest.backend.per_chip:
         return
+    if manifest.other_chips:
+        _require_one_of(name, (built, *manifest.other_chips), chip, facts)
+        return
     target = f"{chip}{f' of {place}' if place else ''}"
     again = f"Compile it again with soc_details='chipset:{chip.name}'"
     if built.arch and chip.arch and built.arch > chip.arch:
@@ -68,6 +72,20 @@ def require_compatible(
                 "cache_compatibility_mode='strict' refuses. Recompiling with "
                 f"HtpGraphConfig(vtcm_size_in_mb={chip.vtcm_mb}) is recommended."
             )
+
+
+def _require_one_of(name: str, built: Sequence[Chip], chip: Chip, facts: TargetFacts) -> None:
+    """Refuse a binary for several chips. QNN itself chooses among them, on hardware alone."""
+    again = f"Compile its source with soc_details='chipset:{chip.name}'"
+    if facts.emulated:
+        raise UnsupportedError(
+            f"{name} holds binaries for several chips ({cite(built)}), and the emulator cannot "
+            f"load such a file. {again}, or run it on a device."
+        )
+    if all((each.arch or 0) > (chip.arch or 0) for each in built):
+        raise UnsupportedError(
+            f"{name} was compiled for {cite(built)}, and cannot run on the older {chip}. {again}."
+        )
 
 
 def require_unchanged(artifact: Artifact, graph: GraphManifest, options: RunOptions) -> None:

@@ -27,8 +27,6 @@ class SdkBackend(Backend):
         chip = self._choose_chip(facts, model.chip, unapplied)
         if self.spec.per_chip:
             chip.require_htp()
-        if isinstance(model, Artifact):
-            model = model.choose_for(chip)
         artifact = self._build(model, graph, chip, facts, unapplied)
         if artifact.is_compiled:
             require_compatible(artifact, chip, facts, self.target.label, options.strict)

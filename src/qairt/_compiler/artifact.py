@@ -35,8 +35,6 @@ class Artifact:
     """The file that it comes from, if that had no checksum."""
     folder: Path | None = None
     """Where it was loaded from."""
-    others: tuple["Artifact", ...] = ()
-    """The same graphs for other chips, from a file that has several."""
 
     @classmethod
     def from_entry(cls, name: str, entry: Entry) -> "Artifact":
@@ -67,17 +65,6 @@ class Artifact:
     def is_compiled(self) -> bool:
         """Whether it is bound to a backend and a chip, as a DLC is not."""
         return self.format is not FileFormat.DLC
-
-    def choose_for(self, chip: Chip) -> "Artifact":
-        """Choose the binary for a chip: its own, else the newest that it can run."""
-
-        def rank(artifact: Artifact) -> tuple[bool, bool, int]:
-            built, settings = artifact.chip or chip, [g.settings for g in artifact.manifest.graphs]
-            vtcm_mb = max(each.get("vtcm_mb", 0) for each in settings)
-            fits = (built.arch or 0) <= (chip.arch or 0) and vtcm_mb <= (chip.vtcm_mb or vtcm_mb)
-            return built.soc_model == chip.soc_model, fits, built.arch or 0
-
-        return max((self, *self.others), key=rank)
 
     def get_graph(self, name: str) -> GraphManifest:
         return next(graph for graph in self.manifest.graphs if graph.name == name)

@@ -10,13 +10,13 @@ from qairt._formats.manifest import GraphManifest, Stage, spec_to_json
 def describe_model(model: AnyModel) -> dict[str, Any]:
     chip, graphs = model.chip, [spec_to_json(graph) for graph in model.graphs.values()]
     artifact = model if isinstance(model, Artifact) else None
-    others = artifact.others if artifact else ()
+    others = artifact.manifest.other_chips if artifact else ()
     if artifact is not None:
         graphs = list(map(_describe_graph, artifact.manifest.graphs))
     return {
         "backend": model.backend.name if artifact and artifact.is_compiled else None,
         "chipset": chip and chip.name,
-        **({"other_chipsets": [o.chip and o.chip.name for o in others]} if others else {}),
+        **({"other_chipsets": [other.name for other in others]} if others else {}),
         "soc_model": chip and chip.soc_model,
         "dsp_arch": f"v{chip.arch}" if chip and chip.arch else None,
         "sdk_version": artifact and artifact.manifest.sdk_version,

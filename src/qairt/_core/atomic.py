@@ -4,11 +4,14 @@ import contextlib
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from qairt._core.errors import QairtError
+
+_PAUSES = (0.01, 0.05, 0.25, 1.0)
 
 
 @contextlib.contextmanager
@@ -18,6 +21,9 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
     partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        if sys.platform == "win32" and target.is_file():
+            # This fails if it is open, and now, before any file that goes with it is replaced.
+            rename_patiently(target, target)
         unnamed = _open_unnamed(target.parent)
         with unnamed or partial.open("xb") as file:
             yield file
@@ -25,8 +31,13 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
             if unnamed:
                 _name(unnamed, partial)
-        partial.replace(target)
+        rename_patiently(partial, target)
     except OSError as error:
+        if sys.platform == "win32" and isinstance(error, PermissionError) and target.is_file():
+            raise QairtError(
+                f"Cannot replace {str(path)!r}: it is open in a program, or read-only. Nothing was "
+                "changed; close it or choose another name."
+            ) from error
         raise QairtError(
             f"Cannot write {str(path)!r}: {error.strerror or error}. Nothing was changed; make "
             "room or choose another place."
@@ -34,6 +45,16 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def rename_patiently(source: Path, target: Path) -> None:
+    """Rename over `target`. Windows refuses while a virus scanner is reading a new file."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 def write_atomically(path: Path, data: bytes | str) -> None:

@@ -21,7 +21,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qairt._core.atomic import replace_atomically, write_atomically
+from qairt._core.atomic import rename_patiently, replace_atomically, write_atomically
 from qairt._core.digests import digest_bytes, find_cache_folder, make_stamp
 from qairt._core.errors import ArgumentError, CompileError, ExecutionError, QairtError, warn
 from qairt._protocol.scratch import find_scratch_parent
@@ -143,7 +143,7 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
                 partial.chmod(folder.parent.stat().st_mode)
                 # It fails if another process was quicker, whose entry is as good.
                 with contextlib.suppress(OSError):
-                    partial.rename(folder)
+                    rename_patiently(partial, folder)
                 entry = _open(folder)
     except (CompileError, ExecutionError) as error:
         # Qualcomm's libraries report a file that they could not write as some other failure.
@@ -208,7 +208,8 @@ def _sweep(entries: Path, limit: int) -> None:
 
 def _remove_if_unused(folder: Path) -> None:
     if sys.platform == "win32":
-        # Windows refuses to rename a folder in which a file is open.
+        # Windows refuses to rename a file that is open.
+        (folder / _INDEX).replace(folder / _INDEX)
         return _remove(folder)
     with (folder / _INDEX).open("rb") as index:
         _lock(index, exclusive=True)

@@ -145,26 +145,26 @@ class Manifest:
     chosen_by_shape: bool = False
     """The graphs are one model at several shapes, and a call takes the one that fits."""
     profiling_level: str | None = None
+    other_chips: tuple[Chip, ...] = ()
+    """Further chips for which the binary has the same graphs."""
 
     def to_json(self) -> dict[str, Any]:
-        chip = self.chip and {
-            "chipset": self.chip.name,
-            "soc_model": self.chip.soc_model,
-            "dsp_arch": self.chip.arch and f"v{self.chip.arch}",
-        }
-        graphs = [_graph_to_json(graph) for graph in self.graphs]
-        return vars(self) | {"backend": self.backend.name, "chip": chip, "graphs": graphs}
+        chip, graphs = (
+            self.chip and _chip_to_json(self.chip),
+            list(map(_graph_to_json, self.graphs)),
+        )
+        fields = vars(self) | {"backend": self.backend.name, "chip": chip, "graphs": graphs}
+        others = list(map(_chip_to_json, fields.pop("other_chips")))
+        return fields | ({"other_chips": others} if others else {})
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Manifest":
-        chip = fields["chip"] and identify_chip(
-            fields["chip"]["soc_model"],
-            fields["chip"]["dsp_arch"] and int(fields["chip"]["dsp_arch"][1:]),
-            fields["chip"]["chipset"],
-        )
+        chip = fields["chip"] and _chip_from_json(fields["chip"])
+        others = tuple(filter(None, map(_chip_from_json, fields.get("other_chips", ()))))
         if fields["backend"] not in BACKENDS or not fields["graphs"]:
             raise ValueError("it names no known backend or no graph")
         graphs = tuple(map(_graph_from_json, fields["graphs"]))
+        fields = {**fields, "other_chips": others}
         known = {name: fields[name] for name in cls.__dataclass_fields__}
         known.update(backend=BACKENDS[fields["backend"]], chip=chip, graphs=graphs)
         return cls(**known)
@@ -201,6 +201,16 @@ class Manifest:
                 "save the model again; without it, a binary loads under its own tensor names."
             ) from None
         return manifest
+
+
+def _chip_to_json(chip: Chip) -> dict[str, Any]:
+    arch = chip.arch and f"v{chip.arch}"
+    return {"chipset": chip.name, "soc_model": chip.soc_model, "dsp_arch": arch}
+
+
+def _chip_from_json(fields: Mapping[str, Any]) -> Chip | None:
+    arch = fields["dsp_arch"] and int(fields["dsp_arch"][1:])
+    return identify_chip(fields["soc_model"], arch, fields["chipset"])
 
 
 def _upgrade_from_1(fields: Mapping[str, Any]) -> None:

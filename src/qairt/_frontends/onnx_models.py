@@ -51,11 +51,6 @@ class OnnxFile(Frontend):
         return bool(self._outline["compiled"])
 
     @property
-    def has_several_chips(self) -> bool:
-        """Whether it is an EPContext model with a DLC of binaries in place of one."""
-        return bool(self._outline["several_chips"])
-
-    @property
     def content_key(self) -> tuple[str, ...]:
         files = (find_beside(self.path, location) for location in self._outline["files"])
         return (self._digest, *map(digest_file, files))

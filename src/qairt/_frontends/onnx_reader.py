@@ -17,7 +17,6 @@ from qairt._formats.external_data import find_beside
 from qairt._graph.graphs import get_name, get_spec
 
 MAX_ELEMENTS = 1 << 34
-SEVERAL_CHIPS = "is_multi_soc_ep_context"
 MANIFEST_KEY = "open-qairt.manifest"
 _BLOCKED_FOR_ONE_CPU = "com.microsoft.nchwc"
 _LOOKALIKES = {
@@ -66,8 +65,7 @@ def summarize(proto: onnx.ModelProto) -> dict[str, Any]:
     contexts = [read_attributes(node) for node in proto.graph.node if node.op_type == "EPContext"]
     files |= {location for context in contexts if (location := locate_binary(context))}
     ours = any(entry.key == MANIFEST_KEY for entry in proto.metadata_props)
-    several = any(context.get(SEVERAL_CHIPS) for context in contexts)
-    return {"files": sorted(files), "compiled": bool(contexts) or ours, "several_chips": several}
+    return {"files": sorted(files), "compiled": bool(contexts) or ours}
 
 
 def _list_tensors(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:

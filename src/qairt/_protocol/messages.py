@@ -171,14 +171,6 @@ class Describe(NamedTuple):
     system: str
 
 
-class Extract(NamedTuple):
-    """Write the context binaries in a DLC for several chips to `folder`, as 0.bin and so on."""
-
-    path: str
-    system: str
-    folder: str
-
-
 class TensorInfo(NamedTuple):
     """An input or output of a QNN graph. `scale` is None unless it is quantized."""
 
@@ -221,6 +213,8 @@ class Description(NamedTuple):
     elements: int = 0
     """The size of all the tensors that a DLC's nodes compute."""
     events: tuple[ProfileEvent, ...] = ()
+    other_chips: tuple[tuple[int, int], ...] = ()
+    """Of a binary for several chips: the soc_model and the architecture of each after the first."""
 
 
 class Done(NamedTuple):
@@ -251,6 +245,6 @@ class Log(NamedTuple):
 
 
 _Running = Load | Run | Share | Allocate | Transfer | Free | Identify | Probe
-Request = _Running | Lower | Compile | Describe | Extract
+Request = _Running | Lower | Compile | Describe
 Reply = LoadResult | RunResult | Npu | LowerResult | Description | Done | Failure | Log
 Message = Request | Reply

@@ -49,8 +49,9 @@ class LocalTarget(WorkerTarget):
 
     def can_compile_for(self, chip: Chip) -> bool:
         """Tell whether HTP's compiler builds for a chip. On a Snapdragon it knows only that one."""
-        own = self.find_facts(HTP).chip if is_arm() else None
-        return own is None or own.soc_model == chip.soc_model
+        if not is_arm() or (facts := self.find_facts(HTP)).unknown_chip:
+            return True
+        return facts.chip is None or facts.chip.soc_model == chip.soc_model
 
     def explain(self, error: QairtError) -> QairtError:
         if not (is_arm() and isinstance(error, ExecutionError)):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from qairt._targets.interface import Channel
 from qairt._targets.watchdog import Check, watch
 
 _MAX_LOG_BYTES = 1 << 20
+_INTERRUPTIBLE_SECONDS = 0.1
 
 
 class ProcessChannel(Pipes, Channel):
@@ -66,6 +68,27 @@ class ProcessChannel(Pipes, Channel):
         super().__init__(
             cast(io.FileIO, self._process.stdout), cast(io.FileIO, self._process.stdin)
         )
+        self._wanted: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
+        self._counts: queue.SimpleQueue[int] = queue.SimpleQueue()
+        if sys.platform == "win32":
+            threading.Thread(target=self._read_for_main_thread, daemon=True).start()
+
+    if sys.platform == "win32":
+
+        def read_into(self, buffer: memoryview) -> int:
+            """Read in another thread: on Windows, Ctrl-C interrupts no wait that has no limit."""
+            if threading.current_thread() is not threading.main_thread():
+                return self._incoming.readinto(buffer)
+            self._wanted.put(buffer)
+            while True:
+                with contextlib.suppress(queue.Empty):
+                    return self._counts.get(timeout=_INTERRUPTIBLE_SECONDS)
+
+    def _read_for_main_thread(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            while (buffer := self._wanted.get()) is not None:
+                self._counts.put(self._incoming.readinto(buffer))
+        self._counts.put(0)
 
     @contextlib.contextmanager
     def limit_time(self, seconds: float) -> Iterator[None]:
@@ -91,7 +114,8 @@ class ProcessChannel(Pipes, Channel):
             return self._last_words
         size = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(size - _MAX_LOG_BYTES, 0))
-        text = self._log.read().decode(errors="replace")
+        # On Windows, ONNX Runtime writes its lines in UTF-16.
+        text = self._log.read().replace(b"\0", b"").decode(errors="replace")
         self._log.truncate(self._log.seek(0))
         return text
 
@@ -108,6 +132,7 @@ class ProcessChannel(Pipes, Channel):
             return f"was killed by signal {-status}"
 
     def abandon(self) -> None:
+        self._wanted.put(None)
         for stream in (self._outgoing, self._incoming, self._lifeline, self._log):
             if stream is not None:
                 stream.close()

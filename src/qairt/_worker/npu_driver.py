@@ -5,14 +5,13 @@ import os
 import sys
 
 from .._protocol.messages import EngineError
-from .._protocol.platforms import is_arm
 
 _CHIP_IDS = ("/sys/devices/soc0/soc_id", "/sys/devices/system/soc/soc0/id")
 _LIBRARY = "libcdsprpc.so"
 # Mainline Linux, and Qualcomm's own kernels.
 _NODES = ("/dev/fastrpc-cdsp*", "/dev/adsprpc-smd*")
-# What the library says as it opens a chip that it knows, but was not built for.
-_NO_BUILD = "Failed to initialize supported device"
+# What the library says as it starts on a chip that it was not built for.
+_NO_BUILD = ("Unsupported SoC model", "Unsupported SnapdragonModel")
 
 
 def announce_folder(library: str) -> None:
@@ -37,8 +36,12 @@ def can_load(library: str) -> bool:
     return True
 
 
+def _is_arm_linux() -> bool:
+    return sys.platform == "linux" and os.uname().machine == "aarch64"
+
+
 def require_snapdragon() -> None:
-    if sys.platform == "linux" and is_arm() and not any(map(os.path.exists, _CHIP_IDS)):
+    if _is_arm_linux() and not any(map(os.path.exists, _CHIP_IDS)):
         raise EngineError(
             f"this Arm machine is no Snapdragon, or its kernel does not say so in {_CHIP_IDS[0]}, "
             "and Qualcomm's emulator exists only for x86. Use backend='CPU', or an x86 machine.",
@@ -52,14 +55,14 @@ def require_driver(complaint: str = "") -> None:
     The library itself blames its skeleton for most of these.
     """
     require_snapdragon()
-    if sys.platform == "linux" and is_arm() and (obstacle := _find_obstacle(complaint)):
+    if _is_arm_linux() and (obstacle := _find_obstacle(complaint)):
         raise EngineError(obstacle, unavailable=True)
 
 
 def _find_obstacle(complaint: str) -> str | None:
     import glob
 
-    if _NO_BUILD in complaint:
+    if any(words in complaint for words in _NO_BUILD):
         return (
             "this build of Qualcomm's HTP library does not support the chip under Linux. Set "
             "QAIRT_SDK_ROOT to an SDK for this board, or use the libraries of its system image."

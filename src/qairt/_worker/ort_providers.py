@@ -18,6 +18,7 @@ from .._protocol.platforms import is_arm, list_sdk_folders, name_library
 from . import vulkan
 from .npu_driver import announce_folder, can_load, require_driver
 from .ort_library import ERROR, RECORD_ASSIGNMENT, import_onnxruntime, make_settings
+from .windows_paths import shorten_folder
 
 QNN = "QNNExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
@@ -192,12 +193,14 @@ def _register(provider: str, plugin: str) -> None:
         if provider in _registered:
             onnxruntime.unregister_execution_provider_library(provider)
             _registered.remove(provider)
-        library = importlib.import_module(plugin).get_library_path()
+        library = shorten_folder(importlib.import_module(plugin).get_library_path())
         onnxruntime.register_execution_provider_library(provider, library)
     except Exception as error:
+        where = " in a folder whose path is ASCII" if "Unicode" in str(error) else ""
         raise _UnavailableError(
             provider,
-            f"cannot be loaded from {plugin}: {_extract_reason(error)}. Reinstall that package.",
+            f"cannot be loaded from {plugin}: {_extract_reason(error)}. "
+            f"Reinstall that package{where}.",
         ) from error
     _registered.add(provider)
 
@@ -249,7 +252,7 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
     """Complete `options` with the paths of the libraries, and see that the backend starts."""
     backend = options.pop("backend_type", "htp")
     named = options.get("backend_path") or os.environ.get(f"QAIRT_{backend.upper()}_LIBRARY")
-    library = _find_qnn_library(named or name_library(backend.title()))
+    library = shorten_folder(_find_qnn_library(named or name_library(backend.title())))
     options["backend_path"] = library
     announce_folder(library)
     stem = Path(library).name.lower().removeprefix("lib").partition(".")[0]
@@ -272,7 +275,8 @@ def _prepare_qnn(devices: list[Any], options: dict[str, str]) -> tuple[list[Any]
         options["qnn_saver_path"], records = _find_qnn_library(options["qnn_saver_path"]), True
     if options.get("dump_qnn_ir_dlc") == "1":
         ir_library = options.get("qnn_ir_backend_path") or name_library("Ir")
-        options["qnn_ir_backend_path"], records = _find_qnn_library(ir_library), True
+        options["qnn_ir_backend_path"] = shorten_folder(_find_qnn_library(ir_library))
+        records = True
     devices = matching or devices
     # A recording backend would write files, and a list of chips is only ever compiled for.
     if not records and "," not in options.get("soc_model", "") + options.get("htp_arch", ""):

@@ -85,10 +85,6 @@ class Server:
                 from .qnn.prepare import describe_file
 
                 return describe_file(request), ()
-            case messages.Extract():
-                from .qnn.prepare import extract_binaries
-
-                extract_binaries(request)
             case _:
                 raise frames.ProtocolError(f"it sent the reply {type(request).__name__}")
         return Done(), ()

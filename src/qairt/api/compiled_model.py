@@ -113,11 +113,6 @@ class CompiledModel(Runnable):
             QairtError: The format cannot hold this model, or the file cannot be written.
         """
         artifact = self._artifact
-        if artifact.others:
-            raise UnsupportedError(
-                f"{self.name!r} has binaries for several chips, and saving would keep only that "
-                f"for {self.chipset}. Copy the file that it was loaded from."
-            )
         advice = "For a .dlc, save the model before it is compiled."
         file = choose_destination(path, self.name, (".bin", ".onnx"), advice)
         is_onnx = file.suffix.lower() == ".onnx"

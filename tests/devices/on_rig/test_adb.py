@@ -46,6 +46,16 @@ def test_qairt_devices_lists_what_adb_sees():
     assert (device["serial"], device["state"], device["chipset"]) == (SERIAL, "device", CHIPSET)
 
 
+def test_an_adbd_without_shell_v2_runs_commands_and_the_worker(rig, conv, x, monkeypatch):
+    monkeypatch.setattr("qairt._targets.remote.adb.AdbServer.list_features", lambda *_: ["cmd"])
+    transport = find_target(rig.with_python).device.transport
+    assert transport.run(r"printf 'a\r\n\0~'; echo oh >&2; exit 7") == (7, b"a\r\n\0~", "oh")
+    assert_array_equal(conv(x, device=rig.with_python)["y"], conv(x)["y"])
+    rig.kill(rig.workers())
+    with pytest.raises(qairt.QairtError, match="was killed by SIGKILL"):
+        conv(x, device=rig.with_python)
+
+
 def test_linux_without_python_is_driven_by_net_run(rig):
     for minor in ("", *(f".{number}" for number in range(10, 15))):
         rig.stand_in(f"python3{minor}", "exit 1")

@@ -5,7 +5,9 @@ import json
 import pytest
 from typer.main import get_command
 
+import qairt
 from qairt._cli.main import make_app
+from qairt.api._placement import find_target
 from tests.devices.rig.device import CHIPSET, LOGIN, SERIAL
 from tests.support import graphs
 
@@ -57,3 +59,30 @@ def test_run_doctor_and_clean(rig, command, conv, tmp_path, monkeypatch):
     [folder] = parent.glob("qairt-device-*")
     assert folder.name in command("devices", "clean")
     assert not folder.exists()
+
+
+def test_the_self_test_compares_with_the_emulator_and_names_nobody(rig, command, tmp_path):
+    file = tmp_path / "report.json"
+    printed = command("doctor", "--self-test", "--only=guard", "--report", file)
+    assert "To emulator" in printed
+    [case] = json.loads(file.read_text())["cases"]
+    assert (case["status"], case["emulator_db"]) == ("passed", "inf")
+    for private in ("127.0.0.1", "rig@", str(rig.folder), "/data/local"):
+        assert private not in file.read_text()
+
+
+def test_a_full_device_evicts_the_model_that_is_not_loaded(rig, compile_for_device, x, monkeypatch):
+    monkeypatch.setenv("QAIRT_DEVICE_MAX_GB", "1e-9")
+    store = find_target(rig.with_python).device.store()
+    first, second, third = (
+        compile_for_device(qairt.convert(graphs.conv(seed=n))) for n in (5, 6, 7)
+    )
+    with first, third:
+        first(x, device=rig.with_python, verify="off")
+        before = store.measure_usage().sizes.keys()
+        with second:
+            second(x, device=rig.with_python, verify="off")
+        [unloaded] = store.measure_usage().sizes.keys() - before
+        third(x, device=rig.with_python, verify="off")
+        after = store.measure_usage().sizes.keys()
+    assert (before <= after, unloaded in after, len(after - before)) == (True, False, 1)

@@ -153,3 +153,8 @@ def test_files_for_windows_travel_by_sftp(rig, key):
     with pytest.raises(DeviceError, match="Could not write"):
         transport.upload([content], str(small))
     small.unlink()
+
+
+def test_qnx_is_asked_for_its_release(rig):
+    rig.stand_in("uname", "case $1 in -s) echo QNX;; -r) echo 7.1.0;; *) echo SA8295P_ADP;; esac")
+    assert "has no lib/aarch64-qnx710 or" in find_target(rig.without_python).describe()["libraries"]

@@ -25,7 +25,8 @@ mount -t tmpfs -o size=1m none "$rig/data/small"
     openssl rand -hex 12 >"$rig/password"
     echo "rig:$(openssl passwd -6 -in "$rig/password"):19000::::::" >"$rig/shadow"
 )
-{ cat /etc/passwd; echo "rig:x:61234:65534::$rig/home:/bin/sh"; } >"$rig/passwd"
+# ssh finds its settings by the account, and not by HOME.
+{ sed "/^root:/s#:/root:#:$rig:#" /etc/passwd; echo "rig:x:61234:65534::$rig/home:/bin/sh"; } >"$rig/passwd"
 mount --bind "$rig/passwd" /etc/passwd
 mount --bind "$rig/shadow" /etc/shadow
 mount -t tmpfs -o mode=755 none /run

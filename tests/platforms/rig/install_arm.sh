@@ -44,9 +44,15 @@ exec qemu-aarch64 -cpu cortex-a76 -L "$root" -0 "$0" "$root/usr/bin/python3.11" 
 END
 chmod +x "$rig/root/usr/bin/python3"
 
-# The Arm Python's own pip chooses the wheels, as it would on a board.
-.venv/bin/python -m build --wheel --no-isolation --outdir "$rig/wheel" >/dev/null
-pip=("$rig"/root/usr/share/python-wheels/pip-*.whl)
-"$rig/root/usr/bin/python3" "${pip[0]}/pip" install --quiet --no-compile --only-binary=:all: \
-    --upgrade --target "$rig/packages" "$rig"/wheel/*.whl
+# The Arm Python's own pip chooses the wheels, as it would on a board. That takes minutes.
+pip=("$rig/root/usr/bin/python3" "$(echo "$rig"/root/usr/share/python-wheels/pip-*.whl)/pip")
+.venv/bin/python -m build --wheel --no-isolation --outdir "$rig/ours" >/dev/null 2>&1
+options=(--quiet --no-compile --only-binary=:all: --upgrade --target "$rig/packages")
+[ ! -d "$rig/packages" ] || options+=(--no-deps)
+"${pip[@]}" install "${options[@]}" "$rig"/ours/*.whl
 .venv/bin/python -m compileall -qq "$rig/packages" "$rig/root/usr/lib/python3.11" || true
+
+# For `qairt fetch-runtime --from`, since the rig has no network.
+version=$(.venv/bin/python -c 'import importlib.metadata as m; print(m.version("onnxruntime-qnn"))')
+[ -d "$rig/wheels" ] || .venv/bin/python -m pip download --quiet --no-deps --only-binary=:all: \
+    --python-version 3.12 --platform manylinux_2_34_aarch64 --dest "$rig/wheels" "onnxruntime-qnn==$version"

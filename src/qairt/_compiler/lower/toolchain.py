@@ -96,18 +96,6 @@ def describe(path: Path, format: FileFormat) -> Description:
         worker.stop_when_idle()
 
 
-def extract_binaries(dlc: Path, folder: Path) -> list[Path]:
-    """Write out the context binaries that a DLC carries, one for each chip."""
-    system = installed.find_system_library()
-    worker = LOCAL.get_helper("describe", system)
-    request = messages.Extract(str(dlc), str(system), str(folder))
-    try:
-        worker.request(request, messages.Done, "read it", timeout=_READING_SECONDS)
-    finally:
-        worker.stop_when_idle()
-    return sorted(folder.glob("*.bin"), key=lambda path: int(path.stem))
-
-
 def _measure_graph(source: Source, graph: bytes) -> ModelSize:
     import onnx
 

@@ -1,6 +1,5 @@
 """EPContext models: ONNX files that carry a context binary, for stock ONNX Runtime."""
 
-import copy
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,15 +16,14 @@ from qairt._compiler.artifact import Artifact, make_facts
 from qairt._compiler.boundary import describe_graph
 from qairt._compiler.description import list_stages
 from qairt._compiler.lower.binding import limit_to_32_bits
-from qairt._compiler.lower.toolchain import extract_binaries
 from qairt._compiler.stages.files import locate_stage, write_stage
 from qairt._core.digests import digest_bytes
-from qairt._core.errors import ArgumentError, ExecutionError, UnsupportedError
+from qairt._core.errors import ArgumentError, UnsupportedError
 from qairt._core.tensors import GraphSpec, TensorSpec
 from qairt._formats.external_data import find_beside
 from qairt._formats.manifest import GraphManifest, Manifest, Stage
 from qairt._frontends.onnx_models import OnnxFile
-from qairt._frontends.onnx_reader import MANIFEST_KEY, SEVERAL_CHIPS, locate_binary, read_attributes
+from qairt._frontends.onnx_reader import MANIFEST_KEY, locate_binary, read_attributes
 from qairt._graph.builder import Builder, Tensor
 from qairt._graph.graphs import MICROSOFT, get_name
 from qairt._graph.rounding import add_quantizer
@@ -136,6 +134,7 @@ def _wrap_binary(binary: bytes, artifact: Artifact) -> onnx.ModelProto:
             "ep_cache_context": None if index else binary,
             "ep_sdk_version": f"v{version}",
             "io_name_overrides": "".join(f"{n}={t.name};" for n, t in names if n != t.name) or None,
+            "is_multi_soc_ep_context": 1 if artifact.manifest.other_chips else None,
             "main_context": int(index == 0),
             "partition_name": native.name,
             "source": "QNNExecutionProvider",
@@ -197,56 +196,9 @@ def _take_stages_out(proto: onnx.ModelProto, manifest: Manifest, folder: Path) -
     return replace(manifest, graphs=tuple(g.map_stages(take_out) for g in manifest.graphs))
 
 
-def _find_main_context(proto: onnx.ModelProto) -> dict[str, Any] | None:
-    contexts = (read_attributes(node) for node in proto.graph.node if node.op_type == "EPContext")
-    return next((context for context in contexts if context.get("ep_cache_context")), None)
-
-
-def _write_context(file: OnnxFile, main: dict[str, Any], path: Path) -> None:
-    if location := locate_binary(main):
-        shutil.copyfile(find_beside(file.path, location), path)
-    else:
-        path.write_bytes(main["ep_cache_context"])
-
-
-def split_by_chip(file: OnnxFile, folder: Path) -> dict[str, Any]:
-    """Fill a cache entry with the binaries of a model for several chips."""
-    dlc, binaries, reason = folder / FileFormat.DLC.value, [], ""
-    if main := _find_main_context(file.proto):
-        _write_context(file, main, dlc)
-        try:
-            binaries = extract_binaries(dlc, folder)
-        except ExecutionError as error:
-            reason = f" {error}"
-        dlc.unlink()
-    if not binaries:
-        raise ArgumentError(
-            f"Damaged file: {file.origin} is marked as being for several chips, but no binary can "
-            f"be read from it. Copy it again, or compile the model again.{reason}"
-        )
-    return {"binaries": [path.name for path in binaries]}
-
-
-def _keep_one_chip(proto: onnx.ModelProto, binary: Path) -> onnx.ModelProto:
-    """Copy a model for several chips as one for this binary's alone."""
-    single = copy.deepcopy(proto)
-    for node in (node for node in single.graph.node if node.op_type == "EPContext"):
-        for attribute in node.attribute:
-            if attribute.name in (SEVERAL_CHIPS, "embed_mode"):
-                attribute.i = int(attribute.name == "embed_mode")
-            elif attribute.name == "ep_cache_context" and attribute.s:
-                attribute.s = binary.read_bytes()
-    # That entry lists the chips, for the provider to check.
-    kept = {e.key: e.value for e in single.metadata_props if "compatibility_info" not in e.key}
-    helper.set_model_props(single, kept)
-    return single
-
-
-def unpack(
-    file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest], chosen: Path | None
-) -> dict[str, Any]:
-    """Fill a cache entry from an EPContext model. Of several chips' binaries, take `chosen`."""
-    proto = file.proto if chosen is None else _keep_one_chip(file.proto, chosen)
+def unpack(file: OnnxFile, folder: Path, read_binary: Callable[[Path], Manifest]) -> dict[str, Any]:
+    """Fill a cache entry from an EPContext model, ours or ONNX Runtime's."""
+    proto = file.proto
     contexts = [read_attributes(node) for node in proto.graph.node if node.op_type == "EPContext"]
     for context in contexts:
         if b"QNN" not in context.get("source", b"QNN").upper():
@@ -254,9 +206,12 @@ def unpack(
                 f"{file.origin} was compiled for {context['source'].decode(errors='replace')}, "
                 "not for QNN. Run it in ONNX Runtime with that provider."
             )
-    main, binary = _find_main_context(proto), folder / FileFormat.BINARY.value
-    if main is not None:
-        _write_context(file, main, binary)
+    main = next((context for context in contexts if context.get("ep_cache_context")), None)
+    binary = folder / FileFormat.BINARY.value
+    if main is not None and (location := locate_binary(main)):
+        shutil.copyfile(find_beside(file.path, location), binary)
+    elif main is not None:
+        binary.write_bytes(main["ep_cache_context"])
 
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     if MANIFEST_KEY in metadata:

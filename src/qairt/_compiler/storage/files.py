@@ -154,26 +154,15 @@ def _find_stage_files(manifest: Manifest, path: Path) -> dict[str, Path]:
 
 
 def load_ep_context(file: OnnxFile) -> Artifact:
-    if not file.has_several_chips:
-        return _load_context(file, None)
-    from qairt._compiler.storage.ep_context import split_by_chip
-
-    entry = find_or_build(make_key("split", file.content_key), lambda f: split_by_chip(file, f))
-    first, *others = (_load_context(file, entry.folder / name) for name in entry.facts["binaries"])
-    return replace(first, others=tuple(others))
-
-
-def _load_context(file: OnnxFile, chosen: Path | None) -> Artifact:
-    def read_binary(binary: Path) -> Manifest:
-        return _read_manifest(binary, FileFormat.BINARY, file.path)
-
     def build(folder: Path) -> dict[str, Any]:
         from qairt._compiler.storage.ep_context import unpack
 
-        return unpack(file, folder, read_binary, chosen)
+        return unpack(
+            file, folder, lambda binary: _read_manifest(binary, FileFormat.BINARY, file.path)
+        )
 
-    key = make_key("load", file.content_key, file.path.stem, chosen and chosen.name)
-    artifact = _make_artifact(file.path, find_or_build(key, build))
+    entry = find_or_build(make_key("load", file.content_key, file.path.stem), build)
+    artifact = _make_artifact(file.path, entry)
     return replace(artifact, name=artifact.manifest.graphs[0].name)
 
 
@@ -208,4 +197,5 @@ def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Ma
         identify_chip(described.soc_model, described.arch),
         described.sdk_version,
         quantized=any(tensor.quantization for tensor in tensors),
+        other_chips=tuple(filter(None, (identify_chip(*chip) for chip in described.other_chips))),
     )

@@ -42,13 +42,13 @@ class PosixShell(Shell):
     def survey(self) -> str:
         return (
             'exec 2>/dev/null; echo "machine=$(uname -m)"; '
-            'echo "release=$(getconf GNU_LIBC_VERSION)"; '
+            'echo "glibc=$(getconf GNU_LIBC_VERSION)"; '
             f'for p in {_PYTHONS}; do p=$(command -v $p) && echo "python=$p"; done; '
             'echo "chip=$(getprop ro.soc.model)"; '
             'echo "chip=$(cat /sys/devices/soc0/machine)"; '
             "echo \"chip=$(tr '\\000' ' ' </proc/device-tree/compatible)\"; "
             'echo "chip=$(getprop ro.board.platform)"; '
-            '[ "$(uname -s)" != QNX ] || { echo "chip=$(uname -m)"; echo "release=$(uname -r)"; }'
+            '[ "$(uname -s)" != QNX ] || { echo "chip=$(uname -m)"; echo "qnx=$(uname -r)"; }'
         )
 
     def claim_folder(self, parent: str | None) -> str:

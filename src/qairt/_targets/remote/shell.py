@@ -26,7 +26,7 @@ class Shell(ABC):
 
     @abstractmethod
     def survey(self) -> str:
-        """Print `machine=`, `release=`, and best first, `python=` programs and `chip=` names."""
+        """Print `machine=`, `glibc=` or `qnx=`, and best first, `python=` and `chip=`."""
 
     @abstractmethod
     def claim_folder(self, parent: str | None) -> str:

@@ -108,7 +108,8 @@ def survey(transport: Transport, system: System, python: str | None) -> Survey:
                 "64-bit Python 3.10 or newer with ctypes. Correct the path, or unset the variable."
             )
     names = [name for name in reply.values("chip") if name]
-    release = re.search(r"(\d{1,3})\.(\d{1,3})", "".join(reply.values("release")), re.ASCII)
+    stated = "".join(reply.values("qnx" if system is System.QNX else "glibc"))
+    release = re.search(r"(\d{1,3})\.(\d{1,2})", stated, re.ASCII)
     return Survey(
         system,
         machine,

@@ -9,6 +9,7 @@ from ctypes import byref, c_char_p, c_void_p
 from ..._protocol.messages import EngineError, Npu
 from ..._protocol.options import EngineOptions
 from ..npu_driver import announce_folder, require_driver, require_snapdragon
+from ..windows_paths import shorten_folder
 from . import abi, configs, log
 
 SLOTS = {
@@ -54,6 +55,7 @@ _soc_models: dict[str, int | None] = {}
 
 
 def _load_provider(library: str) -> abi.Provider:
+    library = shorten_folder(library)
     announce_folder(library)
     return abi.Provider(library, "QnnInterface_getProviders", table_offset=40)
 
@@ -108,15 +110,17 @@ class Backend:
         log.forward_from = options.log_level
         self.spill_groups: dict[int, int] = {}
         """The first context of each group that shares a spill-fill buffer, by the buffer's MB."""
+        greeting = ""
         try:
+            self.log = self.create("logCreate", log.callback, self._log_level)
+            greeting = log.take_errors()
             self._start(soc_model, options)
         except EngineError as error:
             if self.is_htp:
-                require_driver(error.message)
+                require_driver(greeting + error.message)
             raise
 
     def _start(self, soc_model: int | None, options: EngineOptions) -> None:
-        self.log = self.create("logCreate", log.callback, self._log_level)
         # At exit the library would call back into an interpreter that is gone.
         atexit.register(self.try_call, "logFree", self.log)
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
 
-from ..._protocol.messages import Compile, Describe, Description, Dlc, Extract, ProfileEvent
+from ..._protocol.messages import Compile, Describe, Description, Dlc, ProfileEvent
 from ..._protocol.options import EngineOptions, FileFormat
 from ..._protocol.shared_memory import get_address
 from . import configs, log
@@ -26,13 +26,6 @@ def describe_file(request: Describe) -> Description:
     with system.open_dlc(path) as dlc:
         graphs = composer.compose(system, dlc, c_void_p(1))
     return Description(tuple(graphs), elements=composer.elements)
-
-
-def extract_binaries(request: Extract) -> None:
-    system = load_system(request.system)
-    with system.open_dlc(request.path) as dlc:
-        for index, binary in enumerate(system.list_binaries(dlc)):
-            Path(request.folder, f"{index}.bin").write_bytes(binary)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..._protocol.messages import Description, EngineError, GraphDescription, ProfileEvent
 from ..._protocol.shared_memory import get_address
+from ..windows_paths import is_beyond_qnn
 from . import abi, log
 
 _SLOTS = {
@@ -20,12 +21,15 @@ _SLOTS = {
     "contextFree": 3,
     "logCreate": 5,
     "dlcCreateFromFile": 8,
+    "dlcCreateFromBinary": 9,
     "dlcComposeGraphs": 10,
     "dlcFree": 12,
     "dlcGetRecordsByType": 17,
     "dlcReadRecordDataMemoryMapped": 19,
 }
-_HTP_BINARY_RECORD = 7
+_HTP_RECORD = 7
+# The minor version of the System API in SDK 2.51, where the two slots for records were confirmed.
+_RECORDS_SINCE = 15
 
 
 @contextlib.contextmanager
@@ -100,23 +104,44 @@ class System:
     def open_dlc(self, path: str) -> Iterator[c_void_p]:
         dlc = c_void_p()
         log.errors.clear()
-        self.call("dlcCreateFromFile", self._log, os.fsencode(path), byref(dlc))
-        try:
+        with contextlib.ExitStack() as stack:
+            if is_beyond_qnn(path):
+                content = stack.enter_context(map_binary(path, mapped=True))
+                self.call("dlcCreateFromBinary", self._log, *content, byref(dlc))
+            else:
+                self.call("dlcCreateFromFile", self._log, os.fsencode(path), byref(dlc))
+            stack.callback(self.call, "dlcFree", dlc)
             yield dlc
-        finally:
-            self.call("dlcFree", dlc)
-
-    def list_binaries(self, dlc: c_void_p) -> Iterator[memoryview]:
-        """List the context binaries that an open DLC carries, one for each chip."""
-        records, count = ctypes.POINTER(c_void_p)(), c_uint32()
-        self.call("dlcGetRecordsByType", dlc, _HTP_BINARY_RECORD, 0, byref(records), byref(count))
-        for record in records[: count.value]:
-            data, size = c_void_p(), c_uint64()
-            self.call("dlcReadRecordDataMemoryMapped", record, byref(data), byref(size))
-            yield memoryview((ctypes.c_char * size.value).from_address(data.value or 0))
 
     def describe(self, address: int, size: int) -> Description:
-        """A context binary's backend, SDK, chip and graphs."""
+        """A context binary's backend, SDK, chips and graphs."""
+        try:
+            return self._describe_one(address, size)
+        except EngineError:
+            described = self._describe_records(address, size)
+            if len(described) < 2:
+                raise
+        others = tuple((each.soc_model or 0, each.arch or 0) for each in described[1:])
+        return described[0]._replace(other_chips=others)
+
+    def _describe_records(self, address: int, size: int) -> list[Description]:
+        """Describe what is in a binary for several chips: a DLC with a record for each."""
+        dlc, records, count = c_void_p(), ctypes.POINTER(c_void_p)(), c_uint32()
+        described = []
+        # An older library's table of functions may end before these.
+        if abi.read("I", self._provider.address + 20) < _RECORDS_SINCE:
+            return []
+        with contextlib.ExitStack() as stack, contextlib.suppress(EngineError):
+            self.call("dlcCreateFromBinary", self._log, address, size, byref(dlc))
+            stack.callback(self.call, "dlcFree", dlc)
+            self.call("dlcGetRecordsByType", dlc, _HTP_RECORD, 0, byref(records), byref(count))
+            for record in records[: count.value]:
+                data, length = c_void_p(), c_uint64()
+                self.call("dlcReadRecordDataMemoryMapped", record, byref(data), byref(length))
+                described.append(self._describe_one(data.value or 0, length.value))
+        return described
+
+    def _describe_one(self, address: int, size: int) -> Description:
         context, info = c_void_p(), c_void_p()
         log.errors.clear()
         self.call("contextCreate", byref(context))
