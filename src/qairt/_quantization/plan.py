@@ -25,7 +25,13 @@ from qairt._quantization.layers import (
     get_source_name,
     get_upper_limit,
 )
-from qairt._quantization.ranges import NARROWEST_RANGE, encode_range, encode_weight, encode_whole
+from qairt._quantization.ranges import (
+    NARROWEST_RANGE,
+    encode_blocks,
+    encode_range,
+    encode_weight,
+    encode_whole,
+)
 from qairt._quantization.recipe import Recipe
 
 FILE = "file"
@@ -70,7 +76,9 @@ class Choice(NamedTuple):
 
     @property
     def dtype(self) -> ir.DataType:
-        return ir.DataType[f"{'' if self.signed else 'U'}INT{self.encoding.bits}"]
+        """Weights in blocks are written with their factors, and packed when they are compiled."""
+        bits = self.encoding.bits if self.encoding.factors is None else 8
+        return ir.DataType[f"{'' if self.signed else 'U'}INT{bits}"]
 
     def make_parameters(self) -> tuple[Array, Array]:
         """Make the scale and the zero point, as QuantizeLinear takes them."""
@@ -85,6 +93,7 @@ class Choice(NamedTuple):
         if np.all(least <= scale):
             return self
         coarser = Encoding.of(bits, np.maximum(scale, least), offset)
+        coarser = replace(coarser, factors=self.encoding.factors)
         if (fitted := self.encoding.fitted) is not None:
             steps = coarser.steps(self.encoding.round_values(fitted, self.axis), self.axis)
             coarser = replace(coarser, fitted=steps.astype(fitted.dtype))
@@ -119,12 +128,18 @@ class Chooser:
         unrounded: Set[ir.Node],
         ranges: Mapping[str, tuple[float, float]],
         fits: Mapping[str, Fit],
+        headroom: float = 1.0,
     ) -> None:
-        self._ranges, self.fits = ranges, fits
+        self._ranges, self.fits, self._headroom = ranges, fits, headroom
         self.network, self.recipe, self.unrounded = network, recipe, unrounded
         self.observed, self.means = calibration.observed, calibration.means
         self._stepped = list_stepped_groups(network)
         self._known: dict[tuple[object, ...], Choice] = {}
+
+    def recalibrate(self, calibration: Calibration) -> "Chooser":
+        """Give a chooser for the same layers, which has seen other samples."""
+        rest = self.recipe, self.unrounded, self._ranges, self.fits, self._headroom
+        return Chooser(self.network, calibration, *rest)
 
     def choose_widths(self) -> dict[Layer, Precision]:
         widths: dict[Layer, Precision] = {}
@@ -222,6 +237,8 @@ class Chooser:
                 return Choice(encode_whole(seen.low, seen.high, bits), "calibration")
             clipped = self._ranges.get(group.name) if bits == 8 else None
             low, high = clipped or seen.choose_range(self.recipe, bits)
+            if bits == 16 and self._may_outgrow(group):
+                low, high = low * self._headroom, high * self._headroom
             if (least := self._find_least_span(group)) > high - low:
                 low, high = (low, low + least) if high > 0 or low == 0 else (-least, 0)
             # Steps of a power of two keep 2 and 2.5 exact, for at most one of the 16 bits.
@@ -229,6 +246,11 @@ class Chooser:
             encode = encode_whole if is_binary else encode_range
             return Choice(encode(low, high, bits), "calibration")
         return Choice(encode_range(*find_extremes(group.tensors[0]), bits), "values")
+
+    def _may_outgrow(self, group: TensorGroup) -> bool:
+        """Whether a range may be stretched: a ReLU6 that it stands in for would be lost."""
+        activation = group.producer and group.producer.activation
+        return not (activation and get_upper_limit(activation)) and group not in self._stepped
 
     def _find_least_span(self, group: TensorGroup) -> float:
         """Find a result's narrowest range: with far finer steps than its inputs, it overflows."""
@@ -262,7 +284,7 @@ class Chooser:
             return _fit_weight(constant, fit.encoding, "fitted")
         key = (constant, layer.node.op_type, bits)
         if key not in self._known:
-            self._known[key] = self._choose_for_constant(layer.node.op_type, constant, bits)
+            self._known[key] = self._choose_for_constant(layer, constant, bits)
         return self._known[key]
 
     def _share_with_compared(self, layer: Layer, constant: Constant, bits: int) -> Choice | None:
@@ -279,7 +301,8 @@ class Chooser:
         allowed = 0 if seen and seen.fits_whole_numbers(bits) else step / 2
         return choice._replace(origin="shared") if error <= allowed else None
 
-    def _choose_for_constant(self, op_type: str, constant: Constant, bits: int) -> Choice:
+    def _choose_for_constant(self, layer: Layer, constant: Constant, bits: int) -> Choice:
+        op_type = layer.node.op_type
         if given := self.network.given.get(constant.source_name):
             return _take_from_file(constant, given, signed=op_type not in NORMS or given.bits == 16)
         encoding = encode_range(*find_extremes(constant.value), bits)
@@ -289,9 +312,13 @@ class Chooser:
             encoding = Encoding.of(bits, step, np.floor(encoding.range[0] / step))
         if constant.role != "weight" or (op_type in NORMS and bits == 8):
             return Choice(encoding, "values")
-        axis = constant.axis if self.recipe.per_channel else None
-        encoding = encode_weight(get_values(constant.value), bits, axis)
-        return _fit_weight(constant, encoding, "values")
+        values, axis = (
+            get_values(constant.value),
+            constant.axis if self.recipe.per_channel else None,
+        )
+        if bits == 4 and axis is not None and (size := layer.fit_blocks(self.recipe.block_size)):
+            return _fit_weight(constant, encode_blocks(values, axis, size), "values")
+        return _fit_weight(constant, encode_weight(values, bits, axis), "values")
 
 
 def _require_width(name: str, asked: Width, allowed: Container[int]) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Method: TypeAlias = Literal["min-max", "percentile", "entropy", "mse"]
-ALGORITHMS = ("equalize", "smooth", "widen", "clip", "gptq")
+ALGORITHMS = ("equalize", "smooth", "widen", "clip", "headroom", "gptq")
 """In the order in which they apply."""
 
 
@@ -18,6 +18,7 @@ class Recipe:
     method: Method = "min-max"
     percentile: float = 99.99
     per_channel: bool = True
+    block_size: int | None = None
     target_sqnr_db: float | None = None
     state: dict[str, str] = field(default_factory=dict)
     """The outputs that feed inputs of the next sample."""
