@@ -1,7 +1,6 @@
 import io
 import json
 import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -141,7 +140,7 @@ def test_doctor_passes_and_can_fail(qairt_, monkeypatch):
 
 
 def test_a_terminal_shows_progress(qairt_):
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", exc_type=ImportError).openpty()
     command = [sys.executable, "-m", "qairt", "run", "heads.onnx"]
     environment = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(

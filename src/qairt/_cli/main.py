@@ -30,7 +30,7 @@ COMMANDS = {
     "fetch-runtime": "Download Qualcomm's libraries for a device's platform",
     "providers": "List ONNX Runtime's execution providers, and which are usable here",
     "chips": "List the known chips",
-    "doctor": "Show versions and libraries, and run a self-test",
+    "doctor": "Show versions and libraries, and test the NPU",
 }
 _FLAGS = {
     "allow_cpu_fallback": "--allow-cpu-fallback",
