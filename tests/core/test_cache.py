@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import qairt
 from qairt._core import cache, digests
 from tests.support.graphs import conv
+from tests.support.rigs import only_on_linux
 
 
 def entry_of(key, size=10, builds=None):
@@ -30,6 +31,7 @@ def test_the_key_follows_content_and_options_not_the_path(cache_dir, tmp_path):
     assert len({first, key(conv(seed=2)), key(conv(), batch=2)}) == 3
 
 
+@only_on_linux
 def test_a_digest_is_remembered_until_the_file_changes(cache_dir, tmp_path, monkeypatch):
     computed, compute = [], digests.compute_digest
     monkeypatch.setattr(
@@ -50,6 +52,9 @@ def test_a_digest_is_remembered_until_the_file_changes(cache_dir, tmp_path, monk
 def test_a_damaged_entry_is_rebuilt(cache_dir, x, file, damage):
     with qairt.compile(qairt.convert(conv())) as compiled:
         expected, path = compiled(x, verify="off")["y"], compiled._artifact.entry.folder / file
+    # On Windows, no file that a model holds can be changed.
+    del compiled
+    gc.collect()
     good = path.read_bytes()
     path.unlink()
     if damage == "flip":

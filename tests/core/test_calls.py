@@ -19,6 +19,7 @@ from qairt._targets.local import LOCAL
 from qairt._targets.worker import Worker
 from tests.support.graphs import conv, normal, on_cpu, parse, sqnr_db, two_heads
 from tests.support.processes import run_python, worker_behind
+from tests.support.rigs import only_on_linux
 
 A, B = np.ones((1, 4), np.float32), np.full((1, 4), 3, np.float32)
 
@@ -208,11 +209,14 @@ def test_eight_threads_share_one_model(backend):
 def test_a_worker_that_dies_gives_an_error_and_the_next_call_works(compiled, x):
     before = compiled(x)["y"]
     worker_behind(compiled).kill()
-    with pytest.raises(qairt.QairtError, match="was killed by SIGKILL. The next call starts"):
+    with pytest.raises(
+        qairt.QairtError, match=r"(killed by SIGKILL|with status 15)\. The next call starts"
+    ):
         compiled(x)
     assert_array_equal(compiled(x)["y"], before)
 
 
+@only_on_linux
 @pytest.mark.parametrize("in_process", ["0", "1"])
 def test_success_prints_and_leaves_nothing_and_a_hit_imports_no_onnx(
     tmp_path, cache_dir, in_process

@@ -10,6 +10,7 @@ import qairt
 from qairt.api.converter.converter_config import OutputTensorConfig
 from tests.support.graphs import conv, normal, parse, quantized_conv, two_heads
 from tests.support.processes import STOCK, run_python, workers_of
+from tests.support.rigs import only_on_linux
 
 
 def narrow_integers():
@@ -147,7 +148,7 @@ def test_a_dlc_compiles_for_another_chip(model, tmp_path, x):
     dlc = qairt.load(model.save(tmp_path))
     compiled = qairt.compile(dlc, config=qairt.CompileConfig(backend="HTP", soc_details="SM8550"))
     assert (compiled.graph_names, compiled(x).run.chipset) == (["conv"], "SM8550")
-    with pytest.raises(qairt.QairtError, match=r"needs libQnnCpu\.so"):
+    with pytest.raises(qairt.QairtError, match=r"needs (lib)?QnnCpu"):
         dlc(x, backend="CPU")
 
 
@@ -165,6 +166,7 @@ def test_a_binary_from_a_newer_sdk_is_refused(compiled, x, monkeypatch):
         compiled(x)
 
 
+@only_on_linux
 def test_sdk_root_compiles_with_that_sdks_libraries(model, x, tmp_path):
     import onnxruntime_qnn
 

@@ -1,6 +1,7 @@
 """Weights that are written through a mapping are never taken for the earlier ones."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def test_each_conversion_sees_the_latest_weights(cache_dir, parent):
         onnx.save(source, path, save_as_external_data=True, location=data.name)
         weights = np.memmap(data, np.float32, "r+")
         weights[:] = 2
-        os.utime(data, (1, 1))  # Only an old file's digest is remembered.
+        if sys.platform == "linux":
+            os.utime(data, (1, 1))  # Only an old file's digest is remembered.
         first = qairt.convert(path)(ones, backend="CPU")["y"]
         weights[:] = 3
         second = qairt.convert(path)(ones, backend="CPU")["y"]

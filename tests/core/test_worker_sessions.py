@@ -150,7 +150,8 @@ def test_a_warm_run_crosses_three_files(tmp_path, size):
     finally:
         sys.setprofile(None)
     ours = {file.name for file in files if Path(qairt.__file__).parent in file.parents}
-    assert ours == {"worker_session.py", "worker.py", "frames.py"}
+    for_ctrl_c = {"process.py"} if sys.platform == "win32" else set()
+    assert ours == {"worker_session.py", "worker.py", "frames.py"} | for_ctrl_c
 
 
 GOOD = Tensor("y", "float32", (1, SMALL), 8)

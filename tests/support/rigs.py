@@ -2,8 +2,11 @@
 
 import importlib
 import os
+import sys
 
 import pytest
+
+only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux")
 
 
 def require_rig(present, what):

@@ -149,13 +149,15 @@ class Manifest:
     """Further chips for which the binary has the same graphs."""
 
     def to_json(self) -> dict[str, Any]:
-        chip, graphs = (
-            self.chip and _chip_to_json(self.chip),
-            list(map(_graph_to_json, self.graphs)),
-        )
-        fields = vars(self) | {"backend": self.backend.name, "chip": chip, "graphs": graphs}
-        others = list(map(_chip_to_json, fields.pop("other_chips")))
-        return fields | ({"other_chips": others} if others else {})
+        fields: dict[str, Any] = vars(self) | {
+            "backend": self.backend.name,
+            "chip": self.chip and _chip_to_json(self.chip),
+            "graphs": [_graph_to_json(graph) for graph in self.graphs],
+            "other_chips": [_chip_to_json(chip) for chip in self.other_chips],
+        }
+        if not self.other_chips:
+            del fields["other_chips"]
+        return fields
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Manifest":

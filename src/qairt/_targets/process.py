@@ -9,12 +9,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 from qairt._core.errors import ExecutionError
-from qairt._protocol.frames import Pipes
+from qairt._protocol.frames import Blob, Pipes
 from qairt._protocol.scratch import find_scratch_parent
 from qairt._targets import bundle
 from qairt._targets.interface import Channel
@@ -74,6 +74,13 @@ class ProcessChannel(Pipes, Channel):
             threading.Thread(target=self._read_for_main_thread, daemon=True).start()
 
     if sys.platform == "win32":
+
+        def write(self, pieces: Sequence[Blob]) -> None:
+            try:
+                super().write(pieces)
+            except OSError as error:
+                # Windows calls a pipe whose reader has ended an invalid argument.
+                raise BrokenPipeError from error
 
         def read_into(self, buffer: memoryview) -> int:
             """Read in another thread: on Windows, Ctrl-C interrupts no wait that has no limit."""

@@ -28,6 +28,13 @@ LAPTOP = qairt.Device(
     credentials=DeviceCredentials(key_file=RIG / "user_key", check_host_key=False),
 )
 FOLDER = "C:/José's $(模型) & co"
+# Dask waits to see Windows' clock stand still between ticks, which Wine's never does.
+DASK_WORKER = """
+import runpy, time
+for name in ("time", "monotonic"):
+    setattr(time, name, lambda clock=getattr(time, name): int(clock() * 64) / 64)
+runpy.run_module("distributed.cli.dask_worker", run_name="__main__")
+"""
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -95,7 +102,7 @@ def test_storage_is_bounded_and_spares_what_is_in_use():
 
 def test_a_dask_worker_on_windows_takes_tasks_from_linux():
     with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as cluster:
-        command = ["windows-python", "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
+        command = ["windows-python", "-c", DASK_WORKER, cluster.scheduler_address]
         command += ["--no-nanny", "--no-dashboard", "--nthreads=1", "--host=127.0.0.1"]
         pipes = {
             "stdin": subprocess.DEVNULL,
