@@ -217,7 +217,7 @@ def test_a_chip_with_little_vtcm_gets_a_binary_that_fits(chip, x, tmp_path):
 
 def test_no_floating_point_is_said_also_of_a_dlc_and_where_the_table_is_silent(model, tmp_path):
     dlc = qairt.load(model.save(tmp_path / "m.dlc"))
-    for floats, chip in ((model, "QCM6490"), (dlc, "SM7325")):
+    for floats, chip in ((model, "SM7635"), (dlc, "SM7325")):
         with pytest.raises(qairt.QairtError, match="This chip has no floating point: quantize"):
             qairt.compile(floats, config=for_chip(chip))
 
@@ -245,12 +245,18 @@ def test_a_convolution_rejected_after_its_layout_changed_is_named_and_can_fall_b
     [
         (for_chip("SM8650", name="conv", hvx_threads=64), "gives it 4 on SM8650"),
         (for_chip("SM8650", name="conv", fp16_relaxed_precision=False), "in fp16 either way"),
-        (for_chip("chipset:SA8610;dsp_arch:v73"), r"knows the chip as SA8610 \(v75\)"),
     ],
 )
 def test_a_setting_that_the_compiler_ignores_warns(model, config, message):
     with pytest.warns(qairt.QairtWarning, match=message):
         qairt.compile(model, config=config)
+
+
+def test_an_architecture_that_the_compiler_knows_better_warns():
+    with pytest.warns(qairt.QairtWarning, match=r"knows the chip as AIC100 \(v68\)"):
+        qairt.compile(
+            qairt.convert(quantized_conv()), config=for_chip("chipset:AIC100;dsp_arch:v73")
+        )
 
 
 def test_a_call_that_compiles_lists_what_the_compiler_ignored(model, x):

@@ -28,7 +28,7 @@ synchronous use_native_input_data use_native_output_data"""
 
 def test_execution_config_defaults():
     ours = {"soc_details": None, "allow_cpu_fallback": False, "verify": "auto", "provider": None}
-    ours |= dict.fromkeys(["provider_options", "streams", "timeout"])
+    ours |= dict.fromkeys(["provider_options", "shared_spill_fill_mb", "streams", "timeout"])
     assert (
         dict(ExecutionConfig()) == dict.fromkeys(SPEC_FIELDS.split()) | {"use_mmap": False} | ours
     )

@@ -68,7 +68,7 @@ def command(
     config: options.ConfigFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile models or DLCs for a chip, by default SM8650."""
+    """Compile models or DLCs for a chip, by default SM8650, or on a Snapdragon its own."""
     import qairt
     from qairt._cli import loading
     from qairt._core.errors import ArgumentError

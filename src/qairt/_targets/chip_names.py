@@ -69,7 +69,6 @@ def name_chip(names: Sequence[str]) -> str | None:
     return next((text.replace("\0", " ").strip()[:100] for text in telling), None)
 
 
-@functools.cache
 def read_own_names() -> list[str]:
     names = []
     if sys.platform == "win32":

@@ -36,7 +36,7 @@ class TuneConfig(AISWBaseModel):
 
 
 class CompileConfig(BackendConfig):
-    """What to compile for, and how. With no chip named, it is SM8650."""
+    """What to compile for, and how. With no chip named, it is SM8650, or a Snapdragon's own."""
 
     model_config = BUILT_ON_IMPORT
 
