@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .options import EngineOptions, FileFormat
 
-VERSION = 4
+VERSION = 5
 MICROSECONDS = "us"
 CYCLES = "cycles"
 NODE_SUFFIX = r":OpId_\d+.*| \((?:cycles|us)\)$"
@@ -129,6 +129,20 @@ class Identify(NamedTuple):
     library: str | None = None
 
 
+class Probe(NamedTuple):
+    """Ask this HTP library which chip it runs on."""
+
+    library: str
+
+
+class Npu(NamedTuple):
+    """The reply to `Probe`."""
+
+    soc_model: int
+    arch: int
+    vtcm_mb: int
+
+
 class Lower(NamedTuple):
     """Have the QNN provider lower the ONNX graph in the blob, and write its files to `folder`."""
 
@@ -197,6 +211,8 @@ class GraphDescription(NamedTuple):
     nodes: tuple[NodeInfo, ...] | None = None
     costs: tuple[ProfileEvent, ...] = ()
     """From `Compile`: the memory traffic that HTP's compiler logs, and its profile's events."""
+    spill_fill_bytes: int = 0
+    """The main memory in which it keeps what does not fit into VTCM."""
 
 
 class Description(NamedTuple):
@@ -210,6 +226,8 @@ class Description(NamedTuple):
     elements: int = 0
     """The size of all the tensors that a DLC's nodes compute."""
     events: tuple[ProfileEvent, ...] = ()
+    other_chips: tuple[tuple[int, int], ...] = ()
+    """Of a binary for several chips: the soc_model and the architecture of each after the first."""
 
 
 class Done(NamedTuple):
@@ -239,7 +257,7 @@ class Log(NamedTuple):
     lines: tuple[tuple[int, str], ...]
 
 
-_BufferRequest = Allocate | Transfer | Chain
-Request = Load | Run | Share | _BufferRequest | Free | Identify | Lower | Compile | Describe
-Reply = LoadResult | RunResult | LowerResult | Description | Done | Failure | Log
+_Running = Load | Run | Share | Allocate | Transfer | Chain | Free | Identify | Probe
+Request = _Running | Lower | Compile | Describe
+Reply = LoadResult | RunResult | Npu | LowerResult | Description | Done | Failure | Log
 Message = Request | Reply

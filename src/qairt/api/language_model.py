@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from qairt._core.backends import HTP
-from qairt._core.chips import resolve_chip
 from qairt._core.errors import ArgumentError, suggest
 from qairt._core.findings import Verification
 from qairt._core.paths import as_path
@@ -86,8 +85,7 @@ class LanguageModel:
                     "'w4a16', or leave them out."
                 )
             texts = _list_texts("calibration_texts", texts)
-        own = LOCAL.find_facts(HTP).chip or resolve_chip()
-        chip = own if soc_details is None else find_one_chip(soc_details)
+        chip = LOCAL.find_default_chip() if soc_details is None else find_one_chip(soc_details)
         checkpoint = open_checkpoint(repo_or_folder, int(context_length))
         model = cls(build_bundle(checkpoint, chip, precision, int(context_length), texts))
         model._verify_build()

@@ -5,7 +5,7 @@ Each function imports what it needs, so that a command starts quickly.
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,7 @@ __all__ = [
     "parse_device",
     "read_input",
     "read_text",
+    "self_test",
 ]
 
 _SHORT_TYPE_NAMES = {"linux": "linux_embedded", "windows": "wos"}
@@ -105,10 +106,13 @@ def list_devices(server: str | None = None) -> list[dict[str, str | None]]:
         return list(pool.map(describe, find_server(address).devices(settings.timeout)))
 
 
-def clean_device(device: "Device") -> dict[str, str]:
-    """Remove all that was ever sent to a device. Returns its name and the folder that is gone."""
-    target = _require_remote(device)
-    return {"folder": target.clean(), "device": target.device.label}
+def clean_device(device: "Device") -> dict[str, Any]:
+    """Remove all that was sent to a device, but for what other processes are using.
+
+    Returns:
+        The `device`'s name, the `folder`, and the bytes that were `freed` and `kept`.
+    """
+    return _require_remote(device).clean()
 
 
 def fetch_runtime(
@@ -137,6 +141,29 @@ def diagnose(device: "Device | None" = None) -> dict[str, dict[str, Any]]:
     from qairt.api._doctor import examine_machine
 
     return examine_machine(device)
+
+
+def self_test(
+    device: "Device | None" = None,
+    only: Sequence[str] = (),
+    on_start: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Run small models on an NPU, and compare them with the CPU, the emulator and the estimates.
+
+    Args:
+        device: Where to run; by default, this machine.
+        only: The names of the cases to run; by default, all.
+        on_start: Is given each case's name as it starts.
+
+    Returns:
+        The report, with `passed` and `cases`. It holds no names, addresses, folders or passwords.
+
+    Raises:
+        QairtError: The device cannot be reached, or there is no such case.
+    """
+    from qairt.api._self_test.report import run_self_test
+
+    return run_self_test(device, only, on_start)
 
 
 def read_input(path: str | os.PathLike[str], tensor: "TensorSpec") -> "Array":

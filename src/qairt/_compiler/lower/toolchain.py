@@ -129,6 +129,12 @@ class Toolchain:
         self._soc_model = options.chip.soc_model if self._on_htp else None
         if self._on_htp:
             options.chip.require_htp()
+            if not LOCAL.can_compile_for(options.chip):
+                raise UnsupportedError(
+                    f"Cannot compile for {options.chip} on this {LOCAL.find_default_chip()}: on a "
+                    "Snapdragon, Qualcomm's compiler builds only for that chip. Leave soc_details "
+                    "out. For other chips, and for estimates and tuning, use an x86 machine."
+                )
 
     @property
     def key(self) -> object:

@@ -134,6 +134,7 @@ def _wrap_binary(binary: bytes, artifact: Artifact) -> onnx.ModelProto:
             "ep_cache_context": None if index else binary,
             "ep_sdk_version": f"v{version}",
             "io_name_overrides": "".join(f"{n}={t.name};" for n, t in names if n != t.name) or None,
+            "is_multi_soc_ep_context": 1 if artifact.manifest.other_chips else None,
             "main_context": int(index == 0),
             "partition_name": native.name,
             "source": "QNNExecutionProvider",

@@ -197,4 +197,5 @@ def _read_manifest(copy: Path, format: FileFormat, path: os.PathLike[str]) -> Ma
         identify_chip(described.soc_model, described.arch),
         described.sdk_version,
         quantized=any(tensor.quantization for tensor in tensors),
+        other_chips=tuple(filter(None, (identify_chip(*chip) for chip in described.other_chips))),
     )

@@ -7,11 +7,12 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
-from ctypes import byref, c_void_p
+from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
 from ..._protocol.messages import Description, EngineError, GraphDescription, ProfileEvent
 from ..._protocol.shared_memory import get_address
+from ..windows_paths import is_beyond_qnn
 from . import abi, log
 
 _SLOTS = {
@@ -20,9 +21,15 @@ _SLOTS = {
     "contextFree": 3,
     "logCreate": 5,
     "dlcCreateFromFile": 8,
+    "dlcCreateFromBinary": 9,
     "dlcComposeGraphs": 10,
     "dlcFree": 12,
+    "dlcGetRecordsByType": 17,
+    "dlcReadRecordDataMemoryMapped": 19,
 }
+_HTP_RECORD = 7
+# The minor version of the System API in SDK 2.51, where the two slots for records were confirmed.
+_RECORDS_SINCE = 15
 
 
 @contextlib.contextmanager
@@ -43,8 +50,9 @@ def map_binary(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
 
 
 def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
-    settings = {}
+    settings, spill_fill_bytes = {}, 0
     if graph.version >= 3 and graph.settings and graph.settings_size >= 40:
+        spill_fill_bytes = abi.read("Q", graph.settings + 8)
         settings = {
             "vtcm_mb": abi.read("I", graph.settings + 16) >> 20,
             "optimization_level": abi.read("I", graph.settings + 20),
@@ -52,7 +60,8 @@ def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
         }
     inputs = tuple(map(abi.read_tensor, graph.inputs[: graph.input_count]))
     outputs = tuple(map(abi.read_tensor, graph.outputs[: graph.output_count]))
-    return GraphDescription(abi.decode(graph.name), inputs, outputs, settings)
+    name = abi.decode(graph.name)
+    return GraphDescription(name, inputs, outputs, settings, spill_fill_bytes=spill_fill_bytes)
 
 
 class Context(NamedTuple):
@@ -95,14 +104,44 @@ class System:
     def open_dlc(self, path: str) -> Iterator[c_void_p]:
         dlc = c_void_p()
         log.errors.clear()
-        self.call("dlcCreateFromFile", self._log, os.fsencode(path), byref(dlc))
-        try:
+        with contextlib.ExitStack() as stack:
+            if is_beyond_qnn(path):
+                content = stack.enter_context(map_binary(path, mapped=True))
+                self.call("dlcCreateFromBinary", self._log, *content, byref(dlc))
+            else:
+                self.call("dlcCreateFromFile", self._log, os.fsencode(path), byref(dlc))
+            stack.callback(self.call, "dlcFree", dlc)
             yield dlc
-        finally:
-            self.call("dlcFree", dlc)
 
     def describe(self, address: int, size: int) -> Description:
-        """A context binary's backend, SDK, chip and graphs."""
+        """A context binary's backend, SDK, chips and graphs."""
+        try:
+            return self._describe_one(address, size)
+        except EngineError:
+            described = self._describe_records(address, size)
+            if len(described) < 2:
+                raise
+        others = tuple((each.soc_model or 0, each.arch or 0) for each in described[1:])
+        return described[0]._replace(other_chips=others)
+
+    def _describe_records(self, address: int, size: int) -> list[Description]:
+        """Describe what is in a binary for several chips: a DLC with a record for each."""
+        dlc, records, count = c_void_p(), ctypes.POINTER(c_void_p)(), c_uint32()
+        described = []
+        # An older library's table of functions may end before these.
+        if abi.read("I", self._provider.address + 20) < _RECORDS_SINCE:
+            return []
+        with contextlib.ExitStack() as stack, contextlib.suppress(EngineError):
+            self.call("dlcCreateFromBinary", self._log, address, size, byref(dlc))
+            stack.callback(self.call, "dlcFree", dlc)
+            self.call("dlcGetRecordsByType", dlc, _HTP_RECORD, 0, byref(records), byref(count))
+            for record in records[: count.value]:
+                data, length = c_void_p(), c_uint64()
+                self.call("dlcReadRecordDataMemoryMapped", record, byref(data), byref(length))
+                described.append(self._describe_one(data.value or 0, length.value))
+        return described
+
+    def _describe_one(self, address: int, size: int) -> Description:
         context, info = c_void_p(), c_void_p()
         log.errors.clear()
         self.call("contextCreate", byref(context))
