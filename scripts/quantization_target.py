@@ -20,8 +20,8 @@ CHIP = qairt.CompileConfig(backend="HTP", soc_details="SA8775")
 
 def main(target):
     # Other crops of the same pictures: a target holds for data like the calibration set.
-    pictures = real_data.crops(real_data.CALIBRATION_PHOTOGRAPHS, 48)
-    path, dataset, unseen = real_models.resnet18(), pictures[:32], pictures[32:]
+    pictures = real_data.crops(real_data.CALIBRATION_PHOTOGRAPHS, 32)
+    path, dataset, unseen = real_models.resnet18(), pictures[:24], pictures[24:]
     expected = np.array(qairt.convert(path)(unseen)["logits"])
     for fields in ({}, {"act_precision": 16}, {"target_sqnr_db": target}):
         config, start = qairt.CalibrationConfig(dataset=dataset, **fields), time.perf_counter()
@@ -29,12 +29,13 @@ def main(target):
         seconds, report = time.perf_counter() - start, model.quantization_report
         with qairt.compile(model, config=CHIP) as compiled:
             found = sqnr_db(expected, np.array(compiled(unseen, verify="off")["logits"]))
-            print(
-                f"{fields}: {found:.1f} dB, an estimated {qairt.estimate(compiled).latency * 1e6:.0f}"
-                f" us, {len(report['widened'])} of {report['layers']} layers widened, in "
-                f"{seconds:.0f} s. {report['target'] or ''}",
-                flush=True,
-            )
+            latency = qairt.estimate(compiled).latency
+        print(
+            f"{fields}: {found:.1f} dB, an estimated {latency * 1e6:.0f} us, "
+            f"{len(report['widened'])} of {report['layers']} layers widened, in {seconds:.0f} s. "
+            f"{report['target'] or ''}",
+            flush=True,
+        )
     return int(found < target)
 
 
