@@ -17,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import numpy_helper, version_converter
 
 import qairt
@@ -55,9 +56,20 @@ ROWS = {
 }
 
 
+def fold_constants(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnx.load(options.optimized_model_filepath)
+
+
 def prepare_for_peers(model):
     """Do what their users must do by hand: raise the opset, and tame the constant of a mask."""
     model = version_converter.convert_version(model, 21)
+    if any(node.op_type == "Resize" for node in model.graph.node):
+        model = fold_constants(model)  # AIMET would round the scales of a constant's Resize.
     constants = (a.t for node in model.graph.node for a in node.attribute if a.name == "value")
     for tensor in (*constants, *model.graph.initializer):
         if (values := numpy_helper.to_array(tensor)).dtype == np.float32 and values.size == 1:

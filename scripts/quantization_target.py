@@ -40,4 +40,4 @@ def main(target):
 
 
 if __name__ == "__main__":
-    sys.exit(main(float(sys.argv[1]) if sys.argv[1:] else 36))
+    sys.exit(main(float(sys.argv[1]) if sys.argv[1:] else 38))
