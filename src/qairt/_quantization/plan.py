@@ -185,6 +185,10 @@ class Chooser:
         network = self.network
         return any(network.find_given(group) or network.get_asked(group) for group in layer.outputs)
 
+    def select_free(self, widths: Widths) -> set[Layer]:
+        """Select the layers whose width the encodings file leaves open."""
+        return {layer for layer in widths if not self.is_pinned(layer)}
+
     def find_bits(self, group: TensorGroup, widths: Widths) -> int | None:
         """Find the width in which a group is written; None for floating point."""
         given = self.network.get_given(group)

@@ -54,7 +54,7 @@ def _widen_enough(chooser: Chooser, base: Widths, target: Target, executor: Any)
     every = list(_list_widenings(chooser, base))
     # Only v73 and later have 16-bit weights, so they are the last resort.
     portable = [widening for widening in every if not widening.has_16_bit_weights]
-    clock = TimeModel({layer for layer in base if not chooser.is_pinned(layer)})
+    clock = TimeModel(chooser.select_free(base))
     for allowed in (portable, every):
         if target.seems_met(_widen(base, allowed)):
             noises = _measure_noises(chooser, target, allowed, executor)
@@ -89,7 +89,7 @@ def _confirm(steps: Sequence[Widths], target: Target) -> Widths | None:
 
 
 def _list_widenings(chooser: Chooser, base: Widths) -> Iterator[_Widening]:
-    free = {layer for layer in base if not chooser.is_pinned(layer)}
+    free = chooser.select_free(base)
     for group in chooser.network.groups:
         needs = {
             layer: _WIDEST if layer.computed_weight in group.tensors else _WIDE

@@ -65,7 +65,7 @@ def widen(draft: Draft, _: Holdout) -> Draft | None:
             for layer in filter(None, (group.producer, *group.readers)):
                 widened[layer] = f"{group.name!r} has outliers"
     wider = {layer: widths[layer]._replace(activations=16) for layer in widened if layer in widths}
-    free = {layer for layer in widths if not draft.outline.chooser.is_pinned(layer)}
+    free = draft.outline.chooser.select_free(widths)
     reasons = {
         layer.name: widened.get(layer, "it saves conversions")
         for layer, precision in TimeModel(free).close_gaps({**widths, **wider}, wider).items()
