@@ -13,6 +13,7 @@ from qairt._core.cache import Entry, find_or_build, make_key
 from qairt._core.digests import digest_bytes
 from qairt._core.progress import track
 from qairt._core.tensors import Array
+from qairt._formats.encodings import Encoding
 from qairt._language.architecture import Architecture
 from qairt._language.balancing import level_channels, make_rotation, rotate_layer
 from qairt._language.calibration_texts import tokenize_texts, write_texts
@@ -21,7 +22,7 @@ from qairt._language.reference import embed, multiply, normalize, read_in_blocks
 from qairt._language.text import Tokenizer
 from qairt._language.weights import EMBEDDINGS_PEAK, PeakLayer, Weights
 from qairt._quantization.algorithms.feedback import round_with_feedback
-from qairt._quantization.ranges import encode_weight
+from qairt._quantization.ranges import encode_blocks, encode_weight
 
 # These have few weights, and lose the most at 4 bits.
 _ALWAYS_8_BITS = ("k", "v")
@@ -33,7 +34,9 @@ _DAMPING, _DAMPING_FOR_FEW_ROWS = 0.02, 0.05
 # How much of the earlier layers' error a matrix is fitted to undo. All of it would overfit.
 _CORRECTION = 0.5
 _TEXTS_FOR_RANGES = 16
-# As many channels as the NPU handles at once.
+_BLOCK = 32
+# As many channels as the NPU handles at once. As one block, even 4-bit weights take the highest
+# of 8 bits, so they suffer less from its dropping a sum's lowest.
 _OUTLIERS, _OUTLIER_RATIO = 32, 4
 
 
@@ -50,31 +53,31 @@ class _FittingLayer(PeakLayer):
         self.rounded = dict(weights)
 
     def project(self, role: str, x: Array, residual: Array | None = None) -> Array:
-        matrix, (exact, noisy) = self.weights[role], np.split(x, 2)
-        wanted = multiply(exact, matrix)
-        error, rows = wanted - multiply(noisy, matrix), noisy
-        if residual is not None:
-            before, drifted = np.split(residual, 2)
-            # The next norm divides by this, so a token with a huge sum counts no more than others.
-            size = np.sqrt(np.square(before + wanted).mean(-1, keepdims=True)) + 1e-12
-            error, rows = (error + before - drifted) / size, noisy / size
-        rows, error = (each.reshape(-1, each.shape[-1]) for each in (rows, error))
-        hessian, trust = rows.T @ rows, min(len(rows) / rows.shape[1] / 4, 1)
-        damping = _DAMPING + _DAMPING_FOR_FEW_ROWS * (1 - trust)
-        hessian[np.diag_indices(len(hessian))] += damping * hessian.diagonal().mean() or 1
-        aim = matrix + _CORRECTION * trust * np.linalg.solve(hessian, rows.T @ error).T
-
+        matrix, half = self.weights[role], len(x) // 2
+        result = multiply(x, matrix)
+        hessian, aim = _fit(matrix, x, result, residual)
+        groups = self._set_outliers_apart(x) if role == "down" else {role: slice(None)}
         bits = 8 if role in _ALWAYS_8_BITS else self._bits
-        encoding = encode_weight(aim, bits, 0)
-        scales = encoding.spread_scales(aim.shape, 0)
+        encodings = {name: _encode(aim[:, channels], bits) for name, channels in groups.items()}
+        scales = np.empty_like(aim)
+        for name, channels in groups.items():
+            own, shape = encodings[name], aim[:, channels].shape
+            scales[:, channels] = own.spread_scales(shape, 0) * own.spread_factors(shape, 0)
         steps = round_with_feedback(hessian[None], aim.T[None], scales.T[None], bits)[0].T
-        self.rounded |= {role: steps.astype(np.int8), f"{role}.scale": encoding.scale}
-        both = np.concatenate([wanted, multiply(noisy, steps * scales)])
-        if role == "down":
-            self._set_outliers_apart(x)
-        return np.asarray(both + self.weights.get(f"{role}.bias", 0))
+        rounded = steps * scales
+        del self.rounded[role]
+        for name, channels in groups.items():
+            scale = encodings[name].scale
+            stored = np.rint(rounded[:, channels] / scale[:, None]).astype(np.int8)
+            self.rounded |= {name: stored, f"{name}.scale": scale}
+            for text in x if name != role else ():
+                some = self.note(f"{name}_input", text[:, channels])
+                self.note(name, multiply(some, rounded[:, channels]))
+        result[half:] = multiply(x[half:], rounded)
+        result += self.weights.get(f"{role}.bias", 0)
+        return result
 
-    def _set_outliers_apart(self, x: Array) -> None:
+    def _set_outliers_apart(self, x: Array) -> dict[str, Array | slice]:
         """Give the MLP's few huge channels a matrix of their own, and move them to the end.
 
         The NPU's product is only as exact as a share of its range, which they would stretch.
@@ -83,25 +86,40 @@ class _FittingLayer(PeakLayer):
         order = np.argsort(peaks)
         usual, huge = order[:-_OUTLIERS], order[-_OUTLIERS:]
         if not usual.size or peaks.max() < _OUTLIER_RATIO * peaks[usual[-1]]:
-            return
+            return {"down": slice(None)}
         for name in [name for name in rounded if name.partition(".")[0] in ("gate", "up")]:
             rounded[name] = rounded[name][order]
-        steps, scales = rounded["down"], rounded["down.scale"]
-        for role, channels in (("down_usual", usual), ("down_huge", huge)):
-            rounded |= {role: steps[:, channels], f"{role}.scale": scales}
-            some = self.note(f"{role}_input", x[..., channels])
-            self.note(role, multiply(some, rounded[role]) * scales)
-        del rounded["down"], rounded["down.scale"]
-        # It also drops a sum's lowest bits, so these few weights take the highest of 8.
-        factor = 1 << (8 - self._bits)
-        rounded |= {"down_huge": rounded["down_huge"] * factor, "down_huge.scale": scales / factor}
+        return {"down_usual": usual, "down_huge": huge}
+
+
+def _fit(matrix: Array, x: Array, product: Array, residual: Array | None) -> tuple[Array, Array]:
+    """Give the Hessian of the rounded model's inputs, and the matrix that is best for those."""
+    (wanted, found), rows = np.split(product, 2), x[len(x) // 2 :]
+    error = wanted - found
+    if residual is not None:
+        before, drifted = np.split(residual, 2)
+        # The next norm divides by this, so a token with a huge sum counts no more than others.
+        size = np.sqrt(np.square(before + wanted).mean(-1, keepdims=True)) + 1e-12
+        error, rows = (error + before - drifted) / size, rows / size
+    rows, error = (each.reshape(-1, each.shape[-1]) for each in (rows, error))
+    hessian, trust = rows.T @ rows, min(len(rows) / rows.shape[1] / 4, 1)
+    damping = _DAMPING + _DAMPING_FOR_FEW_ROWS * (1 - trust)
+    hessian[np.diag_indices(len(hessian))] += damping * hessian.diagonal().mean() or 1
+    return hessian, matrix + _CORRECTION * trust * np.linalg.solve(hessian, rows.T @ error).T
+
+
+def _encode(matrix: Array, bits: int) -> Encoding:
+    """Give 4 bits a scale for each block where the NPU takes that. Compiling finds the blocks."""
+    if bits == 4 and matrix.shape[1] % _BLOCK == 0:
+        return encode_blocks(matrix, 0, _BLOCK)
+    return encode_weight(matrix, bits, 0)
 
 
 class RoundedWeights(Weights):
     """What `calibrate` has left in the cache."""
 
-    def __init__(self, checkpoint: Checkpoint, entry: Entry, bits: int) -> None:
-        self._checkpoint, self._entry, self._bits = checkpoint, entry, bits
+    def __init__(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        self._checkpoint, self._entry = checkpoint, entry
         self.architecture, self.epsilon = checkpoint.architecture, checkpoint.architecture.epsilon
         self.key, self.peaks = entry.key, entry.facts
 
@@ -110,12 +128,19 @@ class RoundedWeights(Weights):
 
         with np.load(self._entry.folder / f"{index}.npz") as file:
             layer = dict(file)
-        matrices = (role for role in layer if f"{role}.scale" in layer and self._bits == 4)
-        narrow = (role for role in matrices if role not in (*_ALWAYS_8_BITS, "down_huge", "head"))
+        # numpy's files have no type of 4 bits.
+        matrices = (role for role in layer if f"{role}.scale" in layer)
+        narrow = (role for role in matrices if -8 <= layer[role].min() <= layer[role].max() < 8)
         return layer | {role: layer[role].astype(int4) for role in narrow}
 
-    def read_head(self) -> Layer:
-        return self.read_layer(self.architecture.layers)
+    def read_last_norm(self) -> Array:
+        return np.ones(self.architecture.width, np.float32)
+
+    def read_head(self) -> Iterator[tuple[Array, Array]]:
+        """Round to the nearest of 8 bits, which is as good as floats."""
+        for rows in _rotate_head(self._checkpoint):
+            encoding = encode_weight(rows, 8, 0)
+            yield encoding.steps(rows, 0).astype(np.int8), encoding.scale
 
     def read_embeddings(self) -> Iterator[Array]:
         turn = make_rotation(self.architecture.width)
@@ -134,7 +159,7 @@ def calibrate(
         tokens = tokenize_texts(tokenizer, texts, checkpoint.architecture.vocabulary)
     key = make_key("round", key, bits, digest_bytes(tokens.tobytes()))
     entry = find_or_build(key, lambda folder: _round_model(checkpoint, tokens, bits, folder))
-    return RoundedWeights(checkpoint, entry, bits)
+    return RoundedWeights(checkpoint, entry)
 
 
 def _round_model(checkpoint: Checkpoint, tokens: Array, bits: int, folder: Path) -> dict[str, Any]:
@@ -148,28 +173,17 @@ def _round_model(checkpoint: Checkpoint, tokens: Array, bits: int, folder: Path)
         weights = level_channels(arch, weights, x[: min(len(tokens), _TEXTS_FOR_RANGES)])
         layer = _FittingLayer(arch, weights, bits)
         x = layer.run(x)
-        _save(folder / f"{index}.npz", layer.rounded)
+        np.savez(folder / f"{index}.npz", **layer.rounded)  # type: ignore[arg-type]
         peaks |= {f"{index}.{role}": _HEADROOM * peak for role, peak in layer.peaks.items()}
         peaks |= {f"{index}.cached_{role}": layer.peaks[role] for role in ("keys", "values")}
         peaks[f"{index}.scores"] += _SCORE_GAP
-    head, own = _round_head(checkpoint, normalize(x[len(tokens) :], arch.epsilon))
-    _save(folder / f"{arch.layers}.npz", head)
-    return peaks | {f"{arch.layers}.{role}": _HEADROOM * peak for role, peak in own.items()}
+    x = normalize(x[len(tokens) :], arch.epsilon)
+    logits = (multiply(text, rows) for rows in _rotate_head(checkpoint) for text in x)
+    own = {"head_norm": np.abs(x).max(), "head": max(np.abs(each).max() for each in logits)}
+    return peaks | {f"{arch.layers}.{role}": _HEADROOM * float(peak) for role, peak in own.items()}
 
 
-def _round_head(checkpoint: Checkpoint, x: Array) -> tuple[Layer, dict[str, float]]:
-    """Round the last matrix to the nearest of 8 bits, which is as good as floats."""
+def _rotate_head(checkpoint: Checkpoint) -> Iterator[Array]:
+    """Give the last matrix in blocks of rows, for the rotated space and with its norm's gains."""
     gains, turn = checkpoint.read_last_norm(), make_rotation(checkpoint.architecture.width)
-    steps, scales, peak = [], [], 0.0
-    for rows in read_in_blocks(checkpoint, "head"):
-        encoding = encode_weight(rows := rows * gains @ turn, 8, 0)
-        steps.append(encoding.steps(rows, 0).astype(np.int8))
-        scales.append(encoding.scale)
-        peak = max(peak, *(float(np.abs(multiply(text, rows)).max()) for text in x))
-    head = {"head": np.concatenate(steps), "head.scale": np.concatenate(scales)}
-    peaks = {"head_norm": float(np.abs(x).max()), "head": peak}
-    return head | {"head_norm": np.ones_like(gains)}, peaks
-
-
-def _save(path: Path, layer: Layer) -> None:
-    np.savez(path, **layer)  # type: ignore[arg-type]
+    return (rows * gains @ turn for rows in read_in_blocks(checkpoint, "head"))

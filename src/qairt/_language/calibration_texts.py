@@ -47,6 +47,8 @@ def tokenize_texts(tokenizer: Tokenizer, texts: Sequence[str], vocabulary: int) 
 
 def write_texts(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Array:
     """Have the float model continue some openings and answer some questions, all at once."""
+    from ml_dtypes import bfloat16
+
     arch, sampler = checkpoint.architecture, Sampler(1.0, None, None, seed=0)
     prompts = [tokenizer.encode(opening, _LENGTH) for opening in _OPENINGS]
     if tokenizer.conventions.chat_template is not None:
@@ -57,7 +59,8 @@ def write_texts(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Array:
     prompts = list(itertools.islice(itertools.cycle(filter(None, prompts)), count))
     tokens = np.zeros((count, _LENGTH), np.int64)
     shape = (arch.layers, 2, count, arch.kv_heads, 1, _LENGTH, arch.head_size)
-    caches, logits = np.zeros(shape, np.float32), np.zeros((count, 1))
+    # In float32 they could outweigh the model, and the texts only have to be plausible.
+    caches, logits = np.zeros(shape, bfloat16), np.zeros((count, 1))
     for place in track(range(_LENGTH), "Writing texts to calibrate on", _LENGTH):
         for row, prompt in enumerate(prompts):
             is_given = place < len(prompt) and prompt[place] < arch.vocabulary

@@ -11,6 +11,7 @@ from qairt._core.errors import UnsupportedError, warn
 from qairt._core.fixed_point import dequantize, quantize
 from qairt._core.tensors import Array, TensorSpec
 from qairt._language import layout as names
+from qairt._language.brief_sessions import BriefPool
 from qairt._language.bundle import Bundle
 from qairt._language.layout import Layout
 from qairt._runtime.dispatch import Loader
@@ -77,9 +78,10 @@ class Decoder:
     """One cache, and the tokens that it holds. The graphs for single tokens own it.
 
     Those for chunks need it in another shape, so theirs is a copy, brought up to date when used.
+    A brief decoder loads each binary anew for each run, which is slow but takes little memory.
     """
 
-    def __init__(self, bundle: Bundle, target: Target) -> None:
+    def __init__(self, bundle: Bundle, target: Target, is_brief: bool = False) -> None:
         self._layout = layout = bundle.description.layout
         self._embeddings = bundle.embeddings
         is_emulated = target.find_facts(HTP).emulated
@@ -89,7 +91,7 @@ class Decoder:
                 f"This copy of {bundle.description.name!r} is for devices alone: the emulator "
                 "cannot load shared weights. Name a device, or load the folder around it."
             )
-        self._loaders = [Loader(binary) for binary in binaries]
+        self._loaders = [Loader(binary, BriefPool() if is_brief else None) for binary in binaries]
         self._step = step = _Graphs(layout, self._loaders, 1, target)
         self._chunk = chunk = _Graphs(layout, self._loaders, layout.chunk, target)
         self._runs = {
@@ -117,7 +119,7 @@ class Decoder:
             self._masks[count][:, :-count] = hidden
 
         self.record = step.loaded[0].record
-        if not step.session.has_buffers:
+        if not (step.session.has_buffers or is_brief):
             reason = "without a worker, it passes through the host for each token, which is slow"
             self.record = self.record._replace(unapplied={**self.record.unapplied, "cache": reason})
             warn(

@@ -59,10 +59,15 @@ class _Writer:
                 self._layer = self._weights.read_layer(self._index)
                 x = self._write_mlp(self._write_attention(x))
         else:
-            self._layer, self._index = self._weights.read_head(), arch.layers
-            x = self._project("head", self._normalize("head_norm", x))
+            self._layer, self._index = {"head_norm": self._weights.read_last_norm()}, arch.layers
+            x = self._write_head(self._normalize("head_norm", x))
         self._give(last, self._reshape(x, 1, tokens, -1))
         self._op.commit()
+
+    def _write_head(self, x: Tensor) -> Tensor:
+        """Multiply in blocks of the vocabulary, which a chunk runs over twice as fast."""
+        blocks = self._weights.read_head()
+        return self._join([self._round(self._multiply(x, *each), "head") for each in blocks], 3)
 
     def _write_attention(self, x: Tensor) -> Tensor:
         arch, normal = self._arch, self._normalize("attention_norm", x)
@@ -145,12 +150,16 @@ class _Writer:
         return self._round(y, role)
 
     def _project(self, role: str, x: Tensor) -> Tensor:
+        product = self._multiply(x, self._layer.pop(role), self._layer.get(f"{role}.scale"))
+        return self._finish(role, product)
+
+    def _multiply(self, x: Tensor, rows: Array, scales: Array | None) -> Tensor:
         op = self._op
-        matrix = op.constant(self._layer.pop(role).T)
-        if (scales := self._layer.get(f"{role}.scale")) is not None:
+        matrix = op.constant(rows.T)
+        if scales is not None:
             zeros = op.constant(np.zeros(scales.shape, matrix.dtype))
             matrix = op("DequantizeLinear", matrix, op.constant(scales), zeros, axis=1)
-        return self._finish(role, x @ matrix)
+        return x @ matrix
 
     def _finish(self, role: str, product: Tensor) -> Tensor:
         """Add a projection's bias, if it has one."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qairt._accuracy.tolerances import FP16, INTEGERS
+from qairt._core.backends import HTP
 from qairt._core.errors import AccuracyError, ArgumentError, format_count, suggest
 from qairt._core.findings import Verification
 from qairt._core.metrics import to_decibels
@@ -15,6 +16,7 @@ from qairt._core.tensors import Array
 from qairt._language.bundle import PROBE_ROWS, Bundle
 from qairt._language.decoder import Decoder
 from qairt._language.reference import compute_logits, run_layers
+from qairt._targets.local import LOCAL
 
 _MODES = ("auto", "first", "always", "off")
 _ROWS_AT_ONCE = 128
@@ -40,6 +42,15 @@ _LIMITS = {
 def require_mode(verify: str) -> None:
     if verify not in _MODES:
         raise ArgumentError(f"verify is {verify!r}. {suggest(verify, _MODES)}")
+
+
+def verify_build(bundle: Bundle) -> None:
+    """Run the build's prompt here, unless these binaries have passed before."""
+    binaries = bundle.find_binaries(not LOCAL.find_facts(HTP).emulated)
+    if not all(each.find_verified(each.name) for each in binaries):
+        verdict = Judge(bundle, Decoder(bundle, LOCAL, is_brief=True), is_hardware=False).probe()
+        for binary in binaries:
+            binary.note_verified(binary.name, verdict)
 
 
 class Judge:

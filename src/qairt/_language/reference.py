@@ -12,7 +12,7 @@ from qairt._language.architecture import Architecture
 from qairt._language.checkpoint import Checkpoint, Layer
 
 _ROWS_AT_ONCE = 4096
-_QUERIES_AT_ONCE = 128
+_QUERIES_AT_ONCE = 32
 
 
 class FloatLayer:
@@ -30,6 +30,11 @@ class FloatLayer:
 
     def run(self, x: Array, start: int = 0, cache: Array | None = None) -> Array:
         """Run [texts, tokens, width] from a position. `cache` has earlier keys and values."""
+        note = self.note
+        x = note("middle", x + note("o", self.project("o", self._run_heads(x, start, cache), x)))
+        return note("output", x + note("down", self.project("down", self._run_gates(x), x)))
+
+    def _run_heads(self, x: Array, start: int, cache: Array | None) -> Array:
         note, end = self.note, start + x.shape[1]
         normal = self._normalize("attention_norm", x)
         queries, keys, values = (self._make_heads(role, normal) for role in "qkv")
@@ -37,13 +42,18 @@ class FloatLayer:
         keys, values = note("keys", self._rotate(keys, start)), note("values", values)
         if cache is not None:
             cache[..., start:end, :] = keys, values
-            keys, values = cache[..., :end, :]
-        context = note("context", self._attend(queries, keys, values, start))
-        x = note("middle", x + note("o", self.project("o", context, x)))
-        normal = self._normalize("mlp_norm", x)
-        gate, up = (note(role, self.project(role, normal)) for role in ("gate", "up"))
-        gated = note("gated", note("silu", gate * (0.5 + 0.5 * np.tanh(0.5 * gate))) * up)
-        return note("output", x + note("down", self.project("down", gated, x)))
+            keys, values = cache[..., :end, :].astype(x.dtype)
+        return note("context", self._attend(queries, keys, values, start))
+
+    def _run_gates(self, x: Array) -> Array:
+        """These are the largest tensors of a calibration, so they are changed in place."""
+        note, normal = self.note, self._normalize("mlp_norm", x)
+        gated = note("gate", self.project("gate", normal))
+        for text in gated:
+            text *= 0.5 + 0.5 * np.tanh(0.5 * text)
+        note("silu", gated)
+        gated *= note("up", self.project("up", normal))
+        return note("gated", gated)
 
     def _normalize(self, role: str, x: Array) -> Array:
         return self.note(role, normalize(x, self.architecture.epsilon) * self.weights[role])

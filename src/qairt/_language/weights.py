@@ -36,8 +36,12 @@ class Weights(ABC):
         """Read a layer. A rounded matrix holds its steps, and `<role>.scale` their sizes."""
 
     @abstractmethod
-    def read_head(self) -> Layer:
-        """Read `head_norm` and `head`, in the same form."""
+    def read_last_norm(self) -> Array:
+        """Read the gains of the norm before the head."""
+
+    @abstractmethod
+    def read_head(self) -> Iterator[tuple[Array, Array | None]]:
+        """Read the matrix of the logits in blocks of rows, with their scales if it is rounded."""
 
     @abstractmethod
     def read_embeddings(self) -> Iterator[Array]:
@@ -93,9 +97,11 @@ class FloatWeights(Weights):
         layer = self._checkpoint.read_layer(index)
         return layer | {role: layer[role] * self._shrinkage for role in _SHRINKING if role in layer}
 
-    def read_head(self) -> Layer:
-        head = self._checkpoint.read_table("head", range(self.architecture.vocabulary))
-        return {"head_norm": self._checkpoint.read_last_norm(), "head": head}
+    def read_last_norm(self) -> Array:
+        return self._checkpoint.read_last_norm()
+
+    def read_head(self) -> Iterator[tuple[Array, None]]:
+        return ((rows, None) for rows in read_in_blocks(self._checkpoint, "head"))
 
     def read_embeddings(self) -> Iterator[Array]:
         return (rows * self._shrinkage for rows in read_in_blocks(self._checkpoint, "embeddings"))

@@ -24,8 +24,8 @@ _SPECIALIZATIONS_WITHOUT_WARNING = 2
 class Loader:
     """Loads the graphs of one model into one pool, and warns once of what that entails."""
 
-    def __init__(self, model: AnyModel) -> None:
-        self.model, self.pool = model, SessionPool()
+    def __init__(self, model: AnyModel, pool: SessionPool | None = None) -> None:
+        self.model, self.pool = model, pool or SessionPool()
         self._specializations: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 

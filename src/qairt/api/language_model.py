@@ -6,16 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from qairt._core.backends import HTP
 from qairt._core.errors import ArgumentError, suggest
-from qairt._core.findings import Verification
 from qairt._core.paths import as_path
 from qairt._core.tensors import Array, to_numpy
 from qairt._language.building import build_bundle
 from qairt._language.bundle import WEIGHT_BITS, Bundle
 from qairt._language.checkpoint import open_checkpoint
 from qairt._language.generation import Reply, Request, Runner, Stream, require_tokens
-from qairt._language.judging import require_mode
+from qairt._language.judging import require_mode, verify_build
 from qairt._language.sampling import Sampler, require_count
 from qairt._language.speed import TokenRates, estimate_rates
 from qairt._language.storage import load_bundle, save_bundle
@@ -87,9 +85,9 @@ class LanguageModel:
             texts = _list_texts("calibration_texts", texts)
         chip = LOCAL.find_default_chip() if soc_details is None else find_one_chip(soc_details)
         checkpoint = open_checkpoint(repo_or_folder, int(context_length))
-        model = cls(build_bundle(checkpoint, chip, precision, int(context_length), texts))
-        model._verify_build()
-        return model
+        bundle = build_bundle(checkpoint, chip, precision, int(context_length), texts)
+        verify_build(bundle)
+        return cls(bundle)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
@@ -296,16 +294,6 @@ class LanguageModel:
             if target not in self._runners or self._runners[target].decoder.is_lost:
                 self._runners[target] = Runner(self._bundle, target)
             return self._runners[target]
-
-    def _verify_build(self) -> None:
-        """Run the build's prompt, unless these binaries have passed before."""
-        binaries = self._bundle.find_binaries(not LOCAL.find_facts(HTP).emulated)
-        if all(each.find_verified(each.name) for each in binaries):
-            return
-        with self:
-            verdict: Verification = self._find_runner(None).judge.probe()
-        for binary in binaries:
-            binary.note_verified(binary.name, verdict)
 
 
 def _list_texts(name: str, given: object) -> list[str]:

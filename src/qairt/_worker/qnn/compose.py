@@ -18,7 +18,7 @@ from ..._protocol.messages import EngineError, GraphDescription, NodeInfo
 from ..._protocol.options import GraphOptions
 from . import abi, configs
 from .backend import SLOTS, Backend
-from .system import System, describe_graph
+from .system import OpenDlc, System, describe_graph
 
 _HEADER_WORDS = 5
 # No function past this slot is called while composing, and every SDK with DLCs has this many.
@@ -61,7 +61,7 @@ class Composer:
         self.elements = 0
         """Of all the tensors that nodes compute."""
 
-    def compose(self, system: System, dlc: c_void_p, context: c_void_p) -> list[GraphDescription]:
+    def compose(self, system: System, dlc: OpenDlc, context: c_void_p) -> list[GraphDescription]:
         table = self._build_table()
         cells = (c_uint64 * (_SPARE_SLOTS + 1))()
         addresses = [ctypes.addressof(cells) + 8 * index for index in range(len(cells))]
@@ -74,9 +74,11 @@ class Composer:
         compose = CFUNCTYPE(c_uint64, *signature)(system.find_function("dlcComposeGraphs"))
         backend = self._backend.handle if self._backend else c_void_p(1)
         status = compose(
-            dlc, None, 0, backend, context, table, _GRAPH_INFO_VERSION, *addresses[-2:]
+            dlc.handle, None, 0, backend, context, table, _GRAPH_INFO_VERSION, *addresses[-2:]
         )
         system.check("dlcComposeGraphs", status)
+        # The NPU's compiler has its own copy of the weights by now.
+        dlc.release_pages()
 
         written = [cell for cell in cells if cell]
         if len(written) != 2 or written[1] != len(self.handles):

@@ -6,13 +6,13 @@ import functools
 import mmap
 import os
 import re
+import sys
 from collections.abc import Iterator
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
 from ..._protocol.messages import Description, EngineError, GraphDescription, ProfileEvent
 from ..._protocol.shared_memory import get_address
-from ..windows_paths import is_beyond_qnn
 from . import abi, log
 
 _SLOTS = {
@@ -20,7 +20,6 @@ _SLOTS = {
     "getMetaData": 2,
     "contextFree": 3,
     "logCreate": 5,
-    "dlcCreateFromFile": 8,
     "dlcCreateFromBinary": 9,
     "dlcComposeGraphs": 10,
     "dlcFree": 12,
@@ -35,6 +34,11 @@ _RECORDS_SINCE = 15
 @contextlib.contextmanager
 def map_binary(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
     """The address and size of a file's bytes."""
+    with _map_file(path, mapped) as memory:
+        yield get_address(memory), len(memory)
+
+
+def _map_file(path: str, mapped: bool) -> mmap.mmap:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib is slow to import.
         size = os.fstat(file.fileno()).st_size
         if not size:
@@ -45,8 +49,19 @@ def map_binary(path: str, mapped: bool) -> Iterator[tuple[int, int]]:
             with memoryview(memory)[file.tell() :] as rest:
                 if not file.readinto(rest):
                     raise EngineError("the file shrank while it was read")
-    with memory:
-        yield get_address(memory), size
+    return memory
+
+
+class OpenDlc(NamedTuple):
+    """A DLC's handle, and the mapped file that the library reads through it."""
+
+    handle: c_void_p
+    memory: mmap.mmap
+
+    def release_pages(self) -> None:
+        """Give back the memory of what has been read. A later read fetches it again."""
+        if sys.platform != "win32":
+            self.memory.madvise(mmap.MADV_DONTNEED)
 
 
 def describe_graph(graph: abi.GraphInfo) -> GraphDescription:
@@ -101,17 +116,18 @@ class System:
         return handle
 
     @contextlib.contextmanager
-    def open_dlc(self, path: str) -> Iterator[c_void_p]:
+    def open_dlc(self, path: str) -> Iterator[OpenDlc]:
+        """Map the file here: the library would keep its pages, and refuse some Windows paths."""
         dlc = c_void_p()
         log.errors.clear()
-        with contextlib.ExitStack() as stack:
-            if is_beyond_qnn(path):
-                content = stack.enter_context(map_binary(path, mapped=True))
-                self.call("dlcCreateFromBinary", self._log, *content, byref(dlc))
-            else:
-                self.call("dlcCreateFromFile", self._log, os.fsencode(path), byref(dlc))
-            stack.callback(self.call, "dlcFree", dlc)
-            yield dlc
+        with _map_file(path, mapped=True) as memory:
+            self.call(
+                "dlcCreateFromBinary", self._log, get_address(memory), len(memory), byref(dlc)
+            )
+            try:
+                yield OpenDlc(dlc, memory)
+            finally:
+                self.call("dlcFree", dlc)
 
     def describe(self, address: int, size: int) -> Description:
         """A context binary's backend, SDK, chips and graphs."""
