@@ -10,24 +10,25 @@ and `--memory` the peak of a build.
 import argparse
 import contextlib
 import os
-import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 import qairt
 from benchmarks import npu_stock
 from qairt._language.checkpoint import open_checkpoint
 from qairt._protocol import frames
-from tests.language.models import write_random_model
 
 CHIP, SOC_MODEL, CONTEXT, PROMPT = "SA8775", 52, 1024, 128
 # Of the activations and the weights.
 BITS = {"fp16": (0, 8), "w8a16": (16, 8), "w4a16": (16, 4)}
+
+
+def build(source, precision):
+    return qairt.LanguageModel.build(source, soc_details=CHIP, precision=precision)
 
 
 def export_plainly(source, tokens, path):
@@ -84,7 +85,7 @@ def estimate_stock(source, tokens, precision, folder):
 def compare_speed(source, precisions):
     print("| Precision | Tokens per second | Stock | Ours | Ratio |\n|---|---|---:|---:|---:|")
     for precision in precisions:
-        ours = qairt.LanguageModel.build(source, soc_details=CHIP, precision=precision).estimate()
+        ours = build(source, precision).estimate()
         for kind, tokens, rate in (("Prompt", PROMPT, ours.prompt), ("Decode", 1, ours.decode)):
             with tempfile.TemporaryDirectory() as folder:
                 stock, is_partial = estimate_stock(source, tokens, precision, Path(folder))
@@ -97,31 +98,30 @@ def compare_speed(source, precisions):
 
 
 def measure_host(model, prompt, **sampling):
-    """Give the median milliseconds that this thread computes between two pieces of a reply."""
-    stream = model.stream(prompt, max_new_tokens=12, seed=0, verify="off", **sampling)
-    return 1e3 * np.median(np.diff([time.thread_time() for _ in stream]))
+    """Give a token's milliseconds of this thread's work, and of all that is not the NPU's."""
+    stream = model.stream(prompt, max_new_tokens=17, seed=0, verify="off", **sampling)
+    next(stream)
+    work, wall = time.thread_time(), time.perf_counter()
+    list(stream)
+    work, wall = time.thread_time() - work, time.perf_counter() - wall
+    latency = stream.reply.run.latency
+    pause = wall - (latency.total - latency.first)
+    return " | ".join(f"{1e3 * seconds / (latency.count - 1):.2f}" for seconds in (work, pause))
 
 
 def compare_host_work(source, precisions):
-    """Use the model's tokenizer, vocabulary and depth, with narrow layers that emulate quickly."""
-    checkpoint = open_checkpoint(source, CONTEXT)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": CONTEXT}
-    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
-    sizes["num_hidden_layers"] = checkpoint.architecture.layers
-    sizes["vocab_size"] = checkpoint.architecture.vocabulary
     # Spinning while the NPU runs is waiting, and no work.
     frames._SPIN_SECONDS = 0
-    print("| Precision | Tokens so far | Greedy, ms | Top-p, ms |\n|---|---:|---:|---:|")
-    with tempfile.TemporaryDirectory() as folder:
-        write_random_model(Path(folder), **sizes)
-        shutil.copy(checkpoint.folder / "tokenizer.json", folder)
-        for precision in precisions:
-            with qairt.LanguageModel.build(folder, precision=precision) as model:
-                for prompt in ("Once upon a time", "It was cold. " * 220 + "Once upon a time"):
-                    greedy = measure_host(model, prompt)
-                    drawn = measure_host(model, prompt, temperature=0.8, top_p=0.9)
+    print("| Precision | Tokens so far | Sampling | Host's work, ms | NPU's pause, ms |")
+    print("|---|---:|---|---:|---:|")
+    samplings = {"Greedy": {}, "`top_p`": {"temperature": 0.8, "top_p": 0.9}}
+    for precision in precisions:
+        with build(source, precision) as model:
+            for prompt in ("Once upon a time", "It was cold. " * 220 + "Once upon a time"):
+                for name, sampling in samplings.items():
                     length = len(model.tokenize(prompt))
-                    print(f"| {precision} | {length} | {greedy:.2f} | {drawn:.2f} |", flush=True)
+                    times = measure_host(model, prompt, **sampling)
+                    print(f"| {precision} | {length} | {name} | {times} |", flush=True)
 
 
 def measure_memory(source, precisions):

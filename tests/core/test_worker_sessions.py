@@ -182,17 +182,20 @@ def test_outputs_that_do_not_fit_are_refused(programs, outputs, blobs):
         session.run(programs[SMALL].graphs[0].name, [ones, ones])
 
 
-@pytest.mark.parametrize(("axis", "count"), [(0, 2), (1, 1), (2, 1), (2, 3)])
-def test_positions_are_copied_between_buffers_along_any_axis(programs, axis, count):
-    session, shape = open_session(programs[SMALL]), [4, 5, 6]
-    source = np.arange(120, dtype=np.uint16).reshape(shape) * 500
+@pytest.mark.parametrize(
+    ("axis", "count", "width"), [(0, 2, 6), (1, 1, 6), (2, 1, 6), (2, 3, 6), (1, 2, 501)]
+)
+def test_positions_are_copied_between_buffers_along_any_axis(programs, axis, count, width):
+    session, shape = open_session(programs[SMALL]), [4, 5, width]
+    source = np.arange(20 * width, dtype=np.uint16).reshape(shape) * 501
     shape[axis] += 3
     expected = np.zeros(shape, np.uint16)
     buffers = [session.allocate(TensorSpec("x", a.shape, a.dtype)) for a in (source, expected)]
-    run = session.plan_chain(Chain(buffers[:1], (), [(*buffers, axis)], buffers[1:]))
-    (read,) = run([source], (1, 4, count)).outputs
+    run = session.plan_chain(Chain(buffers[:1], (), buffers, [(*buffers, axis)]))
+    read, before = run([source], (1, 4, count)).outputs
     expected.swapaxes(0, axis)[4 : 4 + count] = source.swapaxes(0, axis)[1 : 1 + count]
     with pytest.raises(ExecutionError, match="outside a buffer"):
         run([source], (0, shape[axis], 1))
-    assert_array_equal(read, expected)
-    assert_array_equal(buffers[1].read(), expected)
+    assert_array_equal(run([source * 0], (0, 0, 0)).outputs[1], expected)
+    assert_array_equal(read, source)
+    assert not before.any()

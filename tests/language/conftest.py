@@ -3,6 +3,7 @@ import functools
 import pytest
 
 import qairt
+from qairt._targets.worker import Worker
 from tests.language.models import CONTEXT, Tiny
 
 
@@ -26,3 +27,16 @@ def llm(tiny):
 def saved(tiny, tmp_path_factory):
     model = qairt.LanguageModel.build(tiny.folder, context_length=CONTEXT)
     return model.save(tmp_path_factory.mktemp("saved") / "llama")
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Each request to a worker."""
+    seen, request = [], Worker.request
+
+    def record(self, message, *arguments, **options):
+        seen.append(message)
+        return request(self, message, *arguments, **options)
+
+    monkeypatch.setattr(Worker, "request", record)
+    return seen

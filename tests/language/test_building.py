@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import qairt
+from qairt._compiler.lower import blocks
 from qairt._core.metrics import measure_sqnr
-from qairt._language import building, graphs
+from qairt._language import building, graphs, reference
 from qairt._language.architecture import read_architecture
 from qairt._language.checkpoint import open_checkpoint
 from qairt._language.reference import compute_logits, run_layers
+from qairt._protocol import messages
 from tests.language.genie import ask_genie
 from tests.language.models import CONTEXT, FAMILIES, STORY, Tiny
 
@@ -36,8 +38,8 @@ def test_each_family_gives_the_logits_and_tokens_of_transformers(family, find_ti
     assert (reply.run.backend, reply.run.verified.status) == ("HTP", "passed")
 
     checkpoint = open_checkpoint(tiny.folder, CONTEXT)
-    reference = compute_logits(checkpoint, run_layers(checkpoint, np.array([tokens])))[0]
-    assert measure_sqnr(expected, reference) > 100
+    floats = compute_logits(checkpoint, run_layers(checkpoint, np.array([tokens])))[0]
+    assert measure_sqnr(expected, floats) > 100
 
 
 def add_outliers(model):
@@ -55,9 +57,19 @@ def add_outliers(model):
     [("qwen3", "w8a16", "QCS6490", None, 25), ("llama", "w4a16", "SM8650", [STORY * 30], 13)],
 )
 def test_a_quantized_model_is_near_floats_here_and_in_genie(
-    family, precision, chip, texts, least_db, find_tiny, tmp_path
+    family, precision, chip, texts, least_db, find_tiny, tmp_path, monkeypatch
 ):
-    tiny = Tiny(tmp_path / "hub", family, add_outliers) if texts else find_tiny(family)
+    packed, factorize = set(), blocks._factorize
+
+    def note_packing(rows):
+        if found := factorize(rows):
+            packed.add(rows.shape)
+        return found
+
+    monkeypatch.setattr(blocks, "_factorize", note_packing)
+    monkeypatch.setattr(reference, "_ROWS_AT_ONCE", 160)
+    hub = tmp_path / "hub"
+    tiny = Tiny(hub, family, add_outliers, intermediate_size=112) if texts else find_tiny(family)
     options = {"precision": precision, "soc_details": chip, "calibration_texts": texts}
     with build(tiny.folder, context_length=CONTEXT, **options) as llm:
         tokens = llm.tokenize(STORY[:30])
@@ -66,9 +78,11 @@ def test_a_quantized_model_is_near_floats_here_and_in_genie(
         assert (reply.run.chipset, reply.run.verified.status) == (chip, "passed")
         folder = llm.save(tmp_path / "saved")
     assert ask_genie(folder, STORY[:14], 4) == reply.text
+    # The 80 usual inputs of `down` do not divide into blocks, and its 32 huge ones do.
+    assert packed == ({(64, 64), (112, 64), (64, 32)} if precision == "w4a16" else set())
 
 
-def test_a_model_in_several_binaries_whose_sums_pass_fp16_is_right(tmp_path, monkeypatch):
+def test_a_model_in_several_binaries_whose_sums_pass_fp16_is_right(tmp_path, monkeypatch, requests):
     def enlarge(model):
         model.model.layers[0].mlp.down_proj.weight[5] *= 1000
         model.model.layers[0].mlp.up_proj.weight *= 300
@@ -77,8 +91,13 @@ def test_a_model_in_several_binaries_whose_sums_pass_fp16_is_right(tmp_path, mon
     inputs = tiny.tokenizer(STORY, return_tensors="pt")
     assert tiny.model(**inputs, output_hidden_states=True).hidden_states[1].abs().max() > 1e5
     monkeypatch.setattr(building, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(reference, "_ROWS_AT_ONCE", 160)
     with build(tiny.folder, context_length=CONTEXT) as llm:
         assert len(llm._bundle.find_binaries(False)) == 3
+        # Verifying holds one binary at a time.
+        loads = [index for index, each in enumerate(requests) if type(each) is messages.Load]
+        assert len(loads) >= 3
+        assert all(requests[i].program in requests[i + 2].numbers for i in loads)
         reply = llm.generate(STORY[:20], max_new_tokens=4)
     tiny.require_greedy(llm.tokenize(STORY[:20]), reply.token_ids)
 

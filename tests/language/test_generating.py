@@ -12,25 +12,11 @@ from qairt._core.metrics import measure_sqnr
 from qairt._core.tensors import TensorSpec
 from qairt._language import decoder
 from qairt._targets.local import LOCAL
-from qairt._targets.worker import Worker
 from qairt._targets.worker_session import WorkerSession
 from tests.language.models import CONTEXT, STORY
 
 PROMPT = STORY[:9]
 HELLO = [{"role": "user", "content": "Hi"}]
-
-
-@pytest.fixture
-def requests(monkeypatch):
-    """Each request to a worker."""
-    seen, request = [], Worker.request
-
-    def record(self, message, *arguments, **options):
-        seen.append(message)
-        return request(self, message, *arguments, **options)
-
-    monkeypatch.setattr(Worker, "request", record)
-    return seen
 
 
 def test_a_stream_has_the_text_of_the_reply_and_stops_before_a_string(llm):

@@ -59,7 +59,7 @@ class _Graphs:
             buffers = ([self.buffers[tensor.name] for tensor in side] for side in sides)
             links.append(Link(graph.session, graph.native_name, *buffers))
         writes = [self.buffers[name] for name in _GIVEN]
-        return self.plan(Chain(writes, links, self.pair("out", cache), self.results[:count]))
+        return self.plan(Chain(writes, links, self.results[:count], self.pair("out", cache)))
 
     def pair(self, side: str, cache: "_Graphs") -> list[tuple[Buffer, Buffer, int]]:
         """Pair this cache (`in`), or its new entries (`out`), with a cache to copy them into."""

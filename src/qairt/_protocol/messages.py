@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .options import EngineOptions, FileFormat
 
-VERSION = 5
+VERSION = 6
 MICROSECONDS = "us"
 CYCLES = "cycles"
 NODE_SUFFIX = r":OpId_\d+.*| \((?:cycles|us)\)$"
@@ -105,7 +105,7 @@ class Transfer(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """Fill buffers, run graphs on them, copy between them and send some, in one round trip.
+    """Fill buffers, run QNN graphs on them, send some and copy between them, in one round trip.
 
     The first blob says which slots to copy, so that the header stays the same.
     """
@@ -115,6 +115,13 @@ class Chain(NamedTuple):
     splices: tuple[tuple[int, int, int, int], ...]
     """A source, a destination, the number of rows of both, and the bytes of a slot."""
     reads: tuple[int, ...]
+    """They come together, at the places that `compute_offsets` gives."""
+    is_shared: bool
+    """Whether that is in the shared memory, and not in a blob."""
+
+    def __hash__(self) -> int:
+        # Each token looks its chain up in caches, and all of it would be hundreds of tensors.
+        return hash(self.reads)
 
 
 class Free(NamedTuple):

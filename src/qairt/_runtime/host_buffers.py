@@ -34,9 +34,10 @@ def plan_on_host(chain: Chain) -> RunChain:
             seconds += inference.seconds
             for buffer, array in zip(outputs, inference.outputs or (), strict=True):
                 buffer.write(array)
+        reads = [buffer.read().copy() for buffer in chain.reads]
         for *pair, axis in chain.splices:
             source, target = (buffer.read().swapaxes(0, axis) for buffer in pair)
             target[to : to + count] = source[first : first + count]
-        return Inference([buffer.read() for buffer in chain.reads], seconds)
+        return Inference(reads, seconds)
 
     return run_chain

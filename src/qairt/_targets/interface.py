@@ -158,9 +158,9 @@ class Chain(NamedTuple):
 
     writes: Sequence[Buffer] = ()
     links: Sequence[Link] = ()
+    reads: Sequence[Buffer] = ()
     splices: Sequence[tuple[Buffer, Buffer, int]] = ()
     """Some positions along that axis are copied from the first buffer to the second."""
-    reads: Sequence[Buffer] = ()
 
 
 RunChain = Callable[[Sequence[Array], tuple[int, int, int]], Inference]

@@ -168,9 +168,12 @@ class WorkerSession(Session):
             rows, slot = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * size
             splices.append((find(source), find(target), rows, slot))
         writes, reads = tuple(map(find, chain.writes)), tuple(map(find, chain.reads))
-        request = messages.Chain(writes, tuple(runs), tuple(splices), reads)
-        forms = [(each.tensor.fixed_shape, each.tensor.dtype) for each in chain.reads]
-        sizes = [frames.SECONDS.size, *(each.tensor.nbytes for each in chain.reads)]
+        *offsets, total = compute_offsets(each.tensor.nbytes for each in chain.reads)
+        pairs = zip(chain.reads, offsets, strict=True)
+        forms = [(each.tensor.fixed_shape, each.tensor.dtype, at) for each, at in pairs]
+        is_shared = self._target.shares_memory and total >= _MIN_SHARED_BYTES
+        request = messages.Chain(writes, tuple(runs), tuple(splices), reads, is_shared)
+        sizes = [frames.SECONDS.size] if is_shared else [frames.SECONDS.size, total]
         first, action = chain.splices[0][0], f"run {self._program}"
 
         def run_chain(arrays: Sequence[Array], slots: tuple[int, int, int]) -> Inference:
@@ -179,12 +182,14 @@ class WorkerSession(Session):
                 # A worker loses all its buffers or none.
                 find(first)
                 try:
+                    memory = worker.share_memory(total)[:total] if is_shared else None
                     _, data = worker.request(request, Done, action, blobs, None, sum(sizes))
                     if list(map(len, data)) != sizes:
                         raise worker.give_up(action, frames.ProtocolError("it sent too little"))
                 except ExecutionError as error:
                     raise self._explain(error, had_state=True) from error.__cause__
-            outputs = [np.ndarray(*form, blob) for form, blob in zip(forms, data[1:], strict=True)]
+                read = data[1] if memory is None else bytearray(memory)
+            outputs: list[Array] = [np.ndarray(shape, kind, read, at) for shape, kind, at in forms]
             return Inference(outputs, frames.SECONDS.unpack(data[0])[0])
 
         return run_chain

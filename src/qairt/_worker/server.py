@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from .._protocol import frames, messages
 from .._protocol.messages import Done, EngineError, Failure
 from .._protocol.options import FileFormat
+from .chains import BoundChain
 from .process import follow_host, keep_freed_memory
 from .qnn import log
 from .qnn.backend import probe_npu, read_build_id
@@ -35,15 +36,20 @@ class Server:
         self._bind = functools.lru_cache(maxsize=256)(
             lambda request, graph: BoundRun(store, request, graph.outputs)
         )
+        self._bind_chain = functools.lru_cache(maxsize=64)(self._make_chain)
+        self._unfinished: BoundChain | None = None
 
     def answer(self, request: messages.Message, blobs: list[bytearray]) -> _Answer:
         try:
             if type(request) is messages.Run:
                 return self._run(request, blobs)
             if type(request) is messages.Chain:
-                return self._run_chain(request, blobs)
+                chain = self._bind_chain(request)
+                reply, self._unfinished = chain.run(blobs), chain
+                return Done(), reply
             # Any other request may free or replace the memory that a run was bound to.
             self._bind.cache_clear()
+            self._bind_chain.cache_clear()
             return self._dispatch(request, blobs)
         except EngineError as error:
             return Failure(str(error), error.code, error.unavailable), ()
@@ -106,14 +112,15 @@ class Server:
         self._programs[request.program] = ort = OrtProgram(request.path, request.options)
         return ort.report, [ort.optimized_graph]
 
-    def _run_chain(self, request: messages.Chain, blobs: list[bytearray]) -> _Answer:
-        store, (slots, *given), seconds = self._store, blobs, 0.0
-        for number, blob in zip(request.writes, given, strict=True):
-            store.get_buffer(number, len(blob))[:] = blob
-        for run in request.runs:
-            seconds += frames.SECONDS.unpack(self._run(run, [])[1][0])[0]
-        store.splice(request.splices, slots)
-        return Done(), [frames.SECONDS.pack(seconds), *(store.buffers[n] for n in request.reads)]
+    def _make_chain(self, request: messages.Chain) -> BoundChain:
+        programs = (self._programs[run.program] for run in request.runs)
+        return BoundChain(self._store, request, [p for p in programs if isinstance(p, QnnProgram)])
+
+    def finish(self) -> None:
+        """Do what the last reply did not have to wait for, while the host works on that reply."""
+        if self._unfinished is not None:
+            self._unfinished.splice()
+            self._unfinished = None
 
     def _run(self, request: messages.Run, blobs: list[bytearray]) -> _Answer:
         program, store = self._programs[request.program], self._store
@@ -143,6 +150,7 @@ def _serve(pipes: frames.Pipes) -> None:
             if log.forwarded:
                 pipes.write(frames.encode(messages.Log(log.take_forwarded())))
             pipes.write(reply)
+            server.finish()
     except frames.ProtocolError as error:
         pipes.write(frames.encode(Failure(str(error), unreadable=True)))
 

@@ -1,6 +1,5 @@
 """Where the tensors of a run lie in a worker: in blobs, in shared memory, or in buffers."""
 
-from .._protocol.frames import SLOTS
 from .._protocol.messages import EngineError, Run, RunResult, Tensor
 from .._protocol.shared_memory import SharedMemory, compute_offsets, get_address
 
@@ -20,27 +19,6 @@ class TensorStore:
         if len(buffer) != size:
             raise EngineError(f"a buffer of {len(buffer)} bytes was given for a tensor of {size}")
         return memoryview(buffer)
-
-    def splice(self, pairs: tuple[tuple[int, int, int, int], ...], slots: bytearray) -> None:
-        if len(slots) != SLOTS.size:
-            raise EngineError(f"the slots to copy came in {len(slots)} bytes, not {SLOTS.size}")
-        first, to, count = SLOTS.unpack(slots)
-        for source_number, target_number, rows, slot in pairs:
-            source, target = self.buffers[source_number], self.buffers[target_number]
-            if min(rows, slot) < 1 or len(source) % rows or len(target) % rows:
-                raise EngineError(f"the buffers to splice do not have {rows} rows of slots")
-            source_row, target_row = len(source) // rows, len(target) // rows
-            read, write, size = first * slot, to * slot, count * slot
-            if read + size > source_row or write + size > target_row:
-                raise EngineError(f"{count} slots from {first} to {to} lie outside a buffer")
-            # Whichever takes fewer steps of Python: byte by byte down all rows, or row by row.
-            if size < rows:
-                for byte in range(size):
-                    target[write + byte :: target_row] = source[read + byte :: source_row]
-            else:
-                for _ in range(rows):
-                    target[write : write + size] = source[read : read + size]
-                    read, write = read + source_row, write + target_row
 
     def find(self, tensor: Tensor) -> memoryview | None:
         """Return a tensor's memory, or None if it travels as a blob."""

@@ -165,6 +165,11 @@ class Toolchain:
         """Let the worker load ONNX Runtime while the host rewrites the graph."""
         self._lowerer.prefetch(messages.Identify())
 
+    def stop(self) -> None:
+        """Give back the memory that the workers have kept."""
+        self._lowerer.stop()
+        self._finalizer.stop()
+
     def lower(self, source: Source, graph: bytes, folder: Path) -> LowerResult:
         """Write a DLC into `folder`."""
         # Other backends judge the nodes when they compose the DLC.

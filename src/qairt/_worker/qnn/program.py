@@ -42,6 +42,8 @@ class _Graph:
         self.sizes = [form.size for form in forms]
         self.outputs = tuple(forms[count:])
         self.shared_buffers: list[int] = []
+        self.addresses: list[int] = []
+        """Where the tensors point."""
         inputs = ctypes.addressof(self._array)
         outputs = inputs + count * ctypes.sizeof(abi.Tensor)
         self.arguments = (handle, inputs, count, outputs, len(infos) - count)
@@ -112,9 +114,10 @@ class QnnProgram:
         if graph.shared_buffers:
             for index in range(graph.input_count):
                 ctypes.memmove(graph.shared_buffers[index], addresses[index], sizes[index])
-        else:
+        elif addresses != graph.addresses:
             for tensor, address in zip(graph.tensors, addresses, strict=True):
                 tensor.data = address
+            graph.addresses = list(addresses)
         backend.set_log_level(self._options.log_level)
         if self._options.profiling_level is None:
             seconds, events = self._execute_timed(name, graph, None), []
