@@ -140,7 +140,8 @@ def measure_memory(source, precisions):
                     peak = max(peak, sum(each.memory_info().rss for each in family))
                 time.sleep(0.1)
         assert build.returncode == 0
-        print(f"{precision}: {peak / 1e6:,.0f} MB, {peak / weights:.1f} times the weights' files")
+        ratio = f"{peak / weights:.2f} times the weights' files"
+        print(f"{precision}: {peak / 1e6:,.0f} MB, {ratio}", flush=True)
 
 
 def main():

@@ -65,6 +65,8 @@ class CompileOptions:
     keep_integer_weights: bool = False
     watch: bool = False
     """Whether float graphs get an output from which a guard can tell that nothing overflowed."""
+    saves_memory: bool = False
+    """Whether each step gives its memory back before the next, as for any large model."""
 
     @property
     def may_rewrite(self) -> bool:

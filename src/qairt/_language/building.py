@@ -1,7 +1,6 @@
 """Builds a bundle from a checkpoint, through the cache and one binary at a time."""
 
 import functools
-import gc
 import math
 import shutil
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ import numpy as np
 from qairt._compiler.artifact import Artifact
 from qairt._compiler.compilation import compile_sources
 from qairt._compiler.conversion import convert_model
-from qairt._compiler.lower.toolchain import Toolchain
+from qairt._compiler.lower.toolchain import collect_graphs
 from qairt._compiler.request import CompileOptions, ConvertOptions
 from qairt._compiler.source import Source
 from qairt._core.cache import Entry, find_or_build, make_key
@@ -38,7 +37,6 @@ from qairt._language.layout import EMBEDDINGS, Layout
 from qairt._language.text import TOKENIZER, Tokenizer, read_tokenizer
 from qairt._language.weights import EMBEDDINGS_PEAK, FloatWeights, Weights, encode_peak, run_probe
 from qairt._protocol.options import EngineOptions
-from qairt._worker.process import return_freed_memory
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -50,8 +48,6 @@ _MOST_PROBE_TOKENS = 24
 # Compiling takes several times a binary's weights, so a binary holds a small share of them. Each
 # costs a call for every token, though, and ONNX holds 2 GB.
 _PARTS, _FEWEST_WEIGHTS, _MOST_WEIGHTS = 12, 24_000_000, 400_000_000
-# For a smaller binary, new workers would cost more time than their memory is worth.
-_SMALL_BYTES = 10 << 20
 
 
 class _Graph(Frontend):
@@ -137,24 +133,21 @@ def _compile(
 ) -> list[Artifact]:
     # A rewrite could give the two graphs different weights, and they are in their best forms.
     engine, is_float = EngineOptions(weight_sharing=shares_weights), weights.peaks is None
-    options, binaries = CompileOptions(chip, engine=engine, rewrites=None), []
+    is_divided, binaries = len(layout.ends) > 1, []
+    options = CompileOptions(chip, engine=engine, rewrites=None, saves_memory=is_divided)
     for part in track(layout.parts, f"Compiling {name}", len(layout.parts)):
         # Genie's table of embeddings cannot be in halves, and it converts float32 to them wrongly.
         wide = (EMBEDDINGS,) if is_float and part == 0 else ()
         boundary = ConvertOptions(half_boundary=is_float, preserved=wide)
         graphs = (_Graph(weights, layout, part, tokens) for tokens in (layout.chunk, 1))
         binaries.append(compile_sources([_convert(graph, boundary) for graph in graphs], options))
-        if binaries[-1].path.stat().st_size > _SMALL_BYTES:
-            Toolchain(options).stop()
     return binaries
 
 
 def _convert(graph: _Graph, options: ConvertOptions) -> Source:
     source = convert_model(graph, options)
     if graph.was_written:
-        # A graph refers to itself, so its weights would stay until the next full collection.
-        gc.collect()
-        return_freed_memory()
+        collect_graphs()
     return source
 
 

@@ -15,7 +15,7 @@ from .._protocol import frames, messages
 from .._protocol.messages import Done, EngineError, Failure
 from .._protocol.options import FileFormat
 from .chains import BoundChain
-from .process import follow_host, keep_freed_memory
+from .process import follow_host, keep_freed_memory, return_freed_memory
 from .qnn import log
 from .qnn.backend import probe_npu, read_build_id
 from .qnn.program import QnnProgram
@@ -73,6 +73,7 @@ class Server:
                     self._store.buffers.pop(number, None)
                     if isinstance(program := self._programs.pop(number, None), QnnProgram):
                         program.close()
+                        return_freed_memory()
             case messages.Identify(str(library)):
                 return Done(), [read_build_id(library)]
             case messages.Identify():

@@ -1,6 +1,7 @@
 """Qualcomm's compiler, driven through a worker: lowering, finalizing and reading its files."""
 
 import contextlib
+import gc
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ from qairt._targets import libraries as installed
 from qairt._targets.local import LOCAL, find_local_libraries
 from qairt._targets.process import ProcessChannel
 from qairt._targets.worker import Worker
+from qairt._worker.process import return_freed_memory
 
 _MAX_TENSOR_BYTES = (1 << 32) - 1
 _READING_SECONDS = 120.0
@@ -98,6 +100,12 @@ def describe(path: Path, format: FileFormat) -> Description:
         worker.stop_when_idle()
 
 
+def collect_graphs() -> None:
+    """Free the graphs that are done with. Each refers to itself, so its weights would stay."""
+    gc.collect()
+    return_freed_memory()
+
+
 def _measure_graph(source: Source, graph: bytes) -> ModelSize:
     import onnx
 
@@ -165,11 +173,6 @@ class Toolchain:
         """Let the worker load ONNX Runtime while the host rewrites the graph."""
         self._lowerer.prefetch(messages.Identify())
 
-    def stop(self) -> None:
-        """Give back the memory that the workers have kept."""
-        self._lowerer.stop()
-        self._finalizer.stop()
-
     def lower(self, source: Source, graph: bytes, folder: Path) -> LowerResult:
         """Write a DLC into `folder`."""
         # Other backends judge the nodes when they compose the DLC.
@@ -211,8 +214,10 @@ class Toolchain:
             return describe(path, FileFormat.BINARY)
         engine = options.engine._replace(enable_graphs=())
         request = messages.Compile(tuple(dlcs), libraries, self._soc_model, engine, str(path))
-        if is_large := sum(Path(dlc.path).stat().st_size for dlc in dlcs) > _LARGE_BYTES:
+        size = sum(Path(dlc.path).stat().st_size for dlc in dlcs)
+        if is_large := options.saves_memory or size > _LARGE_BYTES:
             self._lowerer.stop()
+            collect_graphs()
         binary = self._ask(self._finalizer, request, Description, name, lambda: _measure_dlcs(dlcs))
         if is_large:
             self._finalizer.stop()
