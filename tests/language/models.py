@@ -42,7 +42,7 @@ def make_tokenizer(adds_start=False):
 
 
 def write_random_model(folder, **sizes):
-    """Write a Llama in bfloat16 without PyTorch, a file for each layer. Give its bytes."""
+    """Write a Llama in bfloat16 without PyTorch, a file for each layer."""
     config, random = {"model_type": "llama"} | _SIZES | sizes, np.random.default_rng(0)
     width, inner = config["hidden_size"], config["intermediate_size"]
     keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -68,7 +68,6 @@ def write_random_model(folder, **sizes):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     (folder / "config.json").write_text(json.dumps(config))
     make_tokenizer().save(str(folder / "tokenizer.json"))
-    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 class Tiny:

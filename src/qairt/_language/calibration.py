@@ -5,7 +5,7 @@ All graphs and binaries must agree on every encoding, so these are chosen before
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -39,6 +39,9 @@ _BLOCK = 32
 # of 8 bits, so they suffer less from its dropping a sum's lowest.
 _OUTLIERS, _OUTLIER_RATIO = 32, 4
 
+_Groups: TypeAlias = dict[str, Array | slice]
+"""Some of a matrix's input channels, by the role of the matrix that they become."""
+
 
 class _FittingLayer(PeakLayer):
     """Rounds each matrix when it is first used, on the inputs that the rounded model gives it.
@@ -56,28 +59,33 @@ class _FittingLayer(PeakLayer):
         matrix, half = self.weights[role], len(x) // 2
         result = multiply(x, matrix)
         hessian, aim = _fit(matrix, x, result, residual)
-        groups = self._set_outliers_apart(x) if role == "down" else {role: slice(None)}
-        bits = 8 if role in _ALWAYS_8_BITS else self._bits
+        groups: _Groups = self._set_outliers_apart(x) if role == "down" else {role: slice(None)}
+        del self.rounded[role]
+        rounded = self._round(hessian, aim, groups, 8 if role in _ALWAYS_8_BITS else self._bits)
+        for name in groups.keys() - {role}:
+            for text in x:
+                some = self.note(f"{name}_input", text[:, groups[name]])
+                self.note(name, multiply(some, rounded[:, groups[name]]))
+        result[half:] = multiply(x[half:], rounded)
+        result += self.weights.get(f"{role}.bias", 0)
+        return result
+
+    def _round(self, hessian: Array, aim: Array, groups: _Groups, bits: int) -> Array:
+        """Keep each group as a matrix with its own scales, and give the whole in real numbers."""
         encodings = {name: _encode(aim[:, channels], bits) for name, channels in groups.items()}
         scales = np.empty_like(aim)
         for name, channels in groups.items():
             own, shape = encodings[name], aim[:, channels].shape
             scales[:, channels] = own.spread_scales(shape, 0) * own.spread_factors(shape, 0)
         steps = round_with_feedback(hessian[None], aim.T[None], scales.T[None], bits)[0].T
-        rounded = steps * scales
-        del self.rounded[role]
+        rounded: Array = steps * scales
         for name, channels in groups.items():
             scale = encodings[name].scale
             stored = np.rint(rounded[:, channels] / scale[:, None]).astype(np.int8)
             self.rounded |= {name: stored, f"{name}.scale": scale}
-            for text in x if name != role else ():
-                some = self.note(f"{name}_input", text[:, channels])
-                self.note(name, multiply(some, rounded[:, channels]))
-        result[half:] = multiply(x[half:], rounded)
-        result += self.weights.get(f"{role}.bias", 0)
-        return result
+        return rounded
 
-    def _set_outliers_apart(self, x: Array) -> dict[str, Array | slice]:
+    def _set_outliers_apart(self, x: Array) -> _Groups:
         """Give the MLP's few huge channels a matrix of their own, and move them to the end.
 
         The NPU's product is only as exact as a share of its range, which they would stretch.
