@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import qairt
@@ -98,15 +99,11 @@ def compare_speed(source, precisions):
 
 
 def measure_host(model, prompt, **sampling):
-    """Give a token's milliseconds of this thread's work, and of all that is not the NPU's."""
-    stream = model.stream(prompt, max_new_tokens=17, seed=0, verify="off", **sampling)
-    next(stream)
-    work, wall = time.thread_time(), time.perf_counter()
-    list(stream)
-    work, wall = time.thread_time() - work, time.perf_counter() - wall
-    latency = stream.reply.run.latency
-    pause = wall - (latency.total - latency.first)
-    return " | ".join(f"{1e3 * seconds / (latency.count - 1):.2f}" for seconds in (work, pause))
+    """Give a token's median ms of this thread's work, and of all that is not the NPU's."""
+    stream = model.stream(prompt, max_new_tokens=13, seed=0, verify="off", **sampling)
+    work, wall = np.diff([(time.thread_time(), time.perf_counter()) for _ in stream], axis=0).T
+    pauses = wall - stream.reply.run.latency._samples
+    return " | ".join(f"{1e3 * np.median(seconds):.2f}" for seconds in (work, pauses))
 
 
 def compare_host_work(source, precisions):

@@ -179,6 +179,9 @@ def test_the_guard_knows_the_ends_of_an_encoding():
     rows = [1, 9], [0, 9], [9, 65535], [9, 9]
     found = [decoder._find_doubt("x", np.uint16(row)) for row in rows]
     assert [doubt and doubt.split()[-1] for doubt in found] == [None, "range", "range", "constant"]
+    rows = [-6e4, 6e4], [-65000, 1], [-1, 65000], [-2, -65000], [65000, 2], [-2, -2], [-2, -3, -2]
+    found = [decoder._find_doubt("x", np.float16(row)) for row in rows]
+    assert [d and d.split()[-1] for d in found] == [None, *["fp16"] * 4, "constant", None]
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,9 @@ SHARES = np.float32([0.05, 0.4, 0.1, 0.3, 0.15])
 )
 def test_tokens_are_drawn_with_the_right_probabilities(temperature, top_k, top_p, weights):
     sampler, expected = Sampler(temperature, top_k, top_p, seed=0), weights / np.sum(weights)
-    counts = np.bincount([sampler.choose(np.log(SHARES) + 50) for _ in range(1500)], minlength=5)
+    logits, places = np.full(600, -1e4), [0, 255, 256, 300, 599]
+    logits[places] = np.log(SHARES) + 50
+    counts = np.bincount([sampler.choose(logits) for _ in range(1500)], minlength=600)[places]
+    assert counts.sum() == 1500
     np.testing.assert_allclose(counts / 1500, expected, atol=0.035)
     assert not counts[expected == 0].any()

@@ -218,11 +218,14 @@ def _decode(stored: Array, tensor: TensorSpec) -> Array:
 
 def _find_doubt(subject: str, stored: Array) -> str | None:
     """Look for what the NPU leaves in place of an overflow. Integers compare faster than halves."""
-    is_float = stored.dtype == np.float16
-    bits = stored.view(np.uint16) & 0x7FFF if is_float else stored
-    low, high = bits.min(), bits.max()
-    if low == high:
+    bits = stored.view(np.uint16)
+    high = int(bits.max())
+    if bits.item(0) == bits.item(-1) == high and bits.min() == high:
         return f"{subject} has become constant"
-    if high >= _SATURATED if is_float else low == 0 or high == 0xFFFF:
-        return f"{subject} has reached the end of {'fp16' if is_float else 'its calibrated range'}"
+    if stored.dtype != np.float16:
+        is_at_end = high == 0xFFFF or bits.min() == 0
+        return f"{subject} has reached the end of its calibrated range" if is_at_end else None
+    # Without a sign the most negative half is the highest, and with one the most positive.
+    if max(high & 0x7FFF, int(stored.view(np.int16).max())) >= _SATURATED:
+        return f"{subject} has reached the end of fp16"
     return None

@@ -8,6 +8,7 @@ from qairt._core.errors import ArgumentError
 from qairt._core.tensors import Array
 
 _NUMBERS = (int, float, np.integer, np.floating)
+_BLOCK = 256
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
@@ -46,28 +47,22 @@ class Sampler:
         weights = logits - logits.max()
         weights *= 1 / max(self._temperature, 1e-30)
         np.exp(weights, out=weights)
-        place = (
-            self._draw(weights) if self._top_p is None else self._draw_likely(weights, self._top_p)
-        )
+        # Drawing a block and then a place in it spares a running sum over all.
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        start = _BLOCK * self._draw(sums)
+        place = start + self._draw(weights[start : start + _BLOCK])
+        if self._top_p is not None:
+            place = self._keep_likely(weights, place, self._top_p * float(sums.sum()))
         return place if tokens is None else int(tokens[place])
 
-    def _draw_likely(self, weights: Array, share: float) -> int:
-        """Draw until the larger weights make up less than the share, which spares sorting all."""
-        most = share * float(weights.sum())
-        while True:
-            place = self._draw(weights)
-            weights *= weights > weights[place]
-            if float(weights.sum()) < most:
-                return place
+    def _keep_likely(self, weights: Array, place: int, most: float) -> int:
+        """Draw again among the larger weights until they sum to less, which spares sorting all."""
+        larger = np.flatnonzero(weights > weights[place])
+        while float((own := weights[larger]).sum()) >= most:
+            place = int(larger[self._draw(own)])
+            larger = larger[own > weights[place]]
+        return place
 
     def _draw(self, weights: Array) -> int:
-        """Draw a block and then a place in it, which spares a running sum over all."""
-        size = math.isqrt(len(weights))
-        start = size * self._draw_plainly(
-            np.add.reduceat(weights, np.arange(0, len(weights), size))
-        )
-        return start + self._draw_plainly(weights[start : start + size])
-
-    def _draw_plainly(self, weights: Array) -> int:
         sums = weights.cumsum(dtype=np.float64)
         return int(sums.searchsorted(self._random.random() * sums[-1], side="right"))
