@@ -8,7 +8,6 @@ and `--memory` the peak of a build.
 """
 
 import argparse
-import contextlib
 import os
 import sys
 import tempfile
@@ -16,10 +15,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import qairt
 from benchmarks import npu_stock
+from benchmarks.memory import run_watched
 from qairt._language.checkpoint import open_checkpoint
 from qairt._protocol import frames
 
@@ -129,14 +128,9 @@ def measure_memory(source, precisions):
     code = "import sys, qairt; qairt.LanguageModel.build(sys.argv[1], precision=sys.argv[2])"
     for precision in precisions:
         with tempfile.TemporaryDirectory() as cache:
-            command, peak = [sys.executable, "-c", code, source, precision], 0
-            build = psutil.Popen(command, env=os.environ | {"QAIRT_CACHE_DIR": cache})
-            while build.poll() is None:
-                with contextlib.suppress(psutil.Error):
-                    family = build, *build.children(recursive=True)
-                    peak = max(peak, sum(each.memory_info().rss for each in family))
-                time.sleep(0.1)
-        assert build.returncode == 0
+            command = [sys.executable, "-c", code, source, precision]
+            done, peak = run_watched(command, os.environ | {"QAIRT_CACHE_DIR": cache})
+        assert done.returncode == 0, done.stderr
         ratio = f"{peak / weights:.2f} times the weights' files"
         print(f"{precision}: {peak / 1e6:,.0f} MB, {ratio}", flush=True)
 

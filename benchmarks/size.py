@@ -10,7 +10,6 @@ model's size; on HTP a failure is only reported.
 import argparse
 import math
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speed_measures import peak_bytes
+from benchmarks.memory import run_watched
 
 WIDTH = 4096
 LAYER_BYTES = WIDTH * WIDTH * 4
@@ -73,8 +72,7 @@ def main() -> int:
     parser.add_argument("--in-folder", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.in_folder:
-        outcome = run_stage(arguments.stages[0], arguments.in_folder)
-        print(peak_bytes(), outcome)
+        print(run_stage(arguments.stages[0], arguments.in_folder))
         return 0
 
     layers = math.ceil(arguments.gigabytes * 1e9 / LAYER_BYTES)
@@ -95,18 +93,15 @@ def main() -> int:
                 stage,
             ]
             start = time.perf_counter()
-            done = subprocess.run(
-                command, env=environment, capture_output=True, text=True, check=False
-            )
+            done, peak = run_watched(command, environment)
             if done.returncode:
                 print(f"| {stage} | | | | failed: {done.stderr.strip()[-600:]!r} |", flush=True)
                 all_met &= stage == "htp"
                 continue
-            peak, outcome = done.stdout.strip().split(maxsplit=1)
-            ratio, seconds = int(peak) / size, time.perf_counter() - start
+            ratio, seconds = peak / size, time.perf_counter() - start
             all_met &= stage == "htp" or ratio <= MOST_TIMES_THE_SIZE
-            figures = f"{int(peak) / 1e9:.2f} GB | {ratio:.2f} | {seconds:.0f} s"
-            print(f"| {stage} | {figures} | {outcome} |", flush=True)
+            figures = f"{peak / 1e9:.2f} GB | {ratio:.2f} | {seconds:.0f} s"
+            print(f"| {stage} | {figures} | {done.stdout.strip()} |", flush=True)
     return 0 if all_met else 1
 
 
